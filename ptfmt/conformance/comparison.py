@@ -1,0 +1,162 @@
+"""Whether two descriptions say the same thing, by the rules of spec/cases.md."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Collection
+from typing import Any
+
+from .description import Node
+
+_FLOAT_FIELDS = {("float", "value"), ("complex", "real"), ("complex", "imag")}
+_FLOAT_FIELDS |= {("quantized", "scale")}
+
+
+class MalformedError(ValueError):
+    """What a reader printed is not a description."""
+
+
+class _DifferenceError(Exception):
+    pass
+
+
+def difference(
+    expected: Node, actual: object, *, strict: bool = False, ignore: Collection[str] = ()
+) -> str | None:
+    """The first place where `actual` departs from `expected`, in words, or None.
+
+    A detail is compared if `actual` gives it and `ignore` does not name it. `strict` requires
+    every detail, and the order of dict items.
+    """
+    try:
+        _Comparison(expected, actual, strict, ignore).nodes(expected, actual, "value")
+    except _DifferenceError as found:
+        return str(found)
+    except (AttributeError, KeyError, TypeError, ValueError, RecursionError) as error:
+        raise MalformedError(f"not a description ({type(error).__name__}: {error})") from None
+    return None
+
+
+class _Comparison:
+    def __init__(self, expected: Node, actual: object, strict: bool, ignore: Collection[str]):
+        self._targets = _labelled(expected), _labelled(actual)
+        self._strict, self._ignore = strict, ignore
+        self._met: set[tuple[int, int]] = set()
+        self._storages: tuple[dict[object, object], dict[object, object]] = {}, {}
+
+    def nodes(self, expected: Node, actual: Any, place: str) -> None:
+        expected, actual = self._follow(expected, 0), self._follow(actual, 1)
+        if (id(expected), id(actual)) in self._met:
+            return
+        self._met.add((id(expected), id(actual)))
+        kind = expected["type"]
+        _require_equal(kind, actual["type"], f"{place} type")
+        for field, value in expected.items():
+            if field == "details":
+                self._details(value, actual.get("details", {}), place)
+            elif field in ("data", "sha256"):
+                _require_same_data(expected, actual, place)
+            elif field == "id":
+                continue
+            elif field not in actual:
+                raise _DifferenceError(f"{place}: no {field}")
+            elif (kind, field) in _FLOAT_FIELDS:
+                _require_equal(value, repr(float(actual[field])), f"{place} {field}")
+            elif field == "entries" or (kind, field) == ("dict", "items"):
+                self._pairs(value, actual[field], place)
+            elif field == "items" and kind in ("set", "frozenset"):
+                self._field(self._sorted(value, 0), self._sorted(actual[field], 1), place)
+            else:
+                self._field(value, actual[field], place if field == "items" else f"{place} {field}")
+        if kind == "storage" and {"data", "sha256"} & actual.keys() - expected.keys():
+            _require_equal(True, bool({"data", "sha256"} & expected.keys()), f"{place} has no data")
+
+    def _field(self, expected: Any, actual: Any, place: str) -> None:
+        if isinstance(expected, dict):
+            self.nodes(expected, actual, place)
+        elif isinstance(expected, list) and expected and isinstance(expected[0], dict):
+            _require_equal(len(expected), len(actual), f"{place} length")
+            for index, pair in enumerate(zip(expected, actual, strict=True)):
+                self.nodes(*pair, f"{place}[{index}]")
+        else:
+            _require_equal(expected, actual, place)
+
+    def _pairs(self, expected: list[Any], actual: list[Any], place: str) -> None:
+        _require_equal(len(expected), len(actual), f"{place} length")
+        if not self._strict:
+            expected = sorted(expected, key=lambda pair: self._outline(pair[0], 0))
+            actual = sorted(actual, key=lambda pair: self._outline(pair[0], 1))
+        for (key, value), (actual_key, actual_value) in zip(expected, actual, strict=True):
+            self.nodes(key, actual_key, f"{place} key")
+            self.nodes(value, actual_value, f"{place}[{key.get('value', key['type'])!a}]")
+
+    def _details(self, expected: Node, actual: Node, place: str) -> None:
+        for name, value in expected.items():
+            if name in self._ignore:
+                continue
+            if name not in actual:
+                if self._strict:
+                    raise _DifferenceError(f"{place}: no detail {name}")
+            elif name == "storage":
+                # Labels are arbitrary: what counts is which tensors have the same one.
+                ours, theirs = self._storages
+                label = actual[name]
+                if (
+                    ours.setdefault(value, label) != label
+                    or theirs.setdefault(label, value) != value
+                ):
+                    raise _DifferenceError(f"{place}: shares its storage with the wrong tensors")
+            else:
+                self._field(value, actual[name], f"{place} {name}")
+
+    def _follow(self, node: Node, side: int) -> Node:
+        return self._targets[side][node["to"]] if node["type"] == "ref" else node
+
+    def _sorted(self, nodes: list[Node], side: int) -> list[Node]:
+        return sorted(nodes, key=lambda node: self._outline(node, side))
+
+    def _outline(self, node: Node, side: int) -> str:
+        """Enough of a key or set member to put both sides in one order."""
+        node = self._follow(node, side)
+        value = repr(float(node["value"])) if node["type"] == "float" else node.get("value")
+        inner = node["items"] if node["type"] == "tuple" else ()
+        parts = [self._outline(item, side) for item in inner]
+        return json.dumps([node["type"], value, node.get("data", "").lower(), parts])
+
+
+def _labelled(root: object) -> dict[object, Node]:
+    found, pending = {}, [root]
+    while pending:
+        value = pending.pop()
+        if isinstance(value, dict):
+            if "id" in value:
+                found[value["id"]] = value
+            pending.extend(value.values())
+        elif isinstance(value, list):
+            pending.extend(value)
+    return found
+
+
+def _require_equal(expected: object, actual: object, place: str) -> None:
+    # As text, because Python takes 1, 1.0 and True for equal.
+    if json.dumps(expected) != json.dumps(actual):
+        raise _DifferenceError(f"{place}: expected {expected!a:.80}, got {actual!a:.80}")
+
+
+def _require_same_data(expected: Node, actual: Node, place: str) -> None:
+    if "data" in expected and "data" in actual:
+        wanted, got = bytes.fromhex(expected["data"]), bytes.fromhex(actual["data"])
+        _require_equal(len(wanted), len(got), f"{place} bytes")
+        at = next((i for i, byte in enumerate(wanted) if byte != got[i]), 0)
+        _require_equal(wanted[at : at + 8].hex(), got[at : at + 8].hex(), f"{place} byte {at}")
+    elif "data" in actual or "sha256" in actual:
+        _require_equal(_digest(expected), _digest(actual), f"{place} sha256")
+    else:
+        raise _DifferenceError(f"{place}: no data")
+
+
+def _digest(node: Node) -> str:
+    if "data" in node:
+        return hashlib.sha256(bytes.fromhex(node["data"])).hexdigest()
+    return str(node["sha256"]).lower()

@@ -1,0 +1,67 @@
+"""The process in which torch runs: one JSON request a line in, one JSON reply a line out.
+
+A request is {"path", "weights_only"}, and optionally "save_as" (a path to save the loaded object
+to) or "describe": false. A reply has "value" if the file loaded, and "error" if not.
+"""
+
+from __future__ import annotations
+
+import importlib
+import json
+import os
+import re
+import sys
+import warnings
+from typing import Any
+
+import torch
+
+from . import example_classes  # noqa: F401  (makes `example` importable)
+from .description import Node
+from .torch_describer import TorchDescriber
+
+
+class _OntoCpu(dict[Any, str]):
+    """A `map_location` for every device that holds data."""
+
+    def get(self, location: Any, default: Any = None) -> str:
+        return "meta" if str(location) == "meta" else "cpu"
+
+
+def serve(imports: list[str]) -> None:
+    # Replies get a descriptor of their own, so that nothing torch prints is taken for one.
+    replies = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    for name in imports:
+        importlib.import_module(name)
+    allowed = torch.serialization.get_safe_globals()
+    print(json.dumps({"release": str(torch.__version__)}), file=replies)
+    for line in sys.stdin:
+        # Handling one file can import a module that widens the allow-list for the next.
+        torch.serialization.clear_safe_globals()
+        torch.serialization.add_safe_globals(allowed)
+        torch._utils._sparse_tensors_to_validate.clear()
+        print(json.dumps(_answer(**json.loads(line))), file=replies)
+
+
+def _answer(path: str, weights_only: bool, save_as: str = "", describe: bool = True) -> Node:
+    try:
+        tree = torch.load(path, map_location=_OntoCpu(), weights_only=weights_only)
+    except Exception as error:
+        return {"loaded": False, "error": _summary(error)}
+    try:
+        if save_as:
+            torch.save(tree, save_as)
+        return {"loaded": True, "value": TorchDescriber().describe(tree) if describe else None}
+    except Exception as error:
+        return {"loaded": True, "error": _summary(error)}
+
+
+def _summary(error: Exception) -> str:
+    # torch wraps the unpickler's one useful line in a page of advice.
+    text = str(error).split("WeightsUnpickler error:")[-1].strip()
+    # Keep the first sentence, and no path.
+    sentence = re.split(r"\n|\. | on <module | INTERNAL ASSERT", text)[0]
+    return f"{type(error).__name__}: {sentence}"

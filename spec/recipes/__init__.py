@@ -1,0 +1,1 @@
+"""What each case holds. make_cases.py runs these."""
