@@ -1,0 +1,1 @@
+"""Bytes in and out. This is the only package that touches the operating system."""

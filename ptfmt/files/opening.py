@@ -1,0 +1,136 @@
+"""From whatever the caller passed as `f` to a source or a sink."""
+
+from __future__ import annotations
+
+import errno
+import io
+import os
+import stat
+from typing import IO, Any, Protocol
+
+from ..errors import NotACheckpointError, UnsupportedError
+from ..text import quote
+from .sink import AtomicFileSink, Sink, StreamSink
+from .source import BytesSource, FileSource, ObjectSource, Source, Window, open_descriptor
+from .transfer import PIECE
+
+
+class _Writable(Protocol):
+    def write(self, data: bytes, /) -> object: ...
+
+
+Input = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes] | io.IOBase
+Output = str | os.PathLike[str] | _Writable
+
+
+def path_of(f: object) -> str | None:
+    """The path that `f` names, or None if it is data or a file object."""
+    return os.fsdecode(f) if isinstance(f, (str, os.PathLike)) else None
+
+
+def display_name(f: object) -> str:
+    """What messages call `f`."""
+    path = path_of(f)
+    if path is not None:
+        return path
+    name = getattr(f, "name", None)
+    return name if isinstance(name, str) else f"<{type(f).__name__}>"
+
+
+def open_source(f: Any, storage_options: dict[str, Any] | None = None) -> Source:
+    path, name = path_of(f), display_name(f)
+    if path is not None:
+        return _open_path(path)
+    if isinstance(f, (bytes, bytearray, memoryview)):
+        return BytesSource(f)
+    if isinstance(f, io.TextIOBase):
+        raise UnsupportedError("the file is open as text; open it with mode 'rb'", file=name)
+    if not hasattr(f, "read"):
+        raise UnsupportedError(f"expected a path, bytes or a binary file object, not {quote(f)}")
+    return _open_object(f, name)
+
+
+def _open_path(path: str) -> Source:
+    descriptor = open_descriptor(path, os.O_RDONLY)
+    try:
+        mode = os.fstat(descriptor).st_mode
+        if stat.S_ISREG(mode):
+            descriptor, owned = -1, descriptor
+            return FileSource(owned, path, os.path.realpath(path))
+        if stat.S_ISDIR(mode):
+            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
+        if not stat.S_ISFIFO(mode):
+            raise NotACheckpointError("this is a device, not a file or a pipe", file=path)
+        return spool(io.FileIO(descriptor, closefd=False), path)
+    finally:
+        if descriptor >= 0:
+            os.close(descriptor)
+
+
+def _open_object(file: Any, name: str) -> Source:
+    try:
+        start = file.tell() if getattr(file, "seekable", lambda: True)() else None
+        if start is not None:
+            whole = _duplicate(file, name) or ObjectSource(file, name)
+    except (AttributeError, OSError):
+        start = None
+    if start is None:
+        return spool(file, name)
+    if start and start >= whole.size:
+        raise NotACheckpointError("the file object stands at its end; seek(0) first", file=name)
+    return _Rest(whole, start) if start else whole
+
+
+def _duplicate(file: Any, name: str) -> Source | None:
+    """Our own descriptor for a plain file: it can be mapped, and read on threads."""
+    plain = type(file) in (io.FileIO, io.BufferedReader, io.BufferedRandom)
+    if not (plain and type(getattr(file, "raw", file)) is io.FileIO and hasattr(os, "preadv")):
+        return None
+    if not file.readable():
+        raise UnsupportedError("the file is not open for reading; use mode 'rb'", file=name)
+    file.flush()
+    regular = stat.S_ISREG(os.fstat(file.fileno()).st_mode)
+    return FileSource(os.dup(file.fileno()), name) if regular else None
+
+
+class _Rest(Window):
+    """A file from where its object stood, as torch reads it."""
+
+    def __init__(self, whole: Source, start: int) -> None:
+        super().__init__(whole, start, whole.size - start)
+
+    def close(self) -> None:
+        self._outer.close()
+
+
+def spool(stream: Any, name: str) -> Source:
+    """Copy a stream that cannot seek into a nameless temporary file."""
+    import tempfile
+
+    with tempfile.TemporaryFile() as copy:
+        while (piece := stream.read(PIECE)) != b"":
+            if piece is None:
+                raise BlockingIOError(errno.EAGAIN, "the stream must be a blocking one", name)
+            if isinstance(piece, str):
+                raise UnsupportedError("the stream gives text, not bytes", file=name)
+            copy.write(piece)
+        copy.flush()
+        return FileSource(os.dup(copy.fileno()), name)
+
+
+def open_sink(
+    f: Any, fsync: bool | None = None, storage_options: dict[str, Any] | None = None
+) -> Sink:
+    """A sink for `f`, to be used in a `with` statement."""
+    path, name = path_of(f), display_name(f)
+    if path is not None:
+        if not os.path.basename(path) or os.path.isdir(path):
+            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
+        if os.path.exists(path) and not os.path.isfile(path):
+            return StreamSink(io.FileIO(path, "w"), path, own=True)  # never replace a device
+        return AtomicFileSink(path, fsync)
+    if isinstance(f, io.TextIOBase):
+        raise UnsupportedError("the file is open as text; open it with mode 'wb'", file=name)
+    if not hasattr(f, "write"):
+        raise UnsupportedError(f"expected a path or a binary file object, not {quote(f)}")
+    return StreamSink(f, name, fsync=bool(fsync))

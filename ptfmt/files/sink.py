@@ -1,0 +1,241 @@
+"""Byte sinks: a path that is replaced atomically, or a stream."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import io
+import os
+import stat
+import threading
+from types import TracebackType
+from typing import Any, TypeVar
+
+from .source import open_descriptor
+from .transfer import PIECE, ranges
+
+_S = TypeVar("_S", bound="Sink")
+
+
+class Sink:
+    """Somewhere to write. As a context manager it commits on success and discards otherwise."""
+
+    name: str  # for messages
+    positional = False  # whether writes may come in any order, from several threads
+
+    def write_at(self, offset: int, data: bytes | memoryview) -> None:
+        """Write all of `data`. Bytes that are passed over read as zeros."""
+        raise NotImplementedError
+
+    def commit(self) -> None:
+        raise NotImplementedError
+
+    def discard(self) -> None:
+        raise NotImplementedError
+
+    def __enter__(self: _S) -> _S:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        try:
+            if kind is None:
+                self.commit()
+        finally:
+            self.discard()  # nothing is left to discard after a commit that worked
+
+
+class AtomicFileSink(Sink):
+    """Writes beside the target and renames over it, so the path never holds part of a file.
+
+    The old file is never truncated, which keeps its readers and memory maps valid.
+    """
+
+    positional = True
+
+    def __init__(self, path: str, fsync: bool | None) -> None:
+        self.name = path
+        self._target = os.path.realpath(path)  # a symlink stays; what it points to is replaced
+        self._fsync = fsync
+        self._lock = threading.Lock()
+        self._descriptor: int | None = None
+        self._temporary: str | None = None
+
+    def __enter__(self) -> AtomicFileSink:
+        try:
+            self._create()
+        except BaseException:
+            self.discard()
+            raise
+        return self
+
+    def _create(self) -> None:
+        old = _status_or_none(self._target)
+        if old is not None and not os.access(self._target, os.W_OK):
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), self.name)
+        if self._fsync is None:
+            self._fsync = old is not None
+        folder, base = os.path.split(self._target)
+        self._temporary = os.path.join(folder, f".{base[:40]}.{os.urandom(8).hex()}.tmp")
+        flags = os.O_RDWR | os.O_CREAT | os.O_EXCL
+        try:
+            self._descriptor = open_descriptor(self._temporary, flags, 0o600 if old else 0o666)
+        except OSError as error:
+            self._temporary = None
+            raise OSError(error.errno, error.strerror, self.name) from None
+        if old is not None:
+            _copy_permissions(old, self._temporary)
+
+    def fileno(self) -> int:
+        if self._descriptor is None:
+            raise ValueError("the file is not open for writing")
+        return self._descriptor
+
+    def write_at(self, offset: int, data: bytes | memoryview) -> None:
+        write_fully(self.fileno(), offset, data, self._lock)
+
+    def commit(self) -> None:
+        descriptor = self.fileno()
+        if self._fsync:
+            os.fsync(descriptor)
+        self._descriptor = None
+        os.close(descriptor)  # a network file system may report a full disk only here
+        os.replace(str(self._temporary), self._target)
+        self._temporary = None
+        if self._fsync:
+            sync_folder(os.path.dirname(self._target))
+
+    def discard(self) -> None:
+        descriptor, self._descriptor = self._descriptor, None
+        try:
+            if descriptor is not None:
+                with contextlib.suppress(OSError):
+                    os.close(descriptor)
+        finally:
+            if self._temporary is not None:
+                with contextlib.suppress(OSError):
+                    os.unlink(self._temporary)
+                self._temporary = None
+
+
+class StreamSink(Sink):
+    """An object with `write`, filled from where it stands."""
+
+    def __init__(self, file: Any, name: str, *, fsync: bool = False, own: bool = False) -> None:
+        self.name = name
+        self._file = file
+        self._fsync = fsync
+        self._own = own
+        self._position = 0
+        # Other objects may keep what they are given, and our buffers are used again.
+        self._takes_views = type(file) in (io.FileIO, io.BufferedWriter, io.BytesIO)
+
+    def write_at(self, offset: int, data: bytes | memoryview) -> None:
+        if offset > self._position:
+            self._skip(offset - self._position)
+        self._write(data)
+        self._position = offset + len(data)
+
+    def _write(self, data: bytes | memoryview) -> None:
+        while data:
+            count = self._file.write(data if self._takes_views else bytes(data))
+            if count is None and not isinstance(self._file, io.RawIOBase):
+                return  # a home-made `write` that returns nothing
+            if not count:
+                raise BlockingIOError(errno.EAGAIN, "the stream took no bytes", self.name)
+            data = memoryview(data)[count:]
+
+    def _skip(self, count: int) -> None:
+        if self._can_leave_holes():
+            self._file.seek(count, io.SEEK_CUR)
+        else:
+            for start, stop in ranges(0, count, PIECE):
+                self._write(bytes(stop - start))
+
+    def _can_leave_holes(self) -> bool:
+        """Seeking leaves zeros only past the end of a file that is not in append mode."""
+        file = self._file
+        if type(file) is io.BytesIO:
+            return file.tell() >= file.getbuffer().nbytes
+        if not isinstance(getattr(file, "raw", file), io.FileIO) or not file.seekable():
+            return False
+        file.flush()
+        status = os.fstat(file.fileno())
+        at_end = stat.S_ISREG(status.st_mode) and file.tell() >= status.st_size
+        return at_end and not _appends(file)
+
+    def commit(self) -> None:
+        if hasattr(self._file, "flush"):
+            self._file.flush()
+        if self._fsync:
+            try:
+                descriptor = self._file.fileno()
+            except (AttributeError, io.UnsupportedOperation):
+                return
+            if stat.S_ISREG(os.fstat(descriptor).st_mode):
+                os.fsync(descriptor)
+
+    def discard(self) -> None:
+        if self._own:
+            self._file.close()
+
+
+def write_fully(
+    descriptor: int, offset: int, data: bytes | memoryview, lock: threading.Lock
+) -> None:
+    """A positioned write that goes on after short writes. `lock` stands in for `os.pwrite`."""
+    while data:
+        if hasattr(os, "pwrite"):
+            count = os.pwrite(descriptor, data, offset)
+        else:
+            with lock:
+                os.lseek(descriptor, offset, os.SEEK_SET)
+                count = os.write(descriptor, data)
+        if not count:
+            raise OSError(errno.EIO, "the file took no bytes")
+        offset += count
+        data = memoryview(data)[count:]
+
+
+def sync_folder(folder: str) -> None:
+    """Make a new name, or a removal, durable where the platform has a way to."""
+    try:
+        descriptor = os.open(folder, os.O_RDONLY)
+    except PermissionError:  # Windows, or a folder that may be written but not listed
+        return
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def _appends(file: Any) -> bool:
+    try:
+        import fcntl
+    except ImportError:
+        return "a" in file.mode
+    # A shell's >> sets the flag without Python's knowledge.
+    return bool(fcntl.fcntl(file.fileno(), fcntl.F_GETFL) & os.O_APPEND)
+
+
+def _status_or_none(path: str) -> os.stat_result | None:
+    try:
+        return os.stat(path)
+    except FileNotFoundError:
+        return None
+
+
+def _copy_permissions(old: os.stat_result, path: str) -> None:
+    if hasattr(os, "chown"):
+        for owner, group in ((-1, old.st_gid), (old.st_uid, -1)):
+            with contextlib.suppress(OSError):  # only root may give a file away
+                os.chown(path, owner, group)
+    with contextlib.suppress(PermissionError):  # some file systems have no modes
+        os.chmod(path, stat.S_IMODE(old.st_mode))

@@ -1,0 +1,239 @@
+"""Byte sources: anything of a known size that can be read at any offset, from any thread."""
+
+from __future__ import annotations
+
+import io
+import os
+import threading
+from typing import IO, Any
+
+from ..errors import CorruptError, UnsupportedError
+from ..limits import KiB
+from .transfer import PIECE
+
+
+class Source:
+    """The base of all sources. A subclass supplies `_fill`."""
+
+    name: str  # for messages
+    size: int
+    path: str | None = None  # absolute; set only if this source is that whole local file
+    start = 0  # where byte 0 lies in the outermost file
+    parallel = False  # whether reading on several threads is faster
+    remote = False  # whether each read is a request, to be made sparingly
+    piece = PIECE  # the best size for one read
+    gap = 1 * KiB  # unwanted bytes that cost less to read than a second call does
+    closed = False
+
+    def read(self, offset: int, size: int) -> bytes:
+        """Exactly `size` bytes. Nothing is allocated for bytes that are not there."""
+        self._check_range(offset, size)
+        buffer = bytearray(size)
+        self.read_into(offset, memoryview(buffer))
+        return bytes(buffer)
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        """Fill `out`, a flat view of bytes, completely."""
+        size = len(out)
+        self._check_range(offset, size)
+        done = 0
+        while done < size:
+            count = self._fill(offset + done, out[done:] if done else out)
+            if not count:
+                raise CorruptError(
+                    f"the file ends at byte {offset + done:,}, but had {self.size:,} bytes when "
+                    "it was opened; it was cut short or rewritten while in use",
+                    file=self.name,
+                )
+            done += count
+
+    def map(self) -> memoryview | None:
+        """All the bytes as one copy-on-write map, or None if they cannot be mapped."""
+        return None
+
+    def close(self) -> None:
+        self.closed = True
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise ValueError("the checkpoint is closed; read its tensors before closing it")
+
+    def _fill(self, offset: int, out: memoryview) -> int:
+        """Read at least one byte into `out` unless the data has ended; return the count."""
+        raise NotImplementedError
+
+    def _check_range(self, offset: int, size: int) -> None:
+        self.check_open()
+        if offset < 0 or size < 0 or offset + size > self.size:
+            raise CorruptError(
+                f"{size:,} bytes are needed at offset {offset:,}, but there are only "
+                f"{self.size:,} in all; the file is cut short or damaged",
+                file=self.name,
+            )
+
+
+class BytesSource(Source):
+    """Bytes in memory, which are not copied."""
+
+    parallel = True
+
+    def __init__(self, data: bytes | bytearray | memoryview, name: str = "<bytes>") -> None:
+        view = memoryview(data)
+        self._data = view.cast("B") if view.c_contiguous and view else memoryview(bytes(view))
+        self.name = name
+        self.size = len(self._data)
+
+    def _fill(self, offset: int, out: memoryview) -> int:
+        out[:] = self._data[offset : offset + len(out)]
+        return len(out)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return BytesSource, (bytes(self._data), self.name)
+
+
+class ObjectSource(Source):
+    """A seekable binary file object, which stays the caller's to close."""
+
+    def __init__(self, file: IO[bytes], name: str) -> None:
+        self._file = file
+        self._lock = threading.Lock()
+        self.name = name
+        file.seek(0, io.SEEK_END)
+        self.size = file.tell()
+
+    def _fill(self, offset: int, out: memoryview) -> int:
+        with self._lock:
+            self._file.seek(offset)
+            if isinstance(self._file, (io.BytesIO, io.BufferedReader, io.FileIO)):
+                return self._file.readinto(out) or 0
+            data = self._file.read(min(len(out), self.piece))
+        out[: len(data)] = data
+        return len(data)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise _not_picklable(self.name)
+
+
+class FileSource(Source):
+    """A regular file, through a descriptor that this object owns."""
+
+    parallel = hasattr(os, "preadv")
+    _descriptor: int | None = None
+    _map: memoryview | None = None
+
+    def __init__(self, descriptor: int, name: str, path: str | None = None) -> None:
+        self._descriptor = descriptor
+        self._lock = threading.RLock()
+        self.name = name
+        self.path = path
+        status = os.fstat(descriptor)
+        self.size = status.st_size
+        self._fingerprint = self._fingerprint_of(status)
+
+    @staticmethod
+    def _fingerprint_of(status: os.stat_result) -> tuple[int, ...]:
+        # No device number: it differs between machines that mount one file system.
+        return status.st_ino, status.st_size, status.st_mtime_ns
+
+    def fileno(self) -> int:
+        """The descriptor. A copy sent to another process opens its own at the first read."""
+        descriptor = self._descriptor
+        if descriptor is None:
+            with self._lock:
+                self.check_open()
+                if self._descriptor is None:
+                    self._descriptor = self._reopen()
+                descriptor = self._descriptor
+        return descriptor
+
+    def _reopen(self) -> int:
+        descriptor = open_descriptor(str(self.path), os.O_RDONLY)
+        if self._fingerprint_of(os.fstat(descriptor)) != self._fingerprint:
+            os.close(descriptor)
+            raise CorruptError(
+                "the file was changed or replaced after this tensor was opened; open it again",
+                file=self.name,
+            )
+        return descriptor
+
+    def _fill(self, offset: int, out: memoryview) -> int:
+        try:
+            if hasattr(os, "preadv"):
+                return os.preadv(self.fileno(), (out,), offset)
+            with self._lock, io.FileIO(self.fileno(), closefd=False) as file:
+                file.seek(offset)
+                return file.readinto(out) or 0
+        finally:
+            # If another thread closed it meanwhile, the number may have been another file's.
+            self.check_open()
+
+    def map(self) -> memoryview | None:
+        with self._lock:
+            descriptor = self.fileno()
+            if self._map is None:
+                try:
+                    import mmap
+
+                    whole = mmap.mmap(descriptor, self.size, access=mmap.ACCESS_COPY)
+                except (ImportError, OSError, ValueError):
+                    return None
+                self._map = memoryview(whole)
+            return self._map
+
+    def close(self) -> None:
+        with self._lock:
+            self.closed = True
+            self._map = None  # arrays that use the map keep it alive
+            descriptor, self._descriptor = self._descriptor, None
+        if descriptor is not None:
+            os.close(descriptor)
+
+    def __del__(self, close: Any = os.close) -> None:
+        if self._descriptor is not None:
+            close(self._descriptor)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.check_open()
+        if self.path is None:
+            raise _not_picklable(self.name)
+        return {key: vars(self)[key] for key in ("name", "path", "size", "_fingerprint")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.RLock())
+
+
+class Window(Source):
+    """A stretch of another source. Closing it leaves that source open."""
+
+    def __init__(self, outer: Source, offset: int, size: int, name: str | None = None) -> None:
+        outer._check_range(offset, size)
+        self._outer = outer
+        self._offset = offset
+        self.name = name or outer.name
+        self.size = size
+        self.start = outer.start + offset
+        self.parallel, self.remote = outer.parallel, outer.remote
+        self.piece, self.gap = outer.piece, outer.gap
+
+    def _fill(self, offset: int, out: memoryview) -> int:
+        self._outer.read_into(self._offset + offset, out)
+        return len(out)
+
+    def map(self) -> memoryview | None:
+        whole = self._outer.map()
+        return None if whole is None else whole[self._offset : self._offset + self.size]
+
+    def check_open(self) -> None:
+        self._outer.check_open()
+
+
+def open_descriptor(path: str, flags: int, mode: int = 0o666) -> int:
+    return os.open(path, flags | getattr(os, "O_BINARY", 0), mode)
+
+
+def _not_picklable(name: str) -> UnsupportedError:
+    return UnsupportedError(
+        "a tensor can be pickled only if its checkpoint was opened by path; "
+        "open it that way, or send tensor.numpy()",
+        file=name,
+    )

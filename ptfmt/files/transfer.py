@@ -1,0 +1,101 @@
+"""Sharing bulk transfers among a few threads, and reporting their progress."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+
+from ..limits import MiB
+
+Progress = Callable[[int, int], object]
+"""Called with (bytes done, bytes in all), always on the caller's thread."""
+
+Job = Callable[[], int]
+"""A piece of work that returns how many bytes it moved."""
+
+PIECE = 1 * MiB  # still in the processor's cache when its CRC is computed
+SPAN = 8 * MiB  # one job: long enough to repay its set-up, short enough to share out evenly
+_MOST_THREADS = 4  # more only queue for the memory bus or the file's lock
+
+
+class Meter:
+    """Adds up finished work for a `progress` callback."""
+
+    def __init__(self, progress: Progress | None = None, total: int = 0) -> None:
+        self.total = total
+        self.done = 0
+        self._progress = progress
+
+    def advance(self, nbytes: int) -> None:
+        self.done += nbytes
+        if self._progress is not None:
+            self._progress(self.done, self.total)
+
+
+def ranges(start: int, stop: int, step: int) -> Iterator[tuple[int, int]]:
+    """Cut [start, stop) into (start, stop) pairs at most `step` long."""
+    return ((at, min(at + step, stop)) for at in range(start, stop, step))
+
+
+def run_jobs(jobs: Sequence[Job], meter: Meter | None = None, *, parallel: bool = True) -> None:
+    """Run every job, in order unless `parallel`. No thread outlives the call."""
+    meter = meter or Meter()
+    waiting = list(reversed(jobs))
+    moved: list[int] = []
+    failures: list[BaseException] = []
+
+    def run_next() -> bool:
+        try:
+            job = waiting.pop()
+        except IndexError:
+            return False
+        moved.append(job())
+        return True
+
+    def assist() -> None:
+        try:
+            while run_next():
+                pass
+        except BaseException as failure:
+            failures.append(failure)
+            waiting.clear()
+
+    def report() -> None:
+        if moved:
+            meter.advance(sum(moved.pop() for _ in range(len(moved))))
+
+    threads: list[threading.Thread] = []
+    try:
+        for _ in range(min(len(jobs), _thread_count()) - 1 if parallel else 0):
+            threads.append(threading.Thread(target=assist, name="ptfmt"))
+            try:
+                threads[-1].start()
+            except RuntimeError:  # no threads on this platform, or none left
+                break
+        while run_next():
+            report()
+    finally:
+        waiting.clear()
+        _join(threads)
+    if failures:
+        raise failures[0]
+    report()
+
+
+def _join(threads: list[threading.Thread]) -> None:
+    """Wait even through Ctrl-C: the caller is about to close the files that they use."""
+    interruption = None
+    for thread in threads:
+        while thread.is_alive():
+            try:
+                thread.join()
+            except KeyboardInterrupt as error:
+                interruption = error
+    if interruption is not None:
+        raise interruption
+
+
+def _thread_count() -> int:
+    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(usable or 1, _MOST_THREADS)

@@ -1,0 +1,97 @@
+"""The bounds on what a file can make ptfmt do, and the account kept against them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from .errors import LimitError, UnsupportedError
+from .text import format_bytes, quote
+
+KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """Bounds on one `load` or `open`, files nested inside it included.
+
+    The defaults leave a wide margin over a real checkpoint of 200,000 tensors.
+    """
+
+    zip_entries: int = 4_000_000
+    directory_bytes: int = 512 * MiB
+    small_record_bytes: int = 4 * KiB  # a version or a byte order
+    name_bytes: int = 4 * KiB  # of a record or a global
+    index_bytes: int = 256 * MiB  # JSON that describes tensors or shards
+    shards: int = 100_000
+    nested_files: int = 4
+
+    pickle_bytes: int = 1 * GiB  # inline numpy arrays are the likeliest reason to raise it
+    opcodes: int = 128_000_000
+    memo_entries: int = 32_000_000
+    stack_height: int = 32_000_000
+    object_bytes: int = 4 * GiB  # an estimate of the memory that unpickled objects take
+    integer_bytes: int = 1 * KiB
+    key_nodes: int = 1024  # values inside one dict key or set item
+    key_collisions: int = 64  # different keys with one hash
+
+    depth: int = 512  # torch.save itself gives up at about 500
+    unfolded_nodes: int = 128_000_000  # the structure's size if nothing in it were shared
+    dimensions: int = 64  # numpy's most
+
+    # Each of these two grows by `expansion_ratio` times the size of the input.
+    expansion_bytes: int = 4 * GiB  # made by inflating, densifying or padding
+    repeated_bytes: int = 64 * MiB  # work done again for an object that the file uses again
+    expansion_ratio: int = 32
+
+    def __post_init__(self) -> None:
+        for field, value in vars(self).items():
+            if type(value) is not int or value < 0:
+                raise UnsupportedError(
+                    f"Limits.{field} must be an integer of 0 or more, not {quote(value)}"
+                )
+
+    def check(self, field: str, amount: int, what: str) -> None:
+        """Raise `LimitError` if `amount` of `what` passes the limit called `field`."""
+        limit = getattr(self, field)
+        if amount > limit:
+            raise _too_much(field, amount, limit, what)
+
+
+DEFAULT_LIMITS = Limits()
+
+
+class Budget:
+    """What one call has used so far of the limits that add up."""
+
+    def __init__(self, limits: Limits | None = None, input_bytes: int = 0) -> None:
+        if limits is not None and not isinstance(limits, Limits):
+            raise UnsupportedError(f"limits must be a ptfmt.Limits, not {quote(limits)}")
+        self.limits = limits or DEFAULT_LIMITS
+        self.input_bytes = input_bytes
+        self._spent: dict[str, int] = {}
+
+    def spend(self, field: str, amount: int, what: str) -> None:
+        """Add `amount` to the running total for `field`, or raise `LimitError`."""
+        total = self._spent.get(field, 0) + amount
+        limit = getattr(self.limits, field)
+        if field in ("expansion_bytes", "repeated_bytes"):
+            limit += self.limits.expansion_ratio * self.input_bytes
+        if total > limit:
+            raise _too_much(field, total, limit, what)
+        self._spent[field] = total
+
+    def expand(self, nbytes: int, what: str) -> None:
+        """Account for bytes about to be made that the input does not hold."""
+        self.spend("expansion_bytes", nbytes, what)
+
+    def repeat(self, nbytes: int, what: str) -> None:
+        """Account for work that a two-byte reference can ask for again and again."""
+        self.spend("repeated_bytes", nbytes, what)
+
+
+def _too_much(field: str, amount: int, limit: int, what: str) -> LimitError:
+    show = format_bytes if field.endswith("_bytes") else "{:,}".format
+    return LimitError(
+        f"{what} comes to {show(amount)}, past the limit of {show(limit)}; "
+        f"if you trust the input, pass limits=ptfmt.Limits({field}=...) with a higher value"
+    )

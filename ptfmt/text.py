@@ -1,0 +1,48 @@
+"""Making text from a file safe and short enough to show."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+_UNITS = ("KiB", "MiB", "GiB", "TiB", "PiB", "EiB")
+
+
+def escape(text: str, limit: int | None = 200) -> str:
+    """Spell out control, bidi and surrogate characters, and shorten to about `limit`."""
+    if limit is not None and len(text) > limit:
+        text = f"{text[: limit // 2]}...{text[-(limit // 2) :]}"
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def quote(value: object) -> str:
+    """Show a value in a message. Containers are only named: printing one has no bound."""
+    if isinstance(value, str):
+        return f"'{escape(value)}'"
+    if isinstance(value, bytes):
+        return repr(value[:40]) + ("..." if len(value) > 40 else "")
+    if isinstance(value, int) and value.bit_length() > 128:
+        return f"an integer of {value.bit_length()} bits"
+    if value is None or isinstance(value, (int, float, complex)):
+        return repr(value)
+    if isinstance(value, tuple) and len(value) <= 16 and all(type(n) is int for n in value):
+        return f"({', '.join(map(quote, value))}{',' if len(value) == 1 else ''})"
+    return f"a value of type {escape(type(value).__name__)}"
+
+
+def quote_all(values: Iterable[object], limit: int = 10) -> str:
+    """Quote the first few values and count the rest."""
+    values = list(values)
+    shown = ", ".join(map(quote, values[:limit]))
+    return shown if len(values) <= limit else f"{shown} and {len(values) - limit:,} more"
+
+
+def format_bytes(count: int) -> str:
+    """Give a size in binary units: 1536 is '1.5 KiB'."""
+    if count < 1024:
+        return f"{count} B"
+    power = (count.bit_length() - 1) // 10
+    if power > len(_UNITS):
+        return f"about 2^{count.bit_length()} B"
+    return f"{count / 1024**power:.1f} {_UNITS[power - 1]}"
