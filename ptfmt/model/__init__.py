@@ -1,0 +1,1 @@
+"""What a checkpoint holds, whatever its format: storages, tensors and other values."""

@@ -1,0 +1,154 @@
+"""What every kind of tensor has, dense or not."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+
+from ..errors import CorruptError, Error, UnsupportedError
+from ..limits import Budget
+from ..text import escape, quote
+from .dtypes import Array, DType
+from .opaque import Opaque
+from .view import Shape
+
+if TYPE_CHECKING:
+    from .tensor import Tensor
+
+    Part = Tensor | Array
+    """A dense piece of a tensor: lazy in `ck.tree`, an ndarray after `load`."""
+
+_T = TypeVar("_T", bound="BaseTensor")
+
+
+class BaseTensor:
+    """The base of every kind of tensor.
+
+    A subclass supplies `shape`, `_dtype`, `device` and `nbytes`. One that is made of dense parts
+    supplies `_parts`, `_with_parts` and `_validate` too, and then loading, planning and verifying
+    need to know nothing more about it.
+    """
+
+    # Defaults live on the class so that an ordinary tensor costs almost nothing to make.
+    requires_grad = False
+    is_parameter = False
+    _attrs: dict[str, Any] | None = None
+    _slots: tuple[str, ...] | None = None  # which attrs were saved as __slots__
+    _custom_state: Any = None  # a subclass's state that is not a table of attributes
+    _class: Opaque | None = None  # a subclass, by name
+    _name: str | None = None  # for messages
+    _file: str | None = None
+
+    @property
+    def shape(self) -> Shape:
+        raise NotImplementedError
+
+    @property
+    def _dtype(self) -> DType:
+        raise NotImplementedError
+
+    @property
+    def device(self) -> str:
+        """The device tag, such as "cpu" or "cuda:0". It is only a label."""
+        raise NotImplementedError
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the elements; for a tensor made of parts, of the parts together."""
+        return sum(part.nbytes for part in self._parts().values())
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return math.prod(self.shape)
+
+    @property
+    def torch_dtype(self) -> str:
+        """torch's name for the dtype, such as "bfloat16"."""
+        return self._dtype.name
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The numpy dtype. It raises for a packed dtype, which numpy lacks."""
+        with self._named_in_errors():
+            return self._dtype.numpy
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        """The Python attributes that were set on the tensor. Changes to this dict are saved."""
+        if self._attrs is None:
+            self._attrs = {}
+        return self._attrs
+
+    @property
+    def subclass(self) -> str | None:
+        """The name of the tensor's class, if that is a subclass of `torch.Tensor`."""
+        return None if self._class is None else self._class.name
+
+    def _parts(self) -> dict[str, Part]:
+        """The dense tensors that hold the data, by name."""
+        return {}
+
+    def _with_parts(self: _T, convert: Callable[[Part], Part]) -> _T:
+        """A copy in which each part is replaced by an equal one that is held differently."""
+        return self._copy()
+
+    def _validate(self, budget: Budget) -> None:
+        """Read whatever parts it takes to check that they make sense together."""
+
+    def _copy(self: _T) -> _T:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        if self._attrs is not None:
+            twin._attrs = dict(self._attrs)
+        return twin
+
+    def _describe(
+        self: _T, requires_grad: bool, parameter: bool, attrs: Mapping[str, Any] | None
+    ) -> _T:
+        """Check and set the keywords that every public constructor takes."""
+        if requires_grad:
+            check_differentiable(self._dtype)
+            self.requires_grad = True
+        if parameter:
+            self.is_parameter = True
+        if attrs is not None:
+            if not isinstance(attrs, Mapping) or not all(type(key) is str for key in attrs):
+                raise UnsupportedError("attrs must be a mapping whose keys are strings")
+            self._attrs = dict(attrs)
+        return self
+
+    @contextmanager
+    def _named_in_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except Error as error:
+            error.at(file=self._file, tensor=self._name)
+            raise
+
+    def _details(self) -> list[str]:
+        """What the repr shows after the dtype and shape."""
+        return []
+
+    def __repr__(self) -> str:
+        words = [f"{self.torch_dtype} {quote(tuple(self.shape))}", *self._details()]
+        if self.device != "cpu":
+            words.append(escape(self.device))
+        if self._class is not None:
+            words.append(escape(self._class.name))
+        if self.is_parameter or self.requires_grad:
+            words.append("parameter" if self.is_parameter else "requires_grad")
+        return f"<{type(self).__name__} {', '.join(words)}>"
+
+
+def check_differentiable(dtype: DType) -> None:
+    if dtype.kind not in ("float", "complex") and dtype.name != "float4_e2m1fn_x2":
+        raise CorruptError(f"torch allows requires_grad on floats only, not on {dtype.name}")

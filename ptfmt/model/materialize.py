@@ -1,0 +1,126 @@
+"""Turning a structure of lazy tensors into one of arrays, which is what `load` returns."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from ..errors import Error
+from ..files.transfer import Meter, Progress
+from ..limits import Budget
+from .arrays import ArrayStore
+from .base import BaseTensor
+from .dtypes import Array
+from .naming import name_tensors
+from .signs import resolve_signs
+from .storage import EmptyStore, Placed, Storage, Store
+from .substitution import substitute
+from .tensor import Tensor
+from .walk import Survey
+
+
+def materialize(
+    survey: Survey, budget: Budget, progress: Progress | None, *, mmap: bool, validate: bool = True
+) -> Any:
+    """Read every storage once and put arrays in the tensors' places. The structure is used up."""
+    holders = dict(zip(map(id, survey.holders), survey.holders, strict=True)).values()
+    dense = [holder for holder in holders if type(holder) is Tensor]
+    others = [h for h in holders if type(h) is not Tensor and not isinstance(h, np.ndarray)]
+    storages = [tensor.storage for tensor in dense]
+    for holder in others:
+        storages += storages_of(holder)
+    culprit = None
+    try:
+        maker = _ArrayMaker(_fetch(dict.fromkeys(storages), progress, mmap), budget)
+        replacements: dict[int, Any] = {}
+        for culprit in dense:
+            replacements[id(culprit)] = maker.convert(culprit)
+        for culprit in others:
+            if isinstance(culprit, Storage):
+                maker.keep_in_memory(culprit)
+            else:
+                replacements[id(culprit)] = culprit._with_parts(maker.convert)
+                if validate:
+                    replacements[id(culprit)]._validate(budget)
+    except Error as error:
+        raise error.at(tensor=_name_at_fault(survey, budget, error, culprit)) from None
+    if survey.has_odd_keys:  # a tensor that is a key stays a Tensor, since arrays have no hash
+        for storage in storages:
+            maker.keep_in_memory(storage)
+    return substitute(survey, replacements, in_place=True)
+
+
+def storages_of(holder: Any) -> list[Storage]:
+    """The storages behind a tensor of any kind, or a bare storage itself."""
+    if isinstance(holder, Storage):
+        return [holder]
+    parts = [holder] if isinstance(holder, (Tensor, np.ndarray)) else holder._parts().values()
+    return [part.storage for part in parts if isinstance(part, Tensor)]
+
+
+def _fetch(
+    storages: Iterable[Storage], progress: Progress | None, mmap: bool
+) -> dict[Storage, Placed]:
+    by_store: dict[Store, list[Storage]] = {}
+    placed: dict[Storage, Placed] = {}
+    for storage in storages:
+        mapped = storage._store.map(storage) if mmap else None
+        if mapped is not None:
+            placed[storage] = mapped, 0
+        elif type(storage._store) is not EmptyStore:
+            by_store.setdefault(storage._store, []).append(storage)
+    meter = Meter(progress)
+    if progress is not None:
+        meter.total = sum(storage.nbytes for group in by_store.values() for storage in group)
+    for store, group in by_store.items():
+        placed.update(zip(group, store.read_many(group, meter), strict=True))
+    return placed
+
+
+class _ArrayMaker:
+    def __init__(self, placed: dict[Storage, Placed], budget: Budget) -> None:
+        self._placed = placed
+        self._budget = budget
+        # Tensors of one shape share one View, so its numpy form is worked out once.
+        self._forms: dict[int, tuple[Any, ...] | None] = {}
+
+    def convert(self, tensor: Tensor | Array) -> Tensor | Array:
+        """An array, or the tensor itself if no array can stand for it."""
+        if not isinstance(tensor, Tensor):
+            return tensor
+        view, place = tensor._view, self._placed.get(tensor.storage)
+        if place is None:
+            return tensor
+        form = self._forms.get(id(view))
+        if form is not None:
+            shape, dtype, offset, strides = form
+            array: Array = np.ndarray(shape, dtype, place[0], place[1] + offset, strides)
+        elif view.dtype._has_numpy:
+            array = view.on(place[0], view.dtype.numpy, place[1])
+            if array.size:
+                offset = view.offset * array.itemsize
+                self._forms[id(view)] = view.shape, array.dtype, offset, view.byte_strides
+        else:
+            self.keep_in_memory(tensor.storage)
+            return tensor
+        if tensor._conj or tensor._neg:
+            self._budget.repeat(min(array.nbytes, tensor.storage.nbytes), "copying conjugates")
+            return resolve_signs(array, tensor._conj, tensor._neg)
+        return array
+
+    def keep_in_memory(self, storage: Storage) -> None:
+        """Point a storage that stays visible at the bytes that were read for it."""
+        if storage in self._placed and type(storage._store) is not ArrayStore:
+            buffer, start = self._placed[storage]
+            store = ArrayStore(buffer[start : start + storage.nbytes])
+            store.limits = self._budget.limits
+            storage._store, storage._slot = store, 0
+
+
+def _name_at_fault(survey: Survey, budget: Budget, error: Error, culprit: Any) -> str | None:
+    for name, holder in name_tensors(survey, budget, (BaseTensor, Storage)).items():
+        if holder is culprit or any(s._identity == error._storage for s in storages_of(holder)):
+            return name
+    return None

@@ -1,0 +1,178 @@
+"""The geometry of a tensor: which elements of a storage it shows, and in what shape."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..errors import CorruptError, UnsupportedError
+from ..limits import DEFAULT_LIMITS, Limits
+from ..text import quote
+from .dtypes import Array, DType
+
+Shape = tuple[int, ...]
+_TOO_BIG = 1 << 63
+
+
+class View(NamedTuple):
+    """Strides and offset count elements. Only `select` gives negative strides."""
+
+    dtype: DType
+    shape: Shape
+    stride: Shape
+    offset: int = 0
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def byte_strides(self) -> Shape:
+        itemsize = self.dtype.itemsize
+        return tuple([step * itemsize for step in self.stride])
+
+    @property
+    def byte_range(self) -> tuple[int, int]:
+        """From the lowest byte shown to just past the highest. An empty view needs none."""
+        low = high = self.offset
+        for size, step in zip(self.shape, self.stride, strict=True):
+            if size == 0:
+                return 0, 0
+            if step < 0:
+                low += (size - 1) * step
+            else:
+                high += (size - 1) * step
+        return low * self.dtype.itemsize, (high + 1) * self.dtype.itemsize
+
+    @property
+    def is_contiguous(self) -> bool:
+        """Whether the elements lie in C order with no gaps."""
+        steps = zip(self.shape, self.stride, c_strides(self.shape), strict=True)
+        return self.size == 0 or all(size == 1 or step == dense for size, step, dense in steps)
+
+    def on(self, buffer: Any, dtype: np.dtype[Any], start: int = 0) -> Array:
+        """This view as an array, given a buffer in which the storage begins at `start`."""
+        try:
+            if 0 in self.shape:
+                return np.ndarray(self.shape, dtype, bytearray(1), 0, self.byte_strides)
+            start += self.offset * self.dtype.itemsize
+            return np.ndarray(self.shape, dtype, buffer, start, self.byte_strides)
+        except ValueError as error:  # numpy 1 stops at 32 dimensions
+            raise UnsupportedError(f"numpy cannot hold this tensor: {error}") from None
+
+
+def c_strides(shape: Sequence[int]) -> Shape:
+    """The strides of `torch.empty(shape)`."""
+    strides = []
+    step = 1
+    for size in reversed(shape):
+        strides.append(step)
+        step *= size or 1
+    return tuple(reversed(strides))
+
+
+def contiguous_view(dtype: DType, shape: Any, limits: Limits = DEFAULT_LIMITS) -> View:
+    """A checked C-order view, from a shape that nothing has checked yet."""
+    shape = checked_counts(shape, "shape", limits)
+    _check_size(dtype, shape)
+    return View(dtype, shape, c_strides(shape))
+
+
+def checked_view(
+    dtype: DType, shape: Any, stride: Any, offset: Any, limits: Limits = DEFAULT_LIMITS
+) -> View:
+    """A view whose every number numpy can take, from values that nothing has checked yet."""
+    shape = checked_counts(shape, "shape", limits)
+    stride = checked_counts(stride, "stride", limits)
+    if len(shape) != len(stride):
+        raise CorruptError(f"the shape {quote(shape)} and stride {quote(stride)} differ in length")
+    if type(offset) is not int or not 0 <= offset * dtype.itemsize < _TOO_BIG:
+        raise CorruptError(f"the storage offset is {quote(offset)}, not a count of elements")
+    _check_size(dtype, shape)
+    if stride and max(stride) * dtype.itemsize >= _TOO_BIG:
+        raise CorruptError(f"the stride {quote(stride)} is too large to address")
+    return View(dtype, shape, stride, offset)
+
+
+def check_fits(view: View, nbytes: int) -> None:
+    """Raise unless `view` stays inside a storage of `nbytes`."""
+    needed = view.byte_range[1]
+    if needed > nbytes:
+        raise CorruptError(
+            f"a {view.dtype.name} view of shape {quote(view.shape)}, stride {quote(view.stride)} "
+            f"and offset {view.offset} needs {needed:,} bytes, but its storage has {nbytes:,}"
+        )
+
+
+def checked_counts(values: Any, what: str, limits: Limits = DEFAULT_LIMITS) -> Shape:
+    if not isinstance(values, (tuple, list)):
+        raise CorruptError(f"the {what} is {quote(values)}, not a sequence of integers")
+    if len(values) > limits.dimensions:
+        limits.check("dimensions", len(values), "the number of dimensions")
+    for value in values:
+        if type(value) is not int or not 0 <= value < _TOO_BIG:
+            raise CorruptError(f"the {what} holds {quote(value)}, not an integer of 0 or more")
+    return tuple(values)
+
+
+def as_shape(shape: Any, what: str = "shape") -> Shape:
+    """A shape as callers write it: one integer or several, numpy's included."""
+    try:
+        sizes = tuple(shape) if np.iterable(shape) else (shape,)
+        return tuple(size if type(size) is bool else operator.index(size) for size in sizes)
+    except TypeError:
+        raise UnsupportedError(f"the {what} must be made of integers") from None
+
+
+def _check_size(dtype: DType, shape: Shape) -> None:
+    # Zeros are left out because numpy multiplies the other sizes even of an empty array.
+    if math.prod(filter(None, shape)) * dtype.itemsize >= _TOO_BIG:
+        raise CorruptError(f"the shape {quote(shape)} is too large to address")
+
+
+def select(view: View, index: Any) -> View | None:
+    """The part of `view` that a basic index picks, as numpy would. None for other indices."""
+    items = index if isinstance(index, tuple) else (index,)
+    if not all(map(_is_basic, items)):
+        return None
+    taken = sum(item is not None and item is not Ellipsis for item in items)
+    ellipses = sum(item is Ellipsis for item in items)
+    if ellipses > 1:
+        raise IndexError("an index can have only one ellipsis")
+    if taken > len(view.shape):
+        raise IndexError(f"{taken} indices were given for {len(view.shape)} dimensions")
+    axes: list[tuple[int, int]] = []
+    offset, axis = view.offset, 0
+    for item in items if ellipses else (*items, Ellipsis):
+        if item is None:
+            axes.append((1, 0))
+        elif item is Ellipsis:
+            end = axis + len(view.shape) - taken
+            axes += zip(view.shape[axis:end], view.stride[axis:end], strict=True)
+            axis = end
+        else:
+            size, step = view.shape[axis], view.stride[axis]
+            if isinstance(item, slice):
+                picked = range(size)[item]
+                axes.append((len(picked), step * picked.step if len(picked) > 1 else step))
+                offset += step * picked[0] if picked else 0
+            elif -size <= int(item) < size:
+                offset += step * (int(item) % size)
+            else:
+                raise IndexError(f"index {item} is out of range for axis {axis} of size {size}")
+            axis += 1
+    return View(view.dtype, tuple(a[0] for a in axes), tuple(a[1] for a in axes), offset)
+
+
+def _is_basic(item: object) -> bool:
+    if item is None or item is Ellipsis or isinstance(item, slice):
+        return True
+    return isinstance(item, (int, np.integer)) and not isinstance(item, bool)
