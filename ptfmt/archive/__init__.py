@@ -1,0 +1,1 @@
+"""The zip container: its records, where they go, and reading and writing them."""

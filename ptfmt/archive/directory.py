@@ -1,0 +1,206 @@
+"""Reading a zip's central directory, in bulk, and refusing any that can be read two ways."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from ..errors import CorruptError, UnsupportedError
+from ..files.source import Source
+from ..limits import KiB, Limits
+from ..model.dtypes import Array
+from ..text import quote
+from . import records
+from .records import CENTRAL_FIELDS, END, END64, EXTRA, LOCAL, LOCATOR, SATURATED
+
+_ENTRY = CENTRAL_FIELDS.itemsize
+_END_SEARCH = 128 * KiB  # more than a zip comment, or than the trailing bytes that torch allows
+
+
+class MissingDirectory(CorruptError):
+    """A zip with no end record, which is what a download that stopped early leaves."""
+
+
+class Directory:
+    """The entries of an archive, as parallel columns in directory order."""
+
+    def __init__(self, source: Source, limits: Limits) -> None:
+        count, self.offset, size = _read_end(source)
+        limits.check("zip_entries", count, "the number of zip entries")
+        limits.check("directory_bytes", size, "the zip directory")
+        self.raw = source.read(self.offset, size)
+        starts = _entry_starts(self.raw, count)
+        fields = windows(self.raw, starts, CENTRAL_FIELDS)
+        self.flags: Array = fields["flags"].copy()
+        self.methods: Array = fields["method"].copy()
+        self.crcs: Array = fields["crc"].copy()
+        self.sizes: Array = fields["size"].astype(np.int64)
+        self.packed_sizes: Array = fields["packed_size"].astype(np.int64)
+        self.headers: Array = fields["header"].astype(np.int64)
+        self.name_starts: Array = starts + _ENTRY
+        self.name_lengths: Array = fields["name_length"].astype(np.int64)
+        limits.check("name_bytes", int(self.name_lengths.max(initial=0)), "a record's name")
+        self.names = self._decode_names()
+        self._read_zip64(fields["extra_length"])
+        self.ends = self._find_ends()  # where the next record, or the directory, starts
+        encrypted = np.flatnonzero(self.flags & records.ENCRYPTED)
+        if len(encrypted):
+            name = quote(self.names[encrypted[0]])
+            raise UnsupportedError(f"the record {name} is encrypted; unzip the file first")
+
+    def raw_name(self, index: int) -> bytes:
+        start = int(self.name_starts[index])
+        return self.raw[start : start + int(self.name_lengths[index])]
+
+    @functools.cached_property
+    def index(self) -> dict[str, int]:
+        """Entries by their exact names."""
+        return self._index_by(self.names)
+
+    @functools.cached_property
+    def folded_index(self) -> dict[str, int]:
+        """Entries by `fold` of their names, since torch's lookup ignores case."""
+        joined = "\0".join(self.names)
+        folded = fold(joined)
+        if folded == joined:
+            return self.index
+        names = folded.split("\0")
+        return self._index_by(names if len(names) == len(self.names) else [*map(fold, self.names)])
+
+    def _index_by(self, names: list[str]) -> dict[str, int]:
+        index = dict(zip(names, range(len(names)), strict=True))
+        if len(index) < len(names):
+            name = quote(Counter(names).most_common(1)[0][0])
+            raise CorruptError(f"two records are named {name}, so readers would disagree on it")
+        return index
+
+    def _decode_names(self) -> list[str]:
+        text = self.raw.decode("latin-1")
+        ends = self.name_starts + self.name_lengths
+        names = [text[a:b] for a, b in zip(self.name_starts.tolist(), ends.tolist(), strict=True)]
+        if "".join(names).isascii():
+            return names
+        return [name.encode("latin-1").decode("utf-8", "surrogateescape") for name in names]
+
+    def _read_zip64(self, extra_lengths: Array) -> None:
+        columns = (self.sizes, self.packed_sizes, self.headers)
+        saturated = np.stack(columns, axis=1) == SATURATED
+        wide = np.flatnonzero(saturated.any(axis=1))
+        starts = (self.name_starts + self.name_lengths)[wide]
+        extents = zip(starts.tolist(), (starts + extra_lengths[wide]).tolist(), strict=True)
+        for index, needed, (start, end) in zip(
+            wide.tolist(), saturated[wide].tolist(), extents, strict=True
+        ):
+            values = zip64_values(self.raw[start:end])
+            if len(values) < sum(needed) or max(values) >= 1 << 62:
+                raise CorruptError(f"the record {quote(self.names[index])} has a bad zip64 field")
+            for column, wanted in zip(columns, needed, strict=True):
+                if wanted:
+                    column[index] = values.pop(0)
+
+    def _find_ends(self) -> Array:
+        order = np.argsort(self.headers, kind="stable")
+        ends: Array = np.empty_like(self.headers)
+        ends[order] = np.append(self.headers[order], self.offset)[1:]
+        room = ends - self.headers - LOCAL.size - self.name_lengths
+        overlapping = np.flatnonzero(room < self.packed_sizes)
+        if len(overlapping):
+            name = quote(self.names[overlapping[0]])
+            raise CorruptError(f"the record {name} overlaps another, or the zip directory")
+        if len(order) and self.headers[order[0]]:
+            raise CorruptError("bytes that the zip directory does not list come before its records")
+        return ends
+
+
+def fold(name: str) -> str:
+    """A name without the differences that torch, or a Windows zip tool, does not keep."""
+    return name.lower().replace("\\", "/")
+
+
+def windows(buffer: Any, starts: Array, dtype: np.dtype[Any]) -> Array:
+    """One value of `dtype` from each of the byte offsets `starts`, which must be in range."""
+    count = max(len(buffer) - dtype.itemsize + 1, 0)
+    every = np.ndarray((count,), f"V{dtype.itemsize}", buffer if count else None, 0, (1,))
+    return every[starts].view(dtype)
+
+
+def zip64_values(extra: bytes) -> list[int]:
+    """The numbers in the zip64 field among a record's extra fields."""
+    at = 0
+    while at + EXTRA.size <= len(extra):
+        kind, length = EXTRA.unpack_from(extra, at)
+        at += EXTRA.size
+        if kind == records.ZIP64_EXTRA:
+            body = extra[at : at + min(length, 24)]
+            return [int.from_bytes(body[i : i + 8], "little") for i in range(0, len(body) - 7, 8)]
+        at += length
+    return []
+
+
+def _read_end(source: Source) -> tuple[int, int, int]:
+    """The directory's entry count, offset and size, on which the end records must agree."""
+    for reach in (KiB, _END_SEARCH):
+        base = max(source.size - reach, 0)
+        tail = source.read(base, source.size - base)
+        at = tail.rfind(records.END_SIGNATURE, 0, max(len(tail) - END.size + 4, 0))
+        if at >= LOCATOR.size + END64.size or base == 0:
+            break
+    if at < 0:
+        raise MissingDirectory(
+            f"this zip archive has no directory at its end, so it was cut short after "
+            f"{source.size:,} bytes; fetch or copy it again"
+        )
+    _, disk, first_disk, here, count, size, offset, _ = END.unpack_from(tail, at)
+    short, found, end = (here, count, size, offset), [here, count, size, offset], base + at
+    if at >= LOCATOR.size and tail.startswith(records.LOCATOR_SIGNATURE, at - LOCATOR.size):
+        _, _, end64, _ = LOCATOR.unpack_from(tail, at - LOCATOR.size)
+        if end64 + END64.size > end - LOCATOR.size:
+            raise _misplaced()
+        record = tail[end64 - base :] if end64 >= base else source.read(end64, END64.size)
+        signature, length, _, _, disk, first_disk, *found = END64.unpack_from(record)
+        if signature != records.END64_SIGNATURE or end64 + 12 + length != end - LOCATOR.size:
+            raise _misplaced()
+        end = end64
+    for narrow, wide, most in zip(
+        short, found, (0xFFFF, 0xFFFF, SATURATED, SATURATED), strict=True
+    ):
+        if narrow not in (wide, most):
+            raise CorruptError("the zip's two end records disagree about its directory")
+    here, count, size, offset = found
+    if disk or first_disk or here != count:
+        raise UnsupportedError("this is one part of a zip split over several files; join them")
+    if offset + size != end:
+        raise _misplaced()
+    return count, offset, size
+
+
+def _misplaced() -> CorruptError:
+    return CorruptError(
+        "the zip directory is not where the end record says: bytes were added or lost before it, "
+        "or two archives were joined"
+    )
+
+
+def _entry_starts(raw: bytes, count: int) -> Array:
+    """Find the entries by their signature, and prove that each ends where the next starts."""
+    octets = np.frombuffer(raw, np.uint8)[: max(len(raw) - _ENTRY + 1, 0)]
+    starts = np.flatnonzero(octets == records.CENTRAL_SIGNATURE[0])
+    starts = starts[windows(raw, starts, np.dtype("S4")) == records.CENTRAL_SIGNATURE]
+    fields = windows(raw, starts, CENTRAL_FIELDS)
+    ends = starts + _ENTRY + fields["name_length"] + fields["extra_length"]
+    ends += fields["comment_length"]
+    if not np.array_equal(np.append(0, ends), np.append(starts, len(raw))):
+        # Some CRC or name happens to contain the signature: follow the chain instead.
+        following = dict(zip(starts.tolist(), ends.tolist(), strict=True))
+        chain = [0]
+        while chain[-1] in following:
+            chain.append(following[chain[-1]])
+        if chain.pop() != len(raw):
+            raise CorruptError(f"the zip directory is damaged at entry {len(chain):,}")
+        starts = np.array(chain, np.int64)
+    if len(starts) != count:
+        raise CorruptError(f"the zip directory has {len(starts):,} entries, but claims {count:,}")
+    return starts

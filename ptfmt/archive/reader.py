@@ -1,0 +1,146 @@
+"""Reading records from a zip archive.
+
+Listing an archive reads only its directory. A record's local header is read when the record is
+first used, and must agree with the directory: an offset is never computed and then trusted.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ..errors import CorruptError, Error, UnsupportedError
+from ..files.crc import crc32
+from ..files.source import Source
+from ..limits import Budget
+from ..model.dtypes import Array, Bytes
+from ..model.storage import crc_mismatch
+from ..text import quote
+from . import records
+from .directory import Directory, windows, zip64_values
+from .records import DESCRIPTOR, DESCRIPTOR64, HAS_DESCRIPTOR, LOCAL, SATURATED, STORED
+
+_DESCRIPTOR_SIZES = (DESCRIPTOR.size, DESCRIPTOR64.size, DESCRIPTOR.size - 4, DESCRIPTOR64.size - 4)
+
+
+class Archive:
+    """A zip archive in a source. Records are known by their index in `directory`."""
+
+    def __init__(self, source: Source, budget: Budget) -> None:
+        self.source = source
+        self.budget = budget
+        self.directory = Directory(source, budget.limits)
+        self._positions: dict[int, int] = {}
+
+    def place(self, index: int) -> str:
+        return f"record {quote(self.directory.names[index])}"
+
+    def read(self, index: int, limit: str, *, verify: bool = True) -> bytes:
+        """A whole record, which may be no larger than the `Limits` field called `limit`."""
+        size, recorded = int(self.directory.sizes[index]), int(self.directory.crcs[index])
+        try:
+            self.budget.limits.check(limit, size, "its size")
+            data = self.source.read(self.locate(index), size)
+            if verify and recorded and crc32(data) != recorded:
+                raise crc_mismatch(crc32(data), recorded)
+        except Error as error:
+            raise error.at(file=self.source.name, place=self.place(index)) from None
+        return data
+
+    def locate(self, index: int) -> int:
+        """Where a record's payload starts."""
+        position = self._positions.get(index)
+        if position is None:
+            try:
+                position = self._positions[index] = self._check_header(index)
+            except Error as error:
+                raise error.at(file=self.source.name, place=self.place(index)) from None
+        return position
+
+    def _check_header(self, index: int) -> int:
+        entries, name = self.directory, self.directory.raw_name(index)
+        header, end = int(entries.headers[index]), int(entries.ends[index])
+        listed = int(entries.packed_sizes[index]), int(entries.sizes[index])
+        data = self.source.read(header, LOCAL.size + len(name))
+        signature, flags, method, _, *sizes, name_length, extra_length = LOCAL.unpack_from(data)
+        if signature != records.LOCAL_SIGNATURE:
+            raise CorruptError(f"there is no zip header at byte {header:,}: the file is damaged")
+        if name_length != len(name) or data[LOCAL.size :] != name:
+            raise _disagreement("name")
+        if method != entries.methods[index] or flags & records.ENCRYPTED:
+            raise _disagreement("method")
+        if method != STORED:
+            raise UnsupportedError(f"compression method {method} is not supported")
+        if method == STORED and listed[0] != listed[1]:
+            raise CorruptError("it is not compressed, yet its two sizes differ")
+        position: int = header + len(data) + extra_length
+        after = position + listed[0]
+        if after > end:
+            raise CorruptError("it overlaps the next record: the file is damaged")
+        if flags & HAS_DESCRIPTOR:
+            if any(a not in (0, b, SATURATED) for a, b in zip(sizes, listed, strict=True)):
+                raise _disagreement("size")
+            self._check_descriptor(after, end, listed)
+            return position
+        if SATURATED in sizes:
+            sizes = zip64_values(self.source.read(position - extra_length, extra_length))[1::-1]
+        if tuple(sizes) != listed:
+            raise _disagreement("size")
+        if after < end and listed[0]:
+            raise CorruptError("stray bytes follow it, so its start cannot be trusted")
+        return position
+
+    def _check_descriptor(self, start: int, end: int, listed: tuple[int, int]) -> None:
+        if self.source.remote and end - start in _DESCRIPTOR_SIZES:
+            return  # exactly a descriptor fits, which pins the payload without another request
+        data = self.source.read(start, min(end - start, DESCRIPTOR64.size))
+        for body in (data, records.DESCRIPTOR_SIGNATURE + data):  # the signature is optional
+            for form in (DESCRIPTOR, DESCRIPTOR64):
+                if len(body) >= form.size:
+                    signature, _, *sizes = form.unpack_from(body)
+                    if signature == records.DESCRIPTOR_SIGNATURE and tuple(sizes) == listed:
+                        return
+        raise _disagreement("size")
+
+    def locate_in_block(self, indices: Array, block: Bytes, base: int) -> Array | None:
+        """`locate` for many stored records in a block read from `base`, as offsets in it.
+
+        This knows only the usual forms. On None, ask `locate`, which also explains faults.
+        """
+        entries = self.directory
+        headers, ends = entries.headers[indices] - base, entries.ends[indices] - base
+        sizes, lengths = entries.sizes[indices], entries.name_lengths[indices]
+        local = windows(block, headers, records.LOCAL_FIELDS)
+        offsets: Array = headers + LOCAL.size + lengths + local["extra_length"]
+        described = (local["flags"] & HAS_DESCRIPTOR) != 0
+        left = ends - offsets - sizes
+        usual = (
+            (local["signature"] == records.LOCAL_SIGNATURE)
+            & ((local["method"] | entries.methods[indices]) == STORED)
+            & ((local["flags"] & records.ENCRYPTED) == 0)
+            & (local["name_length"] == lengths)
+            & (entries.packed_sizes[indices] == sizes)
+            & (local["size"] == np.where(described, 0, sizes))
+            & (local["packed_size"] == local["size"])
+            & np.where(described, np.isin(left, _DESCRIPTOR_SIZES[:2]), left == 0)
+        )
+        if not usual.all():
+            return None
+        for length in set(lengths.tolist()):
+            same, text = lengths == length, np.dtype(f"V{max(length, 1)}")
+            central = windows(entries.raw, entries.name_starts[indices[same]], text)
+            if windows(block, headers[same] + LOCAL.size, text).tobytes() != central.tobytes():
+                return None
+        for form, width in ((DESCRIPTOR, "<u4"), (DESCRIPTOR64, "<u8")):
+            same = left == form.size
+            fields = np.dtype([("signature", "S4"), ("crc", "<u4"), ("sizes", width, 2)])
+            found = windows(block, ends[same] - form.size, fields)
+            signed = (found["signature"] == records.DESCRIPTOR_SIGNATURE).all()
+            if not signed or (found["sizes"].astype(np.int64) != sizes[same, None]).any():
+                return None
+        return offsets
+
+
+def _disagreement(field: str) -> CorruptError:
+    return CorruptError(
+        f"its own header and the zip directory disagree about its {field}: the file is damaged"
+    )
