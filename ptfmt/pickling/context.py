@@ -1,0 +1,122 @@
+"""What the pickles of one file share while they are read, and the checks that builders use."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+from ..errors import CorruptError, UnsupportedError
+from ..limits import Budget
+from ..model.opaque import Global, Making, Opaque
+from ..text import quote
+from .known import BUILDERS, INERT, SAFE
+
+ITEM_COST = 64  # about the bytes, and the time, that one item of a copied container takes
+_DISTINCT_HASHES = (1 << 61) - 1  # integers nearer to zero than this hash to themselves
+
+
+class Context:
+    """The budget and the policy for one call."""
+
+    def __init__(self, budget: Budget, *, weights_only: bool, lossless: bool) -> None:
+        self.budget = budget
+        self.limits = budget.limits
+        self.weights_only = weights_only
+        self.lossless = lossless  # keep what is needed only to write the same bytes again
+        self.foreign: dict[str, None] = {}  # names, in order of first use
+        self._keys_by_hash: dict[int, list[Any]] = {}
+
+    def note_foreign(self, name: Global) -> None:
+        """Record that an Opaque of this name is in the result, unless the caller forbade it."""
+        if name in SAFE:
+            return
+        if self.weights_only:
+            raise UnsupportedError(
+                f"the file uses {quote(str(name))}, which weights_only=True refuses; without "
+                "that argument it loads as inert data, and still nothing is run"
+            )
+        self.foreign[str(name)] = None
+
+    def call(self, callee: Any, args: Any, making: Making = "call") -> Any:
+        """What stands for `callee(*args)`: a builder's result, or an Opaque."""
+        if type(callee) is not Opaque:
+            raise CorruptError(f"the pickle calls {quote(callee)}, which is not callable")
+        if type(args) is not tuple:
+            raise CorruptError(f"the arguments of {callee.name} are {quote(args)}, not a tuple")
+        if callee._making == "reference":
+            name = callee._global
+            builder = BUILDERS.get(name)
+            if builder is not None:
+                try:
+                    return builder(self, args)
+                except BadArguments as error:
+                    raise CorruptError(f"{name} {error}") from None
+            if name in SAFE and name not in INERT:
+                raise UnsupportedError(f"the pickle calls {name}, which no checkpoint does")
+            self.note_foreign(name)
+        return callee._called(making, args)
+
+    def read_nested(self, data: bytes) -> Any:
+        """The structure saved in a whole checkpoint that a pickle holds as bytes."""
+        raise UnsupportedError("a checkpoint cannot be nested here")
+
+    def charge_copy(self, items: Collection[Any]) -> None:
+        self.budget.repeat(ITEM_COST * len(items), "copying containers")
+
+    def check_keys(self, keys: Collection[Any]) -> None:
+        """Make sure that putting `keys` into a dict or set is possible, and quick."""
+        for key in keys:
+            kind = type(key)
+            if kind is str or (kind is int and -_DISTINCT_HASHES < key < _DISTINCT_HASHES):
+                continue
+            if isinstance(key, (tuple, frozenset)):
+                self._check_size(key)
+            try:
+                alike = self._keys_by_hash.setdefault(hash(key), [])
+                if key not in alike:
+                    alike.append(key)
+            except (TypeError, ValueError, RecursionError):
+                raise CorruptError(f"{quote(key)} cannot be a dict key or a set item") from None
+            if len(alike) > 1:
+                self.budget.repeat(ITEM_COST * len(alike), "comparing keys")
+                self.limits.check("key_collisions", len(alike), "the number of keys with one hash")
+
+    def _check_size(self, key: Any) -> None:
+        """Hashing unfolds a tuple and recurses in C, so it is measured first."""
+        level, count, depth = [key], 1, 0
+        while level:
+            depth += 1
+            count += sum(map(len, level))
+            self.limits.check("key_nodes", count, "the number of values in one key")
+            self.limits.check("depth", depth, "the depth of a key")
+            level = [
+                part for node in level for part in node if isinstance(part, (tuple, frozenset))
+            ]
+        self.budget.repeat(ITEM_COST * (count + 4 * depth) // 2, "hashing keys")
+
+
+class Pending:
+    """What a builder returns for an object that only its BUILD state completes."""
+
+    def __init__(self, finish: Callable[[Any], Any]) -> None:
+        self.finish: Callable[[Any], Any] | None = finish  # None once it has run
+        self.value: Any = None
+
+
+class BadArguments(Exception):
+    """Raised by `expect`, and reworded by `Context.call`, which knows the global's name."""
+
+
+def expect(args: tuple[Any, ...], *kinds: Any, optional: int = 0) -> tuple[Any, ...]:
+    """Check a builder's arguments, and give them with None for the optional ones left out.
+
+    Each of `kinds` is an exact type, a tuple of exact types, or `object` for anything.
+    """
+    if not len(kinds) - optional <= len(args) <= len(kinds):
+        raise BadArguments(f"is given {len(args)} arguments, but takes {len(kinds)}")
+    for number, (value, kind) in enumerate(zip(args, kinds, strict=False), 1):
+        found = type(value)
+        if not (found is kind or kind is object or (type(kind) is tuple and found in kind)):
+            wanted = (kind[0] if type(kind) is tuple else kind).__name__
+            raise BadArguments(f"needs a {wanted} as argument {number}, not {quote(value)}")
+    return args + (None,) * (len(kinds) - len(args))

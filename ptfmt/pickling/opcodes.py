@@ -1,0 +1,46 @@
+"""The opcodes that protocol 2 needs, and the shortest spelling of simple things in them."""
+
+from __future__ import annotations
+
+from struct import Struct
+
+PROTO, STOP, MARK = b"\x80", b".", b"("
+NONE, NEWTRUE, NEWFALSE, BINFLOAT = b"N", b"\x88", b"\x89", b"G"
+BININT1, BININT2, BININT, LONG1, BINUNICODE = b"K", b"M", b"J", b"\x8a", b"X"
+EMPTY_TUPLE, TUPLE, SHORT_TUPLES = b")", b"t", (b")", b"\x85", b"\x86", b"\x87")
+EMPTY_LIST, APPEND, APPENDS = b"]", b"a", b"e"
+EMPTY_DICT, SETITEM, SETITEMS = b"}", b"s", b"u"
+GLOBAL, REDUCE, NEWOBJ, BUILD, BINPERSID = b"c", b"R", b"\x81", b"b", b"Q"
+BINPUT, LONG_BINPUT, BINGET, LONG_BINGET = b"q", b"r", b"h", b"j"
+
+SHORT_MEMO = 256  # indices below this take one byte
+
+_WITH_U8, _WITH_U16, _WITH_U32, _WITH_I32 = (Struct(f"<c{code}").pack for code in "BHIi")
+
+
+def put(index: int) -> bytes:
+    return _WITH_U8(BINPUT, index) if index < SHORT_MEMO else _WITH_U32(LONG_BINPUT, index)
+
+
+def get(index: int) -> bytes:
+    return _WITH_U8(BINGET, index) if index < SHORT_MEMO else _WITH_U32(LONG_BINGET, index)
+
+
+def integer(value: int) -> bytes:
+    """Any integer of up to 255 bytes."""
+    if 0 <= value < 1 << 16:
+        return _WITH_U8(BININT1, value) if value < 1 << 8 else _WITH_U16(BININT2, value)
+    if -(1 << 31) <= value < 1 << 31:
+        return _WITH_I32(BININT, value)
+    length = (~value if value < 0 else value).bit_length() // 8 + 1
+    return _WITH_U8(LONG1, length) + value.to_bytes(length, "little", signed=True)
+
+
+def text(value: str) -> bytes:
+    encoded = value.encode("utf-8", "surrogatepass")
+    return _WITH_U32(BINUNICODE, len(encoded)) + encoded
+
+
+def fresh(value: str) -> str:
+    """An equal string that is another object. The memo goes by identity, so this changes bytes."""
+    return "".join((value, ""))

@@ -1,0 +1,124 @@
+"""The emitter's fast path: a plain tensor's whole record in one step.
+
+Once every global is in the memo and memo indices take four bytes, two tensors of one shape differ
+only in their key and in their PUT indices, which all rise by the same amount. So the bytes after
+the key are kept as one large integer, with a second that has a 1 at each index, and a record is
+`constant + first_index * ones`. Anything else is left to the emitter, which writes the same bytes.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ..model.arrays import is_flat, lay_out
+from ..model.base import check_differentiable
+from ..model.dtypes import Array
+from ..model.opaque import Global
+from ..model.tensor import Tensor
+from ..model.view import Shape, View
+from . import known
+from . import opcodes as op
+
+if TYPE_CHECKING:
+    from .emitter import Emitter
+
+SHARED_LOCATIONS = ("cpu", "meta", "mps")
+"""torch returns these as literals. It builds the others, such as "cuda:0", anew for each use."""
+
+
+class _Template(NamedTuple):
+    view: View
+    head: bytes  # up to the key
+    constant: int
+    ones: int
+    length: int
+    puts: int
+
+
+class Templates:
+    def __init__(self, emitter: Emitter) -> None:
+        self._emitter = emitter
+        self._known: dict[tuple[Any, ...], _Template] = {}
+
+    def write_array(self, array: Array) -> bool:
+        """Write `array` if a template can, and say whether it did."""
+        form = array.dtype, array.shape, array.strides
+        template = self._known.get(form)
+        if template is None:
+            if not is_flat(array):
+                return False
+            template = self._make(form, lay_out(array)[0], array.nbytes, "cpu", False)
+            if template is None:
+                return False
+        key = self._emitter.keys.key_for_array(array, template.view, array)
+        return self._write(template, key, array)
+
+    def write_tensor(self, tensor: Tensor) -> bool:
+        plain = not (tensor.is_parameter or tensor._attrs or tensor._conj or tensor._neg)
+        storage, view = tensor.storage, tensor._view
+        if not plain or tensor._class is not None or tensor._host_copy_of:
+            return False
+        form = view, storage.nbytes, storage.device, bool(tensor.requires_grad)
+        template = self._known.get(form) or self._make(form, *form)
+        if template is None:
+            return False
+        return self._write(template, self._emitter.keys.key_for(tensor, view.dtype), tensor)
+
+    def _write(self, template: _Template, key: int, value: Any) -> bool:
+        emitter = self._emitter
+        if key < len(emitter.key_memo):  # a shared storage
+            return False
+        _, head, constant, ones, length, puts = template
+        first, digits = emitter.count, b"%d" % key
+        tail = (constant + first * ones).to_bytes(length, "little")
+        emitter.out += b"%b%c\0\0\0%b%b" % (head, len(digits), digits, tail)
+        emitter.key_memo.append(first)
+        emitter.count = first + puts
+        emitter.memo[id(value)] = first + puts - 1
+        emitter.alive.append(value)
+        return True
+
+    def _make(
+        self, form: tuple[Any, ...], view: View, nbytes: int, device: str, requires_grad: bool
+    ) -> _Template | None:
+        once, dtype = self._emitter.once, view.dtype
+        typed = dtype._storage_class is not None
+        needed: list[Any] = [known.TENSOR_V2 if typed else known.TENSOR_V3, "storage"]
+        needed += [known.storage_class(dtype), known.ORDERED_DICT]
+        needed += [] if typed else [Global("torch", dtype.name)]
+        needed += [device] if device in SHARED_LOCATIONS else []
+        if self._emitter.count < op.SHORT_MEMO or device == "meta" or set(needed) - once.keys():
+            return None
+        if requires_grad:
+            check_differentiable(dtype)
+        function, tag, storage_class, hooks, *rest = [op.get(once[name]) for name in needed]
+
+        # A PUT follows each of these but the last, which is the one being built.
+        segments = [b"", b""]
+        if device in SHARED_LOCATIONS:
+            segments[-1] += rest.pop()
+        else:
+            segments[-1:] = [op.text(device), b""]
+        segments[-1] += op.integer(nbytes // dtype.itemsize if typed else nbytes) + op.TUPLE
+        segments.append(op.BINPERSID + op.integer(view.offset))
+        for counts in (view.shape, view.stride):
+            segments[-1] += _tuple(counts)
+            segments += [b""] if counts else []
+        segments[-1] += op.NEWTRUE if requires_grad else op.NEWFALSE
+        segments[-1] += hooks + op.EMPTY_TUPLE + op.REDUCE
+        segments += [b"".join(rest) + op.TUPLE, op.REDUCE]
+
+        constant = b"".join(
+            segment + op.LONG_BINPUT + number.to_bytes(4, "little")
+            for number, segment in enumerate(segments)
+        )
+        ones = b"".join(bytes(len(segment) + 1) + b"\1\0\0\0" for segment in segments)
+        head = function + op.MARK + op.MARK + tag + storage_class + op.BINUNICODE
+        numbers = int.from_bytes(constant, "little"), int.from_bytes(ones, "little")
+        template = self._known[form] = _Template(view, head, *numbers, len(ones), len(segments))
+        return template
+
+
+def _tuple(counts: Shape) -> bytes:
+    items = b"".join(map(op.integer, counts))
+    return op.MARK + items + op.TUPLE if len(counts) > 3 else items + op.SHORT_TUPLES[len(counts)]
