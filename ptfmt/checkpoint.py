@@ -1,0 +1,102 @@
+"""An open checkpoint."""
+
+from __future__ import annotations
+
+from collections.abc import ItemsView, Iterator, KeysView, Mapping, ValuesView
+from typing import Any
+
+from .filling import Fills
+from .formats.reading import Contents, Reading
+from .model.base import BaseTensor
+from .model.naming import name_tensors
+from .model.walk import Survey
+from .text import escape, format_bytes, quote
+
+_ROWS_IN_NOTEBOOK = 200
+
+
+class Checkpoint(Mapping[str, Any]):
+    """A mapping from dotted names to lazy tensors, in file order. `ptfmt.open` makes one.
+
+    `tree` is the saved structure with the same tensors in place, and `format` names the format.
+    Tensors can be read from several threads until the checkpoint is closed.
+    """
+
+    def __init__(
+        self, name: str, reading: Reading, contents: Contents, survey: Survey, fills: Fills
+    ) -> None:
+        self.tree = contents.tree
+        self.format = contents.format
+        self._name = name
+        self._reading = reading
+        self._contents = contents
+        self._fills = fills
+        self._tensors: dict[str, BaseTensor] = name_tensors(survey, reading.budget)
+        for key, tensor in reversed(self._tensors.items()):
+            tensor._name, tensor._file = key, name
+
+    @property
+    def foreign_globals(self) -> list[str]:
+        """The names of the classes and functions that were kept as `Opaque`."""
+        return sorted(self._reading.foreign)
+
+    def missing(self) -> list[str]:
+        """The names of a skeleton's tensors that are not yet wholly filled."""
+        return self._fills.missing(self._tensors)
+
+    def flush(self) -> None:
+        """Make what was assigned so far durable, and then record it as filled."""
+        self._fills.flush()
+
+    def close(self) -> None:
+        """Flush, and release the file. Arrays that were already read stay valid."""
+        try:
+            self._fills.close()
+        finally:
+            self._reading.close()
+
+    def __enter__(self) -> Checkpoint:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __getitem__(self, name: str) -> Any:
+        return self._tensors[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        """Fill the whole of a skeleton's tensor."""
+        self[name][...] = value
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+    def keys(self) -> KeysView[str]:
+        return self._tensors.keys()
+
+    def values(self) -> ValuesView[Any]:
+        return self._tensors.values()
+
+    def items(self) -> ItemsView[str, Any]:
+        return self._tensors.items()
+
+    def __repr__(self) -> str:
+        return f"<Checkpoint {quote(self._name)}: {self.format}, {len(self):,} tensors>"
+
+    def _repr_html_(self) -> str:
+        import html
+        from itertools import islice
+
+        def row(tag: str, *cells: str) -> str:
+            texts = (html.escape(escape(cell)) for cell in cells)
+            return f"<tr>{''.join(f'<{tag}><code>{text}</code></{tag}>' for text in texts)}</tr>"
+
+        rows = [row("th", "name", "dtype", "shape", "size")]
+        for name, t in islice(self.items(), _ROWS_IN_NOTEBOOK):
+            rows.append(row("td", name, t.torch_dtype, str(t.shape), format_bytes(t.nbytes)))
+        if len(self) > _ROWS_IN_NOTEBOOK:
+            rows.append(row("td", f"and {len(self) - _ROWS_IN_NOTEBOOK:,} more", "", "", ""))
+        return f"<table><caption>{html.escape(repr(self)[1:-1])}</caption>{''.join(rows)}</table>"

@@ -1,0 +1,114 @@
+"""`load` and `open`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .checkpoint import Checkpoint
+from .errors import Error, UnsupportedError
+from .files.opening import Input, display_name
+from .files.transfer import Progress
+from .filling import Fills, attach_fills
+from .formats.detect import read
+from .formats.reading import Contents, Reading
+from .limits import Limits
+from .model.materialize import materialize
+from .model.values import Device
+from .model.walk import Survey
+from .pickling.known import named_by
+from .text import quote
+
+
+def load(
+    f: Input,
+    map_location: str | Device | None = None,
+    *,
+    weights_only: bool = False,
+    mmap: bool = False,
+    verify: bool = True,
+    limits: Limits | None = None,
+    progress: Progress | None = None,
+    storage_options: dict[str, Any] | None = None,
+) -> Any:
+    """Read a checkpoint whole, with numpy arrays in the place of its dense tensors.
+
+    `f` is a path, a folder, a URL, bytes or a binary file object. Nothing that the file names is
+    imported or run: an object of a foreign class becomes an `Opaque`, or with `weights_only=True`
+    is refused. `mmap=True` maps the data copy-on-write instead of reading it. `verify` checks
+    the CRC of each storage that is read; mapped ones are not checked.
+    """
+    _check_map_location(map_location)
+    reading = Reading(
+        lossless=False,
+        weights_only=weights_only,
+        mmap=mmap,
+        verify=verify,
+        limits=limits,
+        storage_options=storage_options,
+    )
+    try:
+        contents, survey, fills = _read(f, reading, writable=False)
+        try:
+            # The indices of an unfilled sparse tensor are zeros, which need not make sense.
+            sealed = not contents.unsealed
+            return materialize(survey, reading.budget, progress, mmap=mmap, validate=sealed)
+        finally:
+            fills.close()
+    except Error as error:
+        raise error.at(file=display_name(f)) from None
+    finally:
+        reading.close()
+
+
+def open(
+    f: Input,
+    mode: str = "r",
+    *,
+    map_location: str | Device | None = None,
+    weights_only: bool = False,
+    mmap: bool = False,
+    verify: bool = True,
+    limits: Limits | None = None,
+    progress: Progress | None = None,
+    storage_options: dict[str, Any] | None = None,
+) -> Checkpoint:
+    """Open a checkpoint as a mapping from names to lazy tensors, reading no tensor's data.
+
+    The keywords are those of `load`; `progress` is never called, as opening moves no bulk data.
+    Mode "r+" opens a skeleton so that its tensors can be assigned to.
+    """
+    _check_map_location(map_location)
+    if mode not in ("r", "r+"):
+        raise UnsupportedError(f"mode must be 'r' or 'r+', not {quote(mode)}")
+    reading = Reading(
+        weights_only=weights_only,
+        mmap=mmap,
+        verify=verify,
+        limits=limits,
+        storage_options=storage_options,
+    )
+    try:
+        return Checkpoint(display_name(f), reading, *_read(f, reading, writable=mode == "r+"))
+    except BaseException as error:
+        reading.close()
+        if isinstance(error, Error):
+            error.at(file=display_name(f))
+        raise
+
+
+def _read(f: Input, reading: Reading, *, writable: bool) -> tuple[Contents, Survey, Fills]:
+    contents = read(f, reading)
+    survey = Survey(contents.tree, reading.limits)
+    for node in survey.containers:
+        name = named_by(node)
+        if name is not None:  # a class that ptfmt can build is still foreign as a value
+            reading.note_foreign(name)
+    return contents, survey, attach_fills(contents, display_name(f), writable=writable)
+
+
+def _check_map_location(map_location: object) -> None:
+    if map_location is not None and str(map_location) != "cpu":
+        raise UnsupportedError(
+            f"map_location must be None or 'cpu', not {quote(map_location)}: arrays are always "
+            "in memory. For shapes and offsets without data, use ptfmt.open"
+        )

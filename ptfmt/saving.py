@@ -1,0 +1,141 @@
+"""`save` and `plan`."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from .archive.planner import DEFAULT_NAME, Plan, default_name, leading_records
+from .archive.writer import ArchiveWriter, Payload, close_plan
+from .checkpoint import Checkpoint
+from .errors import Error, UnsupportedError
+from .files.opening import Output, display_name, open_sink, path_of
+from .files.sink import Sink
+from .files.transfer import Meter, Progress
+from .layout import Layout
+from .limits import Budget
+from .model.base import BaseTensor
+from .model.materialize import storages_of
+from .model.naming import name_tensors
+from .model.storage import Storage
+from .model.view import View
+from .model.walk import Survey
+from .pickling.emitter import Emitter
+from .pickling.keys import StorageKeys
+
+
+def save(
+    obj: Any,
+    f: Output,
+    *,
+    skip_data: bool = False,
+    name: str | None = None,
+    alignment: int = 64,
+    allow_globals: Iterable[str] = (),
+    fsync: bool | None = None,
+    progress: Progress | None = None,
+    storage_options: dict[str, Any] | None = None,
+) -> Layout:
+    """Write `obj` as `torch.save` would, with arrays and ptfmt's tensors in place of torch's.
+
+    Whatever `torch.load(weights_only=True)` would refuse raises before a byte is written, unless
+    its global is in `allow_globals`. A path is replaced atomically; `fsync=None` syncs only if
+    there was a file to lose. `skip_data=True` reserves each storage's space and reads no data.
+    `name` is the archive's top folder.
+    """
+    try:
+        name = default_name(path_of(f)) if name is None else name
+        draft = Draft(obj, name, alignment, allow_globals, allow_reserved=skip_data)
+        with open_sink(f, fsync, storage_options) as sink:
+            draft.write(sink, progress, skip_data=skip_data)
+    except Error as error:
+        raise error.at(file=display_name(f)) from None
+    return draft.layout
+
+
+def plan(
+    obj: Any, *, name: str = DEFAULT_NAME, alignment: int = 64, allow_globals: Iterable[str] = ()
+) -> Layout:
+    """The layout that `save` would give `obj`, with no I/O.
+
+    `name` moves every offset, so it must be the one that the file is saved with. By default,
+    that is the file's name without its extension, or "archive" for a file object.
+    """
+    return Draft(obj, name, alignment, allow_globals, allow_reserved=True).layout
+
+
+class Draft:
+    """An object that has been pickled and laid out, and so can no longer be refused."""
+
+    def __init__(
+        self,
+        obj: Any,
+        name: str,
+        alignment: int,
+        allow_globals: Iterable[str],
+        *,
+        allow_reserved: bool,
+    ) -> None:
+        if sys.byteorder != "little":
+            raise UnsupportedError("ptfmt runs only on little-endian machines")
+        if isinstance(obj, Checkpoint):
+            raise UnsupportedError("save a checkpoint's .tree, or dict() of it for flat names")
+        self.plan = Plan(name, alignment)
+        survey = Survey(obj, unfold=False)
+        self.keys = StorageKeys(allow_reserved=allow_reserved)
+        pickle = Emitter(self.keys, allowed_names(allow_globals)).dump(obj)
+        self._leading = leading_records(pickle, self.plan.alignment)
+        self.plan.add(self._leading, map(len, self._leading.values()))
+        self.plan.add([f"data/{key}" for key in range(len(self.keys.sizes))], self.keys.sizes)
+        close_plan(self.plan)
+        budget = Budget(input_bytes=len(pickle))
+        self._named = name_tensors(survey, budget, (BaseTensor, np.ndarray))
+        self.layout = Layout(self.plan, len(self._leading), places_by_name(self._named, self.keys))
+
+    def write(self, sink: Sink, progress: Progress | None, *, skip_data: bool) -> None:
+        """Write the archive. A storage that has no data gets reserved space."""
+        storages: list[Payload] = [
+            None if skip_data or (type(payload) is Storage and not payload.has_data) else payload
+            for payload in self.keys.payloads
+        ]
+        payloads = [*self._leading.values(), *storages]
+        sizes = zip(self.plan.sizes, payloads, strict=False)
+        total = sum(size for size, payload in sizes if payload is not None) if progress else 0
+        writer = ArchiveWriter(sink, self.plan, Meter(progress, total))
+        try:
+            writer.write(payloads)
+        except Error as error:
+            raise error.at(tensor=self._name_at_fault(error)) from None
+        writer.finish()
+
+    def _name_at_fault(self, error: Error) -> str | None:
+        for name, tensor in self._named.items():
+            if any(storage._identity == error._storage for storage in storages_of(tensor)):
+                return name
+        return None
+
+
+def allowed_names(allow_globals: Iterable[str]) -> frozenset[str]:
+    names = [allow_globals] if isinstance(allow_globals, str) else list(allow_globals)
+    if not all(isinstance(name, str) for name in names):
+        raise UnsupportedError("allow_globals takes dotted names, such as 'argparse.Namespace'")
+    return frozenset(names)
+
+
+def places_by_name(named: dict[str, Any], keys: StorageKeys) -> dict[str, tuple[int, View]]:
+    """The storage key and view of each dense tensor, and of each part of the other kinds."""
+    found: list[Any] = list(map(keys.placed.get, map(id, named.values())))
+    if None not in found:
+        return dict(zip(named, found, strict=True))
+    places = {}
+    for (name, tensor), place in zip(named.items(), found, strict=True):
+        parts = tensor._parts().items() if place is None else ()
+        if place is not None:
+            places[name] = place
+        for label, part in parts:
+            if id(part) in keys.placed:
+                places.setdefault(f"{name}.{label}" if name else label, keys.placed[id(part)])
+    return places
