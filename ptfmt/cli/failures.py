@@ -1,0 +1,58 @@
+"""Exit statuses, and errors in the words of the command line."""
+
+from __future__ import annotations
+
+import errno
+import re
+
+from ..text import escape
+
+FINE = 0
+FOUND = 1  # a difference, damage or an unfinished skeleton
+USAGE = 2
+FAILED = 3  # the input is unreadable or the output unwritable
+INTERRUPTED = 130  # these two are what a shell reports for the signal
+CLOSED_PIPE = 141
+
+# The library's advice names Python arguments. Each has a flag that does the same.
+_FLAGS = {
+    r"limits=ptfmt\.Limits\((\w+)=\.\.\.\)": r"--limit \1=N",
+    r"verify=False": "--no-verify",
+    r"allow_globals=\[('[^']*')\]": r"--allow-global \1 or --drop-foreign",
+    r"assume_filled=True": "--assume-filled",
+    r"\b(include|exclude|key|dtype)=\.\.\.": r"--\1",
+    r"\bstrip_prefix=\.\.\.": "--strip-prefix",
+}
+
+_NEXT_STEPS = {
+    errno.ENOENT: "check the path",
+    errno.EACCES: "check its permissions, and its folder's",
+    errno.EISDIR: "give a file's name",
+    errno.ENOSPC: "free some space, or write to another disk",
+    errno.EROFS: "write to another disk",
+}
+
+
+class UsageError(Exception):
+    """The command line is wrong, whatever the files hold."""
+
+
+def explain(problem: BaseException | str) -> str:
+    """One inert line for an error or a warning."""
+    if isinstance(problem, MemoryError):
+        return "out of memory"
+    if isinstance(problem, OSError):
+        return escape(_explain_system(problem), None)
+    text = str(problem)
+    for pattern, flag in _FLAGS.items():
+        text = re.sub(pattern, flag, text)
+    return escape(text, None)
+
+
+def _explain_system(error: OSError) -> str:
+    if error.strerror is None:  # fsspec gives only the path
+        absent = isinstance(error, FileNotFoundError)
+        return f"{error}: not found; check the address" if absent else str(error) or repr(error)
+    where = "" if error.filename is None else f"{error.filename}: "
+    step = _NEXT_STEPS.get(error.errno or 0)
+    return f"{where}{error.strerror}" + (f"; {step}" if step else "")

@@ -1,0 +1,67 @@
+"""Arguments that several commands share."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import re
+
+from ..checkpoint import Checkpoint
+from ..limits import Limits
+from ..loading import open as open_file
+from ..text import quote
+
+_SIZE = re.compile(r"(\d{1,30})(?:\.(\d{1,9}))? ?(?:([KMGTP])(I?))?B?", re.ASCII)
+
+
+def size(text: str) -> int:
+    """A count of bytes as people type it. 5GB is decimal, as Hugging Face has it; 5GiB binary."""
+    match = _SIZE.fullmatch(text.strip().upper().replace("_", ""))
+    if match is None:
+        raise argparse.ArgumentTypeError(f"{quote(text)} is not a size such as 500MB or 2GiB")
+    whole, fraction, prefix, binary = match.groups("")
+    unit: int = (1024 if binary else 1000) ** ("KMGTP".index(prefix) + 1 if prefix else 0)
+    scale: int = 10 ** len(fraction)
+    return int(whole + fraction) * unit // scale
+
+
+def add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON instead of text")
+
+
+def add_limit(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--limit",
+        action="append",
+        default=[],
+        type=_limit,
+        metavar="NAME=N",
+        help="change a bound on what a file may demand, as in expansion_bytes=64GiB",
+    )
+
+
+def add_reading(parser: argparse.ArgumentParser) -> None:
+    """The flags that `open_checkpoint` needs."""
+    add_limit(parser)
+    parser.add_argument(
+        "--no-verify",
+        dest="verify",
+        action="store_false",
+        help="take the bytes as they are, even if their checksums are wrong",
+    )
+
+
+def limits(args: argparse.Namespace) -> Limits:
+    return Limits(**dict(args.limit))
+
+
+def open_checkpoint(path: str, args: argparse.Namespace, mode: str = "r") -> Checkpoint:
+    return open_file(path, mode, verify=args.verify, limits=limits(args))
+
+
+def _limit(text: str) -> tuple[str, int]:
+    name, _, value = text.partition("=")
+    names = [field.name for field in dataclasses.fields(Limits)]
+    if name not in names:
+        raise argparse.ArgumentTypeError(f"{quote(name)} is not one of {', '.join(names)}")
+    return name, size(value)

@@ -1,0 +1,154 @@
+"""Printing: rich tables and progress on a terminal, plain text in a pipe.
+
+Every string is made inert here, so commands can pass names from a file as they are. rich is
+imported only for a terminal.
+"""
+
+from __future__ import annotations
+
+import io
+import math
+import os
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any, TextIO
+
+from ..files.transfer import Progress
+from ..text import escape
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+_LONGEST_CELL = 4096
+_WIDEST_PADDING = 100  # one absurd name must not push every row across the screen
+_MOST_RICH_ROWS = 500  # rich lays out about 2,000 rows a second
+_PATIENCE = 0.3  # seconds of work before a progress bar is worth drawing
+
+
+def prepare_streams() -> None:
+    """A name that the terminal's encoding lacks is spelled out, not an error."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
+def is_terminal(stream: TextIO) -> bool:
+    return stream.isatty() and os.environ.get("TERM") != "dumb"
+
+
+def console(stream: TextIO) -> Console:
+    """A rich console that reads no markup. With NO_COLOR it writes no styles at all."""
+    from rich.console import Console
+
+    return Console(
+        file=stream,
+        color_system=None if os.environ.get("NO_COLOR") else "auto",
+        markup=False,
+        emoji=False,
+        highlight=False,
+    )
+
+
+def line(text: str = "", style: str | None = None) -> None:
+    """One line of the report. `style` is rich's, such as "bold red"."""
+    text = escape(text, None)
+    if style and is_terminal(sys.stdout):
+        console(sys.stdout).print(text, style=style, soft_wrap=True)
+    else:
+        sys.stdout.write(text + "\n")
+
+
+def note(text: str) -> None:
+    """One line on standard error: something beside the report."""
+    sys.stderr.write(f"ptfmt: {escape(text, None)}\n")
+
+
+def table(headers: Sequence[str], rows: Sequence[Sequence[str]], right: Sequence[str] = ()) -> None:
+    """Columns, with those named in `right` aligned to the right. A pipe gets no headers."""
+    cells = [[escape(cell, _LONGEST_CELL) for cell in row] for row in rows]
+    flush_right = [header in right for header in headers]
+    if not cells:
+        return
+    if not is_terminal(sys.stdout):
+        _plain_table(cells, flush_right)
+    elif len(cells) > _MOST_RICH_ROWS:
+        _plain_table([list(headers), *cells], flush_right)
+    else:
+        _rich_table(headers, cells, flush_right)
+
+
+def _plain_table(rows: list[list[str]], flush_right: list[bool]) -> None:
+    widths = [min(max(map(len, column)), _WIDEST_PADDING) for column in zip(*rows, strict=True)]
+    fields = (f"{{:{'>' if r else '<'}{w}}}" for r, w in zip(flush_right, widths, strict=True))
+    form = "  ".join(fields)
+    sys.stdout.writelines(form.format(*row).rstrip() + "\n" for row in rows)
+
+
+def _rich_table(headers: Sequence[str], rows: list[list[str]], flush_right: list[bool]) -> None:
+    from rich import box
+    from rich.table import Table
+
+    grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, border_style="dim")
+    for number, (header, right) in enumerate(zip(headers, flush_right, strict=True)):
+        style = None if number else "cyan"
+        grid.add_column(header, justify="right" if right else "left", style=style, overflow="fold")
+    for row in rows:
+        grid.add_row(*row)
+    console(sys.stdout).print(grid)
+
+
+def print_json(document: Any) -> None:
+    """Strict JSON, in ASCII. JSON has no NaN or infinity, so those become strings."""
+    import json
+
+    try:
+        text = json.dumps(document, allow_nan=False)
+    except ValueError:
+        text = json.dumps(_finite(document))
+    sys.stdout.write(text.replace("\x7f", "\\u007f") + "\n")
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    if isinstance(value, dict):
+        return dict(zip(value, map(_finite, value.values()), strict=True))
+    return list(map(_finite, value)) if isinstance(value, (list, tuple)) else value
+
+
+@contextmanager
+def progress(label: str) -> Iterator[Progress | None]:
+    """A `progress` callback that draws a bar on standard error once the work proves long."""
+    if not is_terminal(sys.stderr):
+        yield None
+        return
+    start = time.monotonic()
+    draw: Progress | None = None
+    with ExitStack() as shown:
+
+        def advance(done: int, total: int) -> None:
+            nonlocal draw
+            if draw is None and time.monotonic() - start >= _PATIENCE:
+                draw = shown.enter_context(_progress_bar(label))
+            if draw is not None:
+                draw(done, total)
+
+        yield advance
+
+
+@contextmanager
+def _progress_bar(label: str) -> Iterator[Progress]:
+    from rich import progress as parts
+
+    columns = (
+        parts.TextColumn("{task.description}", markup=False),
+        parts.BarColumn(),
+        parts.DownloadColumn(binary_units=True),
+        parts.TransferSpeedColumn(),
+        parts.TimeRemainingColumn(),
+    )
+    errors = console(sys.stderr)
+    with parts.Progress(*columns, console=errors, transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task(escape(label), total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
