@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from .description import Node
 
 _FLOAT_FIELDS = {("float", "value"), ("complex", "real"), ("complex", "imag")}
 _FLOAT_FIELDS |= {("quantized", "scale")}
+_TENSORS = {"tensor", "meta", "sparse", "quantized", "nested", "wrapper", "distributed"}
 
 
 class MalformedError(ValueError):
@@ -22,15 +23,24 @@ class _DifferenceError(Exception):
 
 
 def difference(
-    expected: Node, actual: object, *, strict: bool = False, ignore: Collection[str] = ()
+    expected: Node,
+    actual: object,
+    *,
+    details: bool = True,
+    strict: bool = False,
+    ignore: Collection[str] = (),
 ) -> str | None:
     """The first place where `actual` departs from `expected`, in words, or None.
 
-    A detail is compared if `actual` gives it and `ignore` does not name it. `strict` requires
-    every detail, and the order of dict items.
+    With `details`, each one is compared if `actual` gives it and `ignore` does not name it.
+    `strict` requires every detail, and the order of dict items.
     """
     try:
-        _Comparison(expected, actual, strict, ignore).nodes(expected, actual, "value")
+        comparison = _Comparison(expected, actual, strict, ignore if details else None)
+        if not strict and isinstance(actual, dict) and actual["type"] == "tensors":
+            comparison.listing(expected, actual["items"])
+        else:
+            comparison.nodes(expected, actual, "value")
     except _DifferenceError as found:
         return str(found)
     except (AttributeError, KeyError, TypeError, ValueError, RecursionError) as error:
@@ -39,8 +49,12 @@ def difference(
 
 
 class _Comparison:
-    def __init__(self, expected: Node, actual: object, strict: bool, ignore: Collection[str]):
-        self._targets = _labelled(expected), _labelled(actual)
+    def __init__(
+        self, expected: Node, actual: object, strict: bool, ignore: Collection[str] | None
+    ):
+        self._targets = [
+            {node["id"]: node for node in _nodes(root) if "id" in node} for root in (expected, actual)
+        ]
         self._strict, self._ignore = strict, ignore
         self._met: set[tuple[int, int]] = set()
         self._storages: tuple[dict[object, object], dict[object, object]] = {}, {}
@@ -51,13 +65,16 @@ class _Comparison:
             return
         self._met.add((id(expected), id(actual)))
         kind = expected["type"]
+        if kind in ("storage", "ndarray") and actual["type"] == "tensor" and not self._strict:
+            # A reader that gives plain arrays cannot tell these from tensors.
+            if kind == "storage":
+                return _require_same_data(expected, actual, place)
+            actual = actual | {"type": kind}
         _require_equal(kind, actual["type"], f"{place} type")
         for field, value in expected.items():
             if field == "details":
                 self._details(value, actual.get("details", {}), place)
-            elif field in ("data", "sha256"):
-                _require_same_data(expected, actual, place)
-            elif field == "id":
+            elif field in ("id", "data", "sha256"):
                 continue
             elif field not in actual:
                 raise _DifferenceError(f"{place}: no {field}")
@@ -69,8 +86,25 @@ class _Comparison:
                 self._field(self._sorted(value, 0), self._sorted(actual[field], 1), place)
             else:
                 self._field(value, actual[field], place if field == "items" else f"{place} {field}")
-        if kind == "storage" and {"data", "sha256"} & actual.keys() - expected.keys():
-            _require_equal(True, bool({"data", "sha256"} & expected.keys()), f"{place} has no data")
+        _require_same_data(expected, actual, place)
+
+    def listing(self, root: Node, items: list[Any]) -> None:
+        """Compare a flat list of named tensors with the tensors anywhere in `root`."""
+        named = dict(items)
+        for key, value in root["items"] if root["type"] == "dict" else ():
+            if key["type"] == "str" and self._follow(value, 0)["type"] in _TENSORS:
+                if key["value"] not in named:
+                    raise _DifferenceError(f"the tensor {key['value']!a} is left out")
+                self.nodes(value, named[key["value"]], f"value[{key['value']!a}]")
+        # Readers name nested tensors in many ways, so those are matched by value alone.
+        tensors = [node for node in _nodes(root, _TENSORS) if node["type"] in _TENSORS]
+        same = [[not difference(node, item, details=False) for _, item in items] for node in tensors]
+        for node, row in zip(tensors, same, strict=True):
+            if not any(row):
+                raise _DifferenceError(f"a {node['dtype']} {node['type']} is left out or altered")
+        for index, (name, _) in enumerate(items):
+            if not any(row[index] for row in same):
+                raise _DifferenceError(f"the tensor {name!a} is not in the file")
 
     def _field(self, expected: Any, actual: Any, place: str) -> None:
         if isinstance(expected, dict):
@@ -93,7 +127,7 @@ class _Comparison:
 
     def _details(self, expected: Node, actual: Node, place: str) -> None:
         for name, value in expected.items():
-            if name in self._ignore:
+            if self._ignore is None or name in self._ignore:
                 continue
             if name not in actual:
                 if self._strict:
@@ -125,17 +159,18 @@ class _Comparison:
         return json.dumps([node["type"], value, node.get("data", "").lower(), parts])
 
 
-def _labelled(root: object) -> dict[object, Node]:
-    found, pending = {}, [root]
+def _nodes(root: object, leaves: Collection[str] = ()) -> Iterator[Node]:
+    """Every node in a description, but for those inside a node whose type is in `leaves`."""
+    pending = [root]
     while pending:
         value = pending.pop()
         if isinstance(value, dict):
-            if "id" in value:
-                found[value["id"]] = value
-            pending.extend(value.values())
+            if "type" in value:
+                yield value
+            if value.get("type") not in leaves:
+                pending.extend(value.values())
         elif isinstance(value, list):
             pending.extend(value)
-    return found
 
 
 def _require_equal(expected: object, actual: object, place: str) -> None:
@@ -145,15 +180,22 @@ def _require_equal(expected: object, actual: object, place: str) -> None:
 
 
 def _require_same_data(expected: Node, actual: Node, place: str) -> None:
-    if "data" in expected and "data" in actual:
+    if not _has_bytes(expected):
+        if _has_bytes(actual):
+            raise _DifferenceError(f"{place}: has data that the file does not")
+    elif "data" in expected and "data" in actual:
         wanted, got = bytes.fromhex(expected["data"]), bytes.fromhex(actual["data"])
         _require_equal(len(wanted), len(got), f"{place} bytes")
         at = next((i for i, byte in enumerate(wanted) if byte != got[i]), 0)
         _require_equal(wanted[at : at + 8].hex(), got[at : at + 8].hex(), f"{place} byte {at}")
-    elif "data" in actual or "sha256" in actual:
+    elif _has_bytes(actual):
         _require_equal(_digest(expected), _digest(actual), f"{place} sha256")
     else:
         raise _DifferenceError(f"{place}: no data")
+
+
+def _has_bytes(node: Node) -> bool:
+    return "data" in node or "sha256" in node
 
 
 def _digest(node: Node) -> str:

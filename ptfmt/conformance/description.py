@@ -104,10 +104,9 @@ class Describer:
         """The node for one of a library's own types, or None for any other value."""
         return None
 
-    def storage_details(self, key: object, nbytes: int) -> Node:
+    def storage_label(self, key: object, nbytes: int) -> Node:
         # Empty storages have nothing to share, and torch does not keep their identity.
-        label = {"storage": self._storages.setdefault(key, len(self._storages))} if nbytes else {}
-        return {**label, "storage_nbytes": nbytes}
+        return {"storage": self._storages.setdefault(key, len(self._storages))} if nbytes else {}
 
     def attributes(self, attrs: Mapping[str, Any]) -> Node:
         return {"type": "dict", "items": self.pairs(attrs.items())}

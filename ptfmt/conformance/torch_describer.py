@@ -31,15 +31,12 @@ class TorchDescriber(Describer):
         node: Node = {"type": "storage", "nbytes": storage.nbytes()}
         if storage.device.type != "meta":
             node |= data_field([bytes(storage.tolist())])
-        details = self._place(storage)
-        del details["storage_nbytes"]
-        return node | {"details": {"dtype": _name(dtype), **details}}
-
-    def _place(self, storage: Any) -> Node:
-        return {
-            **self.storage_details(storage._cdata, storage.nbytes()),
+        details = {
+            "dtype": _name(dtype),
+            **self.storage_label(storage._cdata, storage.nbytes()),
             "device": torch.serialization.location_tag(storage),
         }
+        return node | {"details": details}
 
     def _tensor(self, tensor: Any) -> Node:
         if tensor.is_nested:
@@ -58,8 +55,11 @@ class TorchDescriber(Describer):
         if tensor.is_meta:
             node["type"] = "meta"
         else:
-            node = _values(tensor)
-            details |= {"offset": tensor.storage_offset(), **self._place(tensor.untyped_storage())}
+            node, storage = _values(tensor), tensor.untyped_storage()
+            details["offset"] = tensor.storage_offset()
+            details |= self.storage_label(storage._cdata, storage.nbytes())
+            details["storage_nbytes"] = storage.nbytes()
+            details["device"] = torch.serialization.location_tag(storage)
         details["requires_grad"] = tensor.requires_grad
         details["class"] = qualified_name(type(tensor))
         details["attrs"] = self.attributes(vars(tensor))

@@ -15,7 +15,7 @@ from .description import Node
 # This folder is imported under another name, so the interpreter needs only torch and numpy.
 _BOOTSTRAP = """
 import sys, types
-sys.path.remove("") if "" in sys.path else None
+sys.path = [folder for folder in sys.path if folder]
 sys.modules["kit"] = kit = types.ModuleType("kit")
 kit.__path__ = [sys.argv[1]]
 from kit.torch_worker import serve
@@ -64,9 +64,8 @@ class Torch:
             )
             if not (greeting := _read_reply(worker, _START_SECONDS)):
                 self._stop(imports)
-                modules = ", ".join(["numpy", "torch (2.6 or later)", *imports])
-                raise NoTorchError(f"{self._python} cannot import {modules}")
-            self.release = greeting["release"].split("+")[0]
+                raise NoTorchError(f"{self._python} cannot import torch and numpy")
+            self.release = ".".join(greeting["release"].split("+")[0].split(".")[:3])
         return self._workers[imports]
 
     def _stop(self, imports: tuple[str, ...]) -> int:

@@ -12,6 +12,7 @@ import os
 import re
 import sys
 import warnings
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -35,15 +36,23 @@ def serve(imports: list[str]) -> None:
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     for name in imports:
-        importlib.import_module(name)
-    allowed = torch.serialization.get_safe_globals()
+        with suppress(ImportError):  # Old releases lack some, and then refuse the file.
+            importlib.import_module(name)
+    allowed: list[object] = getattr(torch.serialization, "get_safe_globals", list)()
     print(json.dumps({"release": str(torch.__version__)}), file=replies)
     for line in sys.stdin:
+        _forget_last_file(allowed)
+        print(json.dumps(_answer(**json.loads(line))), file=replies)
+
+
+def _forget_last_file(allowed: list[object]) -> None:
+    if hasattr(torch.serialization, "clear_safe_globals"):
         # Handling one file can import a module that widens the allow-list for the next.
         torch.serialization.clear_safe_globals()
         torch.serialization.add_safe_globals(allowed)
-        torch._utils._sparse_tensors_to_validate.clear()
-        print(json.dumps(_answer(**json.loads(line))), file=replies)
+    with suppress(RuntimeError):
+        # A load that fails leaves its sparse tensors queued, to fail the next.
+        torch._utils._validate_loaded_sparse_tensors()
 
 
 def _answer(path: str, weights_only: bool, save_as: str = "", describe: bool = True) -> Node:

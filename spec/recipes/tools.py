@@ -113,8 +113,8 @@ def on_device(tensor, device):
 
 def _tag(storage):
     device, _ = _device_tags.get(storage._cdata, ("", None))
-    # As torch does, make a new string each time: the pickle's memo goes by identity.
-    return "".join(list(device)) or None
+    # The pickle's memo goes by identity, and torch makes a tag with an index anew each time.
+    return "".join(list(device)) if ":" in device else device or None
 
 
 torch.serialization.register_package(1, _tag, lambda storage, location: None)

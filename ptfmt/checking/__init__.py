@@ -1,0 +1,127 @@
+"""`check`: would `torch.load(weights_only=True)` take this file?
+
+One dry run of torch's loader lists what the file needs, and `rules` says which releases meet each
+need. Nothing is imported from torch, or from anything that the file names.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from ..errors import Error, LimitError, UnsupportedError
+from ..files.opening import Input, display_name, open_source, path_of
+from ..limits import Budget, Limits
+from ..loading import open as open_checkpoint
+from ..text import escape
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    """One reason why torch would raise.
+
+    `kind` is "format", "record", "opcode", "global" or "value". `cure` is a line of Python to run
+    before `torch.load` if `cured_by_code` is true, and advice in words if not.
+    """
+
+    kind: str
+    name: str
+    cause: str
+    cure: str
+    cured_by_code: bool = False
+
+    def __str__(self) -> str:
+        return escape(f"{self.kind} {escape(self.name)}: {self.cause}. Cure: {self.cure}", None)
+
+
+@dataclass(frozen=True)
+class Compatibility:
+    """What `check` found. `releases` are those of the compared ones that load the file as it is."""
+
+    torch_version: str
+    problems: tuple[Obstacle, ...]
+    releases: tuple[str, ...]
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+    @property
+    def since(self) -> str | None:
+        """The first release that loads the file as it is. A later one may not: see `releases`."""
+        return self.releases[0] if self.releases else None
+
+    @property
+    def cure(self) -> str | None:
+        """Python that makes torch load the file, or None if no code is enough."""
+        if not all(problem.cured_by_code for problem in self.problems):
+            return None
+        return "\n".join(dict.fromkeys(problem.cure for problem in self.problems))
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        verb = "loads" if self.ok else "refuses"
+        lines = [f"torch {escape(self.torch_version)} {verb} this with weights_only=True"]
+        return "\n".join(lines + [f"  {problem}" for problem in self.problems])
+
+
+def check(
+    f: Input,
+    *,
+    torch_version: str = "2.13",
+    limits: Limits | None = None,
+    storage_options: dict[str, Any] | None = None,
+) -> Compatibility:
+    """Whether that release of torch would load `f` with `weights_only=True`, and if not, why.
+
+    The answer is for a process that has imported only `torch`, and passes `map_location="cpu"`.
+    It says what torch does, not whether the file is sound or safe: torch checks no CRC.
+    """
+    from . import containers, cures, rules
+    from .findings import Fault, Findings
+
+    release = rules.release_number(torch_version)
+    if release < rules.release_number(rules.RELEASES[0]):
+        raise UnsupportedError(
+            f"weights_only came in torch {rules.RELEASES[0]}; ask of a later one"
+        )
+    findings = Findings(Budget(limits))
+    try:
+        source = open_source(f, storage_options)
+    except IsADirectoryError:
+        findings.faults.append(Fault("format", "a folder", "torch.load reads only a file"))
+    else:
+        try:
+            findings.budget.input_bytes = source.size
+            if not containers.scan(source, findings):
+                # A stream cannot be read twice, and its start is enough to tell what it is.
+                head = source.read(0, min(source.size, 1 << 16))
+                again = f if source.path or source.remote else head
+                name, cause = _diagnose(again, limits, storage_options)
+                if name == rules.SAFETENSORS and (path_of(f) or "").endswith(".safetensors"):
+                    findings.need("format", name)
+                else:
+                    findings.faults.append(Fault("format", name, cause))
+        except Error as error:
+            raise error.at(file=display_name(f)) from None
+        finally:
+            source.close()
+
+    def obstacles(release: rules.Release) -> tuple[Obstacle, ...]:
+        return tuple(Obstacle(*fields) for fields in cures.obstacles(findings, release))
+
+    loading = (name for name in rules.RELEASES if not obstacles(rules.release_number(name)))
+    return Compatibility(torch_version, obstacles(release), tuple(loading))
+
+
+def _diagnose(f: Input, limits: Limits | None, options: dict[str, Any] | None) -> tuple[str, str]:
+    """A name and a cause for a file that is in none of torch's formats."""
+    try:
+        with open_checkpoint(f, limits=limits, storage_options=options) as checkpoint:
+            return f"the {checkpoint.format} format", "torch.load does not read it"
+    except LimitError:
+        raise
+    except Error as error:
+        return "unknown", error.cause

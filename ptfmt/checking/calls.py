@@ -1,0 +1,290 @@
+"""The checks that torch's rebuild functions make on their arguments.
+
+ptfmt's own checks are stricter. The aim here is to fail exactly when torch does.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ..model.dtypes import DTYPES, Array, DType
+from ..model.values import TensorLayout
+from ..text import quote
+from . import rules
+from .findings import Fault, Findings
+from .standins import Made, Named, Storage, Table, Tensor
+
+_PACKED_VALUES = {"quint4x2": 2, "quint2x4": 4}
+
+
+class _BadArguments(Exception):
+    pass
+
+
+def _require(condition: object, cause: str) -> None:
+    if not condition:
+        raise _BadArguments(cause)
+
+
+class Calls:
+    def __init__(self, findings: Findings) -> None:
+        self._findings = findings
+        utils = "torch._utils._rebuild_"
+        self._functions: dict[str, Callable[..., object]] = {
+            f"{utils}tensor": self._view,
+            f"{utils}tensor_v2": self._tensor_v2,
+            f"{utils}tensor_v3": self._tensor_v3,
+            f"{utils}parameter": self._parameter,
+            f"{utils}parameter_with_state": self._parameter_with_state,
+            f"{utils}meta_tensor_no_storage": self._meta,
+            f"{utils}sparse_tensor": self._sparse,
+            f"{utils}sparse_csr_tensor": lambda layout, parts: Tensor(),
+            f"{utils}qtensor": self._quantized,
+            f"{utils}nested_tensor": self._nested,
+            f"{utils}device_tensor_from_cpu_tensor": lambda data, dtype, device, grad: data,
+            f"{utils}device_tensor_from_numpy": lambda data, dtype, device, grad: Tensor(),
+            f"{utils}wrapper_subclass": lambda *arguments: Tensor(),
+            "torch._tensor._rebuild_from_type_v2": self._from_type,
+            rules.JAGGED_FUNCTION: self._jagged,
+            rules.JAGGED_CLASS: lambda values, offsets: Tensor(),
+            "torch.serialization._get_layout": self._layout,
+            "torch.Size": lambda sizes=(): self._integers(sizes),
+            "collections.OrderedDict": lambda items=None: Table("collections.OrderedDict"),
+            "collections.Counter": lambda items=None: Table("collections.Counter"),
+        }
+        for name in (*rules.TENSOR_CLASSES, "torch.Tensor", "torch.nn.parameter.Parameter"):
+            self._functions[name] = lambda *arguments: Tensor()
+
+    def call(self, callee: Named, args: tuple[Any, ...]) -> object:
+        name = callee.name
+        if name in rules.STORAGE_CLASSES or name.removeprefix("torch.") in DTYPES:
+            raise Fault("value", name, "it is called, but it is not a function")
+        if name not in self._functions:
+            return Made(name, args)
+        self._charge(args)
+        try:
+            return self._functions[name](*args)
+        except (_BadArguments, TypeError, ValueError, AttributeError) as error:
+            if any(_is_foreign(argument) for argument in args):
+                return Made(name, args)  # Whether that would do is known only to its class.
+            cause = str(error) if isinstance(error, _BadArguments) else "its arguments are wrong"
+            raise Fault("value", name, cause) from None
+
+    def _charge(self, items: Any) -> None:
+        """The memo can hand one long sequence to any number of calls."""
+        if len(items) > 64:
+            self._findings.budget.repeat(8 * len(items), "the arguments of calls")
+
+    def _integers(self, values: Any) -> tuple[int, ...]:
+        _require(isinstance(values, tuple | list), f"{quote(values)} is not a list of integers")
+        self._findings.budget.limits.check("dimensions", len(values), "a tensor's rank")
+        _require(all(type(n) is int and abs(n) < 1 << 63 for n in values), "a size is no integer")
+        return tuple(values)
+
+    def _geometry(self, dtype: DType, offset: Any, size: Any, stride: Any) -> Tensor:
+        shape, steps, (start,) = map(self._integers, (size, stride, [offset]))
+        _require(len(shape) == len(steps), "its sizes and strides differ in number")
+        _require(min(0, start, *shape, *steps) == 0, "a size, stride or offset is negative")
+        _require(math.prod(shape) < 1 << 63, "it has too many elements")
+        return Tensor(dtype, shape, steps, start)
+
+    def _view(self, storage: Any, offset: Any, size: Any, stride: Any) -> Tensor:
+        return self._typed_view(storage.dtype, storage, offset, size, stride)
+
+    def _typed_view(self, dtype: DType, storage: Any, *geometry: Any) -> Tensor:
+        tensor = self._geometry(dtype, *geometry)
+        tensor.storage = storage
+        _require(_fits(tensor, storage.nbytes), "the tensor passes the end of its storage")
+        return tensor
+
+    def _tensor_v2(
+        self,
+        storage: Any,
+        offset: Any,
+        size: Any,
+        stride: Any,
+        grad: Any,
+        _: Any,
+        flags: Any = None,
+    ) -> Tensor:
+        return self._flagged(self._view(storage, offset, size, stride), grad, flags)
+
+    def _tensor_v3(self, storage: Any, *arguments: Any) -> Tensor:
+        offset, size, stride, grad, _, dtype, *flags = arguments
+        tensor = self._typed_view(_dtype(dtype), storage, offset, size, stride)
+        return self._flagged(tensor, grad, *flags)
+
+    def _flagged(self, tensor: Tensor, grad: Any, flags: Any = None) -> Tensor:
+        _require(isinstance(tensor, Tensor), "it is not given a tensor")
+        _require(type(grad) is bool, "requires_grad is not a boolean")
+        kind = tensor.dtype and tensor.dtype.kind
+        _require(not grad or kind not in ("integer", "bool"), "an integer tensor requires grad")
+        if flags is not None:
+            self._findings.need("value", rules.FLAGS)
+            _require("conj" not in flags.fields or kind == "complex", "a real tensor is conjugated")
+        return tensor
+
+    def _parameter(self, data: Any, grad: Any, hooks: Any) -> Tensor:
+        return self._flagged(data, grad)
+
+    def _parameter_with_state(self, data: Any, grad: Any, hooks: Any, state: Any) -> Tensor:
+        return _with_state(self._flagged(data, grad), state)
+
+    def _from_type(self, function: Any, cls: Any, args: Any, state: Any) -> object:
+        _require(isinstance(function, Named) and isinstance(args, tuple), "it is given no call")
+        if function.name.endswith("_rebuild_from_type_v2"):
+            return Tensor()  # torch never writes this, and following it would have no bound.
+        tensor = self.call(function, args)
+        if cls.name == "torch.Tensor" and isinstance(tensor, Tensor):
+            return _with_state(tensor, state)
+        return tensor  # A subclass may take any state.
+
+    def _meta(self, dtype: Any, size: Any, stride: Any, grad: Any) -> Tensor:
+        _require(_dtype(dtype).kind != "quantized", "a meta tensor is quantized")
+        return self._flagged(self._geometry(_dtype(dtype), 0, size, stride), grad)
+
+    def _layout(self, name: Any) -> Made:
+        known = [f"torch.{layout}" for layout in TensorLayout.NAMES]
+        _require(isinstance(name, str) and name in known, f"there is no layout {quote(name)}")
+        return Made(name)
+
+    def _quantized(
+        self, storage: Any, offset: Any, size: Any, stride: Any, parameters: Any, *rest: Any
+    ) -> Tensor:
+        _require(len(rest) == 2 and storage.dtype.kind == "quantized", "it is not quantized")
+        tensor = self._geometry(storage.dtype, offset, size, stride)
+        fits = _fits(tensor, storage.nbytes * _PACKED_VALUES.get(storage.dtype.name, 1))
+        scheme, *numbers = parameters[:5]
+        if scheme.name == "torch.per_tensor_affine":
+            _require(len(numbers) == 2, "it lacks a scale or a zero point")
+        else:
+            _require(scheme.name.startswith("torch.per_channel_affine"), "its scheme is unknown")
+            *vectors, axis = numbers
+            lengths = [len(v) if isinstance(v, list) else math.prod(v.shape) for v in vectors]
+            fits &= 0 <= axis < len(tensor.shape) and lengths == [tensor.shape[axis]] * 2
+        if not fits:
+            self._findings.need("value", rules.BAD_QUANTIZED)
+        return tensor
+
+    def _sparse(self, layout: Any, parts: Any) -> Tensor:
+        _require(layout.name.startswith("torch.sparse_"), "its layout is not a sparse one")
+        if layout.name != "torch.sparse_coo" or len(parts) == 4:
+            self._findings.need("value", rules.SPARSE)
+        if layout.name == "torch.sparse_coo":
+            indices, values, size = parts[:3]
+            shape = self._integers(size)
+            rank, count = indices.shape
+            _require(values.shape[:1] == (count,), "its indices and values differ in number")
+            _require(shape[rank:] == values.shape[1:], "its indices and values misfit its size")
+            _require(rank <= len(shape), "it has more indices than dimensions")
+            valid = partial(self._coo_is_valid, indices, shape[:rank])
+        else:
+            compressed, plain, values, size = parts
+            shape, batch = self._integers(size), len(compressed.shape) - 1
+            block = values.shape[batch + 1 : batch + 3] if "_bs" in layout.name else (1, 1)
+            grid = [n // max(b, 1) for n, b in zip(shape[batch : batch + 2], block, strict=True)]
+            lines, width = grid if layout.name.endswith("r") else grid[::-1]
+            valid = partial(self._compressed_is_valid, compressed, plain, lines, width)
+
+        def validate() -> None:
+            if not valid():
+                self._findings.need("value", rules.BAD_SPARSE)
+
+        self._findings.value_checks.append(validate)
+        return Tensor(values.dtype, shape)
+
+    def _coo_is_valid(self, indices: Tensor, shape: tuple[int, ...]) -> bool:
+        found = self._read(indices)
+        return bool(((found >= 0) & (found < np.array(shape, np.int64)[:, None])).all())
+
+    def _compressed_is_valid(
+        self, compressed: Tensor, plain: Tensor, lines: int, width: int
+    ) -> bool:
+        starts, places = self._read(compressed), self._read(plain)
+        if not places.ndim or starts.shape != (*places.shape[:-1], lines + 1) or lines < 0:
+            return False
+        counts = np.diff(starts)
+        if (starts[..., 0] != 0).any() or (starts[..., -1] != places.shape[-1]).any():
+            return False
+        if (starts < 0).any() or (counts < 0).any() or ((places < 0) | (places >= width)).any():
+            return False
+        line = np.repeat(np.arange(counts.size), counts.ravel())
+        return bool(((np.diff(places.ravel()) > 0) | (np.diff(line) > 0)).all())
+
+    def _nested(self, buffer: Any, sizes: Any, strides: Any, offsets: Any) -> Tensor:
+        _require(len(buffer.shape) == 1, "its buffer is not a vector")
+        _require(sizes.shape == strides.shape, "its sizes and strides differ in shape")
+        _require(not sizes.shape or sizes.shape[:1] == offsets.shape, "it lacks offsets")
+        room = buffer.storage.nbytes // buffer.dtype.itemsize
+
+        def validate() -> None:
+            # As floats, which cannot wrap around.
+            size, stride, start = (self._read(t).astype(float) for t in (sizes, strides, offsets))
+            if size.ndim == 2:
+                ends = start + ((size - 1) * stride).sum(axis=1)
+                if ((ends >= room) & size.all(axis=1)).any():
+                    raise Fault("value", "a nested tensor", "an item passes the end of its buffer")
+
+        self._findings.value_checks.append(validate)
+        return Tensor(buffer.dtype)
+
+    def _jagged(self, table: Any) -> Tensor:
+        fields = table.fields
+        _require({"values", "offsets"} <= fields.keys(), "it lacks values or offsets")
+        (count,), lengths = fields["offsets"].shape, fields.get("lengths")
+        _require(lengths is None or lengths.shape[:1] == (count - 1,), "it lacks some lengths")
+        rank = len(fields["values"].shape)
+        _require(-rank < fields.get("_ragged_idx", 1) <= rank, "its ragged index is out of range")
+        cache = fields.get("_metadata_cache") or Table()
+        for name in ("min_seqlen", "max_seqlen"):
+            marks = getattr(cache.fields.get(name), "attrs", {})
+            if "_dynamo_dynamic_indices" in marks and "_dynamo_dynamic_range" not in marks:
+                self._findings.need("value", rules.NO_RANGE)
+        return Tensor(fields["values"].dtype)
+
+    def _read(self, tensor: Any) -> Array:
+        """An index tensor's values."""
+        storage: Storage | None = getattr(tensor, "storage", None)
+        if storage is None or tensor.dtype.kind != "integer":
+            raise Fault("value", "an index tensor", "it holds no integers")
+        cost = storage.nbytes + 8 * math.prod(size or 1 for size in tensor.shape)
+        self._findings.budget.repeat(cost, "reading indices")
+        dtype = tensor.dtype.numpy.newbyteorder(storage.byteorder)
+        if 0 in tensor.shape:
+            return np.zeros(tensor.shape, np.int64)
+        steps = [
+            s * dtype.itemsize * (n > 1) for n, s in zip(tensor.shape, tensor.stride, strict=True)
+        ]
+        data = storage.read().ljust(storage.nbytes, b"\0")
+        view = np.ndarray(tensor.shape, dtype, data, tensor.offset * dtype.itemsize, steps)
+        return view.astype(np.int64)
+
+
+def _is_foreign(value: object) -> bool:
+    known = isinstance(value, Made) and value.name.removeprefix("torch.") in TensorLayout.NAMES
+    return isinstance(value, Named | Made) and value.name not in rules.RULE_FOR and not known
+
+
+def _dtype(value: Any) -> DType:
+    name = value.name.removeprefix("torch.") if isinstance(value, Named) else None
+    _require(name in DTYPES, "its dtype is not a dtype")
+    return DTYPES[str(name)]
+
+
+def _fits(tensor: Tensor, nbytes: int) -> bool:
+    assert tensor.dtype is not None
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride, strict=True))
+    return 0 in tensor.shape or (tensor.offset + last + 1) * tensor.dtype.itemsize <= nbytes
+
+
+def _with_state(tensor: Tensor, state: Any) -> Tensor:
+    _require(not isinstance(state, tuple) or len(state) == 2, "its state is not a pair")
+    for part in state if isinstance(state, tuple) else [state]:
+        _require(isinstance(part, Table) or not part, "its attributes are not a dict")
+        tensor.attrs = part.fields if part else tensor.attrs
+    return tensor

@@ -1,0 +1,87 @@
+"""From what a file needs, to what stands in one release's way and what to do about it."""
+
+from __future__ import annotations
+
+import keyword
+from collections.abc import Iterator
+
+from . import rules
+from .findings import Findings, Kind
+from .rules import Release, release_number
+
+Fields = tuple[Kind, str, str, str, bool]
+"""Kind, name, cause, cure, and whether the cure is code."""
+
+_REPACK = "write it anew with `ptfmt repack`"
+_DROP_FOREIGN = "remove it with `ptfmt repack --drop-foreign`"
+_STRIP_MARKS = "remove the marks with `ptfmt repack --strip-marks`"
+_DAMAGED = "run `ptfmt verify` to see what is left, or get another copy"
+_ADVICE = {
+    rules.LIST_SUBCLASS: _DROP_FOREIGN,
+    rules.DICT_SUBCLASS: _DROP_FOREIGN,
+    rules.LIST_RANGE: _STRIP_MARKS,
+    rules.NO_RANGE: _STRIP_MARKS,
+    rules.BAD_BYTEORDER: _DAMAGED,
+    rules.BAD_RECORD_SIZE: _DAMAGED,
+    rules.BAD_QUANTIZED: _DAMAGED,
+    rules.BAD_SPARSE: _DAMAGED,
+}
+# These are gone from torch, so there is nothing to allow.
+_REMOVED = {"torch._utils._rebuild_sparse_csr_tensor"}
+
+
+def obstacles(findings: Findings, release: Release) -> Iterator[Fields]:
+    for kind, name in findings.needs:
+        rule = rules.rule_in_force(name, release)
+        if rule is None and kind == "global":
+            yield _global(name, findings.modules[name], release)
+        elif rule is None:
+            yield kind, name, _cause(name), _advice(name, release, _REPACK), False
+        elif rule.module:
+            yield kind, name, "it is allowed only after an import", f"import {rule.module}", True
+    for fault in findings.faults:
+        cure = "if ptfmt opens the file, write it anew with `ptfmt repack`"
+        yield fault.kind, fault.name, fault.cause, cure, False
+
+
+def _cause(name: str) -> str:
+    rule = rules.RULE_FOR.get(name)
+    if rule is None:
+        return "weights_only never takes it"
+    return f"weights_only takes it from torch {rule.first}" + (
+        f" and before {rule.end}" if rule.end else ""
+    )
+
+
+def _advice(name: str, release: Release, otherwise: str) -> str:
+    rule = rules.RULE_FOR.get(name)
+    if rule and release < release_number(rule.first) and not rule.end:
+        upgrade = f"use torch {rule.first} or later"
+        return f"{upgrade}, or {_ADVICE[name]}" if name in _ADVICE else upgrade
+    return _ADVICE.get(name, otherwise)
+
+
+def _global(name: str, module: str, release: Release) -> Fields:
+    rule = rules.RULE_FOR.get(name)
+    if module in rules.BLOCKED_MODULES and release >= release_number(rules.BLOCKED_MODULES[module]):
+        return "global", name, "torch never allows anything from its module", _DROP_FOREIGN, False
+    cause = _cause(name) if rule else "it is not allowed by default"
+    too_new = rule is not None and release < release_number(rule.first)
+    # The name goes into a line of code, so it must be nothing but a name.
+    spellable = all(
+        part.isascii() and part.isidentifier() and not keyword.iskeyword(part)
+        for part in name.split(".")
+    )
+    no_allow_list = release < release_number(rules.FIRST_WITH_SAFE_GLOBALS)
+    if too_new or no_allow_list or name in _REMOVED or not spellable:
+        return (
+            "global",
+            name,
+            cause,
+            _advice(name, release, _REPACK if rule else _DROP_FOREIGN),
+            False,
+        )
+    # numpy's functions know themselves by another module's name than the one it writes or wrote.
+    entry = f"({name}, '{name}')" if module.startswith("numpy.core") else name
+    line = f"import {module}; torch.serialization.add_safe_globals([{entry}])"
+    return "global", name, cause, line, True

@@ -1,0 +1,64 @@
+"""Stand-ins for the objects that torch would make. Each holds only what torch's checks look at."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..model.dtypes import DType
+
+
+@dataclass(eq=False)
+class Named:
+    """A global."""
+
+    name: str
+
+
+@dataclass(eq=False)
+class Made:
+    """The result of a call that is not looked into."""
+
+    name: str
+    args: tuple[Any, ...] = ()
+
+
+@dataclass(eq=False)
+class Table:
+    """A dict of any class. Only string keys are kept, since only they are safe to hash."""
+
+    name: str = "builtins.dict"
+    fields: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(eq=False)
+class Storage:
+    dtype: DType
+    nbytes: int
+    read: Callable[[], bytes]
+    byteorder: str = "<"
+
+
+@dataclass(eq=False)
+class Tensor:
+    dtype: DType | None = None  # None where torch's checks do not depend on it
+    shape: tuple[int, ...] = ()
+    stride: tuple[int, ...] = ()
+    offset: int = 0
+    storage: Storage | None = None
+    attrs: dict[str, Any] = field(default_factory=dict)
+
+
+class UnhashableTuple(tuple[Any, ...]):
+    """Told apart when it is made, so that no key is ever walked."""
+
+
+def is_hashable(value: object) -> bool:
+    if isinstance(value, Made):
+        return value.name not in ("builtins.set", "builtins.bytearray")
+    return not isinstance(value, list | Table | UnhashableTuple)
+
+
+def make_tuple(items: list[Any]) -> tuple[Any, ...]:
+    return tuple(items) if all(map(is_hashable, items)) else UnhashableTuple(items)

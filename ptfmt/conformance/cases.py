@@ -1,0 +1,67 @@
+"""Finding and choosing the cases."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Collection
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from .description import Node
+
+TIERS = (
+    *("dense", "views", "dtypes", "values", "sparse", "quantized", "nested", "meta", "marks"),
+    *("objects", "skeleton", "containers"),
+)
+
+
+@dataclass(frozen=True)
+class Case:
+    """A checkpoint and its JSON, whose fields spec/cases.md defines."""
+
+    path: Path
+    about: str
+    origin: str
+    torch: Node
+    value: Node | None
+
+    @property
+    def name(self) -> str:
+        return "/".join(self.path.with_suffix("").parts[-3:])
+
+    @property
+    def tier(self) -> str:
+        return self.path.parent.name
+
+    @property
+    def valid(self) -> bool:
+        return self.value is not None
+
+    def matches(self, pattern: str) -> bool:
+        """Whether a glob matches the whole name, or its last one or two parts."""
+        return fnmatchcase(self.name, pattern) or fnmatchcase(self.name, f"*/{pattern}")
+
+
+def cases_folder() -> Path:
+    """The copy in the wheel, or spec/cases in a checkout."""
+    here = Path(__file__).resolve().parent
+    return here / "cases" if (here / "cases").is_dir() else here.parents[1] / "spec" / "cases"
+
+
+def find_cases(tiers: Collection[str] = (), patterns: Collection[str] = ()) -> list[Case]:
+    """The cases in any of `tiers` that match any of `patterns`. Either, if empty, allows all."""
+    root = cases_folder()
+    cases = [
+        _read(path)
+        for tier in TIERS
+        if tier in tiers or not tiers
+        for validity in ("valid", "invalid")
+        for path in sorted((root / validity / tier).glob("*.pt"))
+    ]
+    return [case for case in cases if not patterns or any(map(case.matches, patterns))]
+
+
+def _read(path: Path) -> Case:
+    fields = json.loads(path.with_suffix(".json").read_bytes())
+    return Case(path, fields["about"], fields["origin"], fields["torch"], fields.get("value"))

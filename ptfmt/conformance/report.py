@@ -1,0 +1,87 @@
+"""Results as a table, as JSON and as JUnit XML."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import get_args
+from xml.etree import ElementTree
+
+from ..text import escape
+from .cases import TIERS
+from .description import Node
+from .verdicts import Result, Suite, Verdict
+
+_VERSION = 1
+_VERDICTS = {"valid": get_args(Verdict), "invalid": get_args(Verdict)[1:]}
+HEADINGS = ["tier", *_VERDICTS["valid"], *(f"invalid: {name}" for name in _VERDICTS["invalid"])]
+
+
+def tally(results: Iterable[Result]) -> dict[str, dict[str, int]]:
+    counts = Counter(("valid" if r.case.valid else "invalid", r.verdict) for r in results)
+    return {
+        validity: {verdict: counts[validity, verdict] for verdict in verdicts}
+        for validity, verdicts in _VERDICTS.items()
+    }
+
+
+def by_tier(suite: Suite) -> dict[str, list[Result]]:
+    tiers = {tier: [r for r in suite.results if r.case.tier == tier] for tier in TIERS}
+    return {tier: results for tier, results in tiers.items() if results}
+
+
+def rows(suite: Suite) -> list[list[str]]:
+    """A row under `HEADINGS` for each tier, and one for them all."""
+    return [
+        [tier, *(str(count) for counts in tally(results).values() for count in counts.values())]
+        for tier, results in (by_tier(suite) | {"all": suite.results}).items()
+    ]
+
+
+def to_json(suites: Sequence[Suite]) -> Node:
+    def summary(results: list[Result]) -> Node:
+        return {"passed": all(result.passed for result in results), **tally(results)}
+
+    def entry(result: Result) -> Node:
+        fields = {"name": result.case.name, "verdict": result.verdict, "passed": result.passed}
+        words = {"note": result.note, "departure": result.departure}
+        return fields | {key: text for key, text in words.items() if text}
+
+    return {
+        "version": _VERSION,
+        "passed": all(suite.passed for suite in suites),
+        "suites": [
+            {
+                "title": suite.title,
+                **summary(suite.results),
+                "tiers": {tier: summary(results) for tier, results in by_tier(suite).items()},
+                "cases": [entry(result) for result in suite.results],
+            }
+            for suite in suites
+        ],
+    }
+
+
+def to_junit(suites: Sequence[Suite]) -> str:
+    """A crash is an error, a known departure is skipped, and any other miss is a failure."""
+    root = ElementTree.Element("testsuites")
+    for suite in suites:
+        for tier, results in by_tier(suite).items():
+            name = escape(f"{suite.title}: {tier}")
+            group = ElementTree.SubElement(root, "testsuite", name=name, tests=str(len(results)))
+            for result in results:
+                test = ElementTree.SubElement(
+                    group, "testcase", classname=name, name=result.case.name
+                )
+                if not result.correct:
+                    tag = "error" if result.verdict == "crashed" else "failure"
+                    ElementTree.SubElement(
+                        test,
+                        "skipped" if result.departure else tag,
+                        type=result.verdict,
+                        message=escape(result.departure or result.note, None),
+                    )
+            for total, tag in ("failures", "failure"), ("errors", "error"), ("skipped", "skipped"):
+                group.set(total, str(len(group.findall(f"testcase/{tag}"))))
+    ElementTree.indent(root)
+    return '<?xml version="1.0" encoding="utf-8"?>\n' + ElementTree.tostring(root).decode()

@@ -1,0 +1,211 @@
+"""Giving the cases to a reader or a writer, and judging what comes back."""
+
+from __future__ import annotations
+
+import json
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from .. import __version__
+from ..checking import check
+from ..checking.rules import release_number
+from ..errors import Error, NoDataError, UnsealedWarning
+from ..loading import open as open_checkpoint
+from ..saving import save
+from .cases import Case
+from .comparison import MalformedError, difference
+from .description import Node
+from .dumping import describe_file
+from .programs import Program
+from .torch_process import Torch
+from .verdicts import Crashed, Outcome, Refused, Result, Suite, Wrong
+
+Attempt = Callable[[Case], None]
+"""Returns if the subject got the case right, and raises an `Outcome` if not."""
+Compare = Callable[[Node, object], "str | None"]
+Write = Callable[[Case, Path], None]
+
+_PTFMT = f"ptfmt {__version__}"
+_strictly = partial(difference, strict=True)
+# torch is made to load everything onto the CPU.
+_but_for_device = partial(difference, strict=True, ignore={"device"})
+
+
+def run_ptfmt(cases: Sequence[Case]) -> list[Suite]:
+    """ptfmt is held to every detail, and must give back torch's own files byte for byte."""
+
+    def reads(case: Case) -> None:
+        _judge(case, _ptfmt_read(case.path), _strictly)
+
+    def writes(case: Case) -> None:
+        with _written(case, _ptfmt_write) as path:
+            _judge_file(case, path, _strictly)
+            if case.origin == "default" and path.read_bytes() != case.path.read_bytes():
+                raise Wrong("the values are right, but the bytes are not torch's")
+
+    return [_run(f"{_PTFMT} reads", reads, cases), _run(f"{_PTFMT} writes", writes, _valid(cases))]
+
+
+def run_reader(reader: Program, cases: Sequence[Case], strict: bool, jobs: int) -> Suite:
+    def reads(case: Case) -> None:
+        _judge(case, reader.read(case), partial(difference, strict=strict))
+
+    return _run("reader", reads, cases, jobs)
+
+
+def run_writer(writer: Program, cases: Sequence[Case], strict: bool, jobs: int) -> Suite:
+    def writes(case: Case) -> None:
+        with _written(case, writer.write) as path:
+            _judge_file(case, path, _strictly if strict else partial(difference, details=False))
+
+    return _run("writer", writes, _valid(cases), jobs)
+
+
+def run_torch(torch: Torch, cases: Sequence[Case]) -> list[Suite]:
+    """torch reads the cases, then each of torch and ptfmt reads what the other saves."""
+
+    def load(case: Case, path: Path, **request: object) -> object:
+        # Only the kit's own valid cases ever meet the unrestricted loader.
+        safe = case.torch["weights_only"] or not case.valid
+        reply = torch.load(path, case.torch["imports"], weights_only=safe, **request)
+        if "crash" in reply:
+            raise Crashed(reply["crash"])
+        if "error" in reply:
+            raise Refused(reply["error"])
+        return reply["value"]
+
+    def reads(case: Case) -> None:
+        _judge(case, load(case, case.path), _but_for_device)
+
+    def resave(case: Case, target: Path) -> None:
+        load(case, case.path, save_as=str(target), describe=False)
+
+    def writes(case: Case) -> None:
+        with _written(case, resave) as path:
+            _judge(case, _read_back(path), _but_for_device)
+
+    def reads_ours(case: Case) -> None:
+        with _written(case, _ptfmt_write) as path:
+            _judge(case, load(case, path), _but_for_device)
+
+    name = f"torch {torch.release}"
+    roles = {
+        "reads": _run(f"{name} reads", reads, cases),
+        "writes": _run(f"{name} writes", writes, _valid(cases)),
+        "reads ptfmt's": _run(f"{name} reads what {_PTFMT} writes", reads_ours, _valid(cases)),
+    }
+    return [_excused(suite, role, torch.release) for role, suite in roles.items()]
+
+
+def departures(release: str) -> list[Node]:
+    """Where that release of torch is known to depart from the specification."""
+    listed = json.loads(Path(__file__).with_name("departures.json").read_bytes())["departures"]
+    number = release_number(release)
+    return [
+        entry
+        for entry in listed
+        if release_number(entry.get("from", "0.0")) <= number
+        and ("before" not in entry or number < release_number(entry["before"]))
+    ]
+
+
+def _excused(suite: Suite, role: str, release: str) -> Suite:
+    known = [entry for entry in departures(release) if role in entry.get("roles", [role])]
+
+    def excuse(result: Result) -> Result:
+        for entry in () if result.correct else known:
+            if entry["verdict"] == result.verdict and any(map(result.case.matches, entry["cases"])):
+                return replace(result, departure=entry["reason"])
+        return result
+
+    return Suite(suite.title, [excuse(result) for result in suite.results])
+
+
+def _valid(cases: Sequence[Case]) -> list[Case]:
+    return [case for case in cases if case.valid]
+
+
+def _run(title: str, attempt: Attempt, cases: Sequence[Case], jobs: int = 1) -> Suite:
+    def run_one(case: Case) -> Result:
+        try:
+            attempt(case)
+        except Outcome as outcome:
+            return Result(case, outcome.verdict, str(outcome))
+        return Result(case, "right")
+
+    pool = ThreadPoolExecutor(jobs)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", UnsealedWarning)
+            return Suite(title, list((pool.map if jobs > 1 else map)(run_one, cases)))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _judge(case: Case, value: object, compare: Compare) -> None:
+    if case.value is None:
+        if not isinstance(value, dict) or "type" not in value:
+            raise Crashed("gave neither a description nor a refusal")
+        raise Wrong(f"accepted a file with a fault. {case.about}")
+    try:
+        found = compare(case.value, value)
+    except MalformedError as error:
+        raise Crashed(str(error)) from None
+    if found:
+        raise Wrong(found)
+
+
+def _judge_file(case: Case, path: Path, compare: Compare) -> None:
+    _judge(case, _read_back(path), compare)
+    if case.torch["weights_only"]:
+        expected = [f"import {module}" for module in case.torch["imports"]]
+        for problem in check(path, torch_version=case.torch["release"]).problems:
+            if problem.cure not in expected:
+                raise Wrong(f"weights_only would refuse the file: {problem}")
+
+
+@contextmanager
+def _written(case: Case, write: Write) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="ptfmt-") as folder:
+        path = Path(folder, "archive.pt")  # Its name gives the prefix that the cases have.
+        write(case, path)
+        if not path.is_file():
+            raise Crashed("wrote no file")
+        yield path
+
+
+def _read_back(path: Path) -> Node:
+    try:
+        return _ptfmt_read(path)
+    except Refused as refusal:
+        raise Wrong(f"wrote an invalid file: {refusal}") from None
+
+
+@contextmanager
+def _ptfmt_outcomes() -> Iterator[None]:
+    try:
+        yield
+    except Error as error:
+        raise Refused(error.cause) from None
+    except Exception as error:
+        raise Crashed(f"ptfmt raised {error!r}") from None
+
+
+def _ptfmt_read(path: Path) -> Node:
+    with _ptfmt_outcomes():
+        return describe_file(path)
+
+
+def _ptfmt_write(case: Case, target: Path) -> None:
+    with _ptfmt_outcomes(), open_checkpoint(case.path) as opened:
+        write = partial(save, opened.tree, target, allow_globals=opened.foreign_globals)
+        try:
+            write()
+        except NoDataError:
+            write(skip_data=True)  # As in torch, only a skeleton can hold a meta storage.
