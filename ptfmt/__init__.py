@@ -23,6 +23,7 @@ from .model.storage import Storage
 from .model.tensor import Tensor, empty, tensor
 from .model.values import Device, QScheme, Size, TensorLayout
 from .saving import plan, save
+from .verification import Report, verify
 
 __version__ = "0.1.0"
 
@@ -40,6 +41,7 @@ __all__ = [
     "NotACheckpointError",
     "Opaque",
     "QScheme",
+    "Report",
     "Size",
     "Storage",
     "Tensor",
@@ -52,4 +54,5 @@ __all__ = [
     "plan",
     "save",
     "tensor",
+    "verify",
 ]
