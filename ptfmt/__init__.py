@@ -3,6 +3,9 @@
 The names in `__all__` are the public interface. The modules inside the package are private.
 """
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from .checkpoint import Checkpoint
 from .errors import (
     CorruptError,
@@ -25,11 +28,15 @@ from .model.values import Device, QScheme, Size, TensorLayout
 from .saving import plan, save
 from .verification import Report, verify
 
+if TYPE_CHECKING:
+    from .checking import Compatibility, check
+
 __version__ = "0.1.0"
 
 __all__ = [
     "BaseTensor",
     "Checkpoint",
+    "Compatibility",
     "CorruptError",
     "DType",
     "Device",
@@ -48,6 +55,7 @@ __all__ = [
     "TensorLayout",
     "UnsealedWarning",
     "UnsupportedError",
+    "check",
     "empty",
     "load",
     "open",
@@ -56,3 +64,19 @@ __all__ = [
     "tensor",
     "verify",
 ]
+
+# Imported on first use, so that `import ptfmt` stays light.
+_LAZY = {
+    "Compatibility": "checking",
+    "check": "checking",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'ptfmt' has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_LAZY[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *_LAZY]

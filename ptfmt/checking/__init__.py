@@ -9,11 +9,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from ..errors import Error, LimitError, UnsupportedError
+from ..errors import Error, LimitError
 from ..files.opening import Input, display_name, open_source, path_of
 from ..limits import Budget, Limits
 from ..loading import open as open_checkpoint
 from ..text import escape
+from . import containers, cures, rules
+from .findings import Fault, Findings
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,7 @@ class Compatibility:
 def check(
     f: Input,
     *,
-    torch_version: str = "2.13",
+    torch_version: str = rules.REFERENCE,
     limits: Limits | None = None,
     storage_options: dict[str, Any] | None = None,
 ) -> Compatibility:
@@ -79,14 +81,7 @@ def check(
     The answer is for a process that has imported only `torch`, and passes `map_location="cpu"`.
     It says what torch does, not whether the file is sound or safe: torch checks no CRC.
     """
-    from . import containers, cures, rules
-    from .findings import Fault, Findings
-
-    release = rules.release_number(torch_version)
-    if release < rules.release_number(rules.RELEASES[0]):
-        raise UnsupportedError(
-            f"weights_only came in torch {rules.RELEASES[0]}; ask of a later one"
-        )
+    release = rules.checked_release(torch_version)
     findings = Findings(Budget(limits))
     try:
         source = open_source(f, storage_options)

@@ -15,6 +15,7 @@ Release = tuple[int, int]
 
 # The table was taken from these. Any other release is held to be like the last one before it.
 RELEASES = ("1.13", "2.1", "2.4", "2.6", "2.7", "2.9", "2.13", "2.14", "2.16")
+REFERENCE = "2.13"
 
 # What a file can need besides globals and opcodes.
 STREAM = "the legacy stream format"
@@ -138,6 +139,13 @@ def release_number(version: str) -> Release:
     if found is None:
         raise UnsupportedError(f"{quote(version)} is not a torch version; give text such as '2.13'")
     return int(found[1]), int(found[2])
+
+
+def checked_release(version: str) -> Release:
+    release = release_number(version)
+    if release < release_number(RELEASES[0]):
+        raise UnsupportedError(f"weights_only came in torch {RELEASES[0]}; ask of a later release")
+    return release
 
 
 def rule_in_force(need: str, release: Release) -> Rule | None:

@@ -46,7 +46,8 @@ class Case:
 def cases_folder() -> Path:
     """The copy in the wheel, or spec/cases in a checkout."""
     here = Path(__file__).resolve().parent
-    return here / "cases" if (here / "cases").is_dir() else here.parents[1] / "spec" / "cases"
+    packaged = here / "case_files"
+    return packaged if packaged.is_dir() else here.parents[1] / "spec" / "cases"
 
 
 def find_cases(tiers: Collection[str] = (), patterns: Collection[str] = ()) -> list[Case]:

@@ -53,7 +53,8 @@ class _Comparison:
         self, expected: Node, actual: object, strict: bool, ignore: Collection[str] | None
     ):
         self._targets = [
-            {node["id"]: node for node in _nodes(root) if "id" in node} for root in (expected, actual)
+            {node["id"]: node for node in _nodes(root) if "id" in node}
+            for root in (expected, actual)
         ]
         self._strict, self._ignore = strict, ignore
         self._met: set[tuple[int, int]] = set()
@@ -98,7 +99,9 @@ class _Comparison:
                 self.nodes(value, named[key["value"]], f"value[{key['value']!a}]")
         # Readers name nested tensors in many ways, so those are matched by value alone.
         tensors = [node for node in _nodes(root, _TENSORS) if node["type"] in _TENSORS]
-        same = [[not difference(node, item, details=False) for _, item in items] for node in tensors]
+        same = [
+            [not difference(node, item, details=False) for _, item in items] for node in tensors
+        ]
         for node, row in zip(tensors, same, strict=True):
             if not any(row):
                 raise _DifferenceError(f"a {node['dtype']} {node['type']} is left out or altered")

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from ..checkpoint import Checkpoint
 from ..files.opening import Input
 from ..files.transfer import SPAN
-from ..limits import Budget
+from ..limits import Budget, Limits
 from ..loading import open as open_checkpoint
 from ..model.base import BaseTensor
 from ..model.dtypes import UINT8, DType
@@ -24,15 +25,19 @@ _CONSTANTS = {DType: "dtype", TensorLayout: "layout", QScheme: "qscheme"}
 
 
 def describe_file(f: Input) -> Node:
-    """Every value is read and checked, one piece at a time."""
     with open_checkpoint(f) as checkpoint:
-        return PtfmtDescriber().describe(checkpoint.tree)
+        return describe_checkpoint(checkpoint)
+
+
+def describe_checkpoint(checkpoint: Checkpoint, limits: Limits | None = None) -> Node:
+    """Every value is read and checked, one piece at a time."""
+    return PtfmtDescriber(limits).describe(checkpoint.tree)
 
 
 class PtfmtDescriber(Describer):
-    def __init__(self) -> None:
+    def __init__(self, limits: Limits | None = None) -> None:
         super().__init__()
-        self._budget = Budget()
+        self._budget = Budget(limits)
         self._verified: set[object] = set()
 
     def special(self, value: Any) -> Node | None:

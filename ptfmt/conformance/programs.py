@@ -10,7 +10,6 @@ import shutil
 import signal
 import subprocess
 import threading
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import IO
@@ -26,12 +25,11 @@ _MAX_OUTPUT = 16 << 20
 class Program:
     """A command line with placeholders. It is split as a shell would, and run without one."""
 
-    def __init__(self, command: str, placeholders: Sequence[str], timeout: float) -> None:
+    def __init__(self, command: str, placeholder: str, timeout: float) -> None:
         self._words = shlex.split(command, posix=os.name != "nt")
         self._timeout = timeout
-        for placeholder in placeholders:
-            if placeholder not in command:
-                raise ValueError(f"the command needs {placeholder} where the file's path goes")
+        if placeholder not in command:
+            raise ValueError(f"the command needs {placeholder} where the file's path goes")
         if not shutil.which(self._words[0]):
             raise ValueError(f"{self._words[0]} is not a program that can be run")
 

@@ -14,7 +14,6 @@ from .verdicts import Result, Suite, Verdict
 
 _VERSION = 1
 _VERDICTS = {"valid": get_args(Verdict), "invalid": get_args(Verdict)[1:]}
-HEADINGS = ["tier", *_VERDICTS["valid"], *(f"invalid: {name}" for name in _VERDICTS["invalid"])]
 
 
 def tally(results: Iterable[Result]) -> dict[str, dict[str, int]]:
@@ -30,16 +29,29 @@ def by_tier(suite: Suite) -> dict[str, list[Result]]:
     return {tier: results for tier, results in tiers.items() if results}
 
 
-def rows(suite: Suite) -> list[list[str]]:
-    """A row under `HEADINGS` for each tier, and one for them all."""
-    return [
-        [tier, *(str(count) for counts in tally(results).values() for count in counts.values())]
-        for tier, results in (by_tier(suite) | {"all": suite.results}).items()
-    ]
+def table(suite: Suite) -> list[str]:
+    """Two lines of headings, a line for each tier, and one for them all."""
+    shown = [kind for kind, counts in tally(suite.results).items() if any(counts.values())]
+
+    def line(label: str, groups: Iterable[Iterable[object]]) -> str:
+        return f"{label:<10}" + "  |".join("".join(f"{c:>9}" for c in group) for group in groups)
+
+    spans = (f"{kind} cases".center(9 * len(_VERDICTS[kind]) + 3) for kind in shown)
+    lines = [(" " * 11 + "".join(spans)).rstrip(), line("tier", map(_VERDICTS.__getitem__, shown))]
+    for tier, results in (by_tier(suite) | {"all": suite.results}).items():
+        lines.append(line(tier, (tally(results)[kind].values() for kind in shown)))
+    return lines
+
+
+def summary(suite: Suite) -> str:
+    passed = sum(result.passed for result in suite.results)
+    known = sum(bool(result.departure) for result in suite.results)
+    aside = f", {known} of them as known departures" if known else ""
+    return f"{passed} of {len(suite.results)} cases pass{aside}"
 
 
 def to_json(suites: Sequence[Suite]) -> Node:
-    def summary(results: list[Result]) -> Node:
+    def counts(results: list[Result]) -> Node:
         return {"passed": all(result.passed for result in results), **tally(results)}
 
     def entry(result: Result) -> Node:
@@ -53,8 +65,8 @@ def to_json(suites: Sequence[Suite]) -> Node:
         "suites": [
             {
                 "title": suite.title,
-                **summary(suite.results),
-                "tiers": {tier: summary(results) for tier, results in by_tier(suite).items()},
+                **counts(suite.results),
+                "tiers": {tier: counts(results) for tier, results in by_tier(suite).items()},
                 "cases": [entry(result) for result in suite.results],
             }
             for suite in suites

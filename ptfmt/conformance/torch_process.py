@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import shutil
 import subprocess
 import sys
 import threading
@@ -55,6 +56,8 @@ class Torch:
 
     def _worker(self, imports: tuple[str, ...]) -> subprocess.Popen[str]:
         if imports not in self._workers:
+            if not shutil.which(self._python):
+                raise NoTorchError(f"{self._python} is not a program that can be run")
             self._workers[imports] = worker = subprocess.Popen(
                 [self._python, "-c", _BOOTSTRAP, str(Path(__file__).parent), *imports],
                 stdin=subprocess.PIPE,

@@ -1,0 +1,70 @@
+"""Say whether torch.load(weights_only=True) would take a file, and from which release.
+
+Each global, opcode or record in the way is listed with its cure. No torch is needed.
+The exit status is 0 if the file would load as it is, and 1 if not.
+
+example:
+  ptfmt check model.pt --torch-version 2.6
+"""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+from itertools import groupby
+
+from ..checking import Compatibility, check, rules
+from ..errors import UnsupportedError
+from . import options, output
+from .failures import FINE, FOUND
+
+_JSON_VERSION = 1
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE", help="a path or a URL")
+    parser.add_argument(
+        "--torch-version",
+        default=rules.REFERENCE,
+        type=_version,
+        metavar="X.Y",
+        help="the release to answer for (default: %(default)s)",
+    )
+    options.add_json(parser)
+    options.add_limit(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    answer = check(args.file, torch_version=args.torch_version, limits=options.limits(args))
+    if args.json:
+        fields = {"ok": answer.ok, "since": answer.since, "cure": answer.cure}
+        output.print_json({"version": _JSON_VERSION, **fields, **dataclasses.asdict(answer)})
+    else:
+        _print(answer)
+    return FINE if answer.ok else FOUND
+
+
+def _print(answer: Compatibility) -> None:
+    headline, *problems = str(answer).split("\n")
+    output.line(headline, "bold green" if answer.ok else "bold red")
+    for problem in problems:
+        output.line(problem)
+    output.line(f"releases that load it as it is: {_spans(answer.releases)}")
+    if answer.cure:
+        output.line("if you trust those names, run this before torch.load:")
+        for line in answer.cure.split("\n"):
+            output.line(f"  {line}")
+
+
+def _spans(releases: tuple[str, ...]) -> str:
+    runs = [list(run) for loads, run in groupby(rules.RELEASES, releases.__contains__) if loads]
+    spans = [run[0] if len(run) == 1 else f"{run[0]} to {run[-1]}" for run in runs]
+    return ", ".join(spans) or "none"
+
+
+def _version(text: str) -> str:
+    try:
+        rules.checked_release(text)
+    except UnsupportedError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return text

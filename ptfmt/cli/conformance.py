@@ -1,0 +1,140 @@
+"""Run the conformance cases on ptfmt, on any other reader or writer, or on torch.
+
+A reader prints the file's JSON, which spec/cases.md defines, or exits with 1 to refuse it. A writer
+saves the case's structure at {out}; it may take it from the file at {in} or the JSON at {json}.
+Commands are split as a shell would split them, and run without one.
+The exit status is 0 only if every selected case passes.
+
+example:
+  ptfmt conformance --reader 'python my_reader.py {}' --tier dense --tier views
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+
+from ..conformance import report, runner
+from ..conformance.cases import TIERS, Case, find_cases
+from ..conformance.programs import Program
+from ..conformance.torch_process import NoTorchError, Torch
+from ..conformance.verdicts import Result, Suite
+from ..text import quote
+from . import options, output
+from .failures import FINE, FOUND, UsageError
+
+_MOST_LISTED = 20
+_WORST_FIRST = ("wrong", "crashed", "refused")
+_LONGEST_TIMEOUT = 86_400
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--reader", metavar="'CMD {}'", help="test this reader, not ptfmt")
+    add("--writer", metavar="'CMD {in} {out}'", help="test this writer, not ptfmt")
+    add(
+        "--torch",
+        nargs="?",
+        const=sys.executable,
+        metavar="PYTHON",
+        help="test the torch of this interpreter or another, as a reader and as a writer",
+    )
+    add(
+        "--tier",
+        action="append",
+        default=[],
+        choices=TIERS,
+        metavar="TIER",
+        help=f"only this tier, and any others given: {', '.join(TIERS)}",
+    )
+    add(
+        "--case",
+        action="append",
+        default=[],
+        metavar="GLOB",
+        help="only the cases whose names match, as in 'valid/views/*' or 'transposed'",
+    )
+    add("--strict", action="store_true", help="require every detail, as ptfmt does of itself")
+    add("--timeout", type=float, default=60, metavar="SECONDS", help="for one case (default: 60)")
+    add("--jobs", type=int, default=os.cpu_count() or 1, metavar="N", help="programs run at once")
+    add("--verbose", action="store_true", help="list every miss, and torch's known departures")
+    options.add_json(parser)
+    add("--junit", action="store_true", help="print JUnit XML instead of text")
+    add("--list", action="store_true", help="print the cases' paths, and run nothing")
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.json + args.junit + args.list > 1:
+        raise UsageError("give only one of --json, --junit and --list")
+    if args.jobs < 1 or not 0 < args.timeout <= _LONGEST_TIMEOUT:
+        raise UsageError("--jobs and --timeout must be above 0, and --timeout at most a day")
+    cases = _select(args.tier, args.case)
+    if args.list:
+        for case in cases:
+            output.line(str(case.path))
+        return FINE
+    suites = [suite for suite in _suites(args, cases) if suite.results]
+    if not suites:
+        raise UsageError("a writer is given only valid cases, and none is selected")
+    if args.json:
+        output.print_json(report.to_json(suites))
+    elif args.junit:
+        sys.stdout.write(report.to_junit(suites) + "\n")
+    else:
+        for suite in suites:
+            _print(suite, args.verbose)
+    return FINE if all(suite.passed for suite in suites) else FOUND
+
+
+def _select(tiers: list[str], patterns: list[str]) -> list[Case]:
+    cases = find_cases(tiers, patterns)
+    for pattern in patterns:
+        if not any(case.matches(pattern) for case in cases):
+            raise UsageError(f"no selected case matches {quote(pattern)}; --list shows them")
+    return cases
+
+
+def _suites(args: argparse.Namespace, cases: list[Case]) -> list[Suite]:
+    if args.reader is None and args.writer is None and args.torch is None:
+        return runner.run_ptfmt(cases)
+    reader = _program("--reader", args.reader, "{}", args.timeout)
+    writer = _program("--writer", args.writer, "{out}", args.timeout)
+    suites = []
+    if args.torch is not None:
+        try:
+            with Torch(args.torch, args.timeout) as torch:
+                suites += runner.run_torch(torch, cases)
+        except NoTorchError as error:
+            raise UsageError(f"--torch: {error}") from None
+    if reader:
+        suites.append(runner.run_reader(reader, cases, args.strict, args.jobs))
+    if writer:
+        suites.append(runner.run_writer(writer, cases, args.strict, args.jobs))
+    return suites
+
+
+def _program(flag: str, command: str | None, placeholder: str, timeout: float) -> Program | None:
+    try:
+        return None if command is None else Program(command, placeholder, timeout)
+    except ValueError as error:
+        raise UsageError(f"{flag}: {error}") from None
+
+
+def _print(suite: Suite, verbose: bool) -> None:
+    output.line(suite.title, "bold")
+    for line in report.table(suite):
+        output.line(line)
+    misses = [r for r in suite.results if not (r.correct if verbose else r.passed)]
+    misses.sort(key=lambda result: (result.passed, _WORST_FIRST.index(result.verdict)))
+    for result in misses if verbose else misses[:_MOST_LISTED]:
+        output.line(_miss(result), "red" if result.verdict == "wrong" else None)
+    if not verbose and len(misses) > _MOST_LISTED:
+        output.line(f"and {len(misses) - _MOST_LISTED} more, which --verbose lists")
+    output.line(report.summary(suite), "bold green" if suite.passed else "bold red")
+    output.line()
+
+
+def _miss(result: Result) -> str:
+    why = f"known departure: {result.departure}" if result.departure else result.note
+    return f"{result.verdict:<8} {result.case.name}: {why}"
