@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,12 +12,11 @@ from ..limits import Budget
 from ..text import quote
 from .base import BaseTensor
 from .dtypes import DType
-from .opaque import Opaque
+from .opaque import MODULE_TABLES, Opaque
 from .tensor import Tensor
 from .values import Device, set_order
 from .walk import DICTS, SETS, Survey, is_container
 
-_MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 _NAME_COST = 128  # about the bytes that one listed name takes, besides its text
 
 
@@ -110,7 +109,7 @@ def labelled_members(node: Any) -> Iterable[tuple[Any, Any]]:
     return enumerate(set_order(node) if kind in SETS else node)
 
 
-def _dict_members(table: dict[Any, Any]) -> Iterator[tuple[Any, Any]]:
+def _dict_members(table: Mapping[Any, Any]) -> Iterator[tuple[Any, Any]]:
     for key, value in table.items():
         if type(key) is not str:
             yield "key", key
@@ -120,31 +119,51 @@ def _dict_members(table: dict[Any, Any]) -> Iterator[tuple[Any, Any]]:
 
 
 def _opaque_members(node: Opaque) -> Iterator[tuple[Any, Any]]:
-    fields = node._fields()
-    tables = _MODULE_TABLES if _is_module(node) else ()
+    fields, items = node._fields(), node.dict_items or {}
+    tables = MODULE_TABLES if _has_module_tables(node) else ()
     for table in tables:
         yield from _dict_members(fields[table])
     yield from enumerate(node.args if node.list_items is None else node.list_items)
     if node.list_items is not None:
         yield "args", node.args
     yield from _dict_members(node.kwargs or {})
-    yield from _dict_members(node.dict_items or {})
-    if fields:
-        yield from _dict_members({k: v for k, v in fields.items() if k not in tables})
-    else:
+    yield from _dict_members(items)
+    for label, value in _dict_members(fields):
+        # A dict whose items read as attributes has them twice, and so has an RNN its weights.
+        repeated = type(label) is str and (
+            label in tables
+            or (label in items and items[label] is value)
+            or (label == "_flat_weights" and tables and _are_among(value, fields[tables[0]]))
+        )
+        yield label, None if repeated else value
+    if not fields:
         yield "state", node.state
     yield "callee", node._callee
 
 
-def _is_module(node: Opaque) -> bool:
+def _are_among(values: Any, table: dict[Any, Any]) -> bool:
+    fits = type(values) is list and len(values) <= len(table)
+    return fits and set(map(id, values)) <= set(map(id, table.values()))
+
+
+def _has_module_tables(node: Opaque) -> bool:
     fields = node._fields()
-    return all(type(fields.get(table)) in DICTS for table in _MODULE_TABLES)
+    return all(type(fields.get(table)) in DICTS for table in MODULE_TABLES)
+
+
+def _is_module(node: Opaque) -> bool:
+    return node._global.module.startswith("__torch__") or _has_module_tables(node)
 
 
 def label_text(label: Any) -> str:
     """A dict key or an index as part of a name."""
     if isinstance(label, str):
         return label
+    if type(label) is Opaque:
+        from .plain import simple_value
+
+        simple = simple_value(label)
+        return "<Opaque>" if simple is label else label_text(simple)
     if isinstance(label, (Device, DType, np.number)):
         return str(label)
     if type(label) is tuple and len(label) <= 16 and all(type(part) is str for part in label):

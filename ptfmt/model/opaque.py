@@ -2,11 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal, NamedTuple
+from collections import ChainMap
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from ..text import escape
+from ..text import escape, quote
+
+if TYPE_CHECKING:
+    from .origins import Origins
 
 Making = Literal["reference", "call", "new"]
+
+MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+"""Where an `nn.Module` keeps its members, in the order of its `state_dict`."""
 
 
 class Global(NamedTuple):
@@ -19,13 +28,27 @@ class Global(NamedTuple):
         return f"{self.module}.{self.qualname}"
 
 
+GETATTR = Global("builtins", "getattr")
+
+# Packages whose classes only wrap a container or a value, and the fields that can hold it.
+_WRAPPED_IN = {
+    "omegaconf": ("_content", "_val", "content", "val"),  # the last two before omegaconf 2
+    "ml_collections": ("_fields",),
+    "collections": ("data",),  # UserDict and UserList
+}
+_NOTHING = object()
+_KEYS_IN_REPR = 6
+
+
 class Opaque:
     """An object of a class that ptfmt does not know, or such a class or function itself.
 
     `name` is the class or function, `args` and `kwargs` are what it would have been called with,
     `state` is what would have been set on the result, and `list_items` and `dict_items` are
-    what would have been put into it. Entries of a dict `state` also read as attributes, so
-    `args.lr` works on a Namespace.
+    what would have been put into it.
+
+    What it holds reads as attributes and as items, so `args.lr` and `cfg["model"]["depth"]`
+    work. A field that is itself called `name`, `args` or `state` reads only as an item.
     """
 
     args: tuple[Any, ...] = ()
@@ -37,45 +60,130 @@ class Opaque:
     _making: Making = "reference"
     _callee: Opaque | None = None  # what was called to make this
     _has_state = False  # None is a state too
+    _origins: Origins | None = None  # of the numpy values in the same file
 
     def __init__(self, name: Global) -> None:
         self._global = name
 
     @property
     def name(self) -> str:
-        return str(self._global)
+        # Protocol 2 spells a nested class as getattr(Outer, "Inner").
+        inner: list[str] = []
+        owner = self._callee if self._callee is not None and self._callee._is_lookup else self
+        while owner._is_lookup and owner is not self:
+            inner.append(owner.args[1])
+            owner = owner.args[0]
+        return ".".join([str(owner._global), *reversed(inner)])
+
+    def to_plain(self) -> Any:
+        """A copy of what this holds as dicts, lists and plain values, all the way down.
+
+        An enum gives its value, a path its text and a class its name. Tensors are not copied,
+        and an object with no such reading stays an `Opaque`.
+        """
+        from .plain import to_plain
+
+        return to_plain(self)
 
     def _called(self, making: Making, args: tuple[Any, ...]) -> Opaque:
         result = Opaque(self._global)
         result._making, result._callee, result.args = making, self, args
         return result
 
-    def _fields(self) -> dict[Any, Any]:
+    @property
+    def _is_lookup(self) -> bool:
+        """Whether this stands for an attribute of another Opaque."""
+        if self._global != GETATTR or self._callee is None or self._callee._callee is not None:
+            return False
+        return len(self.args) == 2 and tuple(map(type, self.args)) == (Opaque, str)
+
+    def _fields(self) -> Mapping[Any, Any]:
         """The attributes that the state stands for, if it has one of the usual shapes."""
         state = self.state
         if isinstance(state, dict):
             return state
         slotted = type(state) is tuple and len(state) == 2 and isinstance(state[1], dict)
         if slotted and (state[0] is None or isinstance(state[0], dict)):
-            return {**(state[0] or {}), **state[1]}
+            return ChainMap(state[1], state[0] or {})
         return {}
+
+    def _wrapped(self) -> Any:
+        fields = self._fields()
+        for field in _WRAPPED_IN.get(self._global.module.partition(".")[0], ()):
+            if field in fields:
+                return fields[field]
+        return _NOTHING
+
+    def _contents(self) -> Mapping[Any, Any] | Sequence[Any]:
+        """What iterating goes over: the items if there are any, or the fields, or the arguments."""
+        for items in (self.dict_items, self.list_items, self._wrapped()):
+            if isinstance(items, (dict, list)):
+                return items
+        return self._fields() or self.args or {}
+
+    def _tables(self) -> Iterator[Mapping[Any, Any]]:
+        """Everywhere that a name is looked up, first place first."""
+        contents, fields = self._contents(), self._fields()
+        for table in (contents, fields, *map(fields.get, MODULE_TABLES)):
+            if isinstance(table, Mapping):
+                yield table
 
     def __getattr__(self, name: str) -> Any:
         # Special names are how numpy, copy and IPython probe an object: a file must not answer.
-        if not name.startswith(("__", "_repr_", "_ipython_")) and name != "_global":
-            for table in (self._fields(), self.dict_items or {}):
-                if name in table:
-                    return table[name]
-            raise AttributeError(f"this {escape(self.name)} has no attribute {name!r}")
-        raise AttributeError(name)
+        if name.startswith(("__", "_repr_", "_ipython_")) or name == "_global":
+            raise AttributeError(name)
+        for table in self._tables():
+            if name in table:
+                return unwrapped(table[name])
+        # These come last, so that they hide no field.
+        if name in ("keys", "values", "items", "get") and isinstance(self._contents(), Mapping):
+            return getattr({key: self[key] for key in self}, name)
+        raise AttributeError(f"this {escape(self.name)} has no attribute {name!r}")
 
     def __getitem__(self, key: Any) -> Any:
-        if self.dict_items is not None:
-            return self.dict_items[key]
+        contents = self._contents()
+        if isinstance(key, slice) and not isinstance(contents, Mapping):
+            return list(map(unwrapped, contents[key]))
         if isinstance(key, str):
-            return self._fields()[key]
-        return (self.args if self.list_items is None else self.list_items)[key]
+            for table in self._tables():
+                if key in table:
+                    return unwrapped(table[key])
+            raise KeyError(key)
+        return unwrapped(contents[key])
+
+    def __contains__(self, key: Any) -> bool:
+        contents = self._contents()
+        return key in (contents if isinstance(contents, Mapping) else map(unwrapped, contents))
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(unwrapped, self._contents())
+
+    def __len__(self) -> int:
+        return len(self._contents())
+
+    def __bool__(self) -> bool:
+        return True  # as for any object whose class says nothing else
+
+    def __dir__(self) -> list[str]:
+        names = (key for table in self._tables() for key in table if type(key) is str)
+        return [*super().__dir__(), *filter(str.isidentifier, names)]
 
     def __repr__(self) -> str:
-        what = "reference to " if self._making == "reference" else ""
-        return f"<Opaque {what}{escape(self.name)}>"
+        if self._making == "reference":
+            return f"<Opaque reference to {escape(self.name)}>"
+        contents = self._contents()
+        shown = [quote(unwrapped(item)) for item in islice(contents, _KEYS_IN_REPR)]
+        shown += ["..."] * (len(contents) > _KEYS_IN_REPR)
+        opening, closing = "{}" if isinstance(contents, Mapping) else "()"
+        inside = f" {opening}{', '.join(shown)}{closing}" if shown else ""
+        return f"<Opaque {escape(self.name)}{inside}>"
+
+
+def unwrapped(value: Any) -> Any:
+    """The value that a leaf of a config stands for. Anything else is given back."""
+    if type(value) is Opaque:
+        inner = value._wrapped()
+        is_leaf = "_val" in value._fields() or "val" in value._fields()
+        if inner is not _NOTHING and (is_leaf or not isinstance(inner, (dict, list))):
+            return inner
+    return value
