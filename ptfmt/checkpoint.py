@@ -27,6 +27,7 @@ class Checkpoint(Mapping[str, Any]):
     ) -> None:
         self.tree = contents.tree
         self.format = contents.format
+        self.details = contents.details
         self._name = name
         self._reading = reading
         self._contents = contents

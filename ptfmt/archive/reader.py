@@ -6,11 +6,14 @@ first used, and must agree with the directory: an offset is never computed and t
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 
-from ..errors import CorruptError, Error, UnsupportedError
+from ..errors import CorruptError, Error
 from ..files.crc import crc32
-from ..files.source import Source
+from ..files.source import Source, Window
+from ..files.spooling import Replayed, spool
 from ..limits import Budget
 from ..model.dtypes import Array, Bytes
 from ..model.storage import crc_mismatch
@@ -19,6 +22,10 @@ from . import records
 from .directory import Directory, windows, zip64_values
 from .records import DESCRIPTOR, DESCRIPTOR64, HAS_DESCRIPTOR, LOCAL, SATURATED, STORED
 
+if TYPE_CHECKING:
+    from .packed import Packed
+
+_LONGEST_HEADER = LOCAL.size + 2 * records.LONGEST_FIELD
 _DESCRIPTOR_SIZES = (DESCRIPTOR.size, DESCRIPTOR64.size, DESCRIPTOR.size - 4, DESCRIPTOR64.size - 4)
 
 
@@ -36,15 +43,50 @@ class Archive:
 
     def read(self, index: int, limit: str, *, verify: bool = True) -> bytes:
         """A whole record, which may be no larger than the `Limits` field called `limit`."""
-        size, recorded = int(self.directory.sizes[index]), int(self.directory.crcs[index])
+        entries = self.directory
+        size, recorded = int(entries.sizes[index]), int(entries.crcs[index])
         try:
             self.budget.limits.check(limit, size, "its size")
+            if self.source.remote:
+                header = int(entries.headers[index])
+                reach = min(int(entries.ends[index]), header + size + _LONGEST_HEADER)
+                self.source.prefetch(header, reach)
+            if entries.methods[index] != STORED:
+                return b"".join(self.packed(index, verify=verify).pieces())
             data = self.source.read(self.locate(index), size)
             if verify and recorded and crc32(data) != recorded:
                 raise crc_mismatch(crc32(data), recorded)
         except Error as error:
             raise error.at(file=self.source.name, place=self.place(index)) from None
         return data
+
+    def head(self, index: int, size: int) -> bytes:
+        """The first `size` bytes of a record that has that many, unchecked."""
+        if self.directory.methods[index] == STORED:
+            return self.source.read(self.locate(index), size)
+        packed = self.packed(index, verify=False)
+        try:
+            return Replayed(packed.pieces, packed.size, self.source.name).read(0, size)
+        except Error as error:
+            raise error.at(file=self.source.name, place=self.place(index)) from None
+
+    def open(self, index: int, *, verify: bool) -> Source:
+        """A record as a source of its own. A compressed one is unpacked to a temporary file."""
+        name = f"{self.source.name}/{self.directory.names[index]}"
+        if self.directory.methods[index] == STORED:
+            return Window(self.source, self.locate(index), int(self.directory.sizes[index]), name)
+        try:
+            return spool(self.packed(index, verify=verify).pieces(), name, placed=False)
+        except Error as error:
+            raise error.at(file=self.source.name, place=self.place(index)) from None
+
+    def packed(self, index: int, *, verify: bool) -> Packed:
+        from .packed import Packed
+
+        entries = self.directory
+        payload = Window(self.source, self.locate(index), int(entries.packed_sizes[index]))
+        crc = int(entries.crcs[index]) if verify else 0
+        return Packed(payload, int(entries.methods[index]), int(entries.sizes[index]), crc)
 
     def locate(self, index: int) -> int:
         """Where a record's payload starts."""
@@ -69,8 +111,11 @@ class Archive:
         if method != entries.methods[index] or flags & records.ENCRYPTED:
             raise _disagreement("method")
         if method != STORED:
-            raise UnsupportedError(f"compression method {method} is not supported")
-        if method == STORED and listed[0] != listed[1]:
+            from .packed import check_method
+
+            check_method(method, *listed)
+            self.budget.expand(listed[1], "the decompressed data")
+        elif listed[0] != listed[1]:
             raise CorruptError("it is not compressed, yet its two sizes differ")
         position: int = header + len(data) + extra_length
         after = position + listed[0]

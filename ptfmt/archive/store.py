@@ -57,6 +57,16 @@ class RecordStore(SourceStore):
         return None if ((computed != recorded) & (recorded != 0)).any() else offsets
 
 
+def record_store(archive: Archive, *, verify: bool, mmap: bool) -> Store:
+    """The store for an archive. Only one that has compressed records pays for them."""
+    plain = RecordStore(archive, verify=verify, mmap=mmap)
+    if not archive.directory.methods.any():
+        return plain
+    from .packed_store import MixedStore
+
+    return MixedStore(plain)
+
+
 class _OneRecord(SourceStore):
     """A record that was already located, without the directory: what a worker is sent."""
 

@@ -12,7 +12,7 @@ from ..errors import NotACheckpointError, UnsupportedError
 from ..text import quote
 from .sink import AtomicFileSink, Sink, StreamSink
 from .source import BytesSource, FileSource, ObjectSource, Source, Window, open_descriptor
-from .transfer import PIECE
+from .spooling import pieces_of, spool
 
 
 class _Writable(Protocol):
@@ -61,7 +61,7 @@ def _open_path(path: str) -> Source:
             raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
         if not stat.S_ISFIFO(mode):
             raise NotACheckpointError("this is a device, not a file or a pipe", file=path)
-        return spool(io.FileIO(descriptor, closefd=False), path)
+        return spool(pieces_of(io.FileIO(descriptor, closefd=False), path), path)
     finally:
         if descriptor >= 0:
             os.close(descriptor)
@@ -75,7 +75,7 @@ def _open_object(file: Any, name: str) -> Source:
     except (AttributeError, OSError):
         start = None
     if start is None:
-        return spool(file, name)
+        return spool(pieces_of(file, name), name)
     if start and start >= whole.size:
         raise NotACheckpointError("the file object stands at its end; seek(0) first", file=name)
     return _Rest(whole, start) if start else whole
@@ -101,21 +101,6 @@ class _Rest(Window):
 
     def close(self) -> None:
         self._outer.close()
-
-
-def spool(stream: Any, name: str) -> Source:
-    """Copy a stream that cannot seek into a nameless temporary file."""
-    import tempfile
-
-    with tempfile.TemporaryFile() as copy:
-        while (piece := stream.read(PIECE)) != b"":
-            if piece is None:
-                raise BlockingIOError(errno.EAGAIN, "the stream must be a blocking one", name)
-            if isinstance(piece, str):
-                raise UnsupportedError("the stream gives text, not bytes", file=name)
-            copy.write(piece)
-        copy.flush()
-        return FileSource(os.dup(copy.fileno()), name)
 
 
 def open_sink(

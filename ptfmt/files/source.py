@@ -19,8 +19,10 @@ class Source:
     size: int
     path: str | None = None  # absolute; set only if this source is that whole local file
     start = 0  # where byte 0 lies in the outermost file
+    placed = True  # whether the bytes lie there as they are, and were not decompressed
     parallel = False  # whether reading on several threads is faster
     remote = False  # whether each read is a request, to be made sparingly
+    pinned = True  # whether the bytes are sure to be those that were there when it was opened
     piece = PIECE  # the best size for one read
     gap = 1 * KiB  # unwanted bytes that cost less to read than a second call does
     closed = False
@@ -47,6 +49,9 @@ class Source:
                 )
             done += count
 
+    def prefetch(self, start: int, stop: int) -> None:
+        """Say that `read` is about to ask for parts of this stretch."""
+
     def map(self) -> memoryview | None:
         """All the bytes as one copy-on-write map, or None if they cannot be mapped."""
         return None
@@ -56,7 +61,7 @@ class Source:
 
     def check_open(self) -> None:
         if self.closed:
-            raise ValueError("the checkpoint is closed; read its tensors before closing it")
+            raise closed_error()
 
     def _fill(self, offset: int, out: memoryview) -> int:
         """Read at least one byte into `out` unless the data has ended; return the count."""
@@ -129,6 +134,14 @@ class FileSource(Source):
         status = os.fstat(descriptor)
         self.size = status.st_size
         self._fingerprint = self._fingerprint_of(status)
+
+    @classmethod
+    def unopened(cls, path: str, name: str, status: os.stat_result) -> FileSource:
+        """The file that had `status`, to be opened at the first read if it still has."""
+        source = cls.__new__(cls)
+        state = {"name": name, "path": path, "size": status.st_size}
+        source.__setstate__({**state, "_fingerprint": cls._fingerprint_of(status)})
+        return source
 
     @staticmethod
     def _fingerprint_of(status: os.stat_result) -> tuple[int, ...]:
@@ -213,7 +226,15 @@ class Window(Source):
         self.size = size
         self.start = outer.start + offset
         self.parallel, self.remote = outer.parallel, outer.remote
+        self.placed, self.pinned = outer.placed, outer.pinned
         self.piece, self.gap = outer.piece, outer.gap
+
+    def read(self, offset: int, size: int) -> bytes:
+        self._check_range(offset, size)
+        return self._outer.read(self._offset + offset, size)
+
+    def prefetch(self, start: int, stop: int) -> None:
+        self._outer.prefetch(self._offset + start, self._offset + min(stop, self.size))
 
     def _fill(self, offset: int, out: memoryview) -> int:
         self._outer.read_into(self._offset + offset, out)
@@ -229,6 +250,10 @@ class Window(Source):
 
 def open_descriptor(path: str, flags: int, mode: int = 0o666) -> int:
     return os.open(path, flags | getattr(os, "O_BINARY", 0), mode)
+
+
+def closed_error() -> ValueError:
+    return ValueError("the checkpoint is closed; read its tensors before closing it")
 
 
 def _not_picklable(name: str) -> UnsupportedError:

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 from ..archive.reader import Archive
 from ..files.opening import open_source
-from ..files.source import Source
-from ..limits import Budget, Limits
+from ..files.source import BytesSource, Source, closed_error
+from ..limits import Budget, KiB, Limits
 from ..model.storage import Storage
 from ..pickling.context import Context
+
+_NESTING_COST = 8 * KiB  # the bytes that could be copied in the time that the smallest file takes
 
 
 class Reading(Context):
@@ -31,17 +35,57 @@ class Reading(Context):
         self.mmap = mmap
         self.verify = verify
         self.storage_options = storage_options
+        self.swaps = False  # whether some storage is big-endian
+        self.lock = threading.RLock()  # held by whatever goes on reading after `open` returns
+        self._depth = 0
+        self._closed = False
         self._resources = ExitStack()
 
     def open(self, f: Any) -> Source:
         """Open an input, which stays open until `close`."""
-        source = open_source(f, self.storage_options)
-        self._resources.callback(source.close)
+        return self.admit(open_source(f, self.storage_options))
+
+    def admit(self, source: Source) -> Source:
+        """Hold a source whose bytes count as input."""
         self.budget.input_bytes += source.size
+        return self.hold(source)
+
+    def hold(self, source: Source) -> Source:
+        """Keep a source open until `close`."""
+        self._resources.callback(source.close)
         return source
 
+    def read_nested(self, data: bytes | Source) -> Any:
+        """The structure saved in a checkpoint inside this one, read under the same budget."""
+        from .detect import read_source
+
+        with self.nested():
+            if isinstance(data, bytes):
+                self.budget.repeat(len(data) + _NESTING_COST, "reading nested checkpoints")
+                data = self.hold(BytesSource(data, "a checkpoint inside the pickle"))
+                data.placed = False
+            return read_source(data, self).tree
+
+    @contextmanager
+    def nested(self) -> Iterator[None]:
+        """Go one file deeper."""
+        with self.lock:
+            self.check_open()
+            self.limits.check("nested_files", self._depth + 1, "the depth of files inside files")
+            self._depth += 1
+            try:
+                yield
+            finally:
+                self._depth -= 1
+
+    def check_open(self) -> None:
+        if self._closed:
+            raise closed_error()
+
     def close(self) -> None:
-        self._resources.close()
+        with self.lock:
+            self._closed = True
+            self._resources.close()
 
 
 @dataclass
@@ -55,3 +99,6 @@ class Contents:
     archive: Archive | None = None
     storages: list[Storage] = field(default_factory=list)  # a slot is an index in the archive
     unsealed: bool = False  # its pickle has a CRC, but some storage has none
+
+    # What the format records besides the structure, as plain values: `Checkpoint.details`.
+    details: dict[str, Any] = field(default_factory=dict, kw_only=True)

@@ -1,0 +1,143 @@
+"""Storages in records that can be read only from their start."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from ..errors import Error
+from ..files.spooling import Replayed
+from ..files.transfer import Job, Meter
+from ..limits import Limits
+from ..model.dtypes import Bytes
+from ..model.storage import Placed, Storage, Store
+from .packed import Packed
+from .reader import Archive
+from .records import STORED
+from .store import RecordStore
+
+_MOST_CURSORS = 32  # each holds a decompressor, or a temporary file
+
+
+class PackedStore(Store):
+    """A slot is a `Packed`, which checks its own CRC when it is read to its end."""
+
+    parallel = True  # the decompressors release the GIL
+
+    def __init__(self, file: str | None, limits: Limits) -> None:
+        self.file = file
+        self.limits = limits
+        self._lock = threading.Lock()
+        self._cursors: dict[Any, Replayed] = {}
+
+    def packed(self, storage: Storage) -> Packed:
+        packed: Packed = storage._slot
+        return packed
+
+    def check_readable(self, storage: Storage, nbytes: int) -> None:
+        self.packed(storage).payload.check_open()
+
+    def is_sequential(self, storage: Storage) -> bool:
+        return True
+
+    def is_checked(self, storage: Storage) -> bool:
+        return bool(self.packed(storage).crc)
+
+    def read_into(self, storage: Storage, start: int, out: memoryview) -> None:
+        self.check_readable(storage, len(out))
+        with self._lock:
+            cursor = self._cursors.pop(storage._slot, None) or self._cursor(storage)
+            self._cursors[storage._slot] = cursor
+            if len(self._cursors) > _MOST_CURSORS:
+                del self._cursors[next(iter(self._cursors))]
+        try:
+            cursor.read_into(start, out)
+        except Error as error:
+            raise self.blame(storage, error) from None
+
+    def read_jobs(self, storage: Storage, start: int, out: memoryview) -> list[Job]:
+        if len(out) < storage.nbytes:
+            return super().read_jobs(storage, start, out)
+
+        def read_whole() -> int:
+            try:
+                self._cursor(storage).read_into(0, out)
+            except Error as error:
+                raise self.blame(storage, error) from None
+            return len(out)
+
+        return [read_whole]
+
+    def pieces(self, storage: Storage, start: int, stop: int) -> Iterator[memoryview]:
+        # A store of its own has a cursor that no other reader can move or evict.
+        own = PackedStore(self.file, self.limits)
+        try:
+            yield from Store.pieces(own, Storage(own, self.packed(storage), stop), start, stop)
+        except Error as error:
+            raise self.blame(storage, error) from None
+
+    def portable(self, storage: Storage) -> tuple[Store, Any]:
+        return PackedStore(self.file, self.limits), self.packed(storage)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PackedStore, (self.file, self.limits)
+
+    def _cursor(self, storage: Storage) -> Replayed:
+        packed = self.packed(storage)
+        return Replayed(packed.pieces, packed.size, packed.payload.name)
+
+
+class MixedStore(PackedStore):
+    """An archive in which some records are compressed. A slot is the index of a record."""
+
+    def __init__(self, plain: RecordStore) -> None:
+        super().__init__(plain.file, plain.limits)
+        self.archive: Archive = plain.archive
+        self.gap = plain.gap
+        self._plain = plain
+        self._is_plain = (self.archive.directory.methods == STORED).tolist()
+
+    def packed(self, storage: Storage) -> Packed:
+        try:
+            return self.archive.packed(storage._slot, verify=self._plain.verify)
+        except Error as error:
+            raise self.blame(storage, error) from None
+
+    def place(self, storage: Storage) -> str:
+        return self._plain.place(storage)
+
+    def is_checked(self, storage: Storage) -> bool:
+        return self._plain.is_checked(storage)
+
+    def is_sequential(self, storage: Storage) -> bool:
+        return not self._is_plain[storage._slot]
+
+    def read_into(self, storage: Storage, start: int, out: memoryview) -> None:
+        (super() if self.is_sequential(storage) else self._plain).read_into(storage, start, out)
+
+    def read_jobs(self, storage: Storage, start: int, out: memoryview) -> list[Job]:
+        store = super() if self.is_sequential(storage) else self._plain
+        return store.read_jobs(storage, start, out)
+
+    def read_many(self, storages: Sequence[Storage], meter: Meter) -> list[Placed]:
+        if any(map(self.is_sequential, storages)):
+            return super().read_many(storages, meter)
+        return self._plain.read_many(storages, meter)
+
+    def pieces(self, storage: Storage, start: int, stop: int) -> Iterator[memoryview]:
+        return (super() if self.is_sequential(storage) else self._plain).pieces(
+            storage, start, stop
+        )
+
+    def checksum(self, storage: Storage) -> int | None:
+        return None if self.is_sequential(storage) else self._plain.checksum(storage)
+
+    def file_offset(self, storage: Storage) -> int | None:
+        return None if self.is_sequential(storage) else self._plain.file_offset(storage)
+
+    def map(self, storage: Storage) -> Bytes | None:
+        return None if self.is_sequential(storage) else self._plain.map(storage)
+
+    def portable(self, storage: Storage) -> tuple[Store, Any]:
+        return (super() if self.is_sequential(storage) else self._plain).portable(storage)

@@ -1,0 +1,134 @@
+"""Decompressing in bounded steps.
+
+Each function here turns compressed chunks into pieces of about `PIECE` bytes at most, and raises
+`CorruptError` unless the compressed stream comes to its proper end.
+"""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Iterator
+from itertools import chain
+from typing import Any
+
+from ..errors import CorruptError, UnsupportedError
+from ..limits import KiB, MiB
+from .source import Source
+from .transfer import PIECE, ranges
+
+Chunks = Iterator[bytes]
+
+_CHUNK = 128 * KiB  # zlib copies what it has not used yet at every step
+_XZ_MEMORY = 256 * MiB  # `xz -9` needs 65 MiB; the header can ask for 4 GiB
+_LZMA_PREFACE = 9  # in a zip: a version, a length, and five bytes of settings
+
+
+def chunks_of(source: Source) -> Chunks:
+    """All of a source. A remote one is fetched in growing steps, since few want it all."""
+    at, step = 0, _CHUNK
+    while at < source.size:
+        fetched = memoryview(bytearray(min(step, source.size - at)))
+        source.read_into(at, fetched)
+        yield from (bytes(fetched[low:high]) for low, high in ranges(0, len(fetched), _CHUNK))
+        at, step = at + len(fetched), source.piece
+
+
+def deflate(chunks: Chunks, size: int) -> Chunks:
+    return _one_stream(_Zlib(-15), chunks)
+
+
+def bzip2(chunks: Chunks, size: int) -> Chunks:
+    return _one_stream(_module("bz2").BZ2Decompressor(), chunks)
+
+
+def lzma(chunks: Chunks, size: int) -> Chunks:
+    """A zip's LZMA need not mark its end, so there the size has to stand for it."""
+    module, first = _module("lzma"), next(chunks, b"")
+    if len(first) < _LZMA_PREFACE or first[2:4] != b"\x05\x00":
+        raise damaged("it has no LZMA header")
+    rest, lc = divmod(first[4], 9)
+    pb, lp = divmod(rest, 5)
+    window = max(min(int.from_bytes(first[5:9], "little"), size), 4 * KiB)
+    settings = {"id": module.FILTER_LZMA1, "lc": lc, "lp": lp, "pb": pb, "dict_size": window}
+    try:
+        decoder = module.LZMADecompressor(module.FORMAT_RAW, filters=[settings])
+    except (module.LZMAError, MemoryError) as error:
+        raise damaged(f"its LZMA settings cannot be used ({error})") from None
+    return _pieces(decoder, chain([first[_LZMA_PREFACE:]], chunks), module.LZMAError)
+
+
+def whole_file(kind: str, chunks: Chunks) -> Chunks:
+    """A "gzip", "bzip2" or "xz" file, which is any number of streams and may end in zeros."""
+    make: Callable[[], Any]
+    failure: type[Exception] = OSError
+    if kind == "xz":
+        module = _module("lzma")
+        make, failure = lambda: module.LZMADecompressor(memlimit=_XZ_MEMORY), module.LZMAError
+    else:
+        make = _module("bz2").BZ2Decompressor if kind == "bzip2" else lambda: _Zlib(31)
+    left: bytes | None = b""
+    while left is not None:
+        if left := left.lstrip(b"\0"):
+            decoder = make()
+            yield from _one_stream(decoder, chain([left], chunks), failure)
+            left = decoder.unused_data
+        else:
+            left = next(chunks, None)
+
+
+def _one_stream(decoder: Any, chunks: Chunks, failure: type[Exception] = OSError) -> Chunks:
+    yield from _pieces(decoder, chunks, failure)
+    if not decoder.eof:
+        raise cut_short()
+
+
+def _pieces(decoder: Any, chunks: Chunks, failure: type[Exception]) -> Chunks:
+    while not decoder.eof:
+        chunk = next(chunks, None) if decoder.needs_input else b""
+        if chunk is None:
+            return
+        try:
+            piece = decoder.decompress(chunk, PIECE)
+        except failure as error:
+            raise damaged(str(error)) from None
+        yield piece
+
+
+class _Zlib:
+    """zlib with the interface that bz2 and lzma share."""
+
+    needs_input, eof, unused_data = True, False, b""
+
+    def __init__(self, window_bits: int) -> None:
+        try:
+            from zlib_ng import zlib_ng as zlib
+        except ImportError:
+            import zlib
+        self._decoder, self._failure = zlib.decompressobj(window_bits), zlib.error
+
+    def decompress(self, chunk: bytes, most: int) -> bytes:
+        decoder = self._decoder
+        try:
+            piece: bytes = decoder.decompress(chunk or decoder.unconsumed_tail, most)
+        except self._failure as error:
+            raise damaged(str(error)) from None
+        self.needs_input = len(piece) < most and not decoder.unconsumed_tail
+        self.eof, self.unused_data = decoder.eof, decoder.unused_data
+        return piece
+
+
+def _module(name: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError:
+        raise UnsupportedError(
+            f"this Python was built without the {name} module; decompress the file first"
+        ) from None
+
+
+def damaged(detail: str) -> CorruptError:
+    return CorruptError(f"the compressed data is damaged: {detail}. Fetch or copy it again")
+
+
+def cut_short() -> CorruptError:
+    return CorruptError("the compressed data is cut short; fetch or copy the file again")

@@ -1,0 +1,121 @@
+"""The files of a folder, by names that may come from an untrusted index."""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+import weakref
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+from .source import FileSource, Source
+
+_ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP, errno.EINVAL)
+_held: weakref.WeakSet[FileSource] = weakref.WeakSet()
+
+
+def stays_inside(name: str) -> bool:
+    """Whether a name leads below its folder on every system.
+
+    The name is judged, and not where it resolves to: model caches are made of symbolic links.
+    """
+    if any(character in name for character in "\\:\0"):
+        return False
+    return all(part.strip(". ") for part in name.split("/"))
+
+
+class Files:
+    """A folder somewhere. Names use "/", and must stay inside."""
+
+    name: str
+    remote = False
+
+    def names(self, below: str) -> Iterator[str]:
+        """The regular files in the subfolder `below` and under it, shallow ones first."""
+        raise NotImplementedError
+
+    def size(self, name: str) -> int | None:
+        """None unless `name` is a regular file."""
+        raise NotImplementedError
+
+    def open(self, name: str) -> Source:
+        """A file that `size` has found."""
+        raise NotImplementedError
+
+
+class LocalFiles(Files):
+    """A file that is replaced once `size` has seen it can no longer be opened."""
+
+    def __init__(self, path: str) -> None:
+        self.name = path
+        self._path = os.path.abspath(path)
+        self._seen: dict[str, os.stat_result] = {}
+
+    def names(self, below: str) -> Iterator[str]:
+        folders = deque([below])
+        while folders:
+            folder = folders.popleft()
+            with os.scandir(os.path.join(self._path, folder)) as listing:
+                entries = sorted(listing, key=lambda entry: entry.name)
+            for entry in entries:
+                if not entry.is_dir(follow_symlinks=False):
+                    if self.size(folder + entry.name) is not None:
+                        yield folder + entry.name
+                elif not entry.name.startswith(".") or entry.name == ".data":
+                    folders.append(f"{folder}{entry.name}/")
+
+    def size(self, name: str) -> int | None:
+        if name not in self._seen:
+            try:
+                status = os.stat(os.path.join(self._path, name))
+            except UnicodeError:
+                return None
+            except OSError as error:
+                if error.errno in _ABSENT:
+                    return None
+                raise
+            if not stat.S_ISREG(status.st_mode):
+                return None
+            self._seen[name] = status
+        return self._seen[name].st_size
+
+    def open(self, name: str) -> Source:
+        shown, path = os.path.join(self.name, name), os.path.join(self._path, name)
+        file = FileSource.unopened(path, shown, self._seen[name])
+        if len(_held) >= _descriptor_allowance():
+            _held.difference_update([other for other in _held if other.closed])
+        if len(_held) >= _descriptor_allowance():
+            return _Revisited(file)
+        file.fileno()
+        _held.add(file)
+        return file
+
+
+class _Revisited(Source):
+    """A file that is opened for each read, for a folder can have more than a process may hold."""
+
+    parallel = True
+
+    def __init__(self, file: FileSource) -> None:
+        self.name, self.size = file.name, file.size
+        self._state: dict[str, Any] = file.__getstate__()
+
+    def _fill(self, offset: int, out: memoryview) -> int:
+        file = FileSource.__new__(FileSource)
+        file.__setstate__(self._state)
+        try:
+            return file._fill(offset, out)
+        finally:
+            file.close()
+
+
+def _descriptor_allowance() -> int:
+    """A quarter of what the process may open, since a map takes a second descriptor."""
+    try:
+        import resource
+    except ImportError:
+        return 256
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return 4096 if most < 0 else min(most // 4, 4096)

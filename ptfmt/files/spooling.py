@@ -1,0 +1,85 @@
+"""Sources for bytes that come only in order."""
+
+from __future__ import annotations
+
+import errno
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from ..errors import UnsupportedError
+from .source import FileSource, Source
+from .transfer import PIECE
+
+Pieces = Iterator[bytes | memoryview]
+
+
+def spool(pieces: Iterable[bytes | memoryview], name: str, *, placed: bool = True) -> Source:
+    """Copy bytes into a nameless temporary file. `placed` is false for decompressed ones."""
+    import tempfile
+
+    with tempfile.TemporaryFile() as copy:
+        copy.writelines(pieces)
+        copy.flush()
+        source = FileSource(os.dup(copy.fileno()), name)
+    source.placed = placed
+    return source
+
+
+def pieces_of(stream: Any, name: str) -> Pieces:
+    """What is left in a binary stream."""
+    while (piece := stream.read(PIECE)) != b"":
+        if piece is None:
+            raise BlockingIOError(errno.EAGAIN, "the stream must be a blocking one", name)
+        if isinstance(piece, str):
+            raise UnsupportedError("the stream gives text, not bytes", file=name)
+        yield piece
+
+
+class Replayed(Source):
+    """Bytes that `start` gives from the beginning each time that it is called.
+
+    Reading forward goes on from the last read. Reading backward starts again, until that has cost
+    as much as one whole pass; then the bytes are spooled. So any order takes linear time.
+    """
+
+    placed = False
+
+    def __init__(self, start: Callable[[], Pieces], size: int, name: str) -> None:
+        self.name = name
+        self.size = size
+        self._start = start
+        self._lock = threading.Lock()
+        self._pieces: Pieces | None = None
+        self._piece = memoryview(b"")
+        self._offset = 0  # of `_piece`
+        self._wasted = 0
+        self._copy: Source | None = None
+
+    def _fill(self, offset: int, out: memoryview) -> int:
+        with self._lock:
+            if self._copy is None and offset < self._offset:
+                self._wasted += self._offset
+                self._rewind()
+                if self._wasted > self.size:
+                    self._copy = spool(self._start(), self.name)
+            if self._copy is None:
+                return self._take(offset, out)
+        return self._copy._fill(offset, out)
+
+    def _take(self, offset: int, out: memoryview) -> int:
+        self._pieces = self._pieces or self._start()
+        try:
+            while offset >= self._offset + len(self._piece):
+                self._offset += len(self._piece)
+                self._piece = memoryview(next(self._pieces))
+        except BaseException:
+            self._rewind()  # a generator that has raised is spent
+            raise
+        part = self._piece[offset - self._offset :][: len(out)]
+        out[: len(part)] = part
+        return len(part)
+
+    def _rewind(self) -> None:
+        self._pieces, self._piece, self._offset = None, memoryview(b""), 0

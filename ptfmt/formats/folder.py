@@ -1,0 +1,69 @@
+"""The files of a folder, as a bundle."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from ..errors import Error
+from ..files.folders import Files, stays_inside
+from ..files.source import Source
+from ..limits import Limits
+from ..model.dtypes import Bytes
+from ..model.storage import Storage, Store
+from ..model.stores import SourceStore
+from .bundle import Bundle
+from .reading import Reading
+
+
+class Folder(Bundle):
+    """A local or remote folder. Each file is opened once, when it is first asked for."""
+
+    def __init__(self, files: Files, reading: Reading) -> None:
+        super().__init__(files.name, reading)
+        self.remote = files.remote
+        self._files = files
+        self._sources: dict[str, Source] = {}
+
+    def _paths(self) -> Iterator[str]:
+        return filter(stays_inside, self._files.names(self.root))
+
+    def _size(self, path: str) -> int | None:
+        return self._files.size(path) if stays_inside(path) else None
+
+    def _source(self, path: str) -> Source:
+        with self.reading.lock:
+            if path not in self._sources:
+                self.reading.check_open()
+                self._sources[path] = self.reading.admit(self._files.open(path))
+            return self._sources[path]
+
+    def _store(self) -> Store:
+        return _WholeFiles(self.reading.limits, mmap=self.reading.mmap)
+
+    def _slot(self, path: str, size: int) -> Source:
+        return self._source(path)
+
+
+class _WholeFiles(Store):
+    """A slot is a source, all of whose bytes are the storage."""
+
+    parallel = True
+
+    def __init__(self, limits: Limits, *, mmap: bool) -> None:
+        self.limits = limits
+        self._mmap = mmap
+
+    def read_into(self, storage: Storage, start: int, out: memoryview) -> None:
+        try:
+            storage._slot.read_into(start, out)
+        except Error as error:
+            raise self.blame(storage, error) from None
+
+    def check_readable(self, storage: Storage, nbytes: int) -> None:
+        storage._slot.check_open()
+
+    def map(self, storage: Storage) -> Bytes | None:
+        store: Any = SourceStore(storage._slot, self.limits, mmap=self._mmap)
+        mapped: Bytes | None = store.map(Storage(store, 0, storage.nbytes, storage.dtype))
+        return mapped

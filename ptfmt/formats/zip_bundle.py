@@ -1,0 +1,61 @@
+"""The records of a zip archive, as a bundle."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from ..archive.directory import fold
+from ..archive.reader import Archive
+from ..archive.store import record_store
+from ..files.source import Source
+from ..model.storage import Store
+from .bundle import Bundle
+from .reading import Reading
+
+
+class ZipBundle(Bundle):
+    """Names are looked up as torch does it, without regard to case."""
+
+    part = "record"
+
+    def __init__(self, archive: Archive, reading: Reading) -> None:
+        super().__init__(archive.source.name, reading)
+        self.archive = archive
+        self.remote = archive.source.remote
+
+    def index(self, path: str) -> int:
+        """The place in the archive's directory of a record that is known to be there."""
+        return self.archive.directory.folded_index[fold(path)]
+
+    def _paths(self) -> Iterator[str]:
+        root = fold(self.root)
+        paths = (name.replace("\\", "/") for name in self.archive.directory.names)
+        return (path for path in paths if fold(path).startswith(root) and not path.endswith("/"))
+
+    def _size(self, path: str) -> int | None:
+        entries = self.archive.directory
+        index = entries.folded_index.get(fold(path))
+        return None if index is None else int(entries.sizes[index])
+
+    def _read(self, path: str, limit: str) -> bytes:
+        return self.archive.read(self.index(path), limit, verify=self.reading.verify)
+
+    def _head(self, path: str, size: int) -> bytes:
+        return self.archive.head(self.index(path), size)
+
+    def _source(self, path: str) -> Source:
+        return self.reading.hold(self.archive.open(self.index(path), verify=self.reading.verify))
+
+    def _store(self) -> Store:
+        return record_store(self.archive, verify=self.reading.verify, mmap=self.reading.mmap)
+
+    def _slot(self, path: str, size: int) -> int:
+        return self.index(path)
+
+    def _slots(self, folder: str, keys: list[str], sizes: Sequence[int]) -> list[Any] | None:
+        entries = self.archive.directory
+        found: list[Any] = list(map(entries.folded_index.get, map(fold(folder).__add__, keys)))
+        if None in found or entries.sizes[found].tolist() != list(sizes):
+            return None
+        return found
