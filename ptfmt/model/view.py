@@ -42,15 +42,17 @@ class View(NamedTuple):
     @property
     def byte_range(self) -> tuple[int, int]:
         """From the lowest byte shown to just past the highest. An empty view needs none."""
-        low = high = self.offset
-        for size, step in zip(self.shape, self.stride, strict=True):
+        dtype, shape, stride, low = self
+        high = low
+        for axis, size in enumerate(shape):
             if size == 0:
                 return 0, 0
-            if step < 0:
-                low += (size - 1) * step
+            reach = (size - 1) * stride[axis]
+            if reach < 0:
+                low += reach
             else:
-                high += (size - 1) * step
-        return low * self.dtype.itemsize, (high + 1) * self.dtype.itemsize
+                high += reach
+        return low * dtype.itemsize, (high + 1) * dtype.itemsize
 
     @property
     def is_contiguous(self) -> bool:
@@ -82,7 +84,7 @@ def c_strides(shape: Sequence[int]) -> Shape:
 def contiguous_view(dtype: DType, shape: Any, limits: Limits = DEFAULT_LIMITS) -> View:
     """A checked C-order view, from a shape that nothing has checked yet."""
     shape = checked_counts(shape, "shape", limits)
-    _check_size(dtype, shape)
+    check_size(dtype, shape)
     return View(dtype, shape, c_strides(shape))
 
 
@@ -96,7 +98,7 @@ def checked_view(
         raise CorruptError(f"the shape {quote(shape)} and stride {quote(stride)} differ in length")
     if type(offset) is not int or not 0 <= offset * dtype.itemsize < _TOO_BIG:
         raise CorruptError(f"the storage offset is {quote(offset)}, not a count of elements")
-    _check_size(dtype, shape)
+    check_size(dtype, shape)
     if stride and max(stride) * dtype.itemsize >= _TOO_BIG:
         raise CorruptError(f"the stride {quote(stride)} is too large to address")
     return View(dtype, shape, stride, offset)
@@ -132,7 +134,7 @@ def as_shape(shape: Any, what: str = "shape") -> Shape:
         raise UnsupportedError(f"the {what} must be made of integers") from None
 
 
-def _check_size(dtype: DType, shape: Shape) -> None:
+def check_size(dtype: DType, shape: Shape) -> None:
     # Zeros are left out because numpy multiplies the other sizes even of an empty array.
     if math.prod(filter(None, shape)) * dtype.itemsize >= _TOO_BIG:
         raise CorruptError(f"the shape {quote(shape)} is too large to address")

@@ -16,7 +16,6 @@ from typing import Any
 
 from ..errors import CorruptError, UnsupportedError
 from ..model.opaque import Global, Making, Opaque
-from ..model.tensor import Tensor
 from ..model.walk import DICTS
 from ..text import quote
 from .context import Pending
@@ -107,8 +106,6 @@ def _binput(machine: Machine, at: int) -> int:
 @_opcode(b"r")
 def _long_binput(machine: Machine, at: int) -> int:
     machine.memorize(_U32.unpack_from(machine.data, at)[0])
-    if type(machine.stack[-1]) is Tensor and machine.skip_ahead is not None:
-        return machine.skip_ahead(at + 4)
     return at + 4
 
 
@@ -120,13 +117,19 @@ def _memoize(machine: Machine, at: int) -> int:
 
 @_opcode(b"h")
 def _binget(machine: Machine, at: int) -> int:
-    machine.stack.append(machine.recall(machine.data[at]))
+    value = machine.recall(machine.data[at])
+    if type(value) is Opaque and machine.skip_ahead and (end := machine.skip_ahead(at - 1)) > at:
+        return end
+    machine.stack.append(value)
     return at + 1
 
 
 @_opcode(b"j")
 def _long_binget(machine: Machine, at: int) -> int:
-    machine.stack.append(machine.recall(_U32.unpack_from(machine.data, at)[0]))
+    value = machine.recall(_U32.unpack_from(machine.data, at)[0])
+    if type(value) is Opaque and machine.skip_ahead and (end := machine.skip_ahead(at - 1)) > at:
+        return end
+    machine.stack.append(value)
     return at + 4
 
 
