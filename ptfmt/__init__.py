@@ -19,12 +19,18 @@ from .errors import (
 from .layout import Layout
 from .limits import Limits
 from .loading import load, open
+from .marking import dynamic_shapes, strip_marks
 from .model.base import BaseTensor
 from .model.dtypes import DType
+from .model.jagged import JaggedTensor
+from .model.nested import NestedTensor
 from .model.opaque import Opaque
+from .model.quantized import QuantizedTensor
+from .model.sparse import SparseTensor
 from .model.storage import Storage
 from .model.tensor import Tensor, empty, tensor
 from .model.values import Device, QScheme, Size, TensorLayout
+from .model.wrappers import DTensor, WrapperTensor
 from .saving import plan, save
 from .verification import Report, verify
 
@@ -38,29 +44,37 @@ __all__ = [
     "Checkpoint",
     "Compatibility",
     "CorruptError",
+    "DTensor",
     "DType",
     "Device",
     "Error",
+    "JaggedTensor",
     "Layout",
     "LimitError",
     "Limits",
+    "NestedTensor",
     "NoDataError",
     "NotACheckpointError",
     "Opaque",
     "QScheme",
+    "QuantizedTensor",
     "Report",
     "Size",
+    "SparseTensor",
     "Storage",
     "Tensor",
     "TensorLayout",
     "UnsealedWarning",
     "UnsupportedError",
+    "WrapperTensor",
     "check",
+    "dynamic_shapes",
     "empty",
     "load",
     "open",
     "plan",
     "save",
+    "strip_marks",
     "tensor",
     "verify",
 ]

@@ -13,14 +13,12 @@ from ..errors import CorruptError, Error, UnsupportedError
 from ..limits import Budget
 from ..text import escape, quote
 from .dtypes import Array, DType
-from .opaque import Opaque
+from .marks import Mark, read_marks
+from .opaque import Global, Opaque
 from .view import Shape
 
 if TYPE_CHECKING:
-    from .tensor import Tensor
-
-    Part = Tensor | Array
-    """A dense piece of a tensor: lazy in `ck.tree`, an ndarray after `load`."""
+    from .composite import Part
 
 _T = TypeVar("_T", bound="BaseTensor")
 
@@ -33,12 +31,15 @@ class BaseTensor:
     need to know nothing more about it.
     """
 
+    _ADVICE = "use its parts"  # for one who asks a tensor that is not dense for an array
+
     # Defaults live on the class so that an ordinary tensor costs almost nothing to make.
     requires_grad = False
     is_parameter = False
     _attrs: dict[str, Any] | None = None
     _slots: tuple[str, ...] | None = None  # which attrs were saved as __slots__
     _custom_state: Any = None  # a subclass's state that is not a table of attributes
+    _empty_state = False  # for no attributes, Python 3.10 saves {} where later ones save None
     _class: Opaque | None = None  # a subclass, by name
     _name: str | None = None  # for messages
     _file: str | None = None
@@ -90,8 +91,33 @@ class BaseTensor:
 
     @property
     def subclass(self) -> str | None:
-        """The name of the tensor's class, if that is a subclass of `torch.Tensor`."""
+        """The name of the tensor's class, if that is a subclass of `torch.Tensor`.
+
+        Set it to a name such as "package.module.Class", or to None for a plain tensor.
+        """
         return None if self._class is None else self._class.name
+
+    @subclass.setter
+    def subclass(self, name: str | None) -> None:
+        if name is None:
+            self._class, self._custom_state, self._empty_state = None, None, False
+        elif isinstance(name, str) and "." in name and all(map(str.isidentifier, name.split("."))):
+            self._class = Opaque(Global(*name.rsplit(".", 1)))
+        else:
+            raise UnsupportedError(f"{quote(name)} is not a name such as 'package.module.Class'")
+
+    @property
+    def marks(self) -> dict[int, Mark]:
+        """The dimensions that `torch._dynamo` marked, each as (kind, min, max)."""
+        return read_marks(self._attrs or {}, self.ndim)
+
+    def numpy(self) -> Array:
+        """Only a dense tensor is an array. The other kinds raise, and say what to call."""
+        with self._named_in_errors():
+            raise UnsupportedError(f"a {type(self).__name__} is not an array; {self._ADVICE}")
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return self.numpy()
 
     def _parts(self) -> dict[str, Part]:
         """The dense tensors that hold the data, by name."""
@@ -139,7 +165,8 @@ class BaseTensor:
         return []
 
     def __repr__(self) -> str:
-        words = [f"{self.torch_dtype} {quote(tuple(self.shape))}", *self._details()]
+        words = [f"{self.torch_dtype} {tuple(self.shape)}", *self._details()]
+        words += [f"dim {dim} {mark.kind}" for dim, mark in self.marks.items()]
         if self.device != "cpu":
             words.append(escape(self.device))
         if self._class is not None:

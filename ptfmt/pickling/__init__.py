@@ -1,6 +1,6 @@
 """Pickles of checkpoints, read and written without importing or calling anything they name."""
 
 # Importing these fills the tables of builders and reducers in `known`.
-from . import plain_values, tensors
+from . import composites, jagged, plain_values, tensors, wrappers
 
-__all__ = ["plain_values", "tensors"]
+__all__ = ["composites", "jagged", "plain_values", "tensors", "wrappers"]

@@ -63,6 +63,8 @@ def build_dense(
             raise UnsupportedError("the tensor has flags other than 'conj' and 'neg'")
         # torch looks only at which keys are present.
         built._conj, built._neg = "conj" in signs, "neg" in signs
+        if built._conj and dtype.kind != "complex":
+            raise CorruptError(f"a {dtype.name} tensor cannot be conjugated")
         if built._neg and dtype.kind not in ("float", "complex", "integer"):
             raise CorruptError(f"a {dtype.name} tensor cannot be negated")
     return built
@@ -130,6 +132,11 @@ def _build_parameter(context: Context, args: Args) -> BaseTensor:
 STATEFUL_BUILDERS: dict[Global, Callable[[Context, Args, Any], BaseTensor]] = {}
 """Builders for tensors whose data is in their state, by the function that from_type applies."""
 
+STATES: dict[type, Callable[[Any], dict[str, Any]]] = {}
+"""The inverse: what a kind of tensor puts in its state, ahead of its attributes."""
+
+_IS_PARAMETER = "_is_param"  # nn.Parameter(t) keeps the class of `t`, and sets this attribute
+
 
 @builds(known.FROM_TYPE_V1, known.FROM_TYPE_V2)
 def _build_from_type(context: Context, args: Args) -> BaseTensor | Opaque:
@@ -154,7 +161,13 @@ def _build_from_type(context: Context, args: Args) -> BaseTensor | Opaque:
         built._class = subclass
     if built._custom_state is not None and built._class is None:
         raise BadArguments(f"is given {quote(state)} as a plain tensor's attributes")
+    if _has_own_class(built) and (built._attrs or {}).get(_IS_PARAMETER) is True:
+        built.is_parameter = True
     return built
+
+
+def _has_own_class(source: BaseTensor) -> bool:
+    return source._class is not None or type(source) in STATES
 
 
 def set_state(context: Context, target: BaseTensor, state: Any) -> None:
@@ -171,6 +184,8 @@ def set_state(context: Context, target: BaseTensor, state: Any) -> None:
             return
     for table in tables:
         target.attrs.update(table)
+    if (state[0] if slotted else state) == {}:
+        target._empty_state = True
     if slotted:
         target._slots = tuple(state[1])
 
@@ -182,8 +197,15 @@ def state_of(source: BaseTensor) -> Any:
     attrs = dict(source._attrs or {})
     if not all(type(key) is str for key in attrs):
         raise UnsupportedError("the names of a tensor's attributes must be strings")
+    if type(source) in STATES:
+        attrs = STATES[type(source)](source) | attrs
+    if _has_own_class(source) and source.is_parameter:
+        attrs[_IS_PARAMETER] = True
+    elif _has_own_class(source) and attrs.get(_IS_PARAMETER) is True:
+        del attrs[_IS_PARAMETER]
     slots = {name: attrs.pop(name) for name in source._slots or () if name in attrs}
-    return (attrs or None, slots) if slots else attrs or None
+    table = attrs if attrs or source._empty_state else None
+    return (table, slots) if slots else table
 
 
 def reduce_tensor(source: BaseTensor) -> Call:
@@ -191,14 +213,13 @@ def reduce_tensor(source: BaseTensor) -> Call:
     state = state_of(source)
     if source.requires_grad:
         check_differentiable(source._dtype)
-    own_flag = bool(source.requires_grad) and not source.is_parameter
-    call = TENSOR_REDUCERS[type(source)](source, own_flag)
-    if source._class is not None or (state is not None and not source.is_parameter):
-        subclass = known.TENSOR if source._class is None else source._class
-        if call.function == known.JAGGED_TENSOR:
-            subclass = known.JAGGED_CLASS
+    wrapped = source.is_parameter and not (_has_own_class(source) and source._custom_state is None)
+    call = TENSOR_REDUCERS[type(source)](source, bool(source.requires_grad) and not wrapped)
+    if source._class is not None or (state is not None and not wrapped):
+        plain = known.JAGGED_CLASS if call.function == known.JAGGED_TENSOR else known.TENSOR
+        subclass = plain if source._class is None else source._class
         call, state = Call(known.FROM_TYPE_V2, (call.function, subclass, call.args, state)), None
-    if not source.is_parameter:
+    if not wrapped:
         return call
     args: Args = (call, bool(source.requires_grad), OrderedDict())
     if state is None:
@@ -222,7 +243,14 @@ def _reduce_dense(source: Tensor, requires_grad: bool) -> Call:
 
 
 def reduce_array(array: Array) -> Call:
-    return _dense_call(array, lay_out(plain_array(array))[0], False, {})
+    return dense_call(array, False)
+
+
+def dense_call(holder: Tensor | Array, requires_grad: bool) -> Call:
+    """The call for the values of a dense tensor or an array, with no wrappers."""
+    if isinstance(holder, Tensor):
+        return _reduce_dense(holder, requires_grad)
+    return _dense_call(holder, lay_out(plain_array(holder))[0], requires_grad, {})
 
 
 def _dense_call(

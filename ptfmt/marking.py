@@ -1,0 +1,52 @@
+"""`dynamic_shapes` and `strip_marks`."""
+
+from __future__ import annotations
+
+from typing import Any, TypeVar
+
+import numpy as np
+
+from .checkpoint import Checkpoint
+from .model.base import BaseTensor
+from .model.jagged import JaggedTensor
+from .model.marks import MARK_ATTRIBUTES
+from .model.substitution import substitute
+from .model.walk import Survey
+
+_T = TypeVar("_T")
+
+
+def dynamic_shapes(tree: Any) -> Any:
+    """A copy of `tree` with `{dim: "auto" or "static"}` in the place of each tensor.
+
+    A dimension is "auto" if it is ragged, or was marked dynamic, maybe-dynamic or unbacked. Pass
+    `ptfmt.open(f).tree`: the arrays that `load` returns have no marks, so are wholly static.
+    """
+    survey = Survey(dict(tree) if isinstance(tree, Checkpoint) else tree, unfold=False)
+    tensors = [holder for holder in survey.holders if isinstance(holder, (BaseTensor, np.ndarray))]
+    return substitute(survey, {id(tensor): _dimensions(tensor) for tensor in tensors})
+
+
+def _dimensions(tensor: Any) -> dict[int, str]:
+    marks = tensor.marks if isinstance(tensor, BaseTensor) else {}
+    dynamic = {dim for dim, mark in marks.items() if mark.kind != "static"}
+    return {
+        dim: "auto" if dim in dynamic or size is None else "static"
+        for dim, size in enumerate(tensor.shape)
+    }
+
+
+def strip_marks(tree: _T) -> _T:
+    """Remove the dynamic-shape marks from every tensor in `tree`, in place, and return `tree`.
+
+    Saved afterwards, it loads without `import torch._dynamo`, and in other torch releases.
+    """
+    survey = Survey(tree.tree if isinstance(tree, Checkpoint) else tree, unfold=False)
+    for holder in survey.holders:
+        if isinstance(holder, JaggedTensor):
+            holder._spelling = None  # torch's own spelling marks the cached lengths
+        for tensor in (holder, *holder._parts().values()) if isinstance(holder, BaseTensor) else ():
+            if isinstance(tensor, BaseTensor):
+                for name in MARK_ATTRIBUTES.intersection(tensor._attrs or ()):
+                    del tensor.attrs[name]
+    return tree
