@@ -20,6 +20,10 @@ from .findings import Fault, Findings
 from .standins import Made, Named, Storage, Table, Tensor
 
 _PACKED_VALUES = {"quint4x2": 2, "quint2x4": 4}
+_SIGNATURES: dict[str, list[list[type]]] = {
+    "_codecs.encode": [[str], [str, str], [str, str, str]],
+    "torch.device": [[str], [str, int], [str, type(None)], [int]],
+}
 
 
 class _BadArguments(Exception):
@@ -64,6 +68,8 @@ class Calls:
         name = callee.name
         if name in rules.STORAGE_CLASSES or name.removeprefix("torch.") in DTYPES:
             raise Fault("value", name, "it is called, but it is not a function")
+        if name in _SIGNATURES and [type(argument) for argument in args] not in _SIGNATURES[name]:
+            raise Fault("value", name, "its arguments are wrong")
         if name not in self._functions:
             return Made(name, args)
         self._charge(args)
@@ -83,7 +89,9 @@ class Calls:
     def _integers(self, values: Any) -> tuple[int, ...]:
         _require(isinstance(values, tuple | list), f"{quote(values)} is not a list of integers")
         self._findings.budget.limits.check("dimensions", len(values), "a tensor's rank")
-        _require(all(type(n) is int and abs(n) < 1 << 63 for n in values), "a size is no integer")
+        _require(
+            all(isinstance(n, int) and abs(n) < 1 << 63 for n in values), "a size is no integer"
+        )
         return tuple(values)
 
     def _geometry(self, dtype: DType, offset: Any, size: Any, stride: Any) -> Tensor:
@@ -123,9 +131,10 @@ class Calls:
         _require(isinstance(tensor, Tensor), "it is not given a tensor")
         _require(type(grad) is bool, "requires_grad is not a boolean")
         kind = tensor.dtype and tensor.dtype.kind
-        _require(not grad or kind not in ("integer", "bool"), "an integer tensor requires grad")
-        if flags is not None:
+        _require(not grad or kind in (None, "float", "complex", "packed"), "integers require grad")
+        if flags:
             self._findings.need("value", rules.FLAGS)
+            _require(_is_named(flags), "its flags are not a dict of names")
             _require("conj" not in flags.fields or kind == "complex", "a real tensor is conjugated")
         return tensor
 
@@ -161,7 +170,8 @@ class Calls:
         fits = _fits(tensor, storage.nbytes * _PACKED_VALUES.get(storage.dtype.name, 1))
         scheme, *numbers = parameters[:5]
         if scheme.name == "torch.per_tensor_affine":
-            _require(len(numbers) == 2, "it lacks a scale or a zero point")
+            kinds = [type(number) for number in numbers]
+            _require(kinds in ([float, int], [int, int]), "it lacks a scale or a zero point")
         else:
             _require(scheme.name.startswith("torch.per_channel_affine"), "its scheme is unknown")
             *vectors, axis = numbers
@@ -169,7 +179,7 @@ class Calls:
             fits &= 0 <= axis < len(tensor.shape) and lengths == [tensor.shape[axis]] * 2
         if not fits:
             self._findings.need("value", rules.BAD_QUANTIZED)
-        return tensor
+        return self._flagged(tensor, rest[0])
 
     def _sparse(self, layout: Any, parts: Any) -> Tensor:
         _require(layout.name.startswith("torch.sparse_"), "its layout is not a sparse one")
@@ -235,6 +245,7 @@ class Calls:
 
     def _jagged(self, table: Any) -> Tensor:
         fields = table.fields
+        _require(_is_named(table), "its fields are not a dict of names")
         _require({"values", "offsets"} <= fields.keys(), "it lacks values or offsets")
         (count,), lengths = fields["offsets"].shape, fields.get("lengths")
         _require(lengths is None or lengths.shape[:1] == (count - 1,), "it lacks some lengths")
@@ -282,9 +293,13 @@ def _fits(tensor: Tensor, nbytes: int) -> bool:
     return 0 in tensor.shape or (tensor.offset + last + 1) * tensor.dtype.itemsize <= nbytes
 
 
+def _is_named(value: object) -> bool:
+    return isinstance(value, Table) and not value.has_other_keys
+
+
 def _with_state(tensor: Tensor, state: Any) -> Tensor:
     _require(not isinstance(state, tuple) or len(state) == 2, "its state is not a pair")
     for part in state if isinstance(state, tuple) else [state]:
-        _require(isinstance(part, Table) or not part, "its attributes are not a dict")
+        _require(not part or _is_named(part), "its attributes are not a dict of names")
         tensor.attrs = part.fields if part else tensor.attrs
     return tensor

@@ -81,9 +81,9 @@ class _File(io.BufferedReader):
 def _storage_id(identifier: tuple[Any, ...], length: int) -> tuple[DType | None, str, int]:
     """The dtype, key and size in bytes. The dtype is None if the class is a foreign one."""
     if len(identifier) == length:
-        _, cls, key, location, count = identifier[:5]
+        _, cls, key, _, count = identifier[:5]
         sized = type(count) is int and 0 <= count < 1 << 63
-        if isinstance(cls, Named) and type(key) in (str, int) and type(location) is str and sized:
+        if isinstance(cls, Named) and type(key) in (str, int) and sized:
             untyped = cls.name == "torch.storage.UntypedStorage" and length == 5
             dtype = UINT8 if untyped else rules.STORAGE_CLASSES.get(cls.name)
             if dtype or cls.name not in rules.RULE_FOR:

@@ -172,6 +172,7 @@ class _Machine:
         if isinstance(target, Table):
             pairs = zip(keys, items[1::2], strict=True)
             target.fields.update(pair for pair in pairs if isinstance(pair[0], str))
+            target.has_other_keys |= not all(isinstance(key, str) for key in keys)
         elif isinstance(target, Made):
             self._findings.need("value", rules.DICT_SUBCLASS)
         else:

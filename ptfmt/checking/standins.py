@@ -30,6 +30,7 @@ class Table:
 
     name: str = "builtins.dict"
     fields: dict[str, Any] = field(default_factory=dict)
+    has_other_keys: bool = False
 
 
 @dataclass(eq=False)

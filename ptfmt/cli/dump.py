@@ -1,6 +1,7 @@
 """Print a file as the typed JSON of the conformance cases, with every value read and checked.
 
 Data longer than 1 KiB is given by its SHA-256. spec/cases.md defines the JSON.
+Like any reader that `ptfmt conformance` tests, it exits with 1 to refuse a file.
 
 example:
   ptfmt dump model.pt > model.json
@@ -13,8 +14,12 @@ import sys
 
 from ..conformance.description import document, to_text
 from ..conformance.dumping import describe_checkpoint
-from . import options
-from .failures import FINE
+from ..errors import Error, UnsupportedError
+from ..limits import DEFAULT_LIMITS
+from . import options, output
+from .failures import FINE, FOUND, explain
+
+_FRAMES_PER_LEVEL = 8  # the most that describing one level of a structure takes
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -23,7 +28,21 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    with options.open_checkpoint(args.file, args) as checkpoint:
-        value = describe_checkpoint(checkpoint, options.limits(args))
-    sys.stdout.write(to_text(document(value)) + "\n")
+    usual = sys.getrecursionlimit()
+    sys.setrecursionlimit(usual + _FRAMES_PER_LEVEL * DEFAULT_LIMITS.depth)
+    try:
+        sys.stdout.write(_dump(args) + "\n")
+    except Error as error:
+        output.note(explain(error.at(file=args.file)))
+        return FOUND
+    finally:
+        sys.setrecursionlimit(usual)
     return FINE
+
+
+def _dump(args: argparse.Namespace) -> str:
+    with options.open_checkpoint(args.file, args) as checkpoint:
+        try:
+            return to_text(document(describe_checkpoint(checkpoint, options.limits(args))))
+        except RecursionError:
+            raise UnsupportedError("it nests too deeply for JSON; try `ptfmt ls`") from None

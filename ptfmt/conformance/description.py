@@ -27,8 +27,9 @@ def document(value: Node, **fields: object) -> Node:
 
 
 def to_text(value: object, width: int = 100, indent: str = "") -> str:
-    """ASCII JSON, with each part on one line if it fits."""
-    if not isinstance(value, dict | list) or _room_after(value, width - len(indent)) >= 0:
+    """ASCII JSON, with each part on one line if it fits, or if its indent alone does not."""
+    room = width - len(indent)
+    if not isinstance(value, dict | list) or room < 0 or _room_after(value, room) >= 0:
         return json.dumps(value)
     inner = indent + " "
     if isinstance(value, dict):

@@ -13,7 +13,7 @@ import re
 import sys
 import warnings
 from contextlib import suppress
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -35,6 +35,8 @@ def serve(imports: list[str]) -> None:
     os.dup2(2, 1)
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
+    # Before 2.6, torch.load hands TorchScript to this even under weights_only, and it runs code.
+    torch.jit.load = _refuse_torchscript
     for name in imports:
         with suppress(ImportError):  # Old releases lack some, and then refuse the file.
             importlib.import_module(name)
@@ -43,6 +45,10 @@ def serve(imports: list[str]) -> None:
     for line in sys.stdin:
         _forget_last_file(allowed)
         print(json.dumps(_answer(**json.loads(line))), file=replies)
+
+
+def _refuse_torchscript(*args: object, **kwargs: object) -> NoReturn:
+    raise RuntimeError("the kit does not let torch run TorchScript")
 
 
 def _forget_last_file(allowed: list[object]) -> None:

@@ -36,6 +36,8 @@ def values():
         "ordered_dict": ("With no attributes.", OrderedDict(bb=1, aa=ramp(1))),
         "counter": ("As in MultiStepLR.", Counter({30: 1, 80: 2})),
         "set": ("A call of builtins.set.", {40, 3, 8, 1000, (1, 2)}),
+        "frozenset": ("A call that weights_only refuses.", frozenset({3, 40})),
+        "ranges": ("Nor does it take these.", [range(1, 9, 2), slice(None, 4), ...]),
         "size": ("torch.Size is not a tuple.", [torch.Size([2, 3]), torch.Size([]), (2, 3)]),
         "devices": ("With and without an index.", [torch.device("cpu"), torch.device("cuda", 1)]),
         "dtypes": ("Bare globals.", [torch.float32, torch.bfloat16, torch.uint16, torch.qint8]),

@@ -1,0 +1,169 @@
+"""`check` says what torch does. Each case's JSON records that, and a live torch confirms it."""
+
+import io
+import json
+import os
+import pickle
+import random
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+import ptfmt
+from ptfmt.checking import rules
+from ptfmt.cli import main
+
+from .support import BY_NAME, CASES, ROOT, name_of, with_pickle
+
+
+def check(name, **options):
+    return ptfmt.check(BY_NAME[name].path, **options)
+
+
+def places(answer):
+    return [(problem.kind, problem.name) for problem in answer.problems]
+
+
+@pytest.mark.parametrize("case", CASES, ids=name_of)
+def test_it_agrees_with_what_torch_did(case):
+    answer = ptfmt.check(case.path, torch_version=case.torch["release"])
+    imports = "\n".join(f"import {module}" for module in case.torch["imports"])
+    assert answer.ok == (case.torch["weights_only"] and not imports)
+    if case.torch["weights_only"]:
+        assert answer.cure == imports
+
+
+# Each range was seen with spec/release_matrix.py.
+@pytest.mark.parametrize(
+    ("name", "first", "last"),
+    [
+        ("dense/vector", "1.13", "2.16"),
+        ("values/floats", "2.1", "2.16"),
+        ("quantized/qint8", "2.4", "2.16"),
+        ("values/set", "2.6", "2.16"),
+        ("dtypes/float4_e2m1fn_x2", "2.9", "2.16"),
+        ("dtypes/bcomplex32", "2.14", "2.16"),
+        ("containers/legacy", "1.13", "2.14"),
+        ("nested/jagged_minimal", "2.6", "2.14"),
+    ],
+)
+def test_from_which_release(name, first, last):
+    answer = check(f"valid/{name}")
+    assert (answer.since, answer.releases[-1]) == (first, last)
+    for release in rules.RELEASES:
+        assert check(f"valid/{name}", torch_version=release).ok == (release in answer.releases)
+
+
+@pytest.mark.parametrize(
+    ("name", "place"),
+    [
+        ("valid/objects/namespace", ("global", "argparse.Namespace")),
+        ("valid/values/protocol_4", ("opcode", "MEMOIZE")),
+        ("invalid/dense/storage_missing", ("record", "data/0")),
+        ("valid/containers/tar", ("format", "the tar format")),
+    ],
+)
+def test_it_names_what_is_in_the_way(name, place):
+    assert place in places(check(name))
+
+
+def test_it_lists_every_global_even_past_an_opcode_that_stops_torch():
+    answer = ptfmt.check(with_pickle(pickle.dumps([os.stat_result, random.Random], protocol=4)))
+    assert {("global", "os.stat_result"), ("global", "random.Random")} < set(places(answer))
+    assert answer.cure is None
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new"),
+    [
+        ("marks/attribute", b"X\4\0\0\0note", b"K\7"),
+        ("views/conj", b"X\4\0\0\0conj", b"K\7"),
+        ("values/bytes", b"X\6\0\0\0latin1", b"N"),
+        ("values/devices", b"X\3\0\0\0cpu", b"N"),
+        ("quantized/quint8", b"K\r", b"N"),
+        ("quantized/quint8", b"\x89", b"\x88"),
+    ],
+)
+def test_arguments_of_the_wrong_type_stop_torch(name, old, new):
+    path = BY_NAME[f"valid/{name}"].path
+    with zipfile.ZipFile(path) as archive:
+        pickled = archive.read("archive/data.pkl")
+    assert ptfmt.check(with_pickle(pickled, path)).ok
+    (problem,) = ptfmt.check(with_pickle(pickled.replace(old, new), path)).problems
+    assert problem.kind == "value"
+
+
+def test_a_release_that_is_too_old_is_told_to_upgrade():
+    (problem,) = check("valid/dtypes/float4_e2m1fn_x2", torch_version="2.6.0+cu124").problems
+    assert problem.cure == "use torch 2.9 or later"
+
+
+@pytest.mark.parametrize("name", [b"x]); print([y", b"x\x1b[2J", b"class"])
+def test_a_name_from_the_file_never_becomes_other_code(name):
+    answer = ptfmt.check(with_pickle(b"\x80\x02cmodule\n" + name + b"\n."))
+    assert not answer.ok
+    assert answer.cure is None
+    assert "\x1b" not in str(answer)
+
+
+def test_any_kind_of_input(tmp_path):
+    data = BY_NAME["valid/dense/vector"].path.read_bytes()
+    assert ptfmt.check(data).ok
+    assert ptfmt.check(io.BytesIO(data)).ok
+    assert places(ptfmt.check(tmp_path)) == [("format", "a folder")]
+    with pytest.raises(FileNotFoundError):
+        ptfmt.check(tmp_path / "absent.pt")
+
+
+@pytest.mark.parametrize("version", ["latest", "2", "1.12", 2.1])
+def test_a_bad_version_is_refused(version):
+    with pytest.raises(ptfmt.UnsupportedError):
+        check("valid/dense/vector", torch_version=version)
+
+
+def test_limits_apply():
+    with pytest.raises(ptfmt.LimitError, match=r"vector\.pt.*opcodes"):
+        check("valid/dense/vector", limits=ptfmt.Limits(opcodes=10))
+
+
+def test_damage_gives_an_answer_or_an_error_of_ours():
+    chance = random.Random(0)
+    answers = set()
+    for case in CASES:
+        data = bytearray(case.path.read_bytes())
+        for _ in range(3 if 0 < len(data) < 4000 else 0):
+            reach = chance.choice([len(data), min(len(data), 500)])  # The pickle comes first.
+            data[chance.randrange(reach)] = chance.choice(b"\0\1\2\xffKN()]}Rbt\x85\x86h")
+            try:
+                answers.add(ptfmt.check(bytes(data)).ok)
+            except ptfmt.LimitError:
+                answers.add(None)
+    assert answers >= {True, False}
+
+
+def test_it_is_imported_on_first_use_and_needs_no_torch():
+    script = """import sys, ptfmt
+assert 'ptfmt.checking' not in sys.modules and 'check' in dir(ptfmt)
+assert ptfmt.check(sys.argv[1]).ok and 'torch' not in sys.modules"""
+    path = BY_NAME["valid/dense/vector"].path
+    subprocess.run([sys.executable, "-c", script, path], cwd=ROOT, check=True, timeout=120)
+
+
+def test_the_command(capsys):
+    def run(name, *words):
+        return main(["check", str(BY_NAME[name].path), *words]), capsys.readouterr().out
+
+    assert run("valid/containers/legacy") == (
+        0,
+        "torch 2.13 loads this with weights_only=True\n"
+        "releases that load it as it is: 1.13 to 2.14\n",
+    )
+    assert run("valid/containers/legacy", "--torch-version", "2.16")[0] == 1
+    assert run("valid/containers/legacy", "--torch-version", "newest")[0] == 2
+    status, text = run("valid/marks/dynamic")
+    assert (status, text.splitlines()[-1]) == (1, "  import torch._dynamo")
+    report = json.loads(run("valid/marks/dynamic", "--json")[1])
+    assert (report["ok"], report["cure"]) == (False, "import torch._dynamo")
+    assert report["problems"][0]["name"] == "torch._dynamo.decorators._DimRange"
