@@ -9,6 +9,8 @@ from .text import format_bytes, quote
 
 KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
 
+_BYTES_PER_STEP = 8  # of small objects, made one by one
+
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
@@ -38,9 +40,10 @@ class Limits:
     unfolded_nodes: int = 128_000_000  # the structure's size if nothing in it were shared
     dimensions: int = 64  # numpy's most
 
-    # Each of these two grows by `expansion_ratio` times the size of the input.
+    # Each of these three grows by `expansion_ratio` times the size of the input.
     expansion_bytes: int = 4 * GiB  # made by inflating, densifying or padding
-    repeated_bytes: int = 64 * MiB  # work done again for an object that the file uses again
+    repeated_bytes: int = 64 * MiB  # copies of objects that the file uses again
+    steps: int = 4_000_000  # time, in about a second; an input's first MiB adds nothing to it
     expansion_ratio: int = 32
 
     def __post_init__(self) -> None:
@@ -68,17 +71,31 @@ class Budget:
             raise UnsupportedError(f"limits must be a ptfmt.Limits, not {quote(limits)}")
         self.limits = limits or DEFAULT_LIMITS
         self.input_bytes = input_bytes
+        self.longest_pickle = 0  # more than the input if that is compressed
         self._spent: dict[str, int] = {}
 
     def spend(self, field: str, amount: int, what: str) -> None:
         """Add `amount` to the running total for `field`, or raise `LimitError`."""
         total = self._spent.get(field, 0) + amount
         limit = getattr(self.limits, field)
-        if field in ("expansion_bytes", "repeated_bytes"):
-            limit += self.limits.expansion_ratio * self.input_bytes
         if total > limit:
-            raise _too_much(field, total, limit, what)
+            limit += self.limits.expansion_ratio * self._size_for(field)
+            if total > limit:
+                raise _too_much(field, total, limit, what)
         self._spent[field] = total
+
+    def _size_for(self, field: str) -> int:
+        """The size of input with which a limit grows."""
+        if field == "expansion_bytes":
+            return self.input_bytes
+        honest = max(self.input_bytes, self.longest_pickle)
+        if field == "steps":
+            return max(honest - MiB, 0)
+        return honest if field == "repeated_bytes" else 0
+
+    def work(self, steps: int, what: str) -> None:
+        """Account for time. A step is about what the simplest opcode takes."""
+        self.spend("steps", steps, what)
 
     def expand(self, nbytes: int, what: str) -> None:
         """Account for bytes about to be made that the input does not hold."""
@@ -87,10 +104,13 @@ class Budget:
     def repeat(self, nbytes: int, what: str) -> None:
         """Account for work that a two-byte reference can ask for again and again."""
         self.spend("repeated_bytes", nbytes, what)
+        self.spend("steps", nbytes // _BYTES_PER_STEP, what)
 
 
 def _too_much(field: str, amount: int, limit: int, what: str) -> LimitError:
     show = format_bytes if field.endswith("_bytes") else "{:,}".format
+    if field == "steps":
+        what = f"with {what}, the work"
     return LimitError(
         f"{what} comes to {show(amount)}, past the limit of {show(limit)}; "
         f"if you trust the input, pass limits=ptfmt.Limits({field}=...) with a higher value"

@@ -8,11 +8,12 @@ from typing import Any
 from ..errors import CorruptError, UnsupportedError
 from ..limits import Budget
 from ..model.opaque import Global, Making, Opaque
+from ..model.origins import Origins
 from ..text import quote
+from .hashing import KeyGuard
 from .known import BUILDERS, INERT, SAFE
 
 ITEM_COST = 64  # about the bytes, and the time, that one item of a copied container takes
-_DISTINCT_HASHES = (1 << 61) - 1  # integers nearer to zero than this hash to themselves
 
 
 class Context:
@@ -24,7 +25,8 @@ class Context:
         self.weights_only = weights_only
         self.lossless = lossless  # keep what is needed only to write the same bytes again
         self.foreign: dict[str, None] = {}  # names, in order of first use
-        self._keys_by_hash: dict[int, list[Any]] = {}
+        self.origins = Origins()
+        self.check_keys = KeyGuard(budget).check
 
     def note_foreign(self, name: Global) -> None:
         """Record that an Opaque of this name is in the result, unless the caller forbade it."""
@@ -35,7 +37,11 @@ class Context:
                 f"the file uses {quote(str(name))}, which weights_only=True refuses; without "
                 "that argument it loads as inert data, and still nothing is run"
             )
-        self.foreign[str(name)] = None
+        text = str(name)
+        if text not in self.foreign:
+            # A protocol 4 pickle can pair any two strings into a new name with five bytes.
+            self.budget.repeat(4 * len(text), "listing foreign names")
+            self.foreign[text] = None
 
     def call(self, callee: Any, args: Any, making: Making = "call") -> Any:
         """What stands for `callee(*args)`: a builder's result, or an Opaque."""
@@ -54,7 +60,9 @@ class Context:
             if name in SAFE and name not in INERT:
                 raise UnsupportedError(f"the pickle calls {name}, which no checkpoint does")
             self.note_foreign(name)
-        return callee._called(making, args)
+        made = callee._called(making, args)
+        made._origins = self.origins
+        return made
 
     def read_nested(self, data: bytes) -> Any:
         """The structure saved in a whole checkpoint that a pickle holds as bytes."""
@@ -62,37 +70,6 @@ class Context:
 
     def charge_copy(self, items: Collection[Any]) -> None:
         self.budget.repeat(ITEM_COST * len(items), "copying containers")
-
-    def check_keys(self, keys: Collection[Any]) -> None:
-        """Make sure that putting `keys` into a dict or set is possible, and quick."""
-        for key in keys:
-            kind = type(key)
-            if kind is str or (kind is int and -_DISTINCT_HASHES < key < _DISTINCT_HASHES):
-                continue
-            if isinstance(key, (tuple, frozenset)):
-                self._check_size(key)
-            try:
-                alike = self._keys_by_hash.setdefault(hash(key), [])
-                if key not in alike:
-                    alike.append(key)
-            except (TypeError, ValueError, RecursionError):
-                raise CorruptError(f"{quote(key)} cannot be a dict key or a set item") from None
-            if len(alike) > 1:
-                self.budget.repeat(ITEM_COST * len(alike), "comparing keys")
-                self.limits.check("key_collisions", len(alike), "the number of keys with one hash")
-
-    def _check_size(self, key: Any) -> None:
-        """Hashing unfolds a tuple and recurses in C, so it is measured first."""
-        level, count, depth = [key], 1, 0
-        while level:
-            depth += 1
-            count += sum(map(len, level))
-            self.limits.check("key_nodes", count, "the number of values in one key")
-            self.limits.check("depth", depth, "the depth of a key")
-            level = [
-                part for node in level for part in node if isinstance(part, (tuple, frozenset))
-            ]
-        self.budget.repeat(ITEM_COST * (count + 4 * depth) // 2, "hashing keys")
 
 
 class Pending:

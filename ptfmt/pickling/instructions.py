@@ -18,7 +18,7 @@ from ..errors import CorruptError, UnsupportedError
 from ..model.opaque import Global, Making, Opaque
 from ..model.walk import DICTS
 from ..text import quote
-from .context import Pending
+from .context import BadArguments, Pending
 from .known import BUILDERS, CONSTANTS, STORAGE_CLASSES
 from .machine import Instruction, Machine, Stop
 from .refusals import check_attribute_name
@@ -111,7 +111,7 @@ def _long_binput(machine: Machine, at: int) -> int:
 
 @_opcode(b"\x94")
 def _memoize(machine: Machine, at: int) -> int:
-    machine.memorize(len(machine.memo) + len(machine.scattered))
+    machine.memorize(machine.memo_size())
     return at
 
 
@@ -224,6 +224,7 @@ def _python2_string(machine: Machine, data: bytes) -> str | bytes:
 
 
 def _quoted_string(machine: Machine, line: bytes) -> str | bytes:
+    machine.steps += 12
     quoted = len(line) >= 2 and line[0] == line[-1] and line[0] in b"'\""
     # Python would only warn about an unknown escape.
     if not quoted or b"\\" in re.sub(rb"\\(?:[\\'\"abfnrtvx]|[0-3][0-7]{2})", b"", line[1:-1]):
@@ -305,6 +306,7 @@ def _empty_set(machine: Machine, at: int) -> int:
 @_opcode(b"\x91")
 def _frozenset(machine: Machine, at: int) -> int:
     items = machine.pop_mark()
+    machine.steps += 4
     machine.context.check_keys(items)
     machine.stack.append(frozenset(items))
     return at
@@ -315,7 +317,8 @@ def _additems(machine: Machine, at: int) -> int:
     items = machine.pop_mark()
     if not isinstance(machine.stack[-1], set):
         raise _wrong_target("adds set items to", machine.stack[-1])
-    machine.context.check_keys(items)
+    machine.steps += 4
+    machine.context.check_keys(items, machine.stack[-1])
     machine.stack[-1].update(items)
     return at
 
@@ -358,7 +361,8 @@ def _set_items(machine: Machine, items: list[Any]) -> None:
     if len(items) % 2:
         raise CorruptError("the pickle has a key without a value")
     keys = items[::2]
-    machine.context.check_keys(keys)
+    machine.steps += 12
+    machine.context.check_keys(keys, target)
     update = OrderedDict.update if type(target) is OrderedDict else dict.update
     update(target, zip(keys, items[1::2], strict=True))
 
@@ -377,6 +381,7 @@ def _wrong_target(action: str, target: Any) -> CorruptError:
 def _reference(machine: Machine, module: Any, qualname: Any) -> Any:
     if type(module) is not str or type(qualname) is not str:
         raise CorruptError("the name of a global is not a string")
+    machine.steps += 12
     machine.limits.check("name_bytes", len(module) + len(qualname), "the name of a global")
     if machine.protocol < 3:  # the names of Python 2
         renamed = IMPORT_MAPPING.get(module, module), qualname
@@ -414,6 +419,7 @@ def _stack_global(machine: Machine, at: int) -> int:
 
 def _call(machine: Machine, callee: Any, args: Any, making: Making) -> Any:
     result = machine.context.call(callee, args, making)
+    machine.steps += 10 if type(result) is Opaque else 32
     machine.unbuilt += type(result) is Pending
     return result
 
@@ -457,7 +463,11 @@ def _build(machine: Machine, at: int) -> int:
     state = machine.stack.pop()
     target = machine.stack[-1]
     if type(target) is Pending and target.finish is not None:
-        machine.stack[-1] = target.value = target.finish(state)
+        machine.steps += 32
+        try:
+            machine.stack[-1] = target.value = target.finish(state)
+        except BadArguments as error:
+            raise CorruptError(f"an object's state {error}") from None
         target.finish = None
         machine.unbuilt -= 1
     elif _is_object(target) and not target._has_state:
@@ -475,6 +485,7 @@ def _build(machine: Machine, at: int) -> int:
 def _load_persistent(machine: Machine, identity: Any) -> Any:
     if machine.storages is None:
         raise CorruptError("this pickle refers to storages, but nothing here holds them")
+    machine.steps += 14
     return machine.storages.load(identity)
 
 

@@ -6,7 +6,7 @@ hashing or for BUILD, and each of those can crash or stall the process. So ptfmt
 An instruction is a function from the position after its opcode to the position of the next.
 For speed, instructions index the data and the stack without checking. The loop turns the
 resulting `IndexError` into a `CorruptError`, and checks the limits that only grow between
-bursts of instructions.
+bursts of instructions. Each opcode is charged a flat number of steps, and a slow one adds more.
 """
 
 from __future__ import annotations
@@ -29,6 +29,7 @@ Instruction = Callable[["Machine", int], int]
 _BURST = 1024
 _LOOKAHEAD = 16 * _BURST  # a burst's worth of fixed-size instructions
 _OBJECT_BYTES = 64  # what an opcode costs in memory, on average, in a real checkpoint
+_STEPS = 2  # and in time
 
 
 class Stop(Exception):
@@ -59,6 +60,7 @@ class Machine:
         # Indices out of sequence. The keys are strings, whose hashes a file cannot choose.
         self.scattered: dict[str, Any] = {}
         self.protocol = 0
+        self.steps = 0  # of slow instructions, not yet accounted for
         self.references: dict[Global, Opaque] = {}
         self.unbuilt = 0  # how many Pending objects still wait for their BUILD
         self.skip_ahead: Callable[[int], int] | None = None
@@ -66,6 +68,7 @@ class Machine:
         self._start = start
         self.data = b"" if isinstance(data, Source) else data[start:]
         self.strings = StringIdentities(self.data)
+        context.budget.longest_pickle = max(context.budget.longest_pickle, len(self.data))
 
     def run(self, instructions: Sequence[Instruction]) -> tuple[Any, int]:
         """The unpickled value, and the position just after its STOP."""
@@ -86,18 +89,24 @@ class Machine:
         except (IndexError, struct.error) as error:
             ended = position + 1 >= len(self.data) and self.data[position:] != b"."
             cut = ended or isinstance(error, struct.error)
-            failure: Error = truncated() if cut else CorruptError("the pickle's stack runs empty")
+            failure = truncated() if cut else CorruptError("the pickle's stack runs empty")
+            raise self._placed(failure, position) from None
         except Error as error:
-            failure = error
+            self._placed(error, position)
+            raise
         finally:
             self.skip_ahead = None  # it refers back to this machine
-        raise failure.at(tensor=self._key_in_progress(), place=f"pickle byte {position:,}")
+
+    def _placed(self, error: Error, position: int) -> Error:
+        return error.at(tensor=self._key_in_progress(), place=f"pickle byte {position:,}")
 
     def account(self, opcodes: int) -> None:
         budget = self.context.budget
         budget.spend("opcodes", opcodes, "the number of opcodes")
         budget.spend("object_bytes", _OBJECT_BYTES * opcodes, "the memory for objects")
-        self.limits.check("memo_entries", len(self.memo) + len(self.scattered), "the memo")
+        budget.work(_STEPS * opcodes + self.steps, "reading the pickle")
+        self.steps = 0
+        self.limits.check("memo_entries", self.memo_size(), "the memo")
         self.check_height()
 
     def check_height(self) -> None:
@@ -128,6 +137,7 @@ class Machine:
 
     def line(self, position: int, limit: str = "pickle_bytes", scale: int = 1) -> bytes:
         """The bytes before the next newline: at most `scale` times the limit called `limit`."""
+        self.steps += 10
         searched = position
         while (end := self.data.find(b"\n", searched)) < 0:
             searched = max(len(self.data), position)
@@ -155,6 +165,11 @@ class Machine:
             self.memo += (_UNSET, value)
         else:
             self.scattered[str(index)] = value
+            self.steps += 2
+
+    def memo_size(self) -> int:
+        unused = bool(self.memo) and self.memo[0] is _UNSET
+        return len(self.memo) - unused + len(self.scattered)
 
     def recall(self, index: int) -> Any:
         if index < len(self.memo):
