@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import operator
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from ..errors import UnsupportedError
 from ..text import quote
@@ -45,22 +45,25 @@ class Plan:
         full_names = [self.prefix + name.encode() for name in names]
         sizes = list(sizes)
         alignment, header, zip64_total = self.alignment, self.end, 0
+        fixed, usual_descriptor = LOCAL.size + EXTRA.size, DESCRIPTOR.size
+        most_padding = LONGEST_FIELD - EXTRA.size
         headers, offsets = [], []
         for name, size in zip(full_names, sizes, strict=True):
-            zip64, descriptor = 0, DESCRIPTOR.size
+            zip64, descriptor = 0, usual_descriptor
             if header >= SATURATED or size >= SATURATED:
                 zip64, descriptor = len(records.zip64_extra(header, size, 0)), DESCRIPTOR64.size
                 zip64_total += zip64
-            unpadded = header + LOCAL.size + len(name) + zip64 + EXTRA.size
+            unpadded = header + fixed + len(name) + zip64
             padding = -unpadded % alignment
-            if zip64 + EXTRA.size + padding > LONGEST_FIELD:
+            if zip64 + padding > most_padding:
                 raise UnsupportedError(
                     f"with alignment {alignment}, the record {quote(name.decode())} needs more "
                     "padding than a zip header can hold; use a smaller alignment"
                 )
+            offset = unpadded + padding
             headers.append(header)
-            offsets.append(unpadded + padding)
-            header = unpadded + padding + (size and size + descriptor)
+            offsets.append(offset)
+            header = offset + (size and size + descriptor)
         if header >= 1 << 63:
             raise UnsupportedError("the file would be too large for any file system")
         self.names += full_names
@@ -76,9 +79,9 @@ class Plan:
         """The length of the whole file."""
         return self.end + self._directory_size + len(records.tail(0, 0, 0))
 
-    def directory(self, crcs: Iterable[int]) -> bytes:
+    def directory(self, crcs: Sequence[int]) -> bytes:
         """Everything from `end` on: the central directory and the end records."""
-        entries = b"".join(map(records.central_entry, self.names, self.headers, self.sizes, crcs))
+        entries = b"".join(records.central_entries(self.names, self.headers, self.sizes, crcs))
         return entries + records.tail(len(self.names), self.end, len(entries))
 
 

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import operator
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import repeat
 from struct import Struct
 
 import numpy as np
@@ -49,6 +53,11 @@ SATURATED = 0xFFFFFFFF  # in a 32-bit field: the value is in the zip64 extra
 LONGEST_FIELD = 0xFFFF
 _PADDING_EXTRA = 0x4246  # "FB"
 _PADDING = b"Z"
+_FLAGS = (UTF8_NAME, UTF8_NAME | HAS_DESCRIPTOR)  # of an empty record, and of any other
+
+# Records are given as parallel columns in file order, so that Python never loops over them.
+Ints = Sequence[int]
+Parts = Iterator[bytes]
 
 
 def zip64_extra(header: int, size: int, packed_size: int) -> bytes:
@@ -58,30 +67,43 @@ def zip64_extra(header: int, size: int, packed_size: int) -> bytes:
     return body and EXTRA.pack(ZIP64_EXTRA, len(body)) + body
 
 
-def local_header(name: bytes, header: int, offset: int, size: int) -> bytes:
-    """Everything from `header` up to the payload at `offset`."""
-    extra_length = offset - header - LOCAL.size - len(name)
-    zip64 = zip64_extra(header, size, 0) if header >= SATURATED or size >= SATURATED else b""
+def local_headers(names: Sequence[bytes], headers: Ints, offsets: Ints, sizes: Ints) -> Parts:
+    """For each record, everything from its header's start up to its payload."""
+    wide = map(zip64_extra, headers, sizes, repeat(0)) if _any_wide(headers, sizes) else repeat(b"")
+    lengths = map(len, names), map(operator.sub, offsets, headers)
+    return map(bytes.join, names, map(_around_name, *lengths, map(bool, sizes), wide))
+
+
+@functools.lru_cache(maxsize=256)
+def _around_name(name_length: int, length: int, filled: bool, zip64: bytes) -> tuple[bytes, bytes]:
+    extra_length = length - LOCAL.size - name_length
     padding = extra_length - len(zip64) - EXTRA.size
-    flags = UTF8_NAME | HAS_DESCRIPTOR if size else UTF8_NAME
-    fixed = LOCAL.pack(LOCAL_SIGNATURE, flags, STORED, 0, 0, 0, len(name), extra_length)
-    return b"".join((fixed, name, zip64, EXTRA.pack(_PADDING_EXTRA, padding), _PADDING * padding))
+    fixed = LOCAL.pack(LOCAL_SIGNATURE, _FLAGS[filled], STORED, 0, 0, 0, name_length, extra_length)
+    return fixed, zip64 + EXTRA.pack(_PADDING_EXTRA, padding) + _PADDING * padding
 
 
-def descriptor(header: int, size: int, crc: int) -> bytes:
-    """What follows the payload. An empty record has none."""
-    form = DESCRIPTOR64 if header >= SATURATED or size >= SATURATED else DESCRIPTOR
-    return form.pack(DESCRIPTOR_SIGNATURE, crc, size, size) if size else b""
+def descriptors(headers: Ints, sizes: Ints, crcs: Ints) -> Parts:
+    """What follows each payload. An empty record has nothing."""
+    forms: Iterable[Struct] = repeat(DESCRIPTOR)
+    if _any_wide(headers, sizes):
+        forms = [DESCRIPTOR64 if n >= SATURATED else DESCRIPTOR for n in map(max, headers, sizes)]
+    packed = map(Struct.pack, forms, repeat(DESCRIPTOR_SIGNATURE), crcs, sizes, sizes)
+    return packed if all(sizes) else map(operator.mul, packed, map(bool, sizes))
 
 
-def central_entry(name: bytes, header: int, size: int, crc: int) -> bytes:
-    flags = UTF8_NAME | HAS_DESCRIPTOR if size else UTF8_NAME
-    zip64 = b""
-    if header >= SATURATED or size >= SATURATED:
-        zip64 = zip64_extra(header, size, size)
-        header, size = min(header, SATURATED), min(size, SATURATED)
-    fixed = _CENTRAL.pack(CENTRAL_SIGNATURE, flags, crc, size, size, len(name), len(zip64), header)
-    return fixed + name + zip64
+def central_entries(names: Sequence[bytes], headers: Ints, sizes: Ints, crcs: Ints) -> Parts:
+    tails, wide = names, [b""] * len(names)
+    if _any_wide(headers, sizes):
+        wide = list(map(zip64_extra, headers, sizes, sizes))
+        tails = list(map(operator.add, names, wide))
+        headers, sizes = ([min(n, SATURATED) for n in column] for column in (headers, sizes))
+    flags = map(_FLAGS.__getitem__, map(bool, sizes))
+    fields = flags, crcs, sizes, sizes, map(len, names), map(len, wide), headers
+    return map(operator.add, map(_CENTRAL.pack, repeat(CENTRAL_SIGNATURE), *fields), tails)
+
+
+def _any_wide(headers: Ints, sizes: Ints) -> bool:
+    return bool(sizes) and max(headers[-1], max(sizes)) >= SATURATED
 
 
 def tail(count: int, offset: int, size: int) -> bytes:

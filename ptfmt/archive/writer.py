@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import compress, repeat
 from typing import Any
 
 from ..files.crc import crc_function, join_crcs
@@ -20,6 +21,7 @@ from ..model.dtypes import Array
 from ..model.storage import Storage, Store
 from . import records
 from .planner import ID_LENGTH, SERIALIZATION_ID, VERSION, Plan
+from .records import DESCRIPTOR_SIGNATURE
 from .serialization_id import lookalike_crc, serialization_id
 
 Payload = bytes | Array | Storage | None
@@ -100,9 +102,9 @@ class ArchiveWriter:
         crcs = [0 if buffer is None else crc32(buffer) for buffer in buffers]
         self._crcs[first:stop] = crcs
         parts: list[Any] = [b""] * (3 * len(buffers))
-        parts[0::3] = map(records.local_header, plan.names[first:stop], headers, offsets, sizes)
+        parts[0::3] = records.local_headers(plan.names[first:stop], headers, offsets, sizes)
         parts[1::3] = buffers
-        parts[2::3] = map(records.descriptor, headers, sizes, crcs)
+        parts[2::3] = records.descriptors(headers, sizes, crcs)
         holes = [at for at, buffer in enumerate(buffers) if buffer is None]
         for at in holes:
             parts[3 * at + 1] = bytes(sizes[at]) if sizes[at] < _LEAST_HOLE else b""
@@ -110,10 +112,11 @@ class ArchiveWriter:
         for last in [*(at for at in holes if sizes[at] >= _LEAST_HOLE), len(buffers)]:
             data = b"".join(parts[done : 3 * last + 1])
             self._sink.write_at(position, data)
-            for at in range((done + 1) // 3, last):
-                if data.startswith(records.DESCRIPTOR_SIGNATURE, offsets[at] - position):
-                    head = data[offsets[at] - position :][: min(8, sizes[at])]
-                    self._note_lookalike(first + at, head)
+            written = range((done + 1) // 3, last)
+            starts = map((-position).__add__, offsets[written.start : last])
+            for at in compress(written, map(data.startswith, repeat(DESCRIPTOR_SIGNATURE), starts)):
+                start = offsets[at] - position
+                self._note_lookalike(first + at, data[start : start + min(8, sizes[at])])
             if last < len(buffers):
                 position, done = offsets[last] + sizes[last], 3 * last + 2
         return sum(sizes) - sum(sizes[at] for at in holes)
@@ -130,7 +133,8 @@ class ArchiveWriter:
         crcs: dict[int, tuple[int, int]] = {}
 
         def write_header() -> int:
-            sink.write_at(header, records.local_header(plan.names[index], header, offset, size))
+            name = plan.names[index]
+            sink.write_at(header, *records.local_headers([name], [header], [offset], [size]))
             return 0
 
         def write_span(start: int, stop: int) -> int:
@@ -148,7 +152,7 @@ class ArchiveWriter:
             crc = self._crcs[index] = join_crcs(crcs[start] for start, _ in spans)
             if storage is not None:
                 storage._store.confirm(storage, crc)  # or damage would get a fresh, valid CRC
-            sink.write_at(offset + size, records.descriptor(header, size, crc))
+            sink.write_at(offset + size, *records.descriptors([header], [size], [crc]))
             return 0
 
         return [write_header, *(partial(write_span, *span) for span in spans), write_descriptor]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -33,12 +34,12 @@ def lay_out(array: Array) -> tuple[View, Array]:
     repeats, negative strides or a foreign byte order, is laid out afresh in C order.
     """
     dtype, itemsize, strides = DType(array.dtype), array.itemsize, array.strides
-    if array.dtype.isnative and not any(step < 0 or step % itemsize for step in strides):
+    if array.dtype.isnative and not math.gcd(*strides) % itemsize and min((0, *strides)) == 0:
         in_order = array
         if not array.flags.c_contiguous:
             in_order = array.transpose(sorted(range(array.ndim), key=lambda a: -strides[a]))
         if in_order.flags.c_contiguous:
-            return View(dtype, array.shape, tuple(s // itemsize for s in strides)), in_order
+            return View(dtype, array.shape, tuple([s // itemsize for s in strides])), in_order
     return View(dtype, array.shape, c_strides(array.shape)), array
 
 

@@ -8,11 +8,12 @@ the key are kept as one large integer, with a second that has a 1 at each index,
 
 from __future__ import annotations
 
+import functools
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..model.arrays import is_flat, lay_out
 from ..model.base import check_differentiable
-from ..model.dtypes import Array
+from ..model.dtypes import Array, DType
 from ..model.opaque import Global
 from ..model.tensor import Tensor
 from ..model.view import Shape, View
@@ -24,6 +25,17 @@ if TYPE_CHECKING:
 
 SHARED_LOCATIONS = ("cpu", "meta", "mps")
 """torch returns these as literals. It builds the others, such as "cuda:0", anew for each use."""
+
+_ROOM_FOR_PUT = bytes(5)
+
+
+class _Frame(NamedTuple):
+    """The opcodes that do not depend on the shape."""
+
+    head: bytes
+    device: tuple[bytes, ...]  # with a PUT between, if there are two
+    flags: bytes
+    closing: bytes
 
 
 class _Template(NamedTuple):
@@ -39,6 +51,7 @@ class Templates:
     def __init__(self, emitter: Emitter) -> None:
         self._emitter = emitter
         self._known: dict[tuple[Any, ...], _Template] = {}
+        self._frames: dict[tuple[DType, str, bool], _Frame] = {}
 
     def write_array(self, array: Array) -> bool:
         """Write `array` if a template can, and say whether it did."""
@@ -81,8 +94,27 @@ class Templates:
     def _make(
         self, form: tuple[Any, ...], view: View, nbytes: int, device: str, requires_grad: bool
     ) -> _Template | None:
-        once, dtype = self._emitter.once, view.dtype
-        typed = dtype._storage_class is not None
+        kind = view.dtype, device, requires_grad
+        frame = self._frames.get(kind) or self._make_frame(*kind)
+        if frame is None:
+            return None
+        count = nbytes // view.dtype.itemsize if view.dtype._storage_class else nbytes
+        *device_put, before = frame.device
+        segments = [b"", *device_put, before + op.integer(count) + op.TUPLE]
+        geometry = op.BINPERSID + op.integer(view.offset)
+        if view.shape:
+            segments += geometry + _tuple(view.shape), _tuple(view.stride), frame.flags
+        else:  # an empty tuple gets no PUT
+            segments.append(geometry + 2 * op.EMPTY_TUPLE + frame.flags)
+        segments += frame.closing, op.REDUCE
+        puts, ones, length = _numbering(*map(len, segments))
+        constant = int.from_bytes(_ROOM_FOR_PUT.join(segments), "little") + puts
+        template = _Template(view, frame.head, constant, ones, length, len(segments))
+        self._known[form] = template
+        return template
+
+    def _make_frame(self, dtype: DType, device: str, requires_grad: bool) -> _Frame | None:
+        once, typed = self._emitter.once, dtype._storage_class is not None
         needed: list[Any] = [known.TENSOR_V2 if typed else known.TENSOR_V3, "storage"]
         needed += [known.storage_class(dtype), known.ORDERED_DICT]
         needed += [] if typed else [Global("torch", dtype.name)]
@@ -92,33 +124,28 @@ class Templates:
         if requires_grad:
             check_differentiable(dtype)
         function, tag, storage_class, hooks, *rest = [op.get(once[name]) for name in needed]
-
-        # A PUT follows each of these but the last, which is the one being built.
-        segments = [b"", b""]
-        if device in SHARED_LOCATIONS:
-            segments[-1] += rest.pop()
-        else:
-            segments[-1:] = [op.text(device), b""]
-        segments[-1] += op.integer(nbytes // dtype.itemsize if typed else nbytes) + op.TUPLE
-        segments.append(op.BINPERSID + op.integer(view.offset))
-        for counts in (view.shape, view.stride):
-            segments[-1] += _tuple(counts)
-            segments += [b""] if counts else []
-        segments[-1] += op.NEWTRUE if requires_grad else op.NEWFALSE
-        segments[-1] += hooks + op.EMPTY_TUPLE + op.REDUCE
-        segments += [b"".join(rest) + op.TUPLE, op.REDUCE]
-
-        constant = b"".join(
-            segment + op.LONG_BINPUT + number.to_bytes(4, "little")
-            for number, segment in enumerate(segments)
+        frame = self._frames[dtype, device, requires_grad] = _Frame(
+            function + op.MARK + op.MARK + tag + storage_class + op.BINUNICODE,
+            (rest.pop(),) if device in SHARED_LOCATIONS else (op.text(device), b""),
+            (op.NEWTRUE if requires_grad else op.NEWFALSE) + hooks + op.EMPTY_TUPLE + op.REDUCE,
+            b"".join(rest) + op.TUPLE,
         )
-        ones = b"".join(bytes(len(segment) + 1) + b"\1\0\0\0" for segment in segments)
-        head = function + op.MARK + op.MARK + tag + storage_class + op.BINUNICODE
-        numbers = int.from_bytes(constant, "little"), int.from_bytes(ones, "little")
-        template = self._known[form] = _Template(view, head, *numbers, len(ones), len(segments))
-        return template
+        return frame
 
 
+@functools.lru_cache(maxsize=256)
+def _numbering(*lengths: int) -> tuple[int, int, int]:
+    """For a PUT after each segment: the PUTs counting from 0, a 1 at each index, the length."""
+    puts = ones = at = 0
+    for number, length in enumerate(lengths):
+        at += length
+        puts += (number << 8 | ord(op.LONG_BINPUT)) << 8 * at
+        ones += 1 << 8 * (at + 1)
+        at += len(_ROOM_FOR_PUT)
+    return puts, ones, at
+
+
+@functools.lru_cache(maxsize=1024)
 def _tuple(counts: Shape) -> bytes:
     items = b"".join(map(op.integer, counts))
     return op.MARK + items + op.TUPLE if len(counts) > 3 else items + op.SHORT_TUPLES[len(counts)]

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Sequence
-from itertools import compress
+from itertools import chain, compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +27,7 @@ from .tensor_scan import scan
 
 # A dtype's first use hides its other uses in the same window, and first uses come early.
 _FIRST_WINDOW, _LARGEST_WINDOW = 8 * KiB, 128 * KiB
+_WIDTH = len(Form._fields)
 
 
 class _Run(NamedTuple):
@@ -84,7 +85,11 @@ class TensorRuns:
 
     def _take(self, run: _Run) -> bool:
         machine = self._machine
-        views, sizes, elements, devices, flags, opcodes, costs, _ = zip(*run.forms, strict=True)
+        # Unlike zip(*forms), this makes nothing that sets off the garbage collector.
+        fields: list[Any] = list(chain.from_iterable(run.forms))
+        views, sizes, elements, devices, flags, opcodes, costs, _ = [
+            fields[column::_WIDTH] for column in range(_WIDTH)
+        ]
         storages = machine.storages and machine.storages.load_many(
             run.keys, sizes, elements, devices
         )
