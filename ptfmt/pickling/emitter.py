@@ -23,14 +23,24 @@ from ..errors import Error, UnsupportedError
 from ..model.base import BaseTensor
 from ..model.dtypes import Array
 from ..model.naming import place_of
-from ..model.opaque import Global, Opaque
+from ..model.opaque import GETATTR, Global, Opaque
+from ..model.origins import Origins
 from ..model.storage import Storage
 from ..model.tensor import Tensor
 from ..model.values import TensorLayout
 from ..text import quote
 from . import opcodes as op
 from .keys import StorageKeys, StorageOf
-from .known import ORDERED_DICT, REDUCERS, SAFE, TENSOR_REDUCERS, Call, storage_class
+from .known import (
+    BUILDERS,
+    CONSTANTS,
+    ORDERED_DICT,
+    REDUCERS,
+    SAFE,
+    TENSOR_REDUCERS,
+    Call,
+    storage_class,
+)
 from .refusals import as_plain_value, check_attribute_name
 from .templates import SHARED_LOCATIONS, Templates
 from .tensors import reduce_array, reduce_tensor
@@ -38,7 +48,6 @@ from .tensors import reduce_array, reduce_tensor
 Members = Iterator[Any]
 _BATCH = 1000
 _FLOAT = struct.Struct(">cd").pack
-_GETATTR = Global("builtins", "getattr")
 
 
 class Emitter:
@@ -53,6 +62,7 @@ class Emitter:
         self.key_memo: list[int] = []
         self.alive: list[Any] = []  # an id is only an identity while its object lives
         self._allowed = allow_globals
+        self._origins: Origins | None = None  # set while inside a foreign object
         self._unfinished: set[int] = set()
         self._templates = Templates(self)
 
@@ -175,7 +185,11 @@ class Emitter:
         if value.kwargs:
             raise UnsupportedError(f"protocol 2 cannot pass keywords to {quote(value.name)}")
         self._begin(value)
-        yield from (value._callee, tuple(value.args))
+        yield value._callee
+        outer = self._origins
+        if value._origins is not None and value._global not in SAFE:
+            self._origins = value._origins
+        yield tuple(value.args)
         self.out += op.NEWOBJ if value._making == "new" else op.REDUCE
         self._end(value)
         yield from self._batches(list(value.list_items or ()), 1, exact=False)
@@ -184,12 +198,24 @@ class Emitter:
         if value._has_state or value.state is not None:
             yield value.state
             self.out += op.BUILD
+        self._origins = outer
+
+    def _as_it_came(self, value: Any) -> Members | None:
+        """Inside a foreign object, a numpy value from the file stays one: its class expects it."""
+        form = self._origins and self._origins.form_of(value)
+        return None if form is None else self._standing_for(form, value)
+
+    def _standing_for(self, form: Opaque, value: Any) -> Members:
+        yield form
+        self.memo[id(value)] = self.memo[id(form)]
 
     def _global(self, name: Global) -> None:
         if name in self.once:
             self.out += op.get(self.once[name])
             return
-        if name not in SAFE and str(name) not in self._allowed:
+        # Allowing a class allows the numpy values and builtins that ptfmt rebuilt inside it.
+        rebuilt = self._origins is not None and (name in BUILDERS or name in CONSTANTS)
+        if name not in SAFE and str(name) not in self._allowed and not rebuilt:
             raise UnsupportedError(
                 f"it needs {quote(str(name))}, which torch.load(weights_only=True) refuses; "
                 f"remove it, or pass allow_globals=[{quote(str(name))}]"
@@ -201,7 +227,7 @@ class Emitter:
             raise UnsupportedError(f"{quote(str(name))} cannot be written as a global's name")
         outer, *inner = name.qualname.split(".")
         for _ in inner:  # protocol 2 reaches a nested class through getattr
-            self._spell_once(_GETATTR)
+            self._spell_once(GETATTR)
         self._spell_once(Global(name.module, outer))
         for attribute in inner:
             self.out += op.text(attribute) + op.SHORT_TUPLES[2] + op.REDUCE
@@ -234,6 +260,8 @@ class Emitter:
             self.once[layout] = self.count - 1
 
     def _array(self, array: Array) -> Members | None:
+        if self._origins is not None and (members := self._as_it_came(array)):
+            return members
         if self._templates.write_array(array):
             return None
         return self._call(reduce_array(array), array)
@@ -285,6 +313,8 @@ class Emitter:
         self.once[text] = self.count - 1 if index is None else index
 
     def _other(self, value: Any) -> Members | None:
+        if members := self._as_it_came(value):
+            return members
         if type(value) in TENSOR_REDUCERS:
             return self._any_tensor(value)
         if type(value) in REDUCERS:

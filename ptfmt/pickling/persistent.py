@@ -15,7 +15,9 @@ from ..text import quote
 from .known import STORAGE_CLASSES, named_by
 
 # Protocol 0 writes str(id). torch cannot read that back, but nothing is lost in it.
-_AS_TEXT = r"\('storage', <class '([\w.]{1,99})\.(\w+)'>, '(\d+)', '([\w:]+)', (\d{1,19})\)"
+_AS_TEXT = (
+    r"\('storage', <class '([\w.]{1,99})\.(\w+)'>, '(\d+)', '([\w:]+)', (\d{1,19})(, None)?\)"
+)
 
 
 class StorageTable:
@@ -35,9 +37,7 @@ class StorageTable:
 
     def load(self, identity: Any) -> Any:
         """What a persistent id stands for."""
-        if type(identity) is str and (match := re.fullmatch(_AS_TEXT, identity, re.ASCII)):
-            kind = Opaque(Global(match[1], match[2]))
-            identity = ("storage", kind, match[3], match[4], int(match[5]))
+        identity = as_tuple(identity)
         if type(identity) is not tuple or len(identity) != 5 or not _is_tag(identity[0]):
             raise CorruptError(f"{quote(identity)} is not the persistent id of a storage")
         if not self.by_key:
@@ -85,6 +85,14 @@ class StorageTable:
         storages = list(map(Storage, repeat(self.store), slots, sizes, dtypes, devices))
         self.by_key.update(zip(keys, storages, strict=True))
         return storages
+
+
+def as_tuple(identity: Any) -> Any:
+    """A storage's persistent id as a tuple, if it was written as text. Others are given back."""
+    if type(identity) is str and (match := re.fullmatch(_AS_TEXT, identity[:1000], re.ASCII)):
+        kind, view = Opaque(Global(match[1], match[2])), (None,) if match[6] else ()
+        return ("storage", kind, match[3], match[4], int(match[5]), *view)
+    return identity
 
 
 def _is_tag(value: Any) -> bool:
