@@ -1,0 +1,184 @@
+"""The folders of `torch.distributed.checkpoint`.
+
+`.metadata` is a pickle that says how each tensor was cut into chunks, and where in the `.distcp`
+files each chunk and each other value lies. Every one of those is a whole checkpoint.
+"""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+from ..errors import CorruptError, Error, NotACheckpointError, UnsupportedError
+from ..files.source import Window
+from ..model.chunks import Chunk, ChunkStore
+from ..model.dtypes import DType
+from ..model.opaque import Opaque
+from ..model.storage import Storage
+from ..model.tensor import Tensor
+from ..model.view import Shape, View, checked_counts, contiguous_view
+from ..pickling.context import ITEM_COST, Context
+from ..pickling.unpickler import unpickle
+from ..text import quote, quote_all
+from .bundle import Bundle
+from .reading import Contents, Reading
+from .unflatten import unflatten
+
+_T = TypeVar("_T")
+_METADATA = ".metadata"
+_ENTRY_COST = 16 * ITEM_COST
+
+
+class _Location(NamedTuple):
+    file: str
+    offset: int
+    length: int
+    transforms: Any
+
+
+@dataclass
+class _Index:
+    """What the metadata says. Ranks that saved without talking to each other wrote one each."""
+
+    views: dict[str, View | None] = field(default_factory=dict)  # None for other values
+    chunks: dict[str, dict[Shape, Shape]] = field(default_factory=dict)  # offsets to sizes
+    locations: dict[tuple[str, Shape | None], _Location] = field(default_factory=dict)
+    paths: dict[str, Any] = field(default_factory=dict)
+
+    def location(self, name: str, offsets: Shape | None = None) -> _Location:
+        if (name, offsets) not in self.locations:
+            raise CorruptError("the metadata does not say where all of it is stored")
+        return self.locations[name, offsets]
+
+
+def read_distributed(bundle: Bundle, reading: Reading) -> Contents:
+    index = _Index()
+    per_rank = (name for name in bundle.names() if re.fullmatch(r"__\d+\.metadata", name))
+    for name in [_METADATA] if _METADATA in bundle else per_rank:
+        # The classes in it belong to the format, and none reaches the result: they are not foreign.
+        context = Context(reading.budget, weights_only=False, lossless=False)
+        try:
+            _add(index, unpickle(bundle.read(name, "pickle_bytes"), context)[0], context)
+        except Error as error:
+            error.place = ", ".join(filter(None, (name, error.place)))
+            raise
+    held = _check_files(bundle, index)
+    values = {}
+    for name, view in index.views.items():
+        try:
+            if view is None:
+                values[name] = _value(bundle, index.location(name))
+            else:
+                values[name] = _tensor(bundle, index, name, view)
+        except Error as error:
+            raise error.at(tensor=name) from None
+    # Chunks can repeat their bytes, or each other's. That is paid for now, once for all reads.
+    declared = sum(view.nbytes for view in index.views.values() if view is not None)
+    reading.budget.expand(max(0, declared - held), "assembling the tensors")
+    return Contents(unflatten(values, index.paths, reading.budget), "distributed")
+
+
+def _add(index: _Index, metadata: Any, context: Context) -> None:
+    def counts(owner: Any, key: str) -> Shape:
+        context.budget.repeat(_ENTRY_COST, "reading the metadata")
+        return checked_counts(_fields(owner).get(key), key, context.limits)
+
+    for name, entry in _part(metadata, "state_dict_metadata", dict).items():
+        if type(name) is not str:
+            raise CorruptError(f"{quote(name)} is not the name of a value")
+        view = None
+        if "size" in _fields(entry):
+            view = contiguous_view(_dtype(entry), counts(entry, "size"), context.limits)
+            chunks = index.chunks.setdefault(name, {})
+            for chunk in _part(entry, "chunks", list):
+                offsets, sizes = counts(chunk, "offsets"), counts(chunk, "sizes")
+                context.check_keys([offsets])
+                if 0 not in sizes and chunks.setdefault(offsets, sizes) != sizes:
+                    raise CorruptError("two of its chunks begin at one place", tensor=name)
+        if index.views.setdefault(name, view) != view:
+            raise CorruptError("the ranks disagree about its dtype or shape", tensor=name)
+    for key, place in _part(metadata, "storage_data", dict).items():
+        offsets_or_none = None if _fields(key).get("offset") is None else counts(key, "offset")
+        context.check_keys([offsets_or_none])
+        index.locations[_part(key, "fqn", str), offsets_or_none] = _Location(
+            _part(place, "relative_path", str),
+            _part(place, "offset", int),
+            _part(place, "length", int),
+            _fields(place).get("transform_descriptors"),
+        )
+    paths = _fields(metadata).get("planner_data")
+    index.paths.update(paths if type(paths) is dict else {})
+
+
+def _fields(value: Any) -> Any:
+    if type(value) is not Opaque:
+        raise CorruptError(f"the metadata has {quote(value)} in place of one of torch's records")
+    return value._fields()
+
+
+def _part(owner: Any, key: str, kind: type[_T]) -> _T:
+    value = _fields(owner).get(key)
+    if not isinstance(value, kind):
+        raise CorruptError(f"the metadata has {quote(value)} as {key}, not a {kind.__name__}")
+    return value
+
+
+def _dtype(entry: Any) -> DType:
+    match _part(entry, "properties", Opaque).state:
+        case (DType() as dtype, *_) | {"dtype": DType() as dtype} if dtype.kind != "quantized":
+            return dtype
+    raise UnsupportedError("the metadata gives a tensor a dtype that ptfmt cannot assemble")
+
+
+def _check_files(bundle: Bundle, index: _Index) -> int:
+    """Name every missing file at once, and give the size of all together."""
+    files = dict.fromkeys(location.file for location in index.locations.values())
+    bundle.reading.limits.check("shards", len(files), "the number of files")
+    missing = [name for name in files if name not in bundle]
+    if missing:
+        raise CorruptError(
+            f"{len(missing):,} of its {len(files):,} files are missing: {quote_all(missing)}. "
+            "Each rank writes its own, so gather them into this folder"
+        )
+    return sum(map(bundle.size, files))
+
+
+def _window(bundle: Bundle, location: _Location) -> Window:
+    if location.transforms:
+        raise UnsupportedError(
+            "it was saved through a stream extension, such as zstd compression; load it with "
+            "torch and save it again without one"
+        )
+    if not 0 <= location.offset < 1 << 63 or not 0 <= location.length < 1 << 63:
+        raise CorruptError("the metadata gives it a place that no file has")
+    return Window(bundle.source(location.file), location.offset, location.length)
+
+
+def _open_chunk(bundle: Bundle, location: _Location) -> Any:
+    return bundle.reading.read_nested(_window(bundle, location))
+
+
+def _value(bundle: Bundle, location: _Location) -> Any:
+    window = _window(bundle, location)
+    bundle.reading.budget.repeat(window.size, "reading nested checkpoints")
+    try:
+        return bundle.reading.read_nested(window)
+    except NotACheckpointError:  # a custom planner can store any bytes
+        bundle.reading.limits.check("pickle_bytes", window.size, "a value")
+        return window.read(0, window.size)
+
+
+def _tensor(bundle: Bundle, index: _Index, name: str, view: View) -> Tensor:
+    chunks = []
+    for offsets, sizes in index.chunks[name].items():
+        ends = map(int.__add__, offsets, sizes)
+        inside = len(offsets) == len(sizes) == len(view.shape)
+        if not inside or any(map(int.__gt__, ends, view.shape)):
+            raise CorruptError(f"its chunk at {quote(offsets)} lies outside {quote(view.shape)}")
+        location = index.location(name, offsets)
+        chunks.append(Chunk(offsets, sizes, partial(_open_chunk, bundle, location)))
+    store = ChunkStore(view, chunks, bundle.reading.limits)
+    store.file = bundle.name
+    return Tensor(Storage(store, 0, view.nbytes, view.dtype), view)

@@ -1,0 +1,142 @@
+"""The `.pt2` archives of `torch.export.save`: flat up to torch 2.7, and in folders since.
+
+A program reads as one dict: its weights and constants under their dotted names, and then
+`sample_inputs`. An archive of several programs is a dict of those.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from ..errors import CorruptError, Error, UnsupportedError
+from ..model.dtypes import DTYPES
+from ..model.storage import Storage
+from ..model.tensor import Tensor
+from ..model.values import Device
+from ..pickling.tensors import build_dense, build_view
+from ..text import quote
+from .bundle import Bundle
+from .export_dimensions import dynamic_dimensions, variant
+from .json_fields import field, read_json
+from .reading import Contents, Reading
+
+_FLAT_PROGRAM = "serialized_exported_program.json"
+_STRIDED = 7
+
+# The export schema numbers dtypes in its own way.
+_CLASSIC = "uint8 int8 int16 int32 int64 float16 float32 float64 complex32 complex64 complex128"
+_NEWER = "uint16 float8_e4m3fn float8_e5m2 float8_e4m3fnuz float8_e5m2fnuz float8_e8m0fnu"
+_DTYPE_CODES = {
+    **dict(enumerate([*_CLASSIC.split(), "bool", "bfloat16"], 1)),
+    **dict(enumerate([*_NEWER.split(), "uint32", "uint64"], 28)),
+}
+
+Named = Iterator[tuple[Any, Any]]
+
+
+def read_export(bundle: Bundle, reading: Reading) -> Contents:
+    if _FLAT_PROGRAM in bundle:
+        programs = {"model": (_FLAT_PROGRAM, _flat_members(bundle))}
+    else:
+        found = filter(None, (re.fullmatch(r"models/([^/]+)\.json", n) for n in bundle.names()))
+        programs = {match[1]: (match[0], _members(bundle, match[1])) for match in found}
+    if not programs:
+        raise UnsupportedError(
+            "this .pt2 archive holds no exported program, perhaps only compiled code; "
+            "write one with torch.export.save"
+        )
+    trees, dimensions = {}, {}
+    for model, (record, members) in programs.items():
+        trees[model] = _as_dict(members)
+        prefix = f"{model}." if len(programs) > 1 else ""
+        for name, dynamic in dynamic_dimensions(read_json(bundle, record), reading.budget).items():
+            dimensions[prefix + name] = dynamic
+    tree = trees if len(trees) > 1 else trees.popitem()[1]
+    return Contents(tree, "pt2", details={"dynamic_dimensions": dimensions})
+
+
+def _as_dict(members: Named) -> dict[str, Any]:
+    """A name can come twice: once as a weight, and once as a constant."""
+    table: dict[str, Any] = {}
+    for name, value in members:
+        if type(name) is not str:
+            raise CorruptError(f"a weight or constant has {quote(name)} as its name")
+        while name in table:
+            name += "#2"
+        table[name] = value
+    return table
+
+
+def _flat_members(bundle: Bundle) -> Named:
+    for part in ("state_dict", "constants"):
+        for suffix in ("pt", "json"):  # torch 2.1 and 2.2 call a nested checkpoint .json
+            yield from _saved_table(bundle, f"serialized_{part}.{suffix}")
+    if not any(f"serialized_state_dict.{suffix}" in bundle for suffix in ("pt", "json")):
+        raise CorruptError(f"the {bundle.part} 'serialized_state_dict.pt' is missing")
+    yield from _sample_inputs(bundle, "serialized_example_inputs.pt")
+
+
+def _members(bundle: Bundle, model: str) -> Named:
+    for part in ("weights", "constants"):
+        folder = f"data/{part}/"
+        if f"{folder}{model}.pt" in bundle:  # torch 2.8
+            yield from _saved_table(bundle, f"{folder}{model}.pt")
+            continue
+        config = read_json(bundle, f"{folder}{model}_{part}_config.json")
+        for name, entry in field(config, "config", dict).items():
+            try:
+                yield name, _payload(bundle, folder + field(entry, "path_name", str), entry)
+            except Error as error:
+                raise error.at(tensor=name) from None
+    yield from _sample_inputs(bundle, f"data/sample_inputs/{model}.pt")
+
+
+def _saved(bundle: Bundle, name: str) -> Any:
+    bundle.reading.budget.repeat(bundle.size(name), "reading nested checkpoints")
+    try:
+        return bundle.reading.read_nested(bundle.source(name))
+    except Error as error:
+        raise error.at(place=f"{bundle.part} {quote(name)}") from None
+
+
+def _saved_table(bundle: Bundle, name: str) -> Named:
+    table = _saved(bundle, name) if name in bundle and bundle.size(name) else {}
+    if not isinstance(table, dict):
+        raise CorruptError(f"the {bundle.part} {quote(name)} holds {quote(table)}, not a dict")
+    return iter(table.items())
+
+
+def _sample_inputs(bundle: Bundle, name: str) -> Named:
+    match _saved(bundle, name) if name in bundle and bundle.size(name) else None:
+        case tuple((tuple(args), dict(kwargs))):
+            yield "sample_inputs", {"args": args, "kwargs": kwargs}
+        case other if other is not None:
+            yield "sample_inputs", other
+
+
+def _payload(bundle: Bundle, name: str, entry: Any) -> Any:
+    if field(entry, "use_pickle", bool):
+        return _saved(bundle, name)
+    meta = field(entry, "tensor_meta", dict)
+    code, layout = field(meta, "dtype", int), field(meta, "layout", int, _STRIDED)
+    if code not in _DTYPE_CODES or layout != _STRIDED:
+        raise UnsupportedError(f"ptfmt knows no dtype {quote(code)} in layout {quote(layout)}")
+    dtype, device = DTYPES[_DTYPE_CODES[code]], field(meta, "device", dict)
+    tag = str(Device(field(device, "type", str), device.get("index")))
+    shape, stride = ([*map(_size, field(meta, key, list))] for key in ("sizes", "strides"))
+    offset = _size(meta.get("storage_offset"))
+    view = build_view(bundle.reading, dtype, shape, stride, offset)
+    if view.size and not bundle.size(name):
+        # A fake tensor has an empty record. torch loads it as zeros, which it never held.
+        built = Tensor(Storage.empty(view.byte_range[1], dtype, device="meta"), view)
+    else:
+        storage = bundle.storage(name, dtype, "cpu" if tag == "meta" else tag)
+        built = build_dense(bundle.reading, storage, dtype, (offset, shape, stride))
+    requires_grad = field(meta, "requires_grad", bool, False)
+    return built._describe(requires_grad, field(entry, "is_param", bool, False), None)
+
+
+def _size(node: Any) -> Any:
+    return node if type(node) is int else variant(node, "as_int")

@@ -1,0 +1,55 @@
+"""Putting values that were saved under dotted names back into the structure they came from."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..limits import Budget
+from ..pickling.context import ITEM_COST
+
+_LONGEST_LIST = 1 << 20
+
+
+class _Branch(dict[Any, Any]):
+    """A level that the paths imply, as distinct from a saved value that happens to be a dict."""
+
+
+def unflatten(values: dict[str, Any], paths: dict[str, Any], budget: Budget) -> dict[str, Any]:
+    """`paths` has the keys and list indices that each name was joined from.
+
+    Names never change: if the paths do not spell them, or make no tree, the values stay flat.
+    """
+    root = _Branch()
+    branches: list[tuple[_Branch, Any]] = []  # each by its owner and key, owners first
+    for name, value in values.items():
+        path = paths.get(name, (name,))
+        if type(path) not in (tuple, list) or not 0 < len(path) <= len(name) + 1:
+            return values
+        if not all(map(_is_key, path)) or ".".join(map(str, path)) != name:
+            return values
+        node = root
+        for key in path[:-1]:
+            if key not in node:
+                node[key] = _Branch()
+                branches.append((node, key))
+            node = node[key]
+            if type(node) is not _Branch:
+                return values
+        if path[-1] in node:
+            return values
+        node[path[-1]] = value
+    for owner, key in reversed(branches):
+        owner[key] = _finished(owner[key], budget)
+    return dict(root)
+
+
+def _is_key(key: Any) -> bool:
+    return type(key) is str or (type(key) is int and 0 <= key < _LONGEST_LIST)
+
+
+def _finished(branch: _Branch, budget: Budget) -> dict[Any, Any] | list[Any]:
+    """torch turns a dict's keys into strings, so integers are the indices of a list."""
+    if set(map(type, branch)) != {int}:
+        return dict(branch)
+    budget.repeat(ITEM_COST * max(branch), "rebuilding lists")
+    return [branch.get(index) for index in range(max(branch) + 1)]
