@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection
+from itertools import groupby
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,7 @@ from .signs import resolve_signs
 from .storage import EmptyStore, Placed, Storage, Store
 from .substitution import substitute
 from .tensor import Tensor
+from .view import View
 from .walk import Survey
 
 
@@ -34,9 +37,10 @@ def materialize(
     culprit = None
     try:
         maker = _ArrayMaker(_fetch(dict.fromkeys(storages), progress, mmap), budget)
-        replacements: dict[int, Any] = {}
-        for culprit in dense:
-            replacements[id(culprit)] = maker.convert(culprit)
+        replacements = maker.made
+        maker.convert_plain(dense)
+        for culprit in dense if len(replacements) < len(dense) else ():
+            maker.convert(culprit)
         for culprit in others:
             if isinstance(culprit, Storage):
                 maker.keep_in_memory(culprit)
@@ -61,16 +65,17 @@ def storages_of(holder: Any) -> list[Storage]:
 
 
 def _fetch(
-    storages: Iterable[Storage], progress: Progress | None, mmap: bool
+    storages: Collection[Storage], progress: Progress | None, mmap: bool
 ) -> dict[Storage, Placed]:
-    by_store: dict[Store, list[Storage]] = {}
     placed: dict[Storage, Placed] = {}
-    for storage in storages:
-        mapped = storage._store.map(storage) if mmap else None
-        if mapped is not None:
-            placed[storage] = mapped, 0
-        elif type(storage._store) is not EmptyStore:
-            by_store.setdefault(storage._store, []).append(storage)
+    if mmap:
+        maps = ((storage, storage._store.map(storage)) for storage in storages)
+        placed = {storage: (mapped, 0) for storage, mapped in maps if mapped is not None}
+        storages = [storage for storage in storages if storage not in placed]
+    by_store: dict[Store, list[Storage]] = {}
+    for store, neighbours in groupby(storages, attrgetter("_store")):
+        if type(store) is not EmptyStore:
+            by_store.setdefault(store, []).extend(neighbours)
     meter = Meter(progress)
     if progress is not None:
         meter.total = sum(storage.nbytes for group in by_store.values() for storage in group)
@@ -83,28 +88,34 @@ class _ArrayMaker:
     def __init__(self, placed: dict[Storage, Placed], budget: Budget) -> None:
         self._placed = placed
         self._budget = budget
-        # Tensors of one shape share one View, so its numpy form is worked out once.
-        self._forms: dict[int, tuple[Any, ...] | None] = {}
+        self.made: dict[int, Any] = {}  # by the id of a tensor, so that shared ones stay shared
+        self._alive: list[Tensor] = []  # or an id could pass to another tensor
+
+    def convert_plain(self, tensors: list[Tensor]) -> None:
+        """`convert`, in a tight loop, for the tensors that need no thought."""
+        made, find, ndarray = self.made, self._placed.get, np.ndarray
+        forms: dict[int, tuple[Any, ...] | None] = {}  # tensors of one shape share one View
+        for tensor in tensors:
+            view, place = tensor._view, find(tensor.storage)
+            form = forms.get(id(view)) or forms.setdefault(id(view), _numpy_form(view))
+            if form and place and not (tensor._conj or tensor._neg):
+                shape, dtype, offset, strides = form
+                made[id(tensor)] = ndarray(shape, dtype, place[0], place[1] + offset, strides)
 
     def convert(self, tensor: Tensor | Array) -> Tensor | Array:
         """An array, or the tensor itself if no array can stand for it."""
-        if not isinstance(tensor, Tensor):
-            return tensor
+        if isinstance(tensor, Tensor) and id(tensor) not in self.made:
+            self.made[id(tensor)] = self._convert(tensor)
+            self._alive.append(tensor)
+        converted: Tensor | Array = self.made.get(id(tensor), tensor)
+        return converted
+
+    def _convert(self, tensor: Tensor) -> Tensor | Array:
         view, place = tensor._view, self._placed.get(tensor.storage)
-        if place is None:
-            return tensor
-        form = self._forms.get(id(view))
-        if form is not None:
-            shape, dtype, offset, strides = form
-            array: Array = np.ndarray(shape, dtype, place[0], place[1] + offset, strides)
-        elif view.dtype._has_numpy:
-            array = view.on(place[0], view.dtype.numpy, place[1])
-            if array.size:
-                offset = view.offset * array.itemsize
-                self._forms[id(view)] = view.shape, array.dtype, offset, view.byte_strides
-        else:
+        if place is None or not view.dtype._has_numpy:
             self.keep_in_memory(tensor.storage)
             return tensor
+        array = view.on(place[0], view.dtype.numpy, place[1])
         if tensor._conj or tensor._neg:
             self._budget.repeat(min(array.nbytes, tensor.storage.nbytes), "copying conjugates")
             return resolve_signs(array, tensor._conj, tensor._neg)
@@ -117,6 +128,17 @@ class _ArrayMaker:
             store = ArrayStore(buffer[start : start + storage.nbytes])
             store.limits = self._budget.limits
             storage._store, storage._slot = store, 0
+
+
+def _numpy_form(view: View) -> tuple[Any, ...] | None:
+    """The shape, dtype, offset and strides for `np.ndarray`, if every numpy takes them as is."""
+    dtype, shape, _, offset = view
+    if 0 in shape or len(shape) > 32:
+        return None
+    try:
+        return shape, dtype.numpy, offset * dtype.itemsize, view.byte_strides
+    except Error:
+        return None
 
 
 def _name_at_fault(survey: Survey, budget: Budget, error: Error, culprit: Any) -> str | None:

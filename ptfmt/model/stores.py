@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -48,7 +49,7 @@ class SourceStore(Store):
         self.source.check_open()
 
     def file_offset(self, storage: Storage) -> int | None:
-        return self.source.start + self.position(storage)
+        return self.source.start + self.position(storage) if self.source.placed else None
 
     def map(self, storage: Storage) -> Bytes | None:
         whole = self.source.map() if self.mmap and storage.nbytes else None
@@ -109,7 +110,7 @@ class SourceStore(Store):
         if offsets is None:
             return []
         if len(block) <= sizes.sum() + _SLACK * len(sizes) and not (offsets % _ALIGNMENT).any():
-            return [(block, offset) for offset in offsets.tolist()]
+            return list(zip(repeat(block), offsets.tolist()))
         bounds = zip(offsets.tolist(), (offsets + sizes).tolist(), strict=True)
         return [(block[low:high].copy(), 0) for low, high in bounds]
 

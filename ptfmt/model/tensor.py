@@ -20,6 +20,8 @@ from .storage import Storage, device_tag
 from .values import Device
 from .view import Shape, View, as_shape, check_fits, checked_view, contiguous_view, select
 
+_WITHOUT_STORAGE = ("xla", "maia", "mtia")  # torch saves a CPU copy of these devices' tensors
+
 
 class Tensor(BaseTensor):
     """A dense tensor: a dtype, shape, stride and offset over a `Storage`. Nothing is read until
@@ -115,8 +117,10 @@ class Tensor(BaseTensor):
             self._budget().expand(2 * self.nbytes, "unpacking")
             pairs = np.atleast_1d(self.raw())
         values: Array = np.stack([pairs & 0x0F, pairs >> 4], axis=-1)  # the low half comes first
-        values = values.view(ml_dtypes.float4_e2m1fn)
-        return values.reshape(*pairs.shape[:-1], 2 * pairs.shape[-1])
+        values = values.view(ml_dtypes.float4_e2m1fn).reshape(
+            *pairs.shape[:-1], 2 * pairs.shape[-1]
+        )
+        return values
 
     def read_into(self, out: Array) -> Array:
         """Read the values into `out`, which must have this shape and dtype, and return it."""
@@ -229,7 +233,7 @@ def tensor(
         storage = Storage.empty(view.nbytes, view.dtype, device=tag)
     else:
         storage = Storage(ArrayStore(in_order, array), 0, view.nbytes, view.dtype, tag)
-    return Tensor(storage, view)._describe(requires_grad, parameter, attrs)
+    return _on_device(storage, view)._describe(requires_grad, parameter, attrs)
 
 
 def empty(
@@ -244,7 +248,14 @@ def empty(
     """A tensor with no data: reserved space in a skeleton, or meta with `device="meta"`."""
     view = contiguous_view(_dense_dtype(dtype), as_shape(shape))
     storage = Storage.empty(view.nbytes, view.dtype, device=device)
-    return Tensor(storage, view)._describe(requires_grad, parameter, attrs)
+    return _on_device(storage, view)._describe(requires_grad, parameter, attrs)
+
+
+def _on_device(storage: Storage, view: View) -> Tensor:
+    made = Tensor(storage, view)
+    if storage.device.partition(":")[0] in _WITHOUT_STORAGE:
+        made._host_copy_of, storage.device = storage.device, "cpu"
+    return made
 
 
 def _dense_dtype(dtype: object) -> DType:

@@ -40,6 +40,10 @@ class StorageKeys:
                 self.placed[id(holder)] = key, holder._view
             return key
         view, in_order = lay_out(plain_array(holder))
+        if dtype is not None and dtype.kind == "quantized":
+            storage = Storage(ArrayStore(in_order, holder), 0, holder.nbytes)
+            self.placed[id(holder)] = self._key_for_storage(storage, dtype), view
+            return self.placed[id(holder)][0]
         if is_flat(in_order):
             return self.key_for_array(holder, view, in_order)
         return self.key_for_array(holder, view, Storage(ArrayStore(in_order), 0, holder.nbytes))
@@ -57,7 +61,7 @@ class StorageKeys:
         self.placed[id(array)] = key, view
         return key
 
-    def _tie(self, array: Array, device: str, unused_key: int) -> int:
+    def _tie(self, array: Array, label: str, unused_key: int) -> int:
         """The key of an earlier array that is this one in all but identity, if there is one."""
         if self._owners is not None:
             owners, self._owners = self._owners, None
@@ -65,14 +69,16 @@ class StorageKeys:
                 self._tie(owner, "cpu", key)
         if not array.size:
             return unused_key
-        identity = (_address(array), array.dtype, array.shape, array.strides, device)
+        identity = (_address(array), array.dtype, array.shape, array.strides, label)
         return self._by_identity.setdefault(identity, unused_key)
 
     def _key_for_storage(self, storage: Storage, dtype: DType | None) -> int:
         store, key = storage._store, len(self.sizes)
         element = dtype if dtype is not None and dtype._storage_class else UINT8
         if isinstance(store, ArrayStore) and store.wrapped is not None and storage.nbytes:
-            key = self._tie(store.wrapped, storage.device, key)
+            # A storage's class is its tensors' dtype, so quantized ones cannot share with others.
+            quantized = element.name if element.kind == "quantized" else ""
+            key = self._tie(store.wrapped, storage.device + quantized, key)
             if key < len(self.sizes) and key not in self._classes:
                 own = DType(store.wrapped.dtype)
                 self._classes[key] = own if own._storage_class else UINT8
