@@ -21,6 +21,7 @@ from .limits import Limits
 from .loading import load, open
 from .marking import dynamic_shapes, strip_marks
 from .model.base import BaseTensor
+from .model.distributed import DTensor
 from .model.dtypes import DType
 from .model.jagged import JaggedTensor
 from .model.nested import NestedTensor
@@ -30,12 +31,15 @@ from .model.sparse import SparseTensor
 from .model.storage import Storage
 from .model.tensor import Tensor, empty, tensor
 from .model.values import Device, QScheme, Size, TensorLayout
-from .model.wrappers import DTensor, WrapperTensor
+from .model.wrappers import WrapperTensor
 from .saving import plan, save
 from .verification import Report, verify
 
 if TYPE_CHECKING:
     from .checking import Compatibility, check
+    from .creating import create
+    from .finalizing import finalize
+    from .writing import Writer
 
 __version__ = "0.1.0"
 
@@ -67,9 +71,12 @@ __all__ = [
     "UnsealedWarning",
     "UnsupportedError",
     "WrapperTensor",
+    "Writer",
     "check",
+    "create",
     "dynamic_shapes",
     "empty",
+    "finalize",
     "load",
     "open",
     "plan",
@@ -82,7 +89,10 @@ __all__ = [
 # Imported on first use, so that `import ptfmt` stays light.
 _LAZY = {
     "Compatibility": "checking",
+    "Writer": "writing",
     "check": "checking",
+    "create": "creating",
+    "finalize": "finalizing",
 }
 
 

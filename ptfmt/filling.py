@@ -1,37 +1,37 @@
-"""What an open checkpoint knows about the parts of a skeleton that are filled."""
+"""The step of opening a checkpoint at which a skeleton is noticed."""
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
 
 from .errors import UnsealedWarning, UnsupportedError
 from .formats.reading import Contents
-from .model.base import BaseTensor
+from .skeletons.fills import Fills, lacks_crcs
 from .text import escape
 
-
-class Fills:
-    """The fill state of a file with no journal: nothing is known to be missing."""
-
-    def missing(self, tensors: Mapping[str, BaseTensor]) -> list[str]:
-        return []
-
-    def flush(self) -> None:
-        pass
-
-    def close(self) -> None:
-        pass
+__all__ = ["Fills", "attach_fills"]
 
 
-def attach_fills(contents: Contents, name: str, *, writable: bool) -> Fills:
+def attach_fills(contents: Contents, name: str, *, writable: bool, warn: bool = True) -> Fills:
     """Look at whether `contents` is a skeleton, before any of its tensors is used."""
-    if writable:
-        raise UnsupportedError("only a skeleton can be opened with mode 'r+'", file=name)
-    if contents.unsealed:
+    archive = contents.archive if contents.format == "zip" else None
+    if archive is None:
+        if writable:
+            raise UnsupportedError(
+                "only a skeleton, in one local .pt file, can be opened with mode 'r+'; make one "
+                "with ptfmt.create"
+            )
+        return Fills()
+    if not (writable or lacks_crcs(archive)):
+        return Fills()
+    from .skeletons.attaching import attach
+
+    fills = attach(contents, archive, writable=writable)
+    if warn and contents.unsealed and not fills.journalled:
         warnings.warn(
-            f"{escape(name)} is a skeleton that was never finalized: unfilled parts read as zeros",
+            f"{escape(name)} is a skeleton that was never finalized: unfilled parts read as "
+            "zeros. If it is wholly filled, run ptfmt.finalize with assume_filled=True",
             UnsealedWarning,
             stacklevel=4,
         )
-    return Fills()
+    return fills

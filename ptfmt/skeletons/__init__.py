@@ -1,0 +1,1 @@
+"""Filling a skeleton in place, and keeping account of what is filled."""

@@ -1,0 +1,130 @@
+"""`Writer`."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Iterable
+from types import TracebackType
+from typing import Any
+
+from .archive.planner import PICKLE, Plan, default_name, leading_records
+from .archive.writer import ArchiveWriter, Payload, close_plan
+from .errors import Error, UnsupportedError
+from .files.opening import Output, display_name, open_sink, path_of
+from .model.walk import Survey
+from .pickling.appending import GrowingDict
+from .saving import allowed_names
+from .text import quote
+
+
+class Writer:
+    """Saves a dict one entry at a time, so that only one need ever be in memory.
+
+    Each `writer[name] = value` is written at once, and the value may then be changed or dropped.
+    It may be anything that `save` takes, and the keywords are those of `save`. The file is
+    finished by `close`, or at the end of a `with` block; an exception there discards it.
+    """
+
+    def __init__(
+        self,
+        f: Output,
+        *,
+        name: str | None = None,
+        alignment: int = 64,
+        allow_globals: Iterable[str] = (),
+        fsync: bool | None = None,
+        storage_options: dict[str, Any] | None = None,
+    ) -> None:
+        self._name = display_name(f)
+        self._lock = threading.RLock()
+        self._names: set[str] = set()
+        self._failed = False
+        try:
+            self._plan = Plan(default_name(path_of(f)) if name is None else name, alignment)
+            self._pickle = GrowingDict(allowed_names(allow_globals))
+            self._sink = open_sink(f, fsync, storage_options)
+        except Error as error:
+            raise error.at(file=self._name) from None
+        self._discard = weakref.finalize(self, self._sink.discard)
+        self._archive = ArchiveWriter(self._sink.__enter__(), self._plan)
+        leading = leading_records(b"", self._plan.alignment)
+        del leading[PICKLE]  # it is known only at the end
+        self._write(leading, map(len, leading.values()), [*leading.values()])
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        """Write one entry. If it is refused, nothing was written and the writer can go on."""
+        with self._lock:
+            self._check_open()
+            if not isinstance(name, str):
+                raise UnsupportedError(f"a name must be a str, not {quote(name)}", file=self._name)
+            try:
+                if name in self._names:
+                    raise UnsupportedError("this name was already written, and cannot be again")
+                Survey({name: value}, unfold=False)  # refuses what is too deep to load
+                new = self._pickle.add(name, value)
+                self._names.add(name)
+                self._write(map("data/{}".format, new.keys), new.sizes, [*new.payloads])
+            except Error as error:
+                raise error.at(file=self._name, tensor=name) from None
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def close(self) -> None:
+        """Finish the file. A path gets it only now."""
+        with self._lock:
+            if self._discard.alive or self._failed:
+                self._check_open()
+                pickle = self._pickle.finish()
+                self._write([PICKLE], [len(pickle)], [pickle], last=True)
+                self._discard()
+
+    def __enter__(self) -> Writer:
+        self._check_open()
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        with self._lock:
+            try:
+                if kind is None:
+                    self.close()
+            finally:
+                self._discard()
+
+    def __repr__(self) -> str:
+        return f"<Writer {quote(self._name)}: {len(self):,} entries>"
+
+    def _write(
+        self,
+        names: Iterable[str],
+        sizes: Iterable[int],
+        payloads: list[Payload],
+        *,
+        last: bool = False,
+    ) -> None:
+        try:
+            self._plan.add(names, sizes)
+            self._archive.write(payloads)
+            if last:
+                close_plan(self._plan)
+                self._archive.finish()
+                self._sink.commit()
+        except BaseException:
+            self._failed = True
+            self._discard()
+            raise
+
+    def _check_open(self) -> None:
+        if self._failed:
+            raise UnsupportedError("a write failed, so the file was discarded", file=self._name)
+        if not self._discard.alive:
+            raise ValueError("the writer is closed")
