@@ -112,14 +112,12 @@ class Tensor(BaseTensor):
         with self._named_in_errors():
             if self.torch_dtype != "float4_e2m1fn_x2":
                 raise UnsupportedError(f"only float4 pairs can be unpacked, not {self.torch_dtype}")
-            import ml_dtypes
+            from ml_dtypes import float4_e2m1fn as float4
 
             self._budget().expand(2 * self.nbytes, "unpacking")
             pairs = np.atleast_1d(self.raw())
-        values: Array = np.stack([pairs & 0x0F, pairs >> 4], axis=-1)  # the low half comes first
-        values = values.view(ml_dtypes.float4_e2m1fn).reshape(
-            *pairs.shape[:-1], 2 * pairs.shape[-1]
-        )
+        halves = np.stack([pairs & 0x0F, pairs >> 4], axis=-1)  # the low half comes first
+        values: Array = halves.reshape(*pairs.shape[:-1], 2 * pairs.shape[-1]).view(float4)
         return values
 
     def read_into(self, out: Array) -> Array:

@@ -18,7 +18,8 @@ from .machine import Machine
 from .persistent import element_type
 from .tensor_scan import BYTE, GET, PUT
 
-_K, _V = TypeVar("_K"), TypeVar("_V")
+_K = TypeVar("_K")
+_V = TypeVar("_V")
 
 # Only from 0 to 2**47, which no dtype's width takes out of range.
 _INT = (
@@ -77,7 +78,7 @@ def _patterns() -> tuple[re.Pattern[str], re.Pattern[str]]:
     return re.compile(_TAIL), re.compile(f"{_INT}|{GET}")
 
 
-class Forms(dict[tuple[str, str], Form]):
+class Forms(dict[tuple[str, str], Form | None]):
     """Maps the head and tail that `tensor_scan` found to their `Form`, or to None if anything is
     unusual. That answer is not kept, since it may be due to a memo entry that comes later."""
 
