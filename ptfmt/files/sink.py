@@ -8,13 +8,17 @@ import io
 import os
 import stat
 import threading
+from collections.abc import Iterator
 from types import TracebackType
 from typing import Any, TypeVar
 
+from ..limits import GiB
 from .source import open_descriptor
 from .transfer import PIECE, ranges
 
 _S = TypeVar("_S", bound="Sink")
+_MOST_AT_ONCE = 1 * GiB  # macOS and Windows refuse a write of 2 GiB, where Linux shortens it
+_ACL = "system.posix_acl_access"
 
 
 class Sink:
@@ -56,18 +60,25 @@ class AtomicFileSink(Sink):
     """
 
     positional = True
+    _descriptor: int | None = None
+    _temporary: str | None = None
 
     def __init__(self, path: str, fsync: bool | None) -> None:
         self.name = path
         self._target = os.path.realpath(path)  # a symlink stays; what it points to is replaced
         self._fsync = fsync
         self._lock = threading.Lock()
-        self._descriptor: int | None = None
-        self._temporary: str | None = None
+        self._process = os.getpid()
+
+    def __del__(self) -> None:
+        # For a sink that was never left: dropped, or interrupted on the way out of its `with`.
+        if self._temporary is not None and self._process == os.getpid():
+            self.discard()
 
     def __enter__(self) -> AtomicFileSink:
         try:
-            self._create()
+            with self._named_in_errors():
+                self._create()
         except BaseException:
             self.discard()
             raise
@@ -84,11 +95,21 @@ class AtomicFileSink(Sink):
         flags = os.O_RDWR | os.O_CREAT | os.O_EXCL
         try:
             self._descriptor = open_descriptor(self._temporary, flags, 0o600 if old else 0o666)
-        except OSError as error:
-            self._temporary = None
-            raise OSError(error.errno, error.strerror, self.name) from None
+        except FileExistsError:
+            self._temporary = None  # it is another's
+            raise
         if old is not None:
-            _copy_permissions(old, self._temporary)
+            _copy_permissions(self._target, old, self._temporary)
+
+    @contextlib.contextmanager
+    def _named_in_errors(self) -> Iterator[None]:
+        """The caller knows the target's name, not a descriptor or the temporary file's."""
+        try:
+            yield
+        except OSError as error:
+            if error.errno is not None:
+                error.filename = self.name
+            raise
 
     def fileno(self) -> int:
         if self._descriptor is None:
@@ -96,14 +117,16 @@ class AtomicFileSink(Sink):
         return self._descriptor
 
     def write_at(self, offset: int, data: bytes | memoryview) -> None:
-        write_fully(self.fileno(), offset, data, self._lock)
+        with self._named_in_errors():
+            write_fully(self.fileno(), offset, data, self._lock)
 
     def commit(self) -> None:
         descriptor = self.fileno()
-        if self._fsync:
-            os.fsync(descriptor)
-        self._descriptor = None
-        os.close(descriptor)  # a network file system may report a full disk only here
+        with self._named_in_errors():
+            if self._fsync:
+                os.fsync(descriptor)
+            self._descriptor = None
+            os.close(descriptor)  # a network file system may report a full disk only here
         os.replace(str(self._temporary), self._target)
         self._temporary = None
         if self._fsync:
@@ -184,17 +207,23 @@ class StreamSink(Sink):
             self._file.close()
 
 
+def is_replaceable(path: str) -> bool:
+    """False for a device, a pipe, or a file with no name that `/dev/fd` leads to."""
+    return not os.path.exists(path) or os.path.isfile(os.path.realpath(path))
+
+
 def write_fully(
     descriptor: int, offset: int, data: bytes | memoryview, lock: threading.Lock
 ) -> None:
     """A positioned write that goes on after short writes. `lock` stands in for `os.pwrite`."""
     while data:
+        part = data if len(data) <= _MOST_AT_ONCE else memoryview(data)[:_MOST_AT_ONCE]
         if hasattr(os, "pwrite"):
-            count = os.pwrite(descriptor, data, offset)
+            count = os.pwrite(descriptor, part, offset)
         else:
             with lock:
                 os.lseek(descriptor, offset, os.SEEK_SET)
-                count = os.write(descriptor, data)
+                count = os.write(descriptor, part)
         if not count:
             raise OSError(errno.EIO, "the file took no bytes")
         offset += count
@@ -232,10 +261,17 @@ def _status_or_none(path: str) -> os.stat_result | None:
         return None
 
 
-def _copy_permissions(old: os.stat_result, path: str) -> None:
+def _copy_permissions(target: str, old: os.stat_result, path: str) -> None:
     if hasattr(os, "chown"):
         for owner, group in ((-1, old.st_gid), (old.st_uid, -1)):
             with contextlib.suppress(OSError):  # only root may give a file away
                 os.chown(path, owner, group)
-    with contextlib.suppress(PermissionError):  # some file systems have no modes
+    try:
         os.chmod(path, stat.S_IMODE(old.st_mode))
+    except OSError as error:  # some file systems have no modes
+        if error.errno not in (errno.EPERM, errno.EACCES, errno.ENOTSUP, errno.ENOSYS):
+            raise
+    if hasattr(os, "getxattr"):
+        # Without its list, the mode would give the whole group what only some users had.
+        with contextlib.suppress(OSError):  # most files have none
+            os.setxattr(path, _ACL, os.getxattr(target, _ACL))

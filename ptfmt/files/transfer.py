@@ -53,44 +53,48 @@ def run_jobs(jobs: Sequence[Job], meter: Meter | None = None, *, parallel: bool 
         moved.append(job())
         return True
 
-    def assist() -> None:
+    def assist(done: threading.Event) -> None:
         try:
             while run_next():
                 pass
         except BaseException as failure:
             failures.append(failure)
             waiting.clear()
+        finally:
+            done.set()
 
     def report() -> None:
         if moved:
             meter.advance(sum(moved.pop() for _ in range(len(moved))))
 
-    threads: list[threading.Thread] = []
+    helpers: list[tuple[threading.Thread, threading.Event]] = []
     try:
         for _ in range(min(len(jobs), _thread_count()) - 1 if parallel else 0):
-            threads.append(threading.Thread(target=assist, name="ptfmt"))
+            done = threading.Event()
+            helpers.append((threading.Thread(target=assist, args=(done,), name="ptfmt"), done))
             try:
-                threads[-1].start()
+                helpers[-1][0].start()
             except RuntimeError:  # no threads on this platform, or none left
                 break
         while run_next():
             report()
     finally:
         waiting.clear()
-        _join(threads)
+        _join(helpers)
     if failures:
         raise failures[0]
     report()
 
 
-def _join(threads: list[threading.Thread]) -> None:
+def _join(helpers: list[tuple[threading.Thread, threading.Event]]) -> None:
     """Wait even through Ctrl-C: the caller is about to close the files that they use."""
     interruption = None
-    for thread in threads:
+    for thread, done in helpers:
         while thread.is_alive():
             try:
+                done.wait()  # before Python 3.13, an interrupted join marks a live thread as ended
                 thread.join()
-            except KeyboardInterrupt as error:
+            except BaseException as error:  # whatever a signal's handler raised
                 interruption = error
     if interruption is not None:
         raise interruption

@@ -133,7 +133,7 @@ class _DictModel:
             for slot in range(start, last + 1 if last <= mask else start + 1):
                 if slots[slot] is None or slots[slot] == entry:
                     if tries > 4:
-                        self._budget.work(2 * tries, "placing keys")
+                        self._budget.work(3 * tries, "placing keys")
                     return slot
                 tries += 1
             perturb >>= 5

@@ -299,6 +299,7 @@ def _dict(machine: Machine, at: int) -> int:
 @_opcode(b"\x8f")
 def _empty_set(machine: Machine, at: int) -> int:
     machine.context.budget.spend("object_bytes", _SET_BYTES, "the memory for objects")
+    machine.steps += 4
     machine.stack.append(set())
     return at
 
