@@ -11,6 +11,8 @@ import numpy as np
 
 import ptfmt
 
+SAMPLE = Path(__file__).with_name("model.pt")
+
 
 def halved(value: Any) -> Any:
     """The same structure, with float16 in the place of float32."""
@@ -22,9 +24,7 @@ def halved(value: Any) -> Any:
     return value
 
 
-def main(
-    source: Path = Path(__file__).with_name("model.pt"), target: Path = Path("edited.pt")
-) -> None:
+def main(source: str | Path = SAMPLE, target: str = "edited.pt") -> None:
     with ptfmt.open(source) as checkpoint:  # reads names and shapes, and no data
         for name, tensor in checkpoint.items():
             print(f"{name!a:32} {tensor.torch_dtype:10} {tensor.shape}")
@@ -35,4 +35,4 @@ def main(
 
 
 if __name__ == "__main__":
-    main(*map(Path, sys.argv[1:]))
+    main(*sys.argv[1:])
