@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import ItemsView, Iterator, KeysView, Mapping, ValuesView
 from typing import Any
 
 from .filling import Fills
 from .formats.reading import Contents, Reading
 from .model.base import BaseTensor
-from .model.naming import name_tensors
-from .model.walk import Survey
 from .text import escape, format_bytes, quote
 
 _ROWS_IN_NOTEBOOK = 200
@@ -18,27 +17,36 @@ _ROWS_IN_NOTEBOOK = 200
 class Checkpoint(Mapping[str, Any]):
     """A mapping from dotted names to lazy tensors, in file order. `ptfmt.open` makes one.
 
-    `tree` is the saved structure with the same tensors in place, and `format` names the format.
-    Tensors can be read from several threads until the checkpoint is closed.
+    `tree` is the saved structure with the same tensors in place, `format` names the format, and
+    `details` has what only that format records. Tensors can be read from several threads until
+    the checkpoint is closed.
     """
 
     def __init__(
-        self, name: str, reading: Reading, contents: Contents, survey: Survey, fills: Fills
+        self,
+        name: str,
+        reading: Reading,
+        contents: Contents,
+        tensors: Mapping[str, BaseTensor],
+        fills: Fills,
     ) -> None:
-        self.tree = contents.tree
         self.format = contents.format
         self.details = contents.details
         self._name = name
         self._reading = reading
         self._contents = contents
+        self._tensors = tensors
         self._fills = fills
-        self._tensors: dict[str, BaseTensor] = name_tensors(survey, reading.budget)
-        for key, tensor in reversed(self._tensors.items()):
-            tensor._name, tensor._file = key, name
+
+    @functools.cached_property
+    def tree(self) -> Any:
+        """The saved structure. For a sharded model, this opens every shard."""
+        return self._contents.tree if self._contents.shards is None else dict(self._tensors)
 
     @property
     def foreign_globals(self) -> list[str]:
         """The names of the classes and functions that were kept as `Opaque`."""
+        _ = self.tree  # any shard may add some
         return sorted(self._reading.foreign)
 
     def missing(self) -> list[str]:
@@ -68,6 +76,9 @@ class Checkpoint(Mapping[str, Any]):
     def __setitem__(self, name: str, value: Any) -> None:
         """Fill the whole of a skeleton's tensor."""
         self[name][...] = value
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._tensors
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._tensors)

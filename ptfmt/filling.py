@@ -32,6 +32,6 @@ def attach_fills(contents: Contents, name: str, *, writable: bool, warn: bool = 
             f"{escape(name)} is a skeleton that was never finalized: unfilled parts read as "
             "zeros. If it is wholly filled, run ptfmt.finalize with assume_filled=True",
             UnsealedWarning,
-            stacklevel=4,
+            stacklevel=3,
         )
     return fills

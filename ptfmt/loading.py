@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
+from contextlib import closing
 from typing import Any
 
 from .checkpoint import Checkpoint
 from .errors import Error, UnsupportedError
 from .files.opening import Input, display_name
 from .files.transfer import Progress
-from .filling import Fills, attach_fills
+from .filling import attach_fills
 from .formats.detect import read
-from .formats.reading import Contents, Reading
+from .formats.reading import Reading
 from .limits import Limits
+from .listing import listed, survey_of
 from .model.materialize import materialize
 from .model.values import Device
-from .model.walk import Survey
-from .pickling.known import named_by
 from .text import quote
 
 
@@ -47,13 +47,19 @@ def load(
         storage_options=storage_options,
     )
     try:
-        contents, survey, fills = _read(f, reading, writable=False)
-        try:
+        contents = read(f, reading)
+        if contents.shards is None:
+            fills = attach_fills(contents, display_name(f), writable=False)
+        else:
+            from .sharded import ShardFills, Shards
+
+            shards = Shards(contents.shards, reading)
+            fills = ShardFills(shards)
+        with closing(fills):
+            survey = survey_of(contents.tree if contents.shards is None else dict(shards), reading)
             # The indices of an unfilled sparse tensor are zeros, which need not make sense.
             sealed = not contents.unsealed
             return materialize(survey, reading.budget, progress, mmap=mmap, validate=sealed)
-        finally:
-            fills.close()
     except Error as error:
         raise error.at(file=display_name(f)) from None
     finally:
@@ -88,22 +94,22 @@ def open(
         storage_options=storage_options,
     )
     try:
-        return Checkpoint(display_name(f), reading, *_read(f, reading, writable=mode == "r+"))
+        name, contents = display_name(f), read(f, reading)
+        if contents.shards is None:
+            survey = survey_of(contents.tree, reading)
+            fills = attach_fills(contents, name, writable=mode == "r+")
+            return Checkpoint(name, reading, contents, listed(survey, name, reading), fills)
+        if mode == "r+":
+            raise UnsupportedError("mode 'r+' takes one file; open each shard by itself")
+        from .sharded import ShardFills, Shards
+
+        shards = Shards(contents.shards, reading)
+        return Checkpoint(name, reading, contents, shards, ShardFills(shards))
     except BaseException as error:
         reading.close()
         if isinstance(error, Error):
             error.at(file=display_name(f))
         raise
-
-
-def _read(f: Input, reading: Reading, *, writable: bool) -> tuple[Contents, Survey, Fills]:
-    contents = read(f, reading)
-    survey = Survey(contents.tree, reading.limits)
-    for node in survey.containers:
-        name = named_by(node)
-        if name is not None:  # a class that ptfmt can build is still foreign as a value
-            reading.note_foreign(name)
-    return contents, survey, attach_fills(contents, display_name(f), writable=writable)
 
 
 def _check_map_location(map_location: object) -> None:

@@ -17,6 +17,7 @@ from . import records
 from .records import CENTRAL_FIELDS, END, END64, EXTRA, LOCAL, LOCATOR, SATURATED
 
 _ENTRY = CENTRAL_FIELDS.itemsize
+_LIKELY_TAIL = 32 * KiB  # the whole directory of a model with a few hundred tensors
 _END_SEARCH = 128 * KiB  # more than a zip comment, or than the trailing bytes that torch allows
 
 
@@ -28,9 +29,11 @@ class Directory:
     """The entries of an archive, as parallel columns in directory order."""
 
     def __init__(self, source: Source, limits: Limits) -> None:
+        source.prefetch(source.size - _LIKELY_TAIL, source.size)
         count, self.offset, size = _read_end(source)
         limits.check("zip_entries", count, "the number of zip entries")
         limits.check("directory_bytes", size, "the zip directory")
+        source.prefetch(self.offset - _LIKELY_TAIL // 4, self.offset + size)  # the last records too
         self.raw = source.read(self.offset, size)
         starts = _entry_starts(self.raw, count)
         fields = windows(self.raw, starts, CENTRAL_FIELDS)
@@ -43,7 +46,7 @@ class Directory:
         self.name_starts: Array = starts + _ENTRY
         self.name_lengths: Array = fields["name_length"].astype(np.int64)
         limits.check("name_bytes", int(self.name_lengths.max(initial=0)), "a record's name")
-        self.names = self._decode_names()
+        self.names, self._joined = self._decode_names()
         self._read_zip64(fields["extra_length"])
         self.ends = self._find_ends()  # where the next record, or the directory, starts
         encrypted = np.flatnonzero(self.flags & records.ENCRYPTED)
@@ -63,12 +66,14 @@ class Directory:
     @functools.cached_property
     def folded_index(self) -> dict[str, int]:
         """Entries by `fold` of their names, since torch's lookup ignores case."""
-        joined = "\0".join(self.names)
-        folded = fold(joined)
-        if folded == joined:
-            return self.index
-        names = folded.split("\0")
-        return self._index_by(names if len(names) == len(self.names) else [*map(fold, self.names)])
+        folded = fold(self._joined)
+        return self.index if folded == self._joined else self._index_by(folded.split("\0"))
+
+    @property
+    def top_folder(self) -> str:
+        """The folder, with its slash, that holds every entry, or "" if there is none."""
+        top = self.names[0][: self.names[0].find("/") + 1] if self.names else ""
+        return top if self._joined.count("\0" + top) == len(self.names) - 1 else ""
 
     def _index_by(self, names: list[str]) -> dict[str, int]:
         index = dict(zip(names, range(len(names)), strict=True))
@@ -77,13 +82,18 @@ class Directory:
             raise CorruptError(f"two records are named {name}, so readers would disagree on it")
         return index
 
-    def _decode_names(self) -> list[str]:
+    def _decode_names(self) -> tuple[list[str], str]:
+        """The names, and all of them in one string, which can be searched in bulk."""
         text = self.raw.decode("latin-1")
         ends = self.name_starts + self.name_lengths
         names = [text[a:b] for a, b in zip(self.name_starts.tolist(), ends.tolist(), strict=True)]
-        if "".join(names).isascii():
-            return names
-        return [name.encode("latin-1").decode("utf-8", "surrogateescape") for name in names]
+        joined = "\0".join(names)
+        if joined.count("\0") >= max(len(names), 1):  # where other readers would end the name
+            raise CorruptError("a record's name has a NUL in it: the zip directory is damaged")
+        if joined.isascii():
+            return names, joined
+        joined = joined.encode("latin-1").decode("utf-8", "surrogateescape")
+        return joined.split("\0"), joined
 
     def _read_zip64(self, extra_lengths: Array) -> None:
         columns = (self.sizes, self.packed_sizes, self.headers)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 from ..errors import Error
 from ..files.spooling import Replayed
@@ -47,7 +47,7 @@ class PackedStore(Store):
     def read_into(self, storage: Storage, start: int, out: memoryview) -> None:
         self.check_readable(storage, len(out))
         with self._lock:
-            cursor = self._cursors.pop(storage._slot, None) or self._cursor(storage)
+            cursor = self._cursors.pop(storage._slot, None) or self._cursor(storage, whole=False)
             self._cursors[storage._slot] = cursor
             if len(self._cursors) > _MOST_CURSORS:
                 del self._cursors[next(iter(self._cursors))]
@@ -62,7 +62,7 @@ class PackedStore(Store):
 
         def read_whole() -> int:
             try:
-                self._cursor(storage).read_into(0, out)
+                self._cursor(storage, whole=True).read_into(0, out)
             except Error as error:
                 raise self.blame(storage, error) from None
             return len(out)
@@ -83,13 +83,14 @@ class PackedStore(Store):
     def __reduce__(self) -> tuple[Any, ...]:
         return PackedStore, (self.file, self.limits)
 
-    def _cursor(self, storage: Storage) -> Replayed:
+    def _cursor(self, storage: Storage, *, whole: bool) -> Replayed:
         packed = self.packed(storage)
-        return Replayed(packed.pieces, packed.size, packed.payload.name)
+        at_once = not (whole or packed.payload.pinned)
+        return Replayed(packed.pieces, packed.size, packed.payload.name, at_once=at_once)
 
 
 class MixedStore(PackedStore):
-    """An archive in which some records are compressed. A slot is the index of a record."""
+    """An archive in which not every record can be read in place. A slot is a record's index."""
 
     def __init__(self, plain: RecordStore) -> None:
         super().__init__(plain.file, plain.limits)
@@ -97,6 +98,11 @@ class MixedStore(PackedStore):
         self.gap = plain.gap
         self._plain = plain
         self._is_plain = (self.archive.directory.methods == STORED).tolist()
+
+    def _home(self, storage: Storage, nbytes: int) -> Store:
+        """What reads `nbytes` of a record. Of a source that may change, only a CRC is trusted."""
+        trusted = self.archive.source.pinned or nbytes == storage.nbytes
+        return self._plain if trusted and self._is_plain[storage._slot] else cast(Store, super())
 
     def packed(self, storage: Storage) -> Packed:
         try:
@@ -114,11 +120,10 @@ class MixedStore(PackedStore):
         return not self._is_plain[storage._slot]
 
     def read_into(self, storage: Storage, start: int, out: memoryview) -> None:
-        (super() if self.is_sequential(storage) else self._plain).read_into(storage, start, out)
+        self._home(storage, 0).read_into(storage, start, out)
 
     def read_jobs(self, storage: Storage, start: int, out: memoryview) -> list[Job]:
-        store = super() if self.is_sequential(storage) else self._plain
-        return store.read_jobs(storage, start, out)
+        return self._home(storage, len(out)).read_jobs(storage, start, out)
 
     def read_many(self, storages: Sequence[Storage], meter: Meter) -> list[Placed]:
         if any(map(self.is_sequential, storages)):
@@ -126,9 +131,7 @@ class MixedStore(PackedStore):
         return self._plain.read_many(storages, meter)
 
     def pieces(self, storage: Storage, start: int, stop: int) -> Iterator[memoryview]:
-        return (super() if self.is_sequential(storage) else self._plain).pieces(
-            storage, start, stop
-        )
+        return self._home(storage, stop - start).pieces(storage, start, stop)
 
     def checksum(self, storage: Storage) -> int | None:
         return None if self.is_sequential(storage) else self._plain.checksum(storage)
@@ -140,4 +143,4 @@ class MixedStore(PackedStore):
         return None if self.is_sequential(storage) else self._plain.map(storage)
 
     def portable(self, storage: Storage) -> tuple[Store, Any]:
-        return (super() if self.is_sequential(storage) else self._plain).portable(storage)
+        return self._home(storage, 0).portable(storage)

@@ -14,7 +14,7 @@ from ..errors import CorruptError, Error
 from ..files.crc import crc32
 from ..files.source import Source, Window
 from ..files.spooling import Replayed, spool
-from ..limits import Budget
+from ..limits import Budget, KiB, MiB
 from ..model.dtypes import Array, Bytes
 from ..model.storage import crc_mismatch
 from ..text import quote
@@ -25,6 +25,7 @@ from .records import DESCRIPTOR, DESCRIPTOR64, HAS_DESCRIPTOR, LOCAL, SATURATED,
 if TYPE_CHECKING:
     from .packed import Packed
 
+_BZIP2 = 12
 _LONGEST_HEADER = LOCAL.size + 2 * records.LONGEST_FIELD
 _DESCRIPTOR_SIZES = (DESCRIPTOR.size, DESCRIPTOR64.size, DESCRIPTOR.size - 4, DESCRIPTOR64.size - 4)
 
@@ -65,6 +66,11 @@ class Archive:
         if self.directory.methods[index] == STORED:
             return self.source.read(self.locate(index), size)
         packed = self.packed(index, verify=False)
+        # bzip2 gives nothing until it has a whole block.
+        enough = MiB if packed.method == _BZIP2 else 2 * size + 16 * KiB
+        packed = packed._replace(
+            payload=Window(packed.payload, 0, min(enough, packed.payload.size))
+        )
         try:
             return Replayed(packed.pieces, packed.size, self.source.name).read(0, size)
         except Error as error:
@@ -73,7 +79,7 @@ class Archive:
     def open(self, index: int, *, verify: bool) -> Source:
         """A record as a source of its own. A compressed one is unpacked to a temporary file."""
         name = f"{self.source.name}/{self.directory.names[index]}"
-        if self.directory.methods[index] == STORED:
+        if self.directory.methods[index] == STORED and self.source.pinned:
             return Window(self.source, self.locate(index), int(self.directory.sizes[index]), name)
         try:
             return spool(self.packed(index, verify=verify).pieces(), name, placed=False)

@@ -60,7 +60,7 @@ class RecordStore(SourceStore):
 def record_store(archive: Archive, *, verify: bool, mmap: bool) -> Store:
     """The store for an archive. Only one that has compressed records pays for them."""
     plain = RecordStore(archive, verify=verify, mmap=mmap)
-    if not archive.directory.methods.any():
+    if archive.source.pinned and not archive.directory.methods.any():
         return plain
     from .packed_store import MixedStore
 

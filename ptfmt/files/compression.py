@@ -19,18 +19,16 @@ from .transfer import PIECE, ranges
 Chunks = Iterator[bytes]
 
 _CHUNK = 128 * KiB  # zlib copies what it has not used yet at every step
+_FIRST_PIECE = 128  # all that a reader of a .npy header wants, so later damage is spared it
 _XZ_MEMORY = 256 * MiB  # `xz -9` needs 65 MiB; the header can ask for 4 GiB
 _LZMA_PREFACE = 9  # in a zip: a version, a length, and five bytes of settings
 
 
 def chunks_of(source: Source) -> Chunks:
-    """All of a source. A remote one is fetched in growing steps, since few want it all."""
-    at, step = 0, _CHUNK
-    while at < source.size:
-        fetched = memoryview(bytearray(min(step, source.size - at)))
-        source.read_into(at, fetched)
+    for start, stop in ranges(0, source.size, source.piece):
+        fetched = memoryview(bytearray(stop - start))
+        source.read_into(start, fetched)
         yield from (bytes(fetched[low:high]) for low, high in ranges(0, len(fetched), _CHUNK))
-        at, step = at + len(fetched), source.piece
 
 
 def deflate(chunks: Chunks, size: int) -> Chunks:
@@ -83,15 +81,17 @@ def _one_stream(decoder: Any, chunks: Chunks, failure: type[Exception] = OSError
 
 
 def _pieces(decoder: Any, chunks: Chunks, failure: type[Exception]) -> Chunks:
+    most = _FIRST_PIECE
     while not decoder.eof:
         chunk = next(chunks, None) if decoder.needs_input else b""
         if chunk is None:
             return
         try:
-            piece = decoder.decompress(chunk, PIECE)
+            piece = decoder.decompress(chunk, most)
         except failure as error:
             raise damaged(str(error)) from None
         yield piece
+        most = PIECE if piece else most
 
 
 class _Zlib:

@@ -5,14 +5,19 @@ from __future__ import annotations
 import errno
 import io
 import os
+import re
 import stat
-from typing import IO, Any, Protocol
+from typing import IO, TYPE_CHECKING, Any, Protocol
 
 from ..errors import NotACheckpointError, UnsupportedError
 from ..text import quote
-from .sink import AtomicFileSink, Sink, StreamSink
+from .sink import AtomicFileSink, Sink, StreamSink, is_replaceable
 from .source import BytesSource, FileSource, ObjectSource, Source, Window, open_descriptor
 from .spooling import pieces_of, spool
+
+if TYPE_CHECKING:
+    from .addresses import Address
+    from .folders import Files
 
 
 class _Writable(Protocol):
@@ -24,23 +29,29 @@ Output = str | os.PathLike[str] | _Writable
 
 
 def path_of(f: object) -> str | None:
-    """The path that `f` names, or None if it is data or a file object."""
-    return os.fsdecode(f) if isinstance(f, (str, os.PathLike)) else None
+    """The path or URL that `f` names, or None if it is data or a file object."""
+    return os.fsdecode(f).removeprefix("file://") if isinstance(f, (str, os.PathLike)) else None
+
+
+def is_url(path: str) -> bool:
+    scheme, found, _ = path.partition("://")
+    return bool(found) and re.fullmatch(r"[A-Za-z][\w+.:-]+", scheme) is not None
 
 
 def display_name(f: object) -> str:
     """What messages call `f`."""
     path = path_of(f)
-    if path is not None:
-        return path
+    if path is not None:  # a password, and a signed URL's query, stay out of messages and logs
+        return re.sub(r"(?<=://)[^/@:]*:[^/@]*@|\?.*", "", path) if is_url(path) else path
     name = getattr(f, "name", None)
     return name if isinstance(name, str) else f"<{type(f).__name__}>"
 
 
 def open_source(f: Any, storage_options: dict[str, Any] | None = None) -> Source:
+    """It raises `IsADirectoryError` for a folder, which `open_folder` takes."""
     path, name = path_of(f), display_name(f)
     if path is not None:
-        return _open_path(path)
+        return _address(path, storage_options).open() if is_url(path) else _open_path(path)
     if isinstance(f, (bytes, bytearray, memoryview)):
         return BytesSource(f)
     if isinstance(f, io.TextIOBase):
@@ -50,7 +61,43 @@ def open_source(f: Any, storage_options: dict[str, Any] | None = None) -> Source
     return _open_object(f, name)
 
 
+def open_folder(path: str, storage_options: dict[str, Any] | None = None) -> Files:
+    from .folders import LocalFiles
+
+    return _address(path, storage_options).files() if is_url(path) else LocalFiles(path)
+
+
+def split_name(path: str) -> tuple[str, str]:
+    """The folder that a path or URL is in, and its last part. Links are not followed."""
+    if not is_url(path):
+        folder, name = os.path.split(path)
+        return folder or os.curdir, name
+    from .addresses import split_url
+
+    return split_url(path)
+
+
+def split_member(path: str) -> tuple[str, str] | None:
+    """The archive and the member in a path such as "runs.zip/best.pt", if it is one."""
+    if is_url(path):
+        found = re.fullmatch(r"(\w+://.*?/.*?\.(?:zip|tar|tgz|gz))/([^?]+)(\?.*)?", path)
+        return found and (found[1] + (found[3] or ""), found[2])
+    outer = path
+    while not os.path.exists(outer) and outer != os.path.dirname(outer):
+        outer = os.path.dirname(outer)
+    member = path[len(outer) :].replace(os.sep, "/").strip("/")
+    return (outer, member) if member and os.path.isfile(outer) else None
+
+
+def _address(url: str, storage_options: dict[str, Any] | None) -> Address:
+    from .addresses import Address
+
+    return Address(url, display_name(url), storage_options or {})
+
+
 def _open_path(path: str) -> Source:
+    if os.name == "nt" and os.path.isdir(path):  # which would otherwise be "access denied"
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
     descriptor = open_descriptor(path, os.O_RDONLY)
     try:
         mode = os.fstat(descriptor).st_mode
@@ -109,9 +156,11 @@ def open_sink(
     """A sink for `f`, to be used in a `with` statement."""
     path, name = path_of(f), display_name(f)
     if path is not None:
+        if is_url(path):
+            return _address(path, storage_options).sink()
         if not os.path.basename(path) or os.path.isdir(path):
             raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
-        if os.path.exists(path) and not os.path.isfile(path):
+        if not is_replaceable(path):
             return StreamSink(io.FileIO(path, "w"), path, own=True)  # never replace a device
         return AtomicFileSink(path, fsync)
     if isinstance(f, io.TextIOBase):

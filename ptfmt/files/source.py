@@ -52,6 +52,10 @@ class Source:
     def prefetch(self, start: int, stop: int) -> None:
         """Say that `read` is about to ask for parts of this stretch."""
 
+    def pin(self) -> Source:
+        """The same bytes from a source that is `pinned`, which may take copying them all."""
+        return self
+
     def map(self) -> memoryview | None:
         """All the bytes as one copy-on-write map, or None if they cannot be mapped."""
         return None
@@ -234,7 +238,7 @@ class Window(Source):
         return self._outer.read(self._offset + offset, size)
 
     def prefetch(self, start: int, stop: int) -> None:
-        self._outer.prefetch(self._offset + start, self._offset + min(stop, self.size))
+        self._outer.prefetch(self._offset + max(start, 0), self._offset + min(stop, self.size))
 
     def _fill(self, offset: int, out: memoryview) -> int:
         self._outer.read_into(self._offset + offset, out)
@@ -258,7 +262,7 @@ def closed_error() -> ValueError:
 
 def _not_picklable(name: str) -> UnsupportedError:
     return UnsupportedError(
-        "a tensor can be pickled only if its checkpoint was opened by path; "
-        "open it that way, or send tensor.numpy()",
+        "a tensor can be pickled only if its checkpoint was opened by path or URL, and was not "
+        "copied to a temporary file; open it that way, or send tensor.numpy()",
         file=name,
     )

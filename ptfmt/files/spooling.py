@@ -42,11 +42,14 @@ class Replayed(Source):
 
     Reading forward goes on from the last read. Reading backward starts again, until that has cost
     as much as one whole pass; then the bytes are spooled. So any order takes linear time.
+    With `at_once` they are spooled at the first read, so that all are checked before any is used.
     """
 
     placed = False
 
-    def __init__(self, start: Callable[[], Pieces], size: int, name: str) -> None:
+    def __init__(
+        self, start: Callable[[], Pieces], size: int, name: str, *, at_once: bool = False
+    ) -> None:
         self.name = name
         self.size = size
         self._start = start
@@ -54,16 +57,16 @@ class Replayed(Source):
         self._pieces: Pieces | None = None
         self._piece = memoryview(b"")
         self._offset = 0  # of `_piece`
-        self._wasted = 0
+        self._spare = -1 if at_once else size  # bytes that may yet be made a second time
         self._copy: Source | None = None
 
     def _fill(self, offset: int, out: memoryview) -> int:
         with self._lock:
             if self._copy is None and offset < self._offset:
-                self._wasted += self._offset
+                self._spare -= self._offset
                 self._rewind()
-                if self._wasted > self.size:
-                    self._copy = spool(self._start(), self.name)
+            if self._copy is None and self._spare < 0:
+                self._copy = spool(self._start(), self.name)
             if self._copy is None:
                 return self._take(offset, out)
         return self._copy._fill(offset, out)

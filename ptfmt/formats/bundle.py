@@ -31,6 +31,7 @@ class Bundle:
 
     part = "file"  # what messages call a member
     remote = False
+    swapped = False  # whether `store` has turned out to be big-endian
 
     def __init__(self, name: str, reading: Reading) -> None:
         self.name = name
@@ -93,7 +94,7 @@ class Bundle:
             raise CorruptError(f"the byte order is {quote(order)}, neither 'little' nor 'big'")
         from .byte_order import SwappedStore
 
-        self.reading.swaps = True
+        self.swapped = True
         return SwappedStore(self._store())
 
     def _paths(self) -> Iterator[str]:

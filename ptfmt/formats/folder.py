@@ -35,8 +35,11 @@ class Folder(Bundle):
         with self.reading.lock:
             if path not in self._sources:
                 self.reading.check_open()
-                self._sources[path] = self.reading.admit(self._files.open(path))
+                self._sources[path] = self._admit(self._files.open(path))
             return self._sources[path]
+
+    def _admit(self, source: Source) -> Source:
+        return self.reading.admit(source)
 
     def _store(self) -> Store:
         return _WholeFiles(self.reading.limits, mmap=self.reading.mmap)

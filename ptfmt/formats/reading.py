@@ -6,14 +6,18 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..archive.reader import Archive
+from ..errors import UnsupportedError
 from ..files.opening import open_source
 from ..files.source import BytesSource, Source, closed_error
 from ..limits import Budget, KiB, Limits
 from ..model.storage import Storage
 from ..pickling.context import Context
+
+if TYPE_CHECKING:
+    from .shards import ShardIndex
 
 _NESTING_COST = 8 * KiB  # the bytes that could be copied in the time that the smallest file takes
 
@@ -35,7 +39,6 @@ class Reading(Context):
         self.mmap = mmap
         self.verify = verify
         self.storage_options = storage_options
-        self.swaps = False  # whether some storage is big-endian
         self.lock = threading.RLock()  # held by whatever goes on reading after `open` returns
         self._depth = 0
         self._closed = False
@@ -64,7 +67,7 @@ class Reading(Context):
                 self.budget.repeat(len(data) + _NESTING_COST, "reading nested checkpoints")
                 data = self.hold(BytesSource(data, "a checkpoint inside the pickle"))
                 data.placed = False
-            return read_source(data, self).tree
+            return read_source(data, self).whole().tree
 
     @contextmanager
     def nested(self) -> Iterator[None]:
@@ -102,3 +105,12 @@ class Contents:
 
     # What the format records besides the structure, as plain values: `Checkpoint.details`.
     details: dict[str, Any] = field(default_factory=dict, kw_only=True)
+
+    # A sharded model has this in place of a tree.
+    shards: ShardIndex | None = field(default=None, kw_only=True)
+
+    def whole(self) -> Contents:
+        """For a file that is part of another, and so cannot be an index of yet more files."""
+        if self.shards is not None:
+            raise UnsupportedError("a sharded model cannot be part of another checkpoint")
+        return self

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from ..errors import Error
+from ..files.crc import crc32
 from ..files.source import Source
-from ..files.transfer import Meter, run_jobs
+from ..files.transfer import Job, Meter, run_jobs
 from ..limits import Limits, MiB
 from .dtypes import Array, Bytes
 from .storage import Placed, Storage, Store
@@ -44,6 +45,18 @@ class SourceStore(Store):
             self.source.read_into(self.position(storage) + start, out)
         except Error as error:
             raise self.blame(storage, error) from None
+
+    def read_jobs(self, storage: Storage, start: int, out: memoryview) -> list[Job]:
+        if not self.source.remote:
+            return super().read_jobs(storage, start, out)
+
+        def fetch() -> int:  # in one request, however large
+            self.read_into(storage, start, out)
+            if len(out) == storage.nbytes and self.checksum(storage) is not None:
+                self.confirm(storage, crc32(out))
+            return len(out)
+
+        return [fetch]
 
     def check_readable(self, storage: Storage, nbytes: int) -> None:
         self.source.check_open()

@@ -1,0 +1,163 @@
+"""URLs, and the fsspec file systems behind them."""
+
+from __future__ import annotations
+
+import re
+import threading
+from collections import deque
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, NamedTuple
+from urllib.parse import quote
+
+from ..errors import UnsupportedError
+from .folders import Files
+from .remote import open_remote
+from .replies import Ask, ask_http, ask_s3, ask_store
+from .sink import Sink
+from .source import Source
+from .uploads import StagedUpload, StreamedUpload
+
+_WEB, _S3 = ("http", "https"), ("s3", "s3a")
+
+
+class Address(NamedTuple):
+    """It holds no connection, so it can be sent to another process."""
+
+    url: str
+    name: str  # for messages
+    options: dict[str, Any]
+
+    @property
+    def scheme(self) -> str:
+        return self.url.partition("://")[0].lower()
+
+    def resolve(self) -> tuple[Any, str]:
+        """The file system, which fsspec keeps for each process, and the path in it."""
+        try:
+            from fsspec.core import url_to_fs
+
+            filesystem, path = url_to_fs(self.url, **self.options)
+        except ImportError as error:
+            lacking = error.name == "fsspec" or self.scheme in _WEB
+            step = "pip install 'ptfmt[remote]'" if lacking else str(error)
+            raise UnsupportedError(f"this URL needs another package: {step}") from None
+        except ValueError as error:
+            raise UnsupportedError(f"fsspec cannot use this URL: {error}") from None
+        return filesystem, path
+
+    def asker(self) -> Ask:
+        ask = ask_http if self.scheme in _WEB else ask_s3 if self.scheme in _S3 else ask_store
+        return partial(ask, *self.resolve(), self.name)
+
+    def open(self) -> Source:
+        return open_remote(self)
+
+    def files(self) -> Files:
+        return _WebFiles(self) if self.scheme in _WEB else _StoreFiles(self)
+
+    def sink(self) -> Sink:
+        if self.scheme in _WEB:
+            raise UnsupportedError("HTTP can only be read; save to a path or an object store")
+        upload = StreamedUpload if self.scheme in _S3 else StagedUpload
+        return upload(*self.resolve(), self.name)
+
+    def __truediv__(self, name: str) -> Address:
+        """A file in this folder. A query, which may hold a token, is kept."""
+        folder, suffix = _without_suffix(self.url)
+        part = quote(name, errors="surrogateescape") if self.scheme in _WEB else name
+        shown = f"{self.name.rstrip('/')}/{name}"
+        return Address(
+            folder + "/" * (not folder.endswith("/")) + part + suffix, shown, self.options
+        )
+
+
+def split_url(url: str) -> tuple[str, str]:
+    """The URL of the folder, and the name in it."""
+    path, suffix = _without_suffix(url)
+    cut = path.rfind("/") + 1
+    return path[:cut] + suffix, path[cut:]
+
+
+def _without_suffix(url: str) -> tuple[str, str]:
+    """Part the path from a query, or from the outer URL in a chain such as zip://a::s3://b."""
+    start = url.index("://")
+    found = re.compile(r"\?|::(?=\w+(?:://|::))").search(url, start)
+    return (url[: found.start()], url[found.start() :]) if found else (url, "")
+
+
+class _WebFiles(Files):
+    """HTTP cannot list a folder, but can be asked for each name."""
+
+    remote = True
+
+    def __init__(self, folder: Address) -> None:
+        self.name = folder.name
+        self._folder = folder
+        self._sizes: dict[str, int | None] = {}
+
+    def names(self, below: str) -> Iterator[str]:
+        raise UnsupportedError("a folder cannot be listed over HTTP; give the URL of a file")
+
+    def size(self, name: str) -> int | None:
+        if name not in self._sizes:
+            self._sizes[name] = self._ask_size(name)
+        return self._sizes[name]
+
+    def _ask_size(self, name: str) -> int | None:
+        try:
+            with (self._folder / name).asker()(0, 1) as reply:
+                return reply.size if reply.size is not None else sum(map(len, reply.chunks))
+        except FileNotFoundError:
+            return None
+
+    def open(self, name: str) -> Source:
+        return (self._folder / name).open()
+
+
+class _StoreFiles(Files):
+    """Each subfolder is listed once, which answers for all of its files."""
+
+    remote = True
+
+    def __init__(self, folder: Address) -> None:
+        self.name = folder.name
+        self._folder = folder
+        self._lock = threading.Lock()
+        self._listings: dict[str, dict[str, dict[str, Any]]] = {}
+
+    def names(self, below: str) -> Iterator[str]:
+        folders = deque([below])
+        while folders:
+            folder = folders.popleft()
+            for name, entry in self._listing(folder).items():
+                if entry["type"] != "directory":
+                    yield folder + name
+                elif not name.startswith("."):
+                    folders.append(f"{folder}{name}/")
+
+    def size(self, name: str) -> int | None:
+        folder, slash, base = name.rpartition("/")
+        try:
+            entry = self._listing(folder + slash).get(base)
+        except PermissionError:  # a bucket may let its objects be read, and yet not listed
+            filesystem, path = (self._folder / name).resolve()
+            entry = filesystem.info(path)
+        return None if entry is None or entry["type"] == "directory" else int(entry["size"])
+
+    def open(self, name: str) -> Source:
+        return (self._folder / name).open()
+
+    def _listing(self, folder: str) -> dict[str, dict[str, Any]]:
+        with self._lock:
+            if folder not in self._listings:
+                filesystem, path = (self._folder / folder).resolve()
+                filesystem.invalidate_cache(path)
+                try:
+                    entries = filesystem.ls(path, detail=True)
+                except (FileNotFoundError, NotADirectoryError):
+                    entries = []
+                inside = (e for e in entries if e["name"].strip("/") != path.strip("/"))
+                named = {entry["name"].rstrip("/").rpartition("/")[2]: entry for entry in inside}
+                self._listings[folder] = dict(sorted(named.items()))
+            return self._listings[folder]

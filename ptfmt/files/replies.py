@@ -1,0 +1,176 @@
+"""Asking a server for a range of bytes, and learning what it really sent.
+
+fsspec's own reads drop the status and the headers, so they cannot tell a range from the whole
+file, or one version from the next. For HTTP and S3 its sessions are used directly instead.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import re
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from email.utils import parsedate_to_datetime
+from typing import Any, NamedTuple
+
+from ..limits import MiB
+from .transfer import PIECE
+
+_PATIENCE = 120  # seconds of silence; a whole request may take any time
+_LARGEST_READ = 256 * MiB  # for stores that give a range as one bytes object
+_VERSION_KEYS = (  # what the stores of fsspec call the things that change with the bytes
+    *("ETag", "etag", "generation", "blob_id", "md5Hash", "sha", "CRC"),
+    *("mtime", "LastModified", "last_modified", "updated", "created"),
+)
+
+
+class Reply(NamedTuple):
+    start: int  # where `chunks` begin in the file
+    length: int | None  # how many bytes they should add up to
+    size: int | None  # of the whole file
+    version: Hashable  # differs once the file has changed, if `pinned`
+    pinned: bool
+    chunks: Iterator[bytes]  # raises `ConnectionError` if the transfer breaks off
+
+
+Ask = Callable[[int, int | None], AbstractContextManager[Reply]]
+"""Asks for the bytes from a start to a stop, or to the end."""
+
+
+@contextmanager
+def ask_http(filesystem: Any, url: str, name: str, start: int, stop: int | None) -> Iterator[Reply]:
+    from aiohttp import ClientTimeout
+
+    options = {**filesystem.kwargs, "auto_decompress": False}
+    wanted = {"Range": _range(start, stop), "Accept-Encoding": "identity"}
+    options["headers"] = {**options.get("headers", {}), **wanted}
+    if "timeout" not in filesystem.client_kwargs:
+        options.setdefault("timeout", ClientTimeout(sock_connect=_PATIENCE, sock_read=_PATIENCE))
+
+    async def get() -> Any:
+        return await (await filesystem.set_session()).get(filesystem.encode_url(url), **options)
+
+    response = _wait(filesystem, name, get)
+    try:
+        if response.status == 416 and not start:
+            yield _EMPTY
+        elif response.status in (200, 206, 416):
+            yield _reply(response.headers, _chunks(filesystem, name, response.content.read), name)
+        else:
+            raise _refusal(response.status, response.reason, name)
+    finally:
+        filesystem.loop.call_soon_threadsafe(response.release)
+
+
+@contextmanager
+def ask_s3(filesystem: Any, path: str, name: str, start: int, stop: int | None) -> Iterator[Reply]:
+    bucket, key, version = filesystem.split_path(path)
+    if not key or key.endswith("/"):
+        raise OSError(errno.EISDIR, os.strerror(errno.EISDIR), name)
+    wanted = {"Bucket": bucket, "Key": key, "Range": _range(start, stop), **filesystem.req_kw}
+    wanted.update({"VersionId": version} if version else {})
+    try:
+        response = _wait(filesystem, name, lambda: filesystem._call_s3("get_object", **wanted))
+    except FileNotFoundError:
+        filesystem.invalidate_cache(path)
+        code = errno.EISDIR if filesystem.isdir(path) else errno.ENOENT
+        raise OSError(code, os.strerror(code), name) from None
+    except OSError as error:
+        said = getattr(error.__cause__, "response", {}).get("Error", {})
+        if said.get("Code") != "InvalidRange":
+            raise
+        yield _EMPTY
+        return
+    try:
+        headers = response["ResponseMetadata"]["HTTPHeaders"]
+        yield _reply(headers, _chunks(filesystem, name, response["Body"].read), name)
+    finally:
+        filesystem.loop.call_soon_threadsafe(response["Body"].close)
+
+
+@contextmanager
+def ask_store(
+    filesystem: Any, path: str, name: str, start: int, stop: int | None
+) -> Iterator[Reply]:
+    """Any other store. It is asked what it has both before the first read and after each."""
+
+    def describe() -> tuple[int | None, tuple[Any, ...]]:
+        filesystem.invalidate_cache(path)
+        entry = filesystem.info(path)
+        if entry["type"] == "directory":
+            raise OSError(errno.EISDIR, os.strerror(errno.EISDIR), name)
+        return entry["size"], tuple(str(entry[key]) for key in _VERSION_KEYS if entry.get(key))
+
+    before = describe() if not start else None
+    if before is not None and (stop is None or not before[0]):
+        with filesystem.open(path, "rb") as file:
+            chunks = iter(lambda: file.read(32 * PIECE), b"")
+            yield Reply(0, before[0], *before, bool(before[1]), chunks)
+        return
+    end = min(stop or 0, start + _LARGEST_READ)
+    data = filesystem.cat_file(path, start=start, end=min(end, before[0] or 0) if before else end)
+    size, version = describe()
+    if before not in (None, (size, version)):
+        raise OSError(errno.EBUSY, "the file is being changed; try again", name)
+    if len(data) == size:  # all that there is, whatever was asked for
+        start, end = 0, len(data)
+    yield Reply(start, min(end, size or 0) - start, size, version, bool(version), iter([data]))
+
+
+_EMPTY = Reply(0, 0, 0, None, True, iter(()))
+
+
+def _range(start: int, stop: int | None) -> str:
+    return f"bytes={start}-{'' if stop is None else stop - 1}"
+
+
+def _reply(headers: Mapping[str, str], chunks: Iterator[bytes], name: str) -> Reply:
+    declared, extent = headers.get("content-length", ""), headers.get("content-range")
+    length = int(declared) if re.fullmatch("[0-9]{1,19}", declared) else None
+    version = headers.get("etag") or headers.get("last-modified"), headers.get("content-encoding")
+    pinned = bool(headers.get("etag")) or _has_settled(headers)
+    if extent is None:
+        return Reply(0, length, length, version, pinned, chunks)
+    found = re.fullmatch(r"bytes[ =](\d{1,19})-(\d{1,19})/(\d{1,19}|\*)", extent.strip(), re.ASCII)
+    if not found or length not in (None, int(found[2]) + 1 - int(found[1])):
+        raise OSError(errno.EPROTO, "the server's reply contradicts its own Content-Range", name)
+    start, size = int(found[1]), None if found[3] == "*" else int(found[3])
+    return Reply(start, int(found[2]) + 1 - start, size, version, pinned, chunks)
+
+
+def _has_settled(headers: Mapping[str, str]) -> bool:
+    """A time counts whole seconds, so it tells versions apart only once its second is over."""
+    try:
+        changed, now = (parsedate_to_datetime(headers[key]) for key in ("last-modified", "date"))
+        return changed < now
+    except (KeyError, TypeError, ValueError, OverflowError):
+        return False
+
+
+def _refusal(status: int, reason: str | None, name: str) -> OSError:
+    answer = f"the server answered {status} {reason or ''}".strip()
+    if status in (401, 403):
+        step = "pass a token, as in storage_options={'headers': {'Authorization': ...}}"
+        return OSError(errno.EACCES, f"{answer}; if it needs a login, {step}", name)
+    return OSError(errno.ENOENT if status in (404, 410) else errno.EIO, answer, name)
+
+
+def _chunks(filesystem: Any, name: str, read: Callable[[int], Any]) -> Iterator[bytes]:
+    while chunk := _wait(filesystem, name, lambda: read(PIECE)):
+        yield chunk
+
+
+def _wait(filesystem: Any, name: str, start: Callable[[], Any]) -> Any:
+    """Await `start()` on fsspec's loop. Each client has errors of its own; all become OSError."""
+    from fsspec.asyn import sync
+
+    async def run() -> Any:
+        return await start()
+
+    try:
+        return sync(filesystem.loop, run)
+    except Exception as error:
+        if type(error).__module__ == "builtins":
+            raise
+        raise ConnectionError(errno.EIO, f"{type(error).__name__}: {error}", name) from error

@@ -1,0 +1,184 @@
+"""numpy's own formats: one array in a .npy file, and a zip of those, which is a .npz file."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..archive.reader import Archive
+from ..archive.store import record_store
+from ..errors import CorruptError, Error, UnsupportedError
+from ..files.crc import crc32, join_crcs
+from ..files.source import Source
+from ..model.dtypes import DTYPES, Bytes
+from ..model.storage import Storage, Store
+from ..model.stores import SourceStore
+from ..model.tensor import Tensor
+from ..model.view import View, c_strides, checked_counts, contiguous_view
+from ..pickling.unpickler import unpickle
+from ..text import quote
+from .byte_order import SwappedStore
+from .reading import Contents, Reading
+from .searching import is_litter
+
+_MAGIC = b"\x93NUMPY"
+_STEPS = 300
+_USUAL_HEADER = 128
+_LONGEST_HEADER = 10_000  # numpy's own limit
+
+# The header is a Python literal. It is matched, never evaluated.
+_FIELDS = {
+    "descr": r"""["']([<>|=]?(?:[biufcSUV]\d{1,9}|[mM]8(?:\[\w{1,12}\])?|O\d?))["']""",
+    "fortran_order": r"(True|False)",
+    "shape": r"\(((?: *\d{1,19}L? *,)*(?: *\d{1,19}L?)? *)\)",
+}
+
+
+class _Header(NamedTuple):
+    dtype: np.dtype[Any]
+    fortran_order: bool
+    shape: tuple[int, ...]
+    raw: bytes
+
+
+def arrays_in(archive: Archive) -> dict[str, int] | None:
+    """The record for each array's name, if the archive holds nothing but arrays."""
+    records = archive.directory.index  # "a" and "A" may both be there
+    names = [name for name in records if not (name.endswith("/") or is_litter(name))]
+    if not all(name.endswith(".npy") for name in names):
+        return None
+    return {name.removesuffix(".npy"): records[name] for name in names}
+
+
+def read_npz(archive: Archive, members: dict[str, int], reading: Reading) -> Contents:
+    store, tree = record_store(archive, verify=reading.verify, mmap=reading.mmap), {}
+    for name, index in members.items():
+        reading.budget.work(_STEPS, "reading the headers of arrays")
+        member = Storage(store, index, int(archive.directory.sizes[index]))
+        try:
+            tree[name] = _read_array(member, partial(archive.head, index), reading)
+        except Error as error:
+            raise error.at(tensor=name, place=archive.place(index)) from None
+    return Contents(tree, "npz", archive)
+
+
+def read_npy(source: Source, reading: Reading) -> Any:
+    """A lazy tensor or, if torch lacks the dtype, an array."""
+    member = Storage(SourceStore(source, reading.limits, mmap=reading.mmap), 0, source.size)
+    return _read_array(member, partial(source.read, 0), reading)
+
+
+def _read_array(member: Storage, head: Callable[[int], bytes], reading: Reading) -> Any:
+    header = _read_header(head, member.nbytes)
+    shape = checked_counts(header.shape, "shape", reading.limits)
+    size = member.nbytes - len(header.raw)
+    needed = math.prod(shape) * header.dtype.itemsize
+    if needed != size and not header.dtype.hasobject:
+        raise CorruptError(f"its shape and dtype take {needed:,} bytes, but it has {size:,}")
+    dtype = DTYPES.get(header.dtype.name)
+    if dtype is None:
+        reading.limits.check("pickle_bytes", size, "an array that is not a tensor")
+        return _read_now(member, header, reading)
+    view = contiguous_view(dtype, shape, reading.limits)
+    if header.fortran_order:
+        view = View(dtype, shape, c_strides(shape[::-1])[::-1])
+    member.dtype = dtype
+    store: Store = _AfterHeader(member, header.raw)
+    if not header.dtype.isnative:
+        store = SwappedStore(store, dtype._swap_width)
+    return Tensor(Storage(store, 0, size, dtype if dtype._storage_class else None), view)
+
+
+def _read_now(member: Storage, header: _Header, reading: Reading) -> Any:
+    """Strings, dates and objects are values, not tensors, so they are not left in the file."""
+    data = member._read(0, member.nbytes)[len(header.raw) :]
+    if header.dtype.hasobject:
+        return unpickle(data.tobytes(), reading)[0]
+    if not header.dtype.itemsize:  # any number of these take no room in the file
+        reading.budget.expand(4 * math.prod(header.shape), "an array of empty strings")
+    if header.dtype.kind == "U" and (data.view(f"{header.dtype.str[0]}u4") > 0x10FFFF).any():
+        raise CorruptError("its text holds a number that is no character")
+    try:
+        order: Any = "F" if header.fortran_order else "C"
+        array: Any = np.ndarray(header.shape, header.dtype, data, order=order)
+    except (TypeError, ValueError) as error:
+        raise UnsupportedError(f"numpy cannot hold this array: {error}") from None
+    return array.astype(header.dtype.newbyteorder("="), copy=False)
+
+
+def _read_header(head: Callable[[int], bytes], size: int) -> _Header:
+    raw = head(min(_USUAL_HEADER, size))
+    if not raw.startswith(_MAGIC) or raw[6:7] not in (b"\1", b"\2", b"\3"):
+        raise CorruptError("it does not begin as a .npy file does")
+    start = 10 if raw[6] == 1 else 12
+    end = start + int.from_bytes(raw[8:start], "little")
+    if end > min(size, _LONGEST_HEADER):
+        raise CorruptError(f"its .npy header claims to be {end:,} bytes long")
+    raw = raw[:end] if end <= len(raw) else head(end)
+    text = raw[start:].decode("latin-1")
+    if re.search(r"descr.: *\[", text):
+        raise UnsupportedError("it is a structured array, which torch lacks; use numpy.load")
+    found = [re.findall(rf"""["']{key}["'] *: *{form}""", text) for key, form in _FIELDS.items()]
+    if any(len(values) != 1 for values in found):
+        raise CorruptError(f"its .npy header cannot be understood: {quote(text.strip())}")
+    (descr,), (order,), (shape,) = found
+    try:
+        dtype = np.dtype("O" if "O" in descr else descr)
+    except (TypeError, ValueError):
+        raise UnsupportedError(f"numpy has no dtype {quote(descr)} on this machine") from None
+    return _Header(dtype, order == "True", tuple(map(int, re.findall(r"\d+", shape))), raw)
+
+
+class _AfterHeader(Store):
+    """One storage: what follows the header in `member`."""
+
+    def __init__(self, member: Storage, header: bytes) -> None:
+        self._member, self._header, self._skip = member, header, len(header)
+        inner = member._store
+        self.file, self.limits = inner.file, inner.limits
+        self.parallel, self.piece, self.gap = inner.parallel, inner.piece, inner.gap
+
+    def read_into(self, storage: Storage, start: int, out: memoryview) -> None:
+        try:
+            self._member._store.read_into(self._member, self._skip + start, out)
+        except Error as error:
+            raise self.blame(storage, error) from None
+
+    def pieces(self, storage: Storage, start: int, stop: int) -> Iterator[memoryview]:
+        try:
+            yield from self._member._store.pieces(
+                self._member, self._skip + start, self._skip + stop
+            )
+        except Error as error:
+            raise self.blame(storage, error) from None
+
+    def checksum(self, storage: Storage) -> int | None:
+        """The member's CRC with the header's share taken out, which works as CRCs are linear."""
+        whole = self._member._store.checksum(self._member)
+        share = join_crcs([(crc32(self._header), self._skip), (0, storage.nbytes)])
+        return None if whole is None else whole ^ share
+
+    def check_readable(self, storage: Storage, nbytes: int) -> None:
+        self._member._store.check_readable(self._member, nbytes)
+
+    def is_checked(self, storage: Storage) -> bool:
+        return self._member._store.is_checked(self._member)
+
+    def is_sequential(self, storage: Storage) -> bool:
+        return self._member._store.is_sequential(self._member)
+
+    def place(self, storage: Storage) -> str | None:
+        return self._member._store.place(self._member)
+
+    def file_offset(self, storage: Storage) -> int | None:
+        start = self._member.file_offset
+        return None if start is None else start + self._skip
+
+    def map(self, storage: Storage) -> Bytes | None:
+        whole = None if self._skip % 16 else self._member._store.map(self._member)
+        return None if whole is None else whole[self._skip :]

@@ -1,0 +1,113 @@
+"""The safetensors format: a length, a JSON header, and the tensors back to back."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+from ..errors import CorruptError, Error, UnsupportedError
+from ..files.source import Source
+from ..limits import Limits
+from ..model.dtypes import DTYPES
+from ..model.storage import Storage
+from ..model.stores import SourceStore
+from ..model.tensor import Tensor
+from ..model.view import View, checked_counts, contiguous_view
+from ..text import quote
+from .diagnosis import cut_short
+from .json_text import parse_json
+from .reading import Contents, Reading
+
+DTYPE_CODES = {
+    code: DTYPES[name]
+    for code, name in {
+        "F64": "float64",
+        "F32": "float32",
+        "F16": "float16",
+        "BF16": "bfloat16",
+        **{f"I{bits}": f"int{bits}" for bits in (64, 32, 16, 8)},
+        **{f"U{bits}": f"uint{bits}" for bits in (64, 32, 16, 8)},
+        "BOOL": "bool",
+        "C64": "complex64",
+        "F8_E8M0": "float8_e8m0fnu",
+        "F8_E4M3": "float8_e4m3fn",
+        "F8_E4M3FNUZ": "float8_e4m3fnuz",
+        "F8_E5M2": "float8_e5m2",
+        "F8_E5M2FNUZ": "float8_e5m2fnuz",
+        "F4": "float4_e2m1fn_x2",  # its shape counts single values, where torch's counts pairs
+    }.items()
+}
+METADATA = "__metadata__"
+_LENGTH = 8
+
+
+def read_safetensors(source: Source, reading: Reading) -> Contents:
+    header, base = _read_header(source, reading)
+    metadata = header.pop(METADATA, None)
+    metadata = {} if metadata is None else metadata
+    if type(metadata) is not dict or not all(type(value) is str for value in metadata.values()):
+        raise CorruptError(f"{METADATA} must be a table of strings")
+    new_store = partial(SourceStore, source, reading.limits, mmap=reading.mmap)
+    store, tree = new_store(), {}
+    extents: list[tuple[int, int, str]] = []
+    for name, entry in header.items():
+        try:
+            view, start, stop = _describe(entry, reading.limits)
+        except Error as error:
+            raise error.at(tensor=name) from None
+        extents.append((start, stop, name))
+        typed = view.dtype if view.dtype._storage_class else None
+        # An empty tensor shares its offset with a neighbour, and must not pass for that one.
+        home = store if stop > start else new_store()
+        tree[name] = Tensor(Storage(home, base + start, stop - start, typed), view)
+    size = base + _check_packing(extents)
+    if size > source.size:
+        raise cut_short(source.size, size)
+    if size < source.size:
+        raise CorruptError(f"{source.size - size:,} stray bytes follow the last tensor")
+    return Contents(tree, "safetensors", details={"metadata": metadata})
+
+
+def _read_header(source: Source, reading: Reading) -> tuple[dict[str, Any], int]:
+    length = int.from_bytes(source.read(0, _LENGTH), "little")
+    if _LENGTH + length > source.size:
+        raise cut_short(source.size, _LENGTH + length, "at least ")
+    reading.limits.check("index_bytes", length, "the safetensors header")
+    source.prefetch(0, _LENGTH + length)
+    try:
+        text = source.read(_LENGTH, length).decode()
+    except UnicodeDecodeError:
+        raise CorruptError("the safetensors header is not UTF-8: the file is damaged") from None
+    return parse_json(text, "the safetensors header", reading.budget), _LENGTH + length
+
+
+def _describe(entry: Any, limits: Limits) -> tuple[View, int, int]:
+    if type(entry) is not dict or type(entry.get("dtype")) is not str:
+        raise CorruptError("its entry in the header has no dtype")
+    code, shape = entry["dtype"], checked_counts(entry.get("shape"), "shape", limits)
+    if code not in DTYPE_CODES:
+        raise UnsupportedError(f"torch has no dtype for safetensors' {quote(code)}")
+    if code == "F4":
+        if not shape or shape[-1] % 2:
+            raise UnsupportedError(f"F4 values of shape {quote(shape)} do not come in pairs")
+        shape = (*shape[:-1], shape[-1] // 2)
+    view = contiguous_view(DTYPE_CODES[code], shape, limits)
+    offsets = checked_counts(entry.get("data_offsets"), "list of offsets")
+    if len(offsets) != 2 or offsets[1] - offsets[0] != view.nbytes:
+        raise CorruptError(
+            f"its offsets are {quote(offsets)}, but its shape and dtype take {view.nbytes:,} bytes"
+        )
+    return view, offsets[0], offsets[1]
+
+
+def _check_packing(extents: list[tuple[int, int, str]]) -> int:
+    """The size of the data. The format allows neither gaps nor overlaps in it."""
+    end = 0
+    for start, stop, name in sorted(extents):
+        if start != end:
+            fault = (
+                "overlaps another's" if start < end else f"follows a gap of {start - end:,} bytes"
+            )
+            raise CorruptError(f"its data {fault}: the header is damaged", tensor=name)
+        end = stop
+    return end

@@ -1,0 +1,72 @@
+"""Saying how much is there of an archive that has lost its end."""
+
+from __future__ import annotations
+
+from ..archive.directory import MissingDirectory
+from ..archive.planner import PICKLE, Plan, leading_records
+from ..archive.records import LOCAL, STORED
+from ..archive.writer import close_plan
+from ..errors import Error
+from ..files.source import Source
+from ..limits import KiB, Limits
+from ..model.storage import EmptyStore
+from ..pickling.persistent import StorageTable
+from ..pickling.unpickler import unpickle
+from .diagnosis import cut_short
+from .reading import Reading
+
+_UNWRITTEN = 4 * KiB  # zeros at the end, where a zip has its directory
+
+
+class _Sizes(StorageTable):
+    def __init__(self) -> None:
+        super().__init__(EmptyStore())
+        self.sizes: dict[str, int] = {}
+
+    def locate(self, key: str, nbytes: int) -> str:
+        self.sizes[key] = nbytes
+        return key
+
+
+def explain(source: Source, limits: Limits) -> MissingDirectory | None:
+    """A better error than the directory reader's, if the pickle at the start allows one."""
+    try:
+        plan, first, count = _original_plan(source, limits)
+    except Error:
+        return None
+    ends = (plan.offsets[index] + plan.sizes[index] for index in range(first, first + count))
+    whole = sum(end <= source.size for end in ends)
+    tail = min(_UNWRITTEN, source.size)
+    if source.size >= plan.size and not any(source.read(source.size - tail, tail)):
+        return MissingDirectory(
+            f"the file has {source.size:,} bytes but ends in zeros, as a download that made room "
+            "and then stopped does; fetch or copy it again"
+        )
+    if source.size >= plan.size:
+        return None
+    advice = f". {whole:,} of its {count:,} storages are whole"
+    advice += ", and `ptfmt salvage` can rescue those" if whole else ""
+    return MissingDirectory(cut_short(source.size, plan.size, "about ", advice).cause)
+
+
+def _original_plan(source: Source, limits: Limits) -> tuple[Plan, int, int]:
+    """The layout that torch gives this pickle, its first storage's index, and their number."""
+    _, _, method, _, _, _, name_length, extra_length = LOCAL.unpack(source.read(0, LOCAL.size))
+    top, _, name = source.read(LOCAL.size, name_length).decode("utf-8", "replace").partition("/")
+    if name != PICKLE or method != STORED:
+        raise MissingDirectory(f"it does not begin with {PICKLE}")
+    start, table, scratch = (
+        LOCAL.size + name_length + extra_length,
+        _Sizes(),
+        Reading(limits=limits),
+    )
+    scratch.budget.input_bytes = source.size
+    try:
+        _, end = unpickle(source, scratch, table, start=start)
+    finally:
+        scratch.close()
+    plan, leading = Plan(top), leading_records(source.read(start, end - start), 64)
+    plan.add(leading, map(len, leading.values()))
+    plan.add((f"data/{number}" for number in range(len(table.sizes))), table.sizes.values())
+    close_plan(plan)
+    return plan, len(leading), len(table.sizes)
