@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -110,6 +110,16 @@ class BaseTensor:
     def marks(self) -> dict[int, Mark]:
         """The dimensions that `torch._dynamo` marked, each as (kind, min, max)."""
         return read_marks(self._attrs or {}, self.ndim)
+
+    def is_filled(self, index: Any = ...) -> bool:
+        """Whether every part has all its data. Only a dense tensor takes an `index`."""
+        if index is not ...:
+            raise UnsupportedError(f"a {type(self).__name__} cannot be indexed; ask its parts")
+        return all(part.is_filled() for part in self._holders() if isinstance(part, BaseTensor))
+
+    def _holders(self) -> Iterable[Any]:
+        """Where the data is."""
+        return self._parts().values()
 
     def numpy(self) -> Array:
         """Only a dense tensor is an array. The other kinds raise, and say what to call."""

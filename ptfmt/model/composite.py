@@ -26,6 +26,7 @@ Part = Tensor | Array
 """A dense piece of a tensor: lazy in `ck.tree`, an ndarray after `load`."""
 
 _C = TypeVar("_C", bound="CompositeTensor")
+PART_COST = 2048  # making or checking one part, in the bytes of `Budget.repeat`
 _BLOCK = 1 << 18  # elements checked at a time, so that checking takes a few MiB
 
 
@@ -33,23 +34,15 @@ class CompositeTensor(BaseTensor):
     """A tensor made of dense parts, which are public attributes."""
 
     _MAIN: ClassVar[str]  # the part that has the elements
-    _part_names: tuple[str, ...]
     _limits = DEFAULT_LIMITS  # those that its file was opened with
-
-    @classmethod
-    def _from_file(cls: type[_C], limits: Limits, **fields: Any) -> _C:
-        """A tensor with these attributes, made without reading its parts."""
-        built = object.__new__(cls)
-        vars(built).update(fields, _limits=limits)
-        built._check_form()
-        return built
 
     def _finish(
         self, requires_grad: bool, parameter: bool, attrs: Mapping[str, Any] | None
     ) -> None:
         """The last step of a public constructor."""
         self._validate(self._budget())
-        self._describe(requires_grad, parameter, attrs)
+        inherited = getattr(getattr(self, self._MAIN), "requires_grad", False)
+        self._describe(requires_grad or inherited, parameter, attrs)
 
     @property
     def _dtype(self) -> DType:
@@ -59,6 +52,10 @@ class CompositeTensor(BaseTensor):
     def device(self) -> str:
         return device_of(getattr(self, self._MAIN))
 
+    def _part_names(self) -> tuple[str, ...]:
+        """In the order in which torch saves them."""
+        raise NotImplementedError
+
     def _check_form(self) -> None:
         """Raise unless the dtypes and shapes of the parts fit together."""
         raise NotImplementedError
@@ -67,8 +64,7 @@ class CompositeTensor(BaseTensor):
         """Raise unless the values of `_index_parts` are in range. It reads them in blocks."""
 
     def _parts(self) -> dict[str, Part]:
-        parts = {name: getattr(self, name) for name in self._part_names}
-        return {name: part for name, part in parts.items() if part is not None}
+        return {name: getattr(self, name) for name in self._part_names()}
 
     def _index_parts(self) -> list[Part]:
         return [part for name, part in self._parts().items() if name != self._MAIN]
@@ -87,7 +83,8 @@ class CompositeTensor(BaseTensor):
             self._check_form()
             indices = self._index_parts()
             if all(isinstance(part, np.ndarray) or (read and part.is_filled()) for part in indices):
-                budget.repeat(sum(part.nbytes for part in indices), "checking indices")
+                overhead = PART_COST * (1 + len(indices) + self.ndim // 4)
+                budget.repeat(overhead + sum(part.nbytes for part in indices), "checking indices")
                 self._check_contents()
 
     def _checked(self: _C, budget: Budget) -> _C:

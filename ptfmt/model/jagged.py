@@ -48,7 +48,6 @@ class JaggedTensor(RaggedTensor):
     """
 
     _MAIN = "values"
-    _part_names = ("values", "offsets", "lengths")
     layout = "jagged"
 
     _spelling: Spelling | None = None
@@ -111,6 +110,9 @@ class JaggedTensor(RaggedTensor):
     def _axis(self) -> int:
         return self.ragged_idx - 1
 
+    def _part_names(self) -> tuple[str, ...]:
+        return ("values", "offsets") if self.lengths is None else ("values", "offsets", "lengths")
+
     def _check_form(self) -> None:
         _check_ragged_idx(self.ragged_idx, self.values.shape)
         check_index(self.offsets, "offsets")
@@ -149,9 +151,8 @@ class JaggedTensor(RaggedTensor):
         if len(self) and all(isinstance(part, np.ndarray) for part in self._index_parts()):
             lengths = self._item_lengths()
             low, high = int(lengths.min()), int(lengths.max())
-            if (self.min_seqlen or 0) > low or high > (
-                high if self.max_seqlen is None else self.max_seqlen
-            ):
+            too_long = self.max_seqlen is not None and high > self.max_seqlen
+            if too_long or low < (self.min_seqlen or 0):
                 raise CorruptError(
                     f"the items have {low:,} to {high:,} entries, outside min_seqlen="
                     f"{self.min_seqlen} and max_seqlen={self.max_seqlen}; set those to None"

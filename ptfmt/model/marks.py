@@ -6,6 +6,7 @@ They are hints to a compiler, so nothing here raises: a mark that makes no sense
 from __future__ import annotations
 
 from collections.abc import Mapping
+from itertools import islice
 from typing import Any, NamedTuple
 
 from .opaque import Opaque
@@ -39,6 +40,8 @@ MARK_ATTRIBUTES = frozenset(_KINDS) | {
     "_has_dynamo_dim_marking",
 }
 
+_MOST = 256  # members read from one attribute: a file may give many tensors one huge set
+
 
 def read_marks(attrs: Mapping[str, Any], ndim: int) -> dict[int, Mark]:
     """The marked dimensions, in order. A negative one counts from the end."""
@@ -68,7 +71,7 @@ def _unbacked_bounds(attrs: Mapping[str, Any]) -> dict[int, tuple[int | None, in
     table = attrs.get("_dynamo_unbacked_bounds")
     return {
         dim: (_tightest(max, pair[0]), _tightest(min, pair[1]))
-        for dim, pair in (table.items() if isinstance(table, dict) else ())
+        for dim, pair in islice(table.items() if isinstance(table, dict) else (), _MOST)
         if type(pair) in (tuple, list) and len(pair) == 2
     }
 
@@ -79,4 +82,4 @@ def _tightest(choose: Any, *bounds: Any) -> int | None:
 
 
 def _members(value: Any) -> Any:
-    return value if isinstance(value, (set, frozenset, list, tuple)) else ()
+    return islice(value if isinstance(value, (set, frozenset, list, tuple)) else (), _MOST)

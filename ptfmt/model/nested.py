@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -24,9 +25,10 @@ from .composite import (
 )
 from .dtypes import Array, DType
 from .tensor import Tensor
-from .view import Shape, View, checked_view
+from .view import Shape, checked_view
 
 RaggedShape = tuple[int | None, ...]
+NESTED_PARTS = ("buffer", "sizes", "strides", "offsets")
 _ITEM_BYTES = 256  # what an ndarray object takes, with the numbers that describe it
 
 
@@ -59,7 +61,7 @@ class RaggedTensor(CompositeTensor):
             items = ready._items()
         padded[...] = filler
         for number, item in enumerate(items):
-            padded[(number, *map(slice, item.shape))] = item
+            padded[number, ...][tuple(slice(size) for size in item.shape)] = item
         return padded
 
     def _ready(self, budget: Budget) -> RaggedTensor:
@@ -82,7 +84,6 @@ class NestedTensor(RaggedTensor):
     """
 
     _MAIN = "buffer"
-    _part_names = ("buffer", "sizes", "strides", "offsets")
     layout = "strided"
 
     def __init__(
@@ -120,6 +121,9 @@ class NestedTensor(RaggedTensor):
         """The number of items, then None for each of their dimensions: see `sizes`."""
         return len(self.sizes), *[None] * self.sizes.shape[1]
 
+    def _part_names(self) -> tuple[str, ...]:
+        return NESTED_PARTS
+
     def _check_form(self) -> None:
         if self.buffer.ndim != 1 or self.sizes.ndim != 2:
             raise CorruptError(
@@ -133,7 +137,7 @@ class NestedTensor(RaggedTensor):
                 "the buffer does not fill its storage from the start, and torch would take the "
                 "items from the storage regardless; use a copy of it"
             )
-        for name in self._part_names[1:]:
+        for name in NESTED_PARTS[1:]:
             check_index(getattr(self, name), name, ("int64",))
         reason = f"sizes of shape {quote(self.sizes.shape)}"
         check_shape(self.strides, "strides", self.sizes.shape, reason)
@@ -161,7 +165,7 @@ class NestedTensor(RaggedTensor):
             buffer = buffer.copy()
         memory = bytes_of(buffer)
         rows = zip(*(read(part).tolist() for part in self._index_parts()), strict=True)
-        views: list[View] = [checked_view(dtype, *row, self._limits) for row in rows]
+        views = (checked_view(dtype, size, step, at, self._limits) for size, step, at in rows)
         return [view.on(memory, buffer.dtype) for view in views]
 
     def _largest(self) -> Shape:
@@ -188,12 +192,19 @@ def like_items(arrays: Iterable[Array]) -> list[Array]:
 def _exactly(fill: Any, dtype: np.dtype[Any]) -> Array:
     """`fill` as `dtype`. A float may be rounded, but -1 must not turn into 255, nor 0.5 into 0."""
     kind = DType(dtype).kind
-    number = fill.item() if isinstance(fill, np.generic) else fill
-    if isinstance(number, (int, float, complex) if kind == "complex" else (int, float)):
-        if kind in ("float", "complex"):
-            with np.errstate(over="ignore"):
-                return np.array(number + 0.0).astype(dtype)
-        low, high = (0, 1) if kind == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-        if low <= number <= high and number == int(number):  # type: ignore[operator, arg-type]
-            return np.array(int(number), dtype)  # type: ignore[arg-type]
+    number: Any = (
+        fill.item() if isinstance(fill, (np.generic, np.ndarray)) and not fill.ndim else fill
+    )
+    if isinstance(number, (int, float)) or (kind == "complex" and isinstance(number, complex)):
+        with suppress(OverflowError, ValueError), np.errstate(all="ignore"):
+            if kind in ("float", "complex"):
+                wide = np.array(number, np.complex128 if kind == "complex" else np.float64)
+                filler = wide.astype(dtype)
+                back = filler.astype(wide.dtype)
+                if np.isnan(back) == np.isnan(wide) and np.isinf(back) == np.isinf(wide):
+                    return filler
+            else:
+                low, high = (0, 1) if kind == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+                if low <= int(number.real) == number.real <= high:
+                    return np.array(int(number.real), dtype)
     raise UnsupportedError(f"{quote(number)} cannot fill an array of {dtype.name}")

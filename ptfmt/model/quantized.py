@@ -106,10 +106,6 @@ class QuantizedTensor(CompositeTensor):
             raise UnsupportedError(f"numpy has no {self.torch_dtype}; {self._ADVICE}")
 
     @property
-    def _part_names(self) -> tuple[str, ...]:  # type: ignore[override]
-        return ("stored",) if self.axis is None else ("stored", "scale", "zero_point")
-
-    @property
     def qscheme(self) -> str:
         """torch's name for the scheme, such as "per_tensor_affine"."""
         if self.axis is None:
@@ -146,6 +142,7 @@ class QuantizedTensor(CompositeTensor):
         return out
 
     def _broadcast_parameters(self) -> tuple[Array, Array]:
+        pair: list[Array]
         if self.axis is None:
             with np.errstate(over="ignore"):
                 pair = [np.array(self.scale, np.float32), np.array(self.zero_point, np.int64)]
@@ -153,6 +150,9 @@ class QuantizedTensor(CompositeTensor):
             along = (self.shape[self.axis], *[1] * (self.ndim - self.axis - 1))
             pair = [read(part).reshape(along) for part in (self.scale, self.zero_point)]
         return np.broadcast_to(pair[0], self.shape), np.broadcast_to(pair[1], self.shape)
+
+    def _part_names(self) -> tuple[str, ...]:
+        return ("stored",) if self.axis is None else ("stored", "scale", "zero_point")
 
     def _index_parts(self) -> list[Part]:
         return []

@@ -101,10 +101,6 @@ class SparseTensor(CompositeTensor):
         return self._shape
 
     @property
-    def _part_names(self) -> tuple[str, ...]:  # type: ignore[override]
-        return (*INDEX_NAMES[self.layout], "values")
-
-    @property
     def nnz(self) -> int:
         """The number of stored entries; in a batched tensor, of one matrix."""
         return self._index_parts()[-1].shape[-1]
@@ -161,6 +157,9 @@ class SparseTensor(CompositeTensor):
             return sparse.bsr_array((values.swapaxes(1, 2), parts[1], parts[0]), self.shape[::-1]).T
         make = getattr(sparse, f"{self.layout.removeprefix('sparse_')}_array")
         return make((values, parts[1], parts[0]), self.shape)
+
+    def _part_names(self) -> tuple[str, ...]:
+        return (*INDEX_NAMES[self.layout], "values")
 
     def _is(self, *layouts: str) -> bool:
         return self.layout.removeprefix("sparse_") in layouts

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from typing import Any
+from typing import Any, TypeVar
 
 from ..errors import CorruptError, UnsupportedError
 from ..model.arrays import lay_out
-from ..model.composite import CompositeTensor, Part
+from ..model.composite import PART_COST, CompositeTensor, Part
 from ..model.dtypes import UINT8
-from ..model.nested import NestedTensor
+from ..model.nested import NESTED_PARTS, NestedTensor
 from ..model.quantized import INTEGERS, PACKED_BITS, QuantizedTensor, channel_parameters
 from ..model.sparse import COO, INDEX_NAMES, SparseTensor
 from ..model.storage import Storage
-from ..model.tensor import Tensor
+from ..model.tensor import Tensor, tensor
 from ..model.values import QScheme, Size, TensorLayout
 from ..model.view import View, checked_counts
 from ..text import quote
@@ -25,7 +25,16 @@ from .tensors import FLAG, HOOKS, Args, build_dense, build_view, dense_call
 
 _SIZES = (Size, tuple, list)
 _TORCHSCRIPT_LAYOUTS = {1: COO, 2: "sparse_csr"}
-_CHECK_COST = 512  # checking one part takes about as long as copying this many bytes of containers
+_C = TypeVar("_C", bound=CompositeTensor)
+
+
+def assemble(context: Context, kind: type[_C], requires_grad: bool, **fields: Any) -> _C:
+    """A tensor with these attributes. Its form is checked, but its parts are not read."""
+    built = object.__new__(kind)
+    vars(built).update(fields, _limits=context.limits)
+    context.budget.repeat(PART_COST * len(built._part_names()), "checking tensors")
+    built._check_form()
+    return built._describe(requires_grad, False, None)
 
 
 def check_for_saving(source: CompositeTensor) -> None:
@@ -61,14 +70,8 @@ def _build_sparse(context: Context, args: Args) -> SparseTensor:
         *parts, size = expect(data, Tensor, Tensor, Tensor, _SIZES)
     fields.update(zip((*INDEX_NAMES[layout], "values"), parts, strict=True))
     shape = checked_counts(size, "shape", context.limits)
-    charge_check(context, parts)
-    built = SparseTensor._from_file(context.limits, _shape=shape, **fields)
-    return built._describe(requires_grad or parts[-1].requires_grad, False, None)
-
-
-def charge_check(context: Context, parts: Any) -> None:
-    """Three opcodes can ask for the same tensor to be made again."""
-    context.budget.repeat(_CHECK_COST * len(parts), "checking tensors")
+    requires_grad = requires_grad or parts[-1].requires_grad
+    return assemble(context, SparseTensor, requires_grad, _shape=shape, **fields)
 
 
 @reduces_tensor(SparseTensor)
@@ -98,9 +101,8 @@ def _build_quantized(context: Context, args: Args) -> QuantizedTensor:
                 "cannot read back; save the whole tensor"
             )
         stored = Tensor(storage, View(UINT8, (storage.nbytes,), (1,)))
-    charge_check(context, parameters)
-    built = QuantizedTensor._from_file(context.limits, stored=stored, _quantized=dtype, **fields)
-    return built._describe(requires_grad, False, None)
+    fields.update(stored=stored, _quantized=dtype)
+    return assemble(context, QuantizedTensor, requires_grad, **fields)
 
 
 def _quantizer(context: Context, parameters: Args) -> dict[str, Any]:
@@ -117,7 +119,10 @@ def _quantizer(context: Context, parameters: Args) -> dict[str, Any]:
             context.charge_copy(vector)
             if not {int, float}.issuperset(map(type, vector)):
                 raise BadArguments("needs numbers for its scales and zero points")
-    scale, zero_point = channel_parameters(*vectors, floats=scheme.endswith("qparams"))
+    scale, zero_point = (
+        part if isinstance(part, Tensor) else tensor(part)
+        for part in channel_parameters(*vectors, floats=scheme.endswith("qparams"))
+    )
     return {"scale": scale, "zero_point": zero_point, "axis": axis}
 
 
@@ -142,10 +147,8 @@ def _reduce_quantized(source: QuantizedTensor, requires_grad: bool) -> Call:
 @builds(known.NESTED_TENSOR)
 def _build_nested(context: Context, args: Args) -> NestedTensor:
     parts = expect(args, Tensor, Tensor, Tensor, Tensor)
-    charge_check(context, parts)
-    fields = dict(zip(NestedTensor._part_names, parts, strict=True))
-    built = NestedTensor._from_file(context.limits, **fields)
-    return built._describe(parts[0].requires_grad, False, None)
+    fields = dict(zip(NESTED_PARTS, parts, strict=True))
+    return assemble(context, NestedTensor, parts[0].requires_grad, **fields)
 
 
 @reduces_tensor(NestedTensor)

@@ -16,7 +16,7 @@ from ..model.jagged import JaggedTensor, Spelling
 from ..model.tensor import Tensor
 from ..text import quote
 from . import known
-from .composites import charge_check, check_for_saving
+from .composites import assemble, check_for_saving
 from .context import BadArguments, Context, expect
 from .known import Call, builds, reduces_tensor
 from .tensors import FLAG, STATEFUL_BUILDERS, STATES, Args, set_state
@@ -37,6 +37,7 @@ _FIELD_IN_STATE = {
     "_ragged_idx": "_ragged_idx",
     "_metadata_cache": "_metadata_cache",
 }
+_PARTS = ("values", "offsets", "lengths")
 _BOUNDS = ("min_seqlen", "max_seqlen")
 
 
@@ -66,7 +67,7 @@ def _build(context: Context, keywords: dict[Any, Any], state: Any) -> JaggedTens
     if state is not None and type(state) is not dict:
         raise BadArguments(f"is given {quote(state)} as a jagged tensor's attributes")
     context.charge_copy(state or ())
-    charge_check(context, keywords)
+    context.charge_copy(keywords)
     fields, attrs = dict(keywords), dict(state or {})
     for key in attrs.keys() & _FIELD_IN_STATE:
         value = attrs.pop(key)
@@ -78,14 +79,16 @@ def _build(context: Context, keywords: dict[Any, Any], state: Any) -> JaggedTens
             raise UnsupportedError(f"a jagged tensor has no field {quote(name)} that ptfmt knows")
         if type(value) not in _FIELDS[name]:
             raise CorruptError(f"a jagged tensor cannot have {quote(value)} as its {name}")
-    built = JaggedTensor._from_file(
-        context.limits,
-        **{name: fields.get(name) for name in JaggedTensor._part_names},
+    built = assemble(
+        context,
+        JaggedTensor,
+        fields.get("requires_grad", False),
+        **{name: fields.get(name) for name in _PARTS},
         ragged_idx=fields.get("_ragged_idx", 1),
         **_cached_bounds(fields.get("_metadata_cache") or {}),
     )
     set_state(context, built, attrs or None)
-    return built._describe(fields.get("requires_grad", False), False, None)
+    return built
 
 
 def _cached_bounds(cache: dict[Any, Any]) -> dict[str, Any]:
@@ -121,7 +124,7 @@ def _needed_fields(source: JaggedTensor) -> dict[str, Any]:
 
 def _all_fields(source: JaggedTensor, spelling: Spelling) -> dict[str, Any]:
     return {
-        **{name: getattr(source, name) for name in source._part_names},
+        **{name: getattr(source, name) for name in _PARTS},
         "_ragged_idx": source.ragged_idx,
         "_metadata_cache": spelling.cache,
         "requires_grad": bool(source.requires_grad),

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from ..errors import UnsupportedError
+from ..model.distributed import DTensor
 from ..model.dtypes import DType
 from ..model.opaque import Global, Opaque
 from ..model.values import Device, TensorLayout
-from ..model.wrappers import DTensor, WrapperTensor
+from ..model.wrappers import WrapperTensor
 from . import known
 from .context import BadArguments, Context, expect
 from .known import Call, builds, named_by, reduces_tensor
