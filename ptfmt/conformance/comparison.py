@@ -7,7 +7,9 @@ import json
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from .description import Node
+import numpy as np
+
+from .description import Describer, Node
 
 _FLOAT_FIELDS = {("float", "value"), ("complex", "real"), ("complex", "imag")}
 _FLOAT_FIELDS |= {("quantized", "scale")}
@@ -46,6 +48,20 @@ def difference(
     except (AttributeError, KeyError, TypeError, ValueError, RecursionError) as error:
         raise MalformedError(f"not a description ({type(error).__name__}: {error})") from None
     return None
+
+
+def without_numpy(value: Any) -> Any:
+    """A description with tensors and plain numbers for its numpy values, as a writer may save it."""
+    if isinstance(value, list):
+        return [without_numpy(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if value.get("type") == "numpy_scalar":
+        dtype = np.dtype(value["dtype"]).newbyteorder("<")
+        return Describer().describe(np.frombuffer(bytes.fromhex(value["data"]), dtype).item())
+    if value.get("type") == "ndarray":
+        return value | {"type": "tensor"}
+    return {field: without_numpy(item) for field, item in value.items()}
 
 
 class _Comparison:

@@ -2,48 +2,50 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
 from ..checkpoint import Checkpoint
-from ..files.opening import Input
-from ..files.transfer import SPAN
 from ..limits import Budget, Limits
-from ..loading import open as open_checkpoint
 from ..model.base import BaseTensor
+from ..model.distributed import DTensor
 from ..model.dtypes import UINT8, DType
-from ..model.gather import blocks
+from ..model.jagged import JaggedTensor
+from ..model.materialize import storages_of
+from ..model.nested import NestedTensor
 from ..model.opaque import Opaque
+from ..model.quantized import QuantizedTensor
+from ..model.sparse import COO, SparseTensor
 from ..model.storage import Storage
+from ..model.streaming import Streamer
 from ..model.tensor import Tensor
 from ..model.values import Device, QScheme, Size, TensorLayout, set_order
-from .description import Describer, Node, array_node, data_field
+from ..model.wrappers import WrapperTensor
+from .description import Describer, Node, array_node, data_field, little_endian_bytes
 
 _CONSTANTS = {DType: "dtype", TensorLayout: "layout", QScheme: "qscheme"}
-
-
-def describe_file(f: Input) -> Node:
-    with open_checkpoint(f) as checkpoint:
-        return describe_checkpoint(checkpoint)
+_JAGGED_PARTS = ("values", "offsets", "lengths")
+_WORK = "the values to describe"
+_NODE_BYTES = 1024  # about what the description of one item takes in memory
 
 
 def describe_checkpoint(checkpoint: Checkpoint, limits: Limits | None = None) -> Node:
-    """Every value is read and checked, one piece at a time."""
-    return PtfmtDescriber(limits).describe(checkpoint.tree)
+    """Every value is read and checked; those of dense tensors, a piece at a time."""
+    return _PtfmtDescriber(limits).describe(checkpoint.tree)
 
 
-class PtfmtDescriber(Describer):
-    def __init__(self, limits: Limits | None = None) -> None:
+class _PtfmtDescriber(Describer):
+    def __init__(self, limits: Limits | None) -> None:
         super().__init__()
         self._budget = Budget(limits)
-        self._verified: set[object] = set()
+        self._streamer = Streamer()
+        self._counted: set[Hashable] = set()
 
     def special(self, value: Any) -> Node | None:
         if isinstance(value, BaseTensor):
             with value._named_in_errors():
-                value._validate(self._budget)
                 return self._tensor(value)
         if isinstance(value, Storage):
             return self._storage(value)
@@ -69,8 +71,8 @@ class PtfmtDescriber(Describer):
     def _storage(self, storage: Storage) -> Node:
         node: Node = {"type": "storage", "nbytes": storage.nbytes}
         if storage.device != "meta":
-            self._admit(storage)
-            self._budget.expand(storage.nbytes, "the values to describe")
+            self._count_as_input(storage)
+            self._budget.expand(storage.nbytes, _WORK)
             node |= data_field(storage._stream())
         details = {
             "dtype": (storage.dtype or UINT8).name,
@@ -80,13 +82,35 @@ class PtfmtDescriber(Describer):
         return node | {"details": details}
 
     def _tensor(self, tensor: BaseTensor) -> Node:
-        if not isinstance(tensor, Tensor):
-            raise NotImplementedError
+        for storage in storages_of(tensor):
+            self._count_as_input(storage)
+        tensor._validate(self._budget)
+        head = {"dtype": tensor.torch_dtype, "shape": list(tensor.shape)}
+        node: Node
+        match tensor:
+            case Tensor():
+                node = self._values(tensor) | {"details": self._dense_details(tensor)}
+            case DTensor():
+                node = {"type": "distributed", **head, "local": self._values(tensor.local)}
+                node["placements"] = [str(placement) for placement in tensor.placements]
+            case WrapperTensor():
+                node = {"type": "wrapper", **head, "class": tensor.subclass}
+                node["attrs"] = self.attributes(tensor.attrs)
+            case SparseTensor():
+                node = {"type": "sparse", **head, **self._sparse(tensor)}
+            case QuantizedTensor():
+                node = {"type": "quantized", **head, **self._quantized(tensor)}
+            case _:
+                assert isinstance(tensor, NestedTensor | JaggedTensor)
+                node = self._nested(tensor)
+        if tensor._custom_state is not None:
+            node["state"] = self.describe(tensor._custom_state)
+        return node
+
+    def _dense_details(self, tensor: Tensor) -> Node:
         details: Node = {"stride": list(tensor.stride)}
-        if tensor.device == "meta":
-            node = {"type": "meta", "dtype": tensor.torch_dtype, "shape": list(tensor.shape)}
-        else:
-            node, storage = self._values(tensor), tensor.storage
+        if tensor.device != "meta":
+            storage = tensor.storage
             details["offset"] = tensor.storage_offset
             details |= self.storage_label(storage._identity, storage.nbytes)
             details |= {"storage_nbytes": storage.nbytes, "device": tensor.device}
@@ -94,37 +118,61 @@ class PtfmtDescriber(Describer):
         details["requires_grad"] = bool(tensor.requires_grad)
         details["class"] = tensor.subclass or plain
         details["attrs"] = self.attributes(tensor.attrs)
-        return node | {"details": details}
+        return details
 
-    def _values(self, part: Any) -> Node:
-        if not isinstance(part, Tensor):
+    def _sparse(self, tensor: SparseTensor) -> Node:
+        indices = ["indices"] if tensor.layout == COO else ["compressed_indices", "plain_indices"]
+        node: Node = {"layout": tensor.layout}
+        node |= {name: self._values(getattr(tensor, name)) for name in [*indices, "values"]}
+        if tensor.layout == COO:
+            node["details"] = {"coalesced": tensor.is_coalesced}
+        return node
+
+    def _quantized(self, tensor: QuantizedTensor) -> Node:
+        self._budget.expand(4 * tensor.size, _WORK)
+        self._verify(tensor)
+        node: Node = {"integers": self._values(tensor.int_repr())}
+        if tensor.axis is None:
+            node |= {"scale": repr(tensor.scale), "zero_point": tensor.zero_point}
+        else:
+            node["scales"] = self._values(tensor.scale)
+            node |= {"zero_points": self._values(tensor.zero_point), "axis": tensor.axis}
+        return node | {"details": {"dequantized": self._values(tensor.dequantize())}}
+
+    def _nested(self, tensor: NestedTensor | JaggedTensor) -> Node:
+        node: Node = {"type": "nested", "layout": tensor.layout, "dtype": tensor.torch_dtype}
+        if tensor.device != "meta":
+            self._budget.expand(tensor.nbytes + _NODE_BYTES * len(tensor), _WORK)
+            self._verify(tensor)
+            node["items"] = [self._values(item) for item in tensor.unbind()]
+        if isinstance(tensor, JaggedTensor):
+            node["details"] = {
+                **{name: self._values(getattr(tensor, name)) for name in _JAGGED_PARTS},
+                "ragged_idx": tensor.ragged_idx,
+                "requires_grad": bool(tensor.requires_grad),
+            }
+        return node
+
+    def _values(self, part: object) -> Node:
+        """A dense tensor with no details. Anything else in its place is described as usual."""
+        if not isinstance(part, Tensor | np.ndarray):
+            return self.describe(part)
+        if isinstance(part, np.ndarray):
+            self._budget.expand(part.nbytes, _WORK)
             return array_node(part)
         node = {"type": "tensor", "dtype": part.torch_dtype, "shape": list(part.shape)}
-        return node | data_field(self._pieces(part))
+        if part.device == "meta":
+            return node | {"type": "meta"}
+        self._count_as_input(part.storage)
+        self._budget.expand(part.nbytes, _WORK)
+        return node | data_field(map(little_endian_bytes, self._streamer.chunks(part)))
 
-    def _pieces(self, tensor: Tensor) -> Iterator[bytes | memoryview]:
-        storage, signed = tensor.storage, tensor._conj or tensor._neg
-        is_new = self._admit(storage)
-        self._budget.expand(tensor.nbytes, "the values to describe")
-        if tensor.nbytes == storage.nbytes and tensor._view.is_contiguous and not signed:
-            yield from storage._stream()
-            return
-        if is_new:
-            for _ in storage._stream():  # Only a pass over the whole checks its CRC.
-                pass
-        bits = Tensor(storage, tensor._view._replace(dtype=_same_size(tensor._dtype)))
-        for index in blocks(tensor.shape, SPAN // tensor._dtype.itemsize):
-            yield np.asarray((tensor if signed else bits)[index]).tobytes()
+    def _verify(self, tensor: BaseTensor) -> None:
+        """Reading a view checks no CRC, so go through the storages first."""
+        for storage in storages_of(tensor):
+            self._streamer.checked(storage)
 
-    def _admit(self, storage: Storage) -> bool:
-        """Count a storage as input, once. Returns whether it was new."""
-        if storage._identity in self._verified:
-            return False
-        self._verified.add(storage._identity)
-        self._budget.input_bytes += storage.nbytes
-        return True
-
-
-def _same_size(dtype: DType) -> DType:
-    """A dtype that plain numpy has, to carry the bits."""
-    return dtype if dtype.itemsize > 8 else DType(f"uint{8 * dtype.itemsize}")
+    def _count_as_input(self, storage: Storage) -> None:
+        if storage.has_data and storage._identity not in self._counted:
+            self._counted.add(storage._identity)
+            self._budget.input_bytes += storage.nbytes

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import shutil
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -15,13 +16,14 @@ from pathlib import Path
 from .. import __version__
 from ..checking import check
 from ..checking.rules import release_number
-from ..errors import Error, NoDataError, UnsealedWarning
+from ..errors import Error, UnsealedWarning
+from ..finalizing import finalize
 from ..loading import open as open_checkpoint
 from ..saving import save
 from .cases import Case
-from .comparison import MalformedError, difference
+from .comparison import MalformedError, difference, without_numpy
 from .description import Node
-from .dumping import describe_file
+from .dumping import describe_checkpoint
 from .programs import Program
 from .torch_process import Torch
 from .verdicts import Crashed, Outcome, Refused, Result, Suite, Wrong
@@ -46,7 +48,8 @@ def run_ptfmt(cases: Sequence[Case]) -> list[Suite]:
     def writes(case: Case) -> None:
         with _written(case, _ptfmt_write) as path:
             _judge_file(case, path, _strictly)
-            if case.origin == "default" and path.read_bytes() != case.path.read_bytes():
+            exact = case.origin == "default" and without_numpy(case.value) == case.value
+            if exact and path.read_bytes() != case.path.read_bytes():
                 raise Wrong("the values are right, but the bytes are not torch's")
 
     return [_run(f"{_PTFMT} reads", reads, cases), _run(f"{_PTFMT} writes", writes, _valid(cases))]
@@ -92,7 +95,7 @@ def run_torch(torch: Torch, cases: Sequence[Case]) -> list[Suite]:
 
     def reads_ours(case: Case) -> None:
         with _written(case, _ptfmt_write) as path:
-            _judge(case, load(case, path), _but_for_device)
+            _judge(case, load(case, path), _as_written(_but_for_device))
 
     name = f"torch {torch.release}"
     roles = {
@@ -161,8 +164,15 @@ def _judge(case: Case, value: object, compare: Compare) -> None:
         raise Wrong(found)
 
 
+def _as_written(compare: Compare) -> Compare:
+    """`weights_only` refuses numpy values, so a writer may keep them or replace them."""
+    return lambda expected, actual: (
+        compare(expected, actual) and compare(without_numpy(expected), actual)
+    )
+
+
 def _judge_file(case: Case, path: Path, compare: Compare) -> None:
-    _judge(case, _read_back(path), compare)
+    _judge(case, _read_back(path), _as_written(compare))
     if case.torch["weights_only"]:
         expected = [f"import {module}" for module in case.torch["imports"]]
         for problem in check(path, torch_version=case.torch["release"]).problems:
@@ -198,14 +208,19 @@ def _ptfmt_outcomes() -> Iterator[None]:
 
 
 def _ptfmt_read(path: Path) -> Node:
-    with _ptfmt_outcomes():
-        return describe_file(path)
+    with _ptfmt_outcomes(), open_checkpoint(path) as opened:
+        return describe_checkpoint(opened)
 
 
 def _ptfmt_write(case: Case, target: Path) -> None:
-    with _ptfmt_outcomes(), open_checkpoint(case.path) as opened:
-        write = partial(save, opened.tree, target, allow_globals=opened.foreign_globals)
-        try:
-            write()
-        except NoDataError:
-            write(skip_data=True)  # As in torch, only a skeleton can hold a meta storage.
+    with _ptfmt_outcomes():
+        source = case.path
+        if case.tier == "skeleton":
+            # ptfmt copies a skeleton's bytes only once it has been told that they are the data.
+            source = shutil.copyfile(source, target.with_name("sealed.pt"))
+            finalize(source, assume_filled=True)
+        unsafe = [found.name for found in check(source).problems if found.kind == "global"]
+        with open_checkpoint(source) as opened:
+            # As in torch, only a skeleton can hold a meta storage.
+            skip_data = case.name == "valid/meta/storage"
+            save(opened.tree, target, allow_globals=unsafe, skip_data=skip_data)

@@ -9,7 +9,9 @@ import zipfile
 
 import pytest
 
+from ptfmt.checking.rules import RELEASES
 from ptfmt.conformance.cases import TIERS, cases_folder
+from ptfmt.conformance.runner import departures
 
 from .support import CASES, ROOT, VALID
 
@@ -37,6 +39,12 @@ def test_the_json_is_portable():
         assert fields["version"] == 1
         assert ("value" in fields) == case.name.startswith("valid/")
         assert fields["torch"]["verdict"] in ("right", "refused", "wrong", "crashed")
+
+
+def test_each_departure_of_torchs_names_real_cases():
+    for entry in (entry for release in RELEASES for entry in departures(release)):
+        for pattern in entry["cases"]:
+            assert any(case.matches(pattern) for case in CASES), pattern
 
 
 def test_no_file_embeds_a_local_path():

@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 import subprocess
 import sys
 
@@ -51,6 +52,18 @@ def test_torch_passes_with_exactly_its_listed_departures(oracle):
     assert [(result.case.name, result.note) for result in results if not result.passed] == []
     needed = {result.departure for result in results if result.departure}
     assert needed == {entry["reason"] for entry in runner.departures(oracle.release)}
+
+
+def test_the_matrix_script_counts_and_fails_on_a_surprise(capsys, monkeypatch):
+    main = runpy.run_path(str(ROOT / "spec" / "release_matrix.py"))["main"]
+    chosen = [BY_NAME["valid/dense/vector"], BY_NAME["invalid/containers/storage_crc"]]
+    monkeypatch.setitem(main.__globals__, "find_cases", lambda: chosen)
+    monkeypatch.setattr(runner, "departures", lambda release: [])
+    (surprise,) = main([sys.executable]).splitlines()
+    assert "wrong invalid/containers/storage_crc" in surprise
+    printed = capsys.readouterr().out
+    assert "| `dense` right | 1 | 1 |\n" in printed
+    assert "| **Invalid: accepted** | 1 | 1 |\n" in printed
 
 
 def test_the_command_fails_on_a_departure_that_is_not_listed(capsys, monkeypatch):
