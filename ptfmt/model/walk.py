@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from ..limits import DEFAULT_LIMITS, Limits
+from ..limits import DEFAULT_LIMITS, Budget, Limits
 from .base import BaseTensor
 from .opaque import Opaque
 from .storage import Storage
@@ -28,34 +28,54 @@ HOLDERS = (BaseTensor, Storage, np.ndarray)
 """The leaves that have bulk data."""
 
 _SCALARS = frozenset({str, int, float, bool, bytes, type(None)})
+_FLAT_STEPS, _STEPS, _REFERENCE_STEPS = 10, 48, 3  # here and in the passes that follow
 
 
 class Survey:
     """What one pass over `root` finds. It raises if the structure is too deep or too shared."""
 
-    def __init__(self, root: Any, limits: Limits = DEFAULT_LIMITS, *, unfold: bool = True) -> None:
+    def __init__(
+        self,
+        root: Any,
+        limits: Limits = DEFAULT_LIMITS,
+        *,
+        unfold: bool = True,
+        budget: Budget | None = None,
+    ) -> None:
         self.root = root
         self.containers: list[Any] = []  # members before their owners, but for cycles
         self.rank: dict[int, int] = {}  # id -> place in `containers`
         self.holding: set[int] = set()  # ids of containers with a holder somewhere below
         self.holders: list[Any] = []  # one entry for each place that refers to one
         self.has_odd_keys = False  # whether some dict key or set item is not a scalar
-        self._walk(limits, unfold)
+        self._walk(limits, unfold, budget)
 
-    def _walk(self, limits: Limits, unfold: bool) -> None:
+    def _walk(self, limits: Limits, unfold: bool, budget: Budget | None) -> None:
         measures: dict[int, tuple[int, int]] = {}  # id -> (height, unfolded size)
         top = [self.root]
         stack = [self._enter(top)]
         measures[id(top)] = (0, 1)
+        steps = 0
         while True:
             node, count, nested, unvisited = stack[-1]
             for child in unvisited:
-                if id(child) not in measures:
-                    measures[id(child)] = (0, 1)  # what a cycle back to it counts as
-                    stack.append(self._enter(child))
-                    if len(stack) - 1 > limits.depth:
-                        limits.check("depth", len(stack) - 1, "the depth of nesting")
-                    break
+                if steps > 1024 and budget is not None:
+                    budget.work(steps, "looking over the structure")
+                    steps = 0
+                if id(child) in measures:
+                    continue
+                if node is not top and _is_flat(child):
+                    measures[id(child)] = (1, 1 + len(child))
+                    self.rank[id(child)] = len(self.containers)
+                    self.containers.append(child)
+                    steps += _FLAT_STEPS
+                    continue
+                measures[id(child)] = (0, 1)  # what a cycle back to it counts as
+                stack.append(self._enter(child))
+                steps += _STEPS + _REFERENCE_STEPS * len(stack[-1][2])
+                if len(stack) - 1 > limits.depth:
+                    limits.check("depth", len(stack) - 1, "the depth of nesting")
+                break
             else:
                 stack.pop()
                 if node is top:
@@ -107,6 +127,14 @@ class Survey:
         if kind in SETS and not _SCALARS.issuperset(map(type, node)):
             self.has_odd_keys = True
         return node
+
+
+def _is_flat(node: Any) -> bool:
+    """Whether it holds only scalars, as most containers do."""
+    kind = type(node)
+    if kind is dict and not _SCALARS.issuperset(map(type, node.values())):
+        return False
+    return (kind is list or kind is tuple or kind is dict) and _SCALARS.issuperset(map(type, node))
 
 
 def is_holder(value: Any) -> bool:
