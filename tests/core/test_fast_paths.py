@@ -37,7 +37,10 @@ def states(draw):
     tensors = tensors_of(draw(st.lists(kinds, min_size=2, max_size=5)))
     names = [f"{draw(st.text(max_size=3))}r{n}" for n in range(len(tensors))]
     again = [names[-1], tensors[-2], ptfmt.Tensor.from_storage(tensors[-1].storage, "uint8", 0)]
-    table = dict(zip(names, tensors, strict=True)) if draw(st.booleans()) else tensors
+    for tensor in draw(st.lists(st.sampled_from(tensors), max_size=3)):
+        tensor.is_parameter = True
+    members = [draw(st.sampled_from([t, t, t, {"step": t}, (t, 1)])) for t in tensors]
+    table = dict(zip(names, members, strict=True)) if draw(st.booleans()) else members
     return [FULL_MEMO, table, again[: draw(st.integers(0, 2))]]
 
 
@@ -76,6 +79,33 @@ def test_the_fast_paths_are_taken():
     with mock.patch("ptfmt.pickling.tensors.check_fits") as slow:
         assert len(ptfmt.open(file)) == 3000
     assert 0 < slow.call_count < 50
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda a: ptfmt.tensor(a, parameter=True), lambda a: {"lr": 0.1, "exp_avg": a}]
+)
+def test_tensors_between_other_values_take_the_fast_path(wrap):
+    file = saved({n: wrap(np.ones(n % 7)) for n in range(1000)})
+    with mock.patch("ptfmt.pickling.tensors.check_fits") as slow:
+        assert len(ptfmt.open(file)) == 1000
+    assert 0 < slow.call_count < 50
+
+
+def test_bytes_that_only_look_like_tensors_or_puts():
+    arrays = [np.ones(n % 3 + 1, np.uint8) for n in range(20)]
+    opcodes = zipfile.ZipFile(io.BytesIO(saved([FULL_MEMO, arrays]))).read("archive/data.pkl")
+    # In these, the byte 'r' comes before the index of a memo entry that is about due.
+    offsets = [ord("r") | index << 8 | 1 << 40 for index in range(300, 1500, 7)]
+    views = [ptfmt.Tensor.from_storage(ptfmt.Storage.empty(0), "uint8", 0, 1, n) for n in offsets]
+    names = ["latin1", "r", "é", "éé", "x" * 114, "x" * 300, "a\0r\x90\x01\0\0", "rr"]
+    named = {name: np.ones(2) for name in ["one", "two", *names, "end"]}
+    file = saved([FULL_MEMO, arrays, "mark", views, named])
+    inside = b"B" + struct.pack("<I", len(opcodes)) + opcodes
+    for variant in (file, with_pickle(file, lambda p: p.replace(b"X\4\0\0\0mark", inside))):
+        assert outcome(variant) == plain_outcome(variant)
+        *_, found, table = ptfmt.open(variant).tree
+        assert [view.storage_offset for view in found] == offsets
+        assert list(table) == list(named)
 
 
 @given(states())
