@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from .checking import Compatibility, check
     from .creating import create
     from .finalizing import finalize
+    from .rewriting.conversion import Conversion, convert
     from .writing import Writer
 
 __version__ = "0.1.0"
@@ -47,6 +48,7 @@ __all__ = [
     "BaseTensor",
     "Checkpoint",
     "Compatibility",
+    "Conversion",
     "CorruptError",
     "DTensor",
     "DType",
@@ -73,6 +75,7 @@ __all__ = [
     "WrapperTensor",
     "Writer",
     "check",
+    "convert",
     "create",
     "dynamic_shapes",
     "empty",
@@ -89,8 +92,10 @@ __all__ = [
 # Imported on first use, so that `import ptfmt` stays light.
 _LAZY = {
     "Compatibility": "checking",
+    "Conversion": "rewriting.conversion",
     "Writer": "writing",
     "check": "checking",
+    "convert": "rewriting.conversion",
     "create": "creating",
     "finalize": "finalizing",
 }

@@ -17,9 +17,9 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from .. import __version__
-from ..errors import Error, UnsealedWarning
+from ..errors import Error
 from . import output
-from .failures import CLOSED_PIPE, FAILED, INTERRUPTED, USAGE, UsageError, explain
+from .failures import CLOSED_PIPE, INTERRUPTED, USAGE, UsageError, explain, status_for
 
 COMMANDS = {
     "ls": "list the tensors",
@@ -58,7 +58,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     output.prepare_streams()
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("default", UnsealedWarning)
+            warnings.simplefilter("default", UserWarning)
             warnings.showwarning = lambda message, *_: output.note(f"warning: {explain(message)}")
             status = _run(command, words)
         sys.stdout.flush()
@@ -71,7 +71,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (Error, OSError, MemoryError) as error:
         output.note(explain(error))
         _abandon_output()
-        return FAILED
+        return status_for(error)
     except KeyboardInterrupt:
         output.note("interrupted")
         return INTERRUPTED

@@ -5,6 +5,8 @@ from __future__ import annotations
 import errno
 import re
 
+from ..errors import NoDataError
+from ..inspecting.lookup import RequestError
 from ..text import escape
 
 FINE = 0
@@ -20,12 +22,17 @@ _FLAGS = {
     r"verify=False": "--no-verify",
     r"allow_globals=\[('[^']*')\]": r"--allow-global \1 or --drop-foreign",
     r"assume_filled=True": "--assume-filled",
+    r"\bptfmt\.finalize\b": "'ptfmt finalize'",
+    r"\bptfmt\.create\b": "'ptfmt skeleton'",
+    r"with mode 'r\+',": "with 'ptfmt fill',",
+    r"\bmax_shard_size=\.\.\.": "--max-shard-size",
     r"\b(include|exclude|key|dtype)=\.\.\.": r"--\1",
     r"\bstrip_prefix=\.\.\.": "--strip-prefix",
 }
 
 _NEXT_STEPS = {
     errno.ENOENT: "check the path",
+    errno.EEXIST: "pass --force to replace it",
     errno.EACCES: "check its permissions, and its folder's",
     errno.EISDIR: "give a file's name",
     errno.ENOSPC: "free some space, or write to another disk",
@@ -35,6 +42,12 @@ _NEXT_STEPS = {
 
 class UsageError(Exception):
     """The command line is wrong, whatever the files hold."""
+
+
+def status_for(error: BaseException) -> int:
+    if isinstance(error, RequestError):
+        return USAGE
+    return FOUND if isinstance(error, NoDataError) else FAILED
 
 
 def explain(problem: BaseException | str) -> str:

@@ -10,6 +10,7 @@ from ..checkpoint import Checkpoint
 from ..limits import Limits
 from ..loading import open as open_file
 from ..text import quote
+from .failures import UsageError
 
 _SIZE = re.compile(r"(\d{1,30})(?:\.(\d{1,9}))? ?(?:([KMGTP])(I?))?B?", re.ASCII)
 
@@ -23,6 +24,16 @@ def size(text: str) -> int:
     unit: int = (1024 if binary else 1000) ** ("KMGTP".index(prefix) + 1 if prefix else 0)
     scale: int = 10 ** len(fraction)
     return int(whole + fraction) * unit // scale
+
+
+def count(text: str) -> int:
+    if not re.fullmatch(r"[1-9][0-9]{0,8}", text):
+        raise argparse.ArgumentTypeError(f"{quote(text)} is not a whole number of 1 or more")
+    return int(text)
+
+
+def add_file(parser: argparse.ArgumentParser, name: str = "file", shown: str = "FILE") -> None:
+    parser.add_argument(name, metavar=shown, help="a checkpoint in any format: a path or a URL")
 
 
 def add_json(parser: argparse.ArgumentParser) -> None:
@@ -49,6 +60,38 @@ def add_reading(parser: argparse.ArgumentParser) -> None:
         action="store_false",
         help="take the bytes as they are, even if their checksums are wrong",
     )
+
+
+def add_force(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--force", action="store_true", help="replace an output that exists")
+
+
+def add_saving(parser: argparse.ArgumentParser) -> None:
+    """The flags of the commands that save a .pt file from the structure of another."""
+    parser.add_argument(
+        "--drop-foreign",
+        action="store_true",
+        help="reduce objects of foreign classes to plain data, so that weights_only=True loads it",
+    )
+    parser.add_argument(
+        "--allow-global",
+        action="append",
+        default=[],
+        metavar="GLOB",
+        help="keep the objects of a foreign class that you trust, such as argparse.Namespace",
+    )
+    parser.add_argument(
+        "--alignment",
+        type=count,
+        default=64,
+        metavar="N",
+        help="begin each tensor's data at a multiple of N bytes (default: %(default)s)",
+    )
+
+
+def check_pt_name(path: str) -> None:
+    if path.lower().endswith((".safetensors", ".npz")):
+        raise UsageError("this command writes a .pt file; 'ptfmt convert' writes other formats")
 
 
 def limits(args: argparse.Namespace) -> Limits:

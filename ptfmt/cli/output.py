@@ -13,7 +13,7 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import TYPE_CHECKING, Any, TextIO, TypeVar
 
 from ..files.transfer import Progress
 from ..text import escape
@@ -21,7 +21,11 @@ from ..text import escape
 if TYPE_CHECKING:
     from rich.console import Console
 
+_T = TypeVar("_T")
+
 _LONGEST_CELL = 4096
+_LONGEST_LABEL = 40
+_LONGEST_BAR = 40
 _WIDEST_PADDING = 100  # one absurd name must not push every row across the screen
 _MOST_RICH_ROWS = 500  # rich lays out about 2,000 rows a second
 _PATIENCE = 0.3  # seconds of work before a progress bar is worth drawing
@@ -62,6 +66,59 @@ def line(text: str = "", style: str | None = None) -> None:
 def note(text: str) -> None:
     """One line on standard error: something beside the report."""
     sys.stderr.write(f"ptfmt: {escape(text, None)}\n")
+
+
+def heading(text: str) -> None:
+    line()
+    line(text, "bold")
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def number(value: float, digits: int = 6) -> str:
+    return f"{value:,}" if isinstance(value, int) else f"{value:.{digits}g}"
+
+
+def glyphs(drawn: _T, plain: _T) -> _T:
+    """The first on a terminal that can draw lines and blocks, and the second elsewhere."""
+    unicode = (sys.stdout.encoding or "").lower().startswith("utf")
+    return drawn if unicode and is_terminal(sys.stdout) else plain
+
+
+def facts(pairs: Sequence[tuple[str, str]], indent: int = 0) -> None:
+    """Labels and their values, in two columns."""
+    width = max(len(label) for label, _ in pairs)
+    _spans([[(" " * indent + label.ljust(width + 2), "cyan"), (text, "")] for label, text in pairs])
+
+
+def chart(bars: Sequence[tuple[str, int, str]]) -> None:
+    """A bar for each (label, amount, caption). The longest has the full width."""
+    labels = [escape(label, _LONGEST_LABEL) for label, _, _ in bars]
+    label_width, caption_width = max(map(len, labels)), max(len(bar[2]) for bar in bars)
+    most, steps = max(max(bar[1] for bar in bars), 1), glyphs("▏▎▍▌▋▊▉█", "#")
+    room = console(sys.stdout).width if is_terminal(sys.stdout) else 80
+    width = min(max(room - label_width - caption_width - 7, 8), _LONGEST_BAR)
+    rows = []
+    for label, (_, amount, caption) in zip(labels, bars, strict=True):
+        whole, part = divmod(-(-amount * width * len(steps) // most), len(steps))
+        bar = steps[-1] * whole + (steps[part - 1] if part else "")
+        figures = f"  {caption:>{caption_width}}" + "  " * bool(bar)
+        rows.append([(f"  {label:<{label_width}}", "cyan"), (figures, ""), (bar, "magenta")])
+    _spans(rows)
+
+
+def _spans(rows: list[list[tuple[str, str]]]) -> None:
+    """Lines that are each made of (text, style) pairs."""
+    rows = [[(escape(text, None), style) for text, style in row] for row in rows]
+    if not is_terminal(sys.stdout):
+        sys.stdout.writelines("".join(text for text, _ in row) + "\n" for row in rows)
+        return
+    from rich.text import Text
+
+    lines = Text("\n").join(Text.assemble(*row) for row in rows)
+    console(sys.stdout).print(lines, soft_wrap=True)
 
 
 def table(headers: Sequence[str], rows: Sequence[Sequence[str]], right: Sequence[str] = ()) -> None:

@@ -1,0 +1,74 @@
+"""Convert a checkpoint to .pt, .safetensors or .npz, as DST's extension says.
+
+Whatever the target cannot hold is reported, and a tensor that it cannot hold is an error.
+
+examples:
+  ptfmt convert model.pt model.safetensors
+  ptfmt convert last.ckpt out/model.safetensors --key state_dict --strip-prefix model. \\
+      --dtype bfloat16 --max-shard-size 5GB
+"""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import warnings
+
+from ..errors import Error, UnsealedWarning
+from ..model.dtypes import DType
+from ..model.rounding import Rounder
+from ..rewriting.conversion import convert
+from ..rewriting.specs import dtype_named
+from ..text import format_bytes
+from . import options, output
+from .failures import FINE
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    options.add_file(parser, "source", "SRC")
+    add("target", metavar="DST", help="a name that ends in .pt, .safetensors or .npz")
+    add("--key", metavar="NAME", help="take only this part of the structure, such as state_dict")
+    for flag, action in (("--include", "take only"), ("--exclude", "leave out")):
+        add(flag, action="append", default=[], metavar="GLOB", help=f"{action} the names that fit")
+    add("--strip-prefix", default="", metavar="TEXT", help="remove this from the start of names")
+    add("--dtype", type=_float_dtype, help="round the floats to this, as torch does")
+    add("--max-shard-size", type=options.size, metavar="SIZE", help="write shards and an index")
+    add("--drop-tied", action="store_true", help="write tied weights to safetensors only once")
+    options.add_force(parser)
+    options.add_json(parser)
+    options.add_reading(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    warnings.simplefilter("ignore", UnsealedWarning)  # it is refused instead
+    with output.progress("converting") as progress:
+        result = convert(
+            args.source,
+            args.target,
+            key=args.key,
+            include=args.include,
+            exclude=args.exclude,
+            strip_prefix=args.strip_prefix,
+            dtype=args.dtype,
+            max_shard_size=args.max_shard_size,
+            drop_tied=args.drop_tied,
+            overwrite=args.force,
+            verify=args.verify,
+            limits=options.limits(args),
+            progress=progress,
+        )
+    if args.json:
+        output.print_json(dataclasses.asdict(result))
+    else:
+        amount = f"{output.counted(result.tensors, 'tensor')}, {format_bytes(result.nbytes)}"
+        shards = f" in {output.counted(len(result.files) - 1, 'shard')}" * (len(result.files) > 1)
+        output.line(f"wrote {result.files[-1]}: {amount}{shards}")
+    return FINE
+
+
+def _float_dtype(text: str) -> DType:
+    try:
+        return Rounder(dtype_named(text)).dtype
+    except Error as error:
+        raise argparse.ArgumentTypeError(str(error)) from None

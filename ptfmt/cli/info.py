@@ -1,0 +1,92 @@
+"""Sum up a checkpoint, and chart its bytes by dtype and by module. No tensor's data is read.
+
+example:
+  ptfmt info model.pt
+"""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import warnings
+from collections.abc import Iterator
+
+from ..errors import UnsealedWarning
+from ..inspecting.outline import lines, plain
+from ..inspecting.summary import Filling, Summary, summarize
+from ..limits import Budget
+from ..text import format_bytes
+from . import options, output
+from .failures import FINE
+
+_MOST_BARS = 12
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    options.add_file(parser)
+    options.add_json(parser)
+    options.add_reading(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    warnings.simplefilter("ignore", UnsealedWarning)  # the summary says it
+    with options.open_checkpoint(args.file, args) as checkpoint:
+        summary = summarize(checkpoint)
+    details, summary.details = summary.details, {}
+    budget = Budget(options.limits(args))
+    if args.json:
+        fields = dataclasses.asdict(summary) | {"details": plain(details, budget)}
+        output.print_json({"file": checkpoint._name, **fields})
+        return FINE
+    output.facts([("file", checkpoint._name), *_facts(summary)])
+    for title, sizes in (("dtype", summary.bytes_by_dtype), ("module", summary.bytes_by_module)):
+        if sizes:
+            _chart(f"size by {title}", sizes)
+    if details:
+        output.heading("details")
+        for line in list(lines(details, budget))[1:]:
+            output.line(line)
+    return FINE
+
+
+def _facts(summary: Summary) -> Iterator[tuple[str, str]]:
+    yield "format", summary.format
+    special = {kind: count for kind, count in summary.kinds.items() if kind != "dense"}
+    special |= {"tied": summary.tied} if summary.tied else {}
+    yield "tensors", f"{summary.tensors:,}" + (f" ({_tally(special)})" if special else "")
+    yield "parameters", f"{summary.parameters:,}"
+    yield "tensor data", format_bytes(summary.nbytes)
+    waste = f"{format_bytes(summary.wasted_bytes)}; 'ptfmt repack' frees it"
+    yield "wasted by views", waste if summary.wasted_bytes else "nothing"
+    if set(summary.devices) - {"cpu"}:
+        yield "devices", _tally(summary.devices)
+    if summary.numpy_arrays:
+        yield "numpy arrays", f"{summary.numpy_arrays:,}"
+    for number, name in enumerate(summary.foreign_globals or ["none"]):
+        yield "" if number else "foreign globals", name
+    if summary.skeleton is not None:
+        yield "skeleton", filling_text(summary.skeleton)
+
+
+def filling_text(state: Filling) -> str:
+    reserved = format_bytes(state.reserved_bytes)
+    if not state.journal:
+        return f"not finalized; {reserved} reserved, with no journal to say what is filled"
+    if not state.missing:
+        return "100% filled; 'ptfmt finalize' seals it"
+    share = 100 * state.filled_bytes // max(state.reserved_bytes, 1)
+    missing = output.counted(state.missing, "tensor")
+    return f"{share}% filled: {format_bytes(state.filled_bytes)} of {reserved}, {missing} missing"
+
+
+def _tally(counts: dict[str, int]) -> str:
+    return ", ".join(f"{count:,} {label}" for label, count in counts.items())
+
+
+def _chart(title: str, sizes: dict[str, int]) -> None:
+    bars, total = list(sizes.items()), max(sum(sizes.values()), 1)
+    if len(bars) > _MOST_BARS:
+        rest = bars[_MOST_BARS - 1 :]
+        bars[_MOST_BARS - 1 :] = [(f"({len(rest):,} more)", sum(size for _, size in rest))]
+    output.heading(title)
+    output.chart([(name, n, f"{format_bytes(n):>10} {n / total:4.0%}") for name, n in bars])

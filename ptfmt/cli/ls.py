@@ -1,0 +1,135 @@
+"""List the tensors of a checkpoint: name, dtype, shape and size. No tensor's data is read.
+
+examples:
+  ptfmt ls model.pt '*.weight' --offsets
+  ptfmt ls model.pt --tree --depth 2
+"""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Iterator
+from typing import Any
+
+from ..errors import CorruptError
+from ..inspecting.listing import Branch, kind_of, name_tree, shape_text, sharing, ties
+from ..inspecting.lookup import matches
+from ..model.base import BaseTensor
+from ..model.tensor import Tensor
+from ..text import format_bytes, quote
+from . import options, output
+from .failures import FINE, UsageError, explain
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    options.add_file(parser)
+    parser.add_argument("glob", metavar="GLOB", nargs="?", help="only names that fit this pattern")
+    parser.add_argument("--offsets", action="store_true", help="show where each one's data begins")
+    parser.add_argument("--devices", action="store_true", help="show the device tags")
+    parser.add_argument("--ties", action="store_true", help="show which tensors share memory")
+    parser.add_argument("--tree", action="store_true", help="group the names, and add up sizes")
+    parser.add_argument("--depth", type=options.count, metavar="N", help="levels of --tree to show")
+    options.add_json(parser)
+    options.add_reading(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.depth is not None and not args.tree:
+        raise UsageError("--depth needs --tree")
+    with options.open_checkpoint(args.file, args) as checkpoint:
+        names = [name for name in checkpoint if args.glob is None or matches(name, [args.glob])]
+        tensors = {name: checkpoint[name] for name in names}
+        # What a chosen tensor is tied to need not be chosen itself.
+        links = (ties(checkpoint), sharing(checkpoint)) if args.ties or args.json else ({}, {})
+        if not tensors:
+            output.note(f"no tensor fits {quote(args.glob)}" if checkpoint else "no tensors in it")
+        if args.json and args.tree:
+            output.print_json(_branches_json(name_tree(tensors), "", args.depth))
+        elif args.json:
+            output.print_json([_entry(name, tensor, *links) for name, tensor in tensors.items()])
+        else:
+            _print(tensors, args, *links)
+    return FINE
+
+
+def _entry(
+    name: str, tensor: BaseTensor, tied: dict[str, str], shared: dict[str, str]
+) -> dict[str, Any]:
+    return {
+        "name": name,
+        "dtype": tensor.torch_dtype,
+        "shape": tensor.shape,
+        "nbytes": tensor.nbytes,
+        "offset": _offset(tensor),
+        "stride": tensor.stride if isinstance(tensor, Tensor) else None,
+        "kind": kind_of(tensor),
+        "device": tensor.device,
+        "tied_to": tied.get(name),
+        "shares_with": shared.get(name),
+    }
+
+
+def _offset(tensor: BaseTensor) -> int | None:
+    try:
+        return tensor.file_offset if isinstance(tensor, Tensor) else None
+    except CorruptError as error:  # one damaged header should not hide the other tensors
+        output.note(f"warning: {explain(error)}")
+        return None
+
+
+def _branches_json(parent: Branch, prefix: str, depth: int | None) -> list[dict[str, Any]]:
+    below = None if depth is None else depth - 1
+    return [
+        {
+            "name": prefix + branch.name,
+            "tensors": branch.count,
+            "nbytes": branch.nbytes,
+            "children": _branches_json(branch, f"{prefix}{branch.name}.", below),
+        }
+        for branch in (parent.branches.values() if depth != 0 else ())
+    ]
+
+
+def _print(
+    tensors: dict[str, BaseTensor],
+    args: argparse.Namespace,
+    tied: dict[str, str],
+    shared: dict[str, str],
+) -> None:
+    extras = {"offset": args.offsets, "device": args.devices, "memory": args.ties}
+    headers = ["name", "dtype", "shape", "size", *(key for key, on in extras.items() if on)]
+
+    def row(label: str, name: str) -> list[str]:
+        tensor, kind = tensors[name], kind_of(tensors[name])
+        dtype = tensor.torch_dtype + ("" if kind == "dense" else f" ({kind})")
+        cells = [label, dtype, shape_text(tensor), format_bytes(tensor.nbytes)]
+        if args.offsets:
+            offset = _offset(tensor)
+            cells.append("-" if offset is None else str(offset))
+        if args.devices:
+            cells.append(tensor.device)
+        if args.ties and name in tied:
+            cells.append(f"tied to {tied[name]}")
+        elif args.ties:
+            cells.append(f"shared with {shared[name]}" if name in shared else "")
+        return cells
+
+    def tree_rows(parent: Branch, prefix: str, rails: str, level: int) -> Iterator[list[str]]:
+        tee, last_tee, rail = output.glyphs(("├─ ", "└─ ", "│  "), ("|- ", "`- ", "|  "))
+        for number, branch in enumerate(parent.branches.values(), 1):
+            last, name = number == len(parent.branches), prefix + branch.name
+            label = rails + (last_tee if last else tee) * (level > 1) + branch.name
+            if branch.branches:
+                count = output.counted(branch.count, "tensor")
+                yield [label, "", count, format_bytes(branch.nbytes), *[""] * (len(headers) - 4)]
+            if branch.tensor is not None:
+                yield row(label, name)
+            if level != args.depth:
+                inner = rails + ("   " if last else rail) * (level > 1)
+                yield from tree_rows(branch, name + ".", inner, level + 1)
+
+    if args.tree:
+        rows = list(tree_rows(name_tree(tensors), "", "", 1))
+    else:
+        rows = [row(name, name) for name in tensors]
+    output.table(headers, rows, right=("size", "offset"))

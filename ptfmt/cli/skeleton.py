@@ -1,0 +1,130 @@
+"""Write a checkpoint whose space is reserved but not filled, from a JSON spec or --like another.
+
+A spec: {"dims": {"vocab": 32000},
+         "tensors": {"embed.weight": {"shape": ["vocab", 4096], "dtype": "bfloat16"}}}
+
+examples:
+  ptfmt skeleton spec.json model.pt --dim vocab=50000 --layout offsets.json
+  ptfmt skeleton --like small.pt model.pt
+"""
+
+from __future__ import annotations
+
+import argparse
+import re
+import sys
+import warnings
+from contextlib import ExitStack, closing
+from typing import Any
+
+from ..creating import create
+from ..errors import Error, UnsealedWarning
+from ..files.opening import open_sink, open_source
+from ..files.targets import Targets
+from ..inspecting.lookup import fresh_budget
+from ..layout import Layout
+from ..rewriting.losses import Losses
+from ..rewriting.repacking import savable
+from ..rewriting.specs import read_spec
+from ..rewriting.templates import without_data
+from ..text import format_bytes, quote
+from . import options, output
+from .failures import FINE, UsageError
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("spec", metavar="SPEC", nargs="?", help="a JSON file of shapes and dtypes")
+    add("target", metavar="OUT", help="the .pt file to write")
+    add("--like", metavar="FILE", help="take the structure of this checkpoint instead of a spec")
+    add(
+        "--dim",
+        action="append",
+        default=[],
+        type=_binding,
+        metavar="NAME=N",
+        help="bind or override a named size",
+    )
+    add(
+        "--layout",
+        nargs="?",
+        const="-",
+        metavar="FILE",
+        help="write the offsets as JSON, to standard output if no file is given",
+    )
+    add("--preallocate", action="store_true", help="claim the disk space now")
+    options.add_saving(parser)
+    options.add_force(parser)
+    options.add_json(parser)
+    options.add_reading(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    if (args.spec is None) == (args.like is None):
+        raise UsageError("give either SPEC and OUT, or --like FILE and OUT")
+    if args.like is not None and args.dim:
+        raise UsageError("only a spec has named sizes, so --like takes no --dim")
+    if args.layout == args.target or (args.layout == "-" and args.json):
+        raise UsageError("give --layout a file of its own")
+    options.check_pt_name(args.target)
+    to_file = args.layout not in (None, "-")
+    for path in [args.target, args.layout][: 1 + to_file]:
+        Targets(args.force).check(path)
+    tree, allowed = (_from_spec(args), []) if args.like is None else _from_checkpoint(args)
+    with ExitStack() as stack:  # a layout that cannot be written stops the skeleton too
+        sink = stack.enter_context(open_sink(args.layout)) if to_file else None
+        layout = create(
+            tree,
+            args.target,
+            preallocate=args.preallocate,
+            alignment=args.alignment,
+            allow_globals=allowed,
+        )
+        if sink is not None:
+            sink.write_at(0, layout.to_json().encode() + b"\n")
+    _report(layout, args)
+    return FINE
+
+
+def _from_spec(args: argparse.Namespace) -> Any:
+    try:
+        with closing(open_source(args.spec)) as source:
+            options.limits(args).check("index_bytes", source.size, "the spec")
+            return read_spec(source.read(0, source.size), dict(args.dim))
+    except Error as error:
+        raise error.at(file=args.spec) from None
+
+
+def _from_checkpoint(args: argparse.Namespace) -> tuple[Any, list[str]]:
+    warnings.simplefilter("ignore", UnsealedWarning)  # its data is not used
+    losses = Losses()
+    with options.open_checkpoint(args.like, args) as checkpoint:
+        budget = fresh_budget(checkpoint)
+        try:
+            tree, allowed = savable(
+                checkpoint.tree, args.allow_global, args.drop_foreign, budget, losses
+            )
+        except Error as error:
+            raise error.at(file=args.like) from None
+    for note in losses.sentences():
+        output.note(f"warning: {note}")
+    return without_data(tree, budget.limits), allowed
+
+
+def _report(layout: Layout, args: argparse.Namespace) -> None:
+    if args.layout == "-":
+        sys.stdout.write(layout.to_json() + "\n")
+    elif args.json:
+        output.print_json(
+            {"file": args.target, "tensors": len(layout.tensors), "size": layout.size}
+        )
+    else:
+        count = output.counted(len(layout.tensors), "tensor")
+        output.line(f"wrote {args.target}: {count} to fill, {format_bytes(layout.size)}")
+
+
+def _binding(text: str) -> tuple[str, int]:
+    match = re.fullmatch(r"(.+)=\s*([0-9][0-9_]{0,20})\s*", text)
+    if match is None:
+        raise argparse.ArgumentTypeError(f"{quote(text)} is not a binding such as vocab=50000")
+    return match[1].strip(), int(match[2].replace("_", ""))

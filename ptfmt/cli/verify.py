@@ -1,0 +1,55 @@
+"""Check every checksum and the structure of a checkpoint, and name each tensor that is damaged.
+
+The exit status is 0 if nothing is wrong, and 1 for damage or an unfinished skeleton.
+
+example:
+  ptfmt verify model.pt
+"""
+
+from __future__ import annotations
+
+import argparse
+from typing import Any
+
+from ..errors import Error
+from ..verification import Report, verify
+from . import options, output
+from .failures import FINE, FOUND, explain
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    options.add_file(parser)
+    options.add_json(parser)
+    options.add_limit(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    with output.progress("verifying") as progress:
+        report = verify(args.file, limits=options.limits(args), progress=progress)
+    if args.json:
+        problems = list(map(problem_json, report.problems))
+        output.print_json({**vars(report), "ok": report.ok, "problems": problems})
+    else:
+        _print(report)
+    return FINE if report.ok else FOUND
+
+
+def problem_json(problem: Error) -> dict[str, Any]:
+    return {"tensor": problem.tensor, "place": problem.place, "cause": explain(problem.cause)}
+
+
+def problem_line(problem: Error) -> str:
+    return ": ".join(filter(None, [problem.tensor, problem.place, explain(problem.cause)]))
+
+
+def _print(report: Report) -> None:
+    for problem in report.problems:
+        output.line(problem_line(problem))
+    found = [f"{output.counted(len(report.verified), 'tensor')} verified"]
+    if report.unverified:
+        found.append(f"{len(report.unverified):,} with no checksum, so damage would not show")
+    if report.ok:
+        output.line(f"ok: {', '.join(found)}", "bold green")
+    else:
+        problems = output.counted(len(report.problems), "problem")
+        output.line(f"failed: {', '.join([problems, *found])}", "bold red")

@@ -1,0 +1,63 @@
+"""Writing a set of files that belong together, and not over others unless that is wanted."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from .opening import _address, display_name, is_url, open_sink, path_of
+from .sink import AtomicFileSink, Sink, sync_folder
+
+
+class Targets:
+    def __init__(self, overwrite: bool, storage_options: dict[str, Any] | None = None) -> None:
+        self._overwrite = overwrite
+        self._options = storage_options
+
+    def check(self, path: str) -> None:
+        """Raise `FileExistsError` if writing `path` would replace a file that is to stay."""
+        if not self._overwrite and self._is_file(str(path_of(path))):
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), display_name(path))
+
+    def _is_file(self, path: str) -> bool:
+        if not is_url(path):
+            return os.path.isfile(path)
+        address = _address(path, self._options)
+        if address.scheme in ("http", "https"):  # which opening it for writing will refuse
+            return False
+        filesystem, place = address.resolve()
+        filesystem.invalidate_cache(place)
+        return bool(filesystem.isfile(place))
+
+    @contextlib.contextmanager
+    def writing(self, paths: Sequence[str]) -> Iterator[Callable[[str], Sink]]:
+        """Gives a function that opens each of `paths`. The last is the index of the others.
+
+        Local files take their names only once all are whole, and the old index goes first. So a
+        failure leaves the old set, and a crash can never leave an index over a mix of two.
+        """
+        for path in paths:
+            self.check(path)
+        if len(paths) == 1 or is_url(paths[0]):
+            yield lambda path: open_sink(path, None, self._options)
+            return
+        folder, token = os.path.dirname(paths[0]), os.urandom(8).hex()
+        if not os.path.isdir(folder or "."):
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), folder)
+        staged = {path: os.path.join(folder, f".{token}.{n}.tmp") for n, path in enumerate(paths)}
+        replacing = any(map(os.path.exists, paths))
+        try:
+            yield lambda path: AtomicFileSink(staged[path], fsync=replacing)
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(paths[-1])
+            for path, temporary in staged.items():
+                os.replace(temporary, path)
+            if replacing:
+                sync_folder(folder or ".")
+        finally:
+            for temporary in staged.values():
+                with contextlib.suppress(OSError):
+                    os.unlink(temporary)

@@ -1,0 +1,224 @@
+"""Reading what is left of a file that its format's own reader refuses as cut short or damaged.
+
+The result is the whole structure. A tensor whose bytes are gone raises when it is read, so
+`verify` can say which are lost.
+
+A zip's records are found without its directory: a record is a local header together with a data
+descriptor whose size is exactly their distance. The other formats give every offset at the
+start, so they are read as if the file had its full length.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from ..archive import records
+from ..archive.directory import fold, zip64_values
+from ..archive.planner import PICKLE
+from ..archive.records import DESCRIPTOR, DESCRIPTOR64, LOCAL, SATURATED
+from ..errors import CorruptError
+from ..files.source import Source
+from ..files.transfer import SPAN, ranges
+from ..limits import Budget, Limits
+from ..model.storage import Storage, Store
+from ..model.stores import SourceStore
+from ..pickling.persistent import StorageTable
+from ..text import quote
+from .bundle import Bundle
+from .byte_order import settle_widths
+from .legacy import is_legacy, read_legacy
+from .reading import Contents, Reading
+from .safetensors import read_safetensors
+from .torch_zip import read_torch_zip
+
+_GONE = "its bytes are not all there: the file is cut short or damaged"
+
+
+def recover(source: Source, reading: Reading) -> Contents | None:
+    """None if the format is not one whose structure can outlast its damage."""
+    head = source.read(0, min(source.size, 64))
+    if head.startswith(records.LOCAL_SIGNATURE):
+        return _recover_zip(source, reading)
+    if is_legacy(head):
+        return _Lengthened(source, 1 << 62).opened_by(read_legacy, reading)
+    length = _safetensors_length(source, head, reading.limits)
+    if length is None or length <= source.size:
+        return None
+    return _Lengthened(source, length).opened_by(read_safetensors, reading)
+
+
+class _Lengthened(Source):
+    """A file with a longer size. While it is being opened, a reader may look past its true end."""
+
+    def __init__(self, source: Source, size: int) -> None:
+        self._source, self.name, self.size = source, source.name, size
+        self._opening = True
+
+    def opened_by(self, read: Any, reading: Reading) -> Contents:
+        contents: Contents = read(self, reading)
+        self._opening = False
+        return contents
+
+    def _fill(self, offset: int, out: memoryview) -> int:
+        count = min(max(self._source.size - offset, 0), len(out))
+        if count < len(out) and (not self._opening or len(out) - count > SPAN):
+            raise CorruptError(_GONE)
+        if count:
+            self._source.read_into(offset, out[:count])
+        out[count:] = bytes(len(out) - count)
+        return len(out)
+
+
+def _safetensors_length(source: Source, head: bytes, limits: Limits) -> int | None:
+    size = int.from_bytes(head[:8], "little")
+    if head[8:9] != b"{" or size > min(source.size - 8, limits.index_bytes):
+        return None
+    try:
+        header = json.loads(source.read(8, size))
+        header.pop("__metadata__", None)
+        return 8 + size + max(int(entry["data_offsets"][1]) for entry in header.values())
+    except (ValueError, TypeError, LookupError, OverflowError, RecursionError):
+        return None
+
+
+class _Record(NamedTuple):
+    position: int
+    size: int
+    crc: int
+
+
+def _recover_zip(source: Source, reading: Reading) -> Contents | None:
+    found = _scan(source, reading.budget)
+    root = next((name[: -len(PICKLE)] for name in found if name.endswith("/" + PICKLE)), None)
+    if root is None:
+        return None
+    bundle = _Remains(source, found, root, reading)
+    contents = read_torch_zip(bundle, reading)
+    if bundle.swapped:
+        settle_widths(contents.tree, reading.limits)
+    return contents
+
+
+def _scan(source: Source, budget: Budget) -> dict[str, _Record]:
+    """The stored records that are whole, by their folded names."""
+    headers: list[int] = []
+    described: dict[int, _Record] = {}
+    for signature, at in _signatures(source, budget):
+        if signature == records.LOCAL_SIGNATURE:
+            headers.append(at)
+            continue
+        data = source.read(at, min(DESCRIPTOR64.size, source.size - at))
+        for form in (DESCRIPTOR, DESCRIPTOR64):
+            _, crc, packed, size = form.unpack_from(data.ljust(form.size, b"\xff"))
+            if packed == size > 0:
+                described.setdefault(at - size, _Record(at - size, size, crc))
+    whole: dict[str, _Record] = {}
+    names: set[str] = set()
+    reach = 0
+    for at in headers:
+        entry = _entry(source, at, described, budget) if at >= reach else None
+        if entry is not None:
+            name, record = entry
+            if name in names:  # a checkpoint inside the data of a record that is not whole
+                break
+            names.add(name)
+            if record is not None:
+                whole[name], reach = record, record.position + record.size
+    return whole
+
+
+def _signatures(source: Source, budget: Budget) -> Iterator[tuple[bytes, int]]:
+    for start, stop in ranges(0, source.size, SPAN):
+        block = source.read(start, min(stop + 3, source.size) - start)
+        for signature in (records.LOCAL_SIGNATURE, records.DESCRIPTOR_SIGNATURE):
+            at = -1
+            while (at := block.find(signature, at + 1)) >= 0:
+                budget.work(32, "looking for records")
+                yield signature, start + at
+
+
+def _entry(
+    source: Source, at: int, described: dict[int, _Record], budget: Budget
+) -> tuple[str, _Record | None] | None:
+    """The name in a local header, and its record if that is whole."""
+    if at + LOCAL.size > source.size:
+        return None
+    _, flags, method, crc, _, size, name_length, extra_length = LOCAL.unpack(
+        source.read(at, LOCAL.size)
+    )
+    position = at + LOCAL.size + name_length + extra_length
+    if position > source.size or name_length > budget.limits.name_bytes:
+        return None
+    name = fold(source.read(at + LOCAL.size, name_length).decode(errors="surrogateescape"))
+    if method != records.STORED:
+        return name, None
+    if flags & records.HAS_DESCRIPTOR:
+        return name, described.get(position)
+    if size == SATURATED:
+        size = (zip64_values(source.read(position - extra_length, extra_length)) or [size])[0]
+    return name, _Record(position, size, crc) if position + size <= source.size else None
+
+
+class _Remains(Bundle):
+    part = "record"
+
+    def __init__(self, source: Source, found: dict[str, _Record], root: str, reading: Reading):
+        super().__init__(source.name, reading)
+        self.root = root
+        self._records = _RecoveredStore(source, reading.limits, found, root)
+
+    def storages(self, folder: str) -> StorageTable:
+        return _HopefulTable(self.store, self.root + folder)
+
+    def _size(self, path: str) -> int | None:
+        record = self._records.found.get(path)
+        return None if record is None else record.size
+
+    def _read(self, path: str, limit: str) -> bytes:
+        return Storage(self._records, path, self._records.found[path].size).read()
+
+    def _store(self) -> Store:
+        return self._records
+
+
+class _HopefulTable(StorageTable):
+    """Gives each key a storage. Whether it has a record shows when it is read."""
+
+    def __init__(self, store: Store, folder: str) -> None:
+        super().__init__(store)
+        self._folder = folder
+
+    def locate(self, key: str, nbytes: int) -> str:
+        return self._folder + fold(key)
+
+
+class _RecoveredStore(SourceStore):
+    """A slot is a record's name."""
+
+    def __init__(self, source: Source, limits: Limits, found: dict[str, _Record], root: str):
+        super().__init__(source, limits)
+        self.found = found
+        self._has_crcs = found[root + PICKLE].crc != 0
+
+    def _record(self, storage: Storage) -> _Record:
+        record = self.found.get(storage._slot)
+        if not storage.nbytes:
+            return _Record(0, 0, 0)
+        if record is None or record.size != storage.nbytes:
+            raise self.blame(storage, CorruptError(_GONE))
+        return record
+
+    def position(self, storage: Storage) -> int:
+        return self._record(storage).position
+
+    def checksum(self, storage: Storage) -> int | None:
+        # Beside a pickle that has a CRC, 0 is what an unfilled skeleton has, so it must match.
+        record = self.found.get(storage._slot)
+        return record.crc if record is not None and self._has_crcs else None
+
+    def place(self, storage: Storage) -> str:
+        return f"record {quote(storage._slot)}"
+
+    read_many = Store.read_many  # one by one, so that each is checked

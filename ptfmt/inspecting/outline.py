@@ -1,0 +1,132 @@
+"""The structure of a checkpoint, as lines of text or as plain JSON values.
+
+A container that is met again, as in a cycle, is named instead of repeated.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ..limits import Budget
+from ..model.base import BaseTensor
+from ..model.opaque import Opaque
+from ..model.walk import DICTS, Survey, is_container, is_holder
+from ..text import escape, format_bytes, quote
+from .listing import kind_of, shape_text
+from .lookup import members
+
+_MOST_TENSORS = 24  # members with tensors shown in one container: `ls` is for the rest
+_MOST_ITEMS = 16  # of a list of plain values
+_DEEPEST = 100  # levels: no reader, human or JSON, takes many more
+
+
+def lines(root: Any, budget: Budget, *, whole: bool = False) -> Iterator[str]:
+    """One indented line for each value. Unless `whole`, long runs and strings are cut short."""
+    holding = Survey(root, budget.limits).holding
+    seen: dict[int, str] = {}
+
+    def visit(label: str, value: Any, name: str, depth: int) -> Iterator[str]:
+        start = "  " * depth + (f"{escape(label)}: " if depth else "")
+        if id(value) in seen:
+            yield f"{start}the same as {seen[id(value)]}"
+            return
+        inside = list(members(value)) if is_container(value) else []
+        if _is_sequence(value) and not any(is_container(v) or is_holder(v) for _, v in inside):
+            yield start + _inline(value, [v for _, v in inside], whole)
+            return
+        yield start + describe(value, whole)
+        # Every state_dict has a _metadata, which is only the versions of its modules.
+        if not inside or depth == _DEEPEST or (label == "_metadata" and not whole):
+            return
+        seen[id(value)] = quote(name[:-1]) if depth else "the whole"
+        bulky = 0
+        for label, member in inside:
+            if not whole and (is_holder(member) or id(member) in holding):
+                bulky += 1
+                if bulky > _MOST_TENSORS:
+                    continue
+            yield from visit(label, member, f"{name[-200:]}{label[:200]}.", depth + 1)
+        if bulky > _MOST_TENSORS:
+            yield f"{'  ' * (depth + 1)}... and {bulky - _MOST_TENSORS:,} more with tensors"
+
+    for line in visit("", root, "", 0):
+        budget.repeat(len(line), "the text to show")
+        yield line
+
+
+def describe(value: Any, whole: bool = False) -> str:
+    """A value in a few words, leaving out what it contains."""
+    if isinstance(value, BaseTensor):
+        kind = kind_of(value).replace("dense", "")
+        words = [kind, "tensor", value.torch_dtype, shape_text(value), format_bytes(value.nbytes)]
+        words += [value.device] * (value.device != "cpu") + ["parameter"] * value.is_parameter
+        return " ".join(filter(None, [*words, value.subclass]))
+    if isinstance(value, np.ndarray):
+        small = value.size <= _MOST_ITEMS and value.dtype.kind in "biufc"
+        shown = f" {value.tolist()}" if small and value.size else ""
+        return f"numpy array {escape(str(value.dtype))} {list(value.shape)}{shown}"
+    if type(value) is Opaque:
+        return value.name if value._making != "reference" else f"reference to {value.name}"
+    if is_container(value):
+        return f"{type(value).__name__}, {len(value):,} item{'s' * (len(value) != 1)}"
+    if isinstance(value, (str, bytes, bytearray)):
+        return repr(value if whole else value[:200]) + "..." * (not whole and len(value) > 200)
+    if isinstance(value, (range, slice)):
+        return f"{type(value).__name__}({', '.join(map(quote, _bounds(value)))})"
+    if isinstance(value, int):
+        return quote(value)
+    return escape(str(value) if isinstance(value, np.generic) else repr(value))
+
+
+def _bounds(value: range | slice) -> tuple[Any, Any, Any]:
+    return value.start, value.stop, value.step
+
+
+def _is_sequence(value: Any) -> bool:
+    return isinstance(value, (list, tuple, set, frozenset)) and is_container(value)
+
+
+def _inline(container: Any, items: list[Any], whole: bool) -> str:
+    # The items are never whole: one long string may be in a list a million times.
+    shown = [describe(item) for item in (items if whole else items[:_MOST_ITEMS])]
+    if len(shown) < len(items):
+        shown.append(f"... {len(items):,} in all")
+    brackets = "[]" if type(container) is list else "()" if type(container) is tuple else "{}"
+    return brackets[0] + ", ".join(shown) + brackets[1]
+
+
+def plain(root: Any, budget: Budget) -> Any:
+    """The structure as JSON values. What JSON lacks is an object whose keys begin with "$"."""
+    open_names: dict[int, str] = {}
+
+    def visit(value: Any, name: str, depth: int) -> Any:
+        budget.repeat(16 + (len(value) if isinstance(value, str) else 0), "the JSON to show")
+        if isinstance(value, np.generic) and value.dtype.kind in "biuf" and value.itemsize <= 8:
+            value = value.item()
+        if value is None or isinstance(value, (str, float)):
+            return value
+        if isinstance(value, int) and value.bit_length() <= 4096:
+            return value
+        if isinstance(value, (BaseTensor, np.ndarray)):
+            dtype = value.torch_dtype if isinstance(value, BaseTensor) else str(value.dtype)
+            kind = kind_of(value) if isinstance(value, BaseTensor) else "numpy"
+            return {"$tensor": kind, "dtype": dtype, "shape": list(value.shape)}
+        if not is_container(value) or depth == _DEEPEST:
+            return {"$value": describe(value)}
+        if id(value) in open_names:
+            return {"$same": open_names[id(value)]}
+        open_names[id(value)] = name[:-1]
+        inside: dict[str, Any] = {"$object": value.name} if type(value) is Opaque else {}
+        for label, member in members(value):
+            budget.repeat(len(name) + len(label), "the JSON to show")
+            if label in inside:  # keys such as 1 and "1"
+                label = f"{label}#{len(inside)}"
+            inside[label] = visit(member, f"{name}{label}.", depth + 1)
+        if type(value) is not Opaque:  # objects all point at each other, so each is shown once
+            del open_names[id(value)]
+        return inside if type(value) in DICTS or type(value) is Opaque else list(inside.values())
+
+    return visit(root, "", 0)

@@ -1,0 +1,99 @@
+"""A checkpoint in a few figures. No tensor's data is read."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..checkpoint import Checkpoint
+from ..model.base import BaseTensor
+from ..model.compaction import wasted_bytes
+from ..model.walk import Survey
+from ..model.wrappers import WrapperTensor
+from .listing import kind_of, name_tree, ties
+
+
+@dataclass
+class Filling:
+    """How far along a skeleton is. With no journal, nothing is known to be filled."""
+
+    filled_bytes: int
+    reserved_bytes: int
+    missing: int  # tensors
+    journal: bool
+
+
+@dataclass
+class Summary:
+    """`parameters` counts the elements of all tensors. It and the sizes count a tie once."""
+
+    format: str
+    tensors: int
+    tied: int
+    parameters: int
+    nbytes: int
+    wasted_bytes: int
+    numpy_arrays: int
+    foreign_globals: list[str]
+    kinds: dict[str, int]
+    devices: dict[str, int]
+    bytes_by_dtype: dict[str, int]
+    bytes_by_module: dict[str, int]
+    skeleton: Filling | None
+    details: dict[str, Any]
+
+
+def summarize(checkpoint: Checkpoint) -> Summary:
+    tied = ties(checkpoint)
+    distinct = {name: tensor for name, tensor in checkpoint.items() if name not in tied}
+    holders = Survey(checkpoint.tree, checkpoint._reading.limits).holders
+    by_dtype: Counter[str] = Counter()
+    for tensor in distinct.values():
+        by_dtype[tensor.torch_dtype] += tensor.nbytes
+    return Summary(
+        format=checkpoint.format,
+        tensors=len(checkpoint),
+        tied=len(tied),
+        # A wrapper's elements are those of the tensors inside it, which are counted themselves.
+        parameters=sum(t.size for t in distinct.values() if not isinstance(t, WrapperTensor)),
+        nbytes=by_dtype.total(),
+        wasted_bytes=wasted_bytes(holders),
+        numpy_arrays=len({id(holder) for holder in holders if isinstance(holder, np.ndarray)}),
+        foreign_globals=checkpoint.foreign_globals,
+        kinds=dict(Counter(map(kind_of, checkpoint.values())).most_common()),
+        devices=dict(Counter(tensor.device for tensor in checkpoint.values()).most_common()),
+        bytes_by_dtype=dict(by_dtype.most_common()),
+        bytes_by_module=_by_module(distinct),
+        skeleton=filling(checkpoint),
+        details=_details(checkpoint.details),
+    )
+
+
+def _details(details: dict[str, Any]) -> dict[str, Any]:
+    """The format's own facts, with the number of shards in the place of their whole map."""
+    brief = {key: value for key, value in details.items() if value and key != "weight_map"}
+    shards = len(set(details.get("weight_map", {}).values()))
+    return {"shards": shards, **brief} if shards else brief
+
+
+def _by_module(tensors: Mapping[str, BaseTensor]) -> dict[str, int]:
+    """Sizes at the first level where the names part ways."""
+    top, prefix = name_tree(tensors), ""
+    if len(top.branches) == 1:
+        (only,) = top.branches.values()
+        if only.tensor is None:
+            top, prefix = only, only.name + "."
+    sizes = {prefix + key: branch.nbytes for key, branch in top.branches.items()}
+    return dict(Counter(sizes).most_common())
+
+
+def filling(checkpoint: Checkpoint) -> Filling | None:
+    """None unless the checkpoint is a skeleton that is not yet finalized."""
+    missing, fills = checkpoint.missing(), checkpoint._fills
+    if not (missing or checkpoint._contents.unsealed):
+        return None
+    return Filling(*fills.filled_bytes(), len(missing), fills.journalled)

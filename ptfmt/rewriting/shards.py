@@ -1,0 +1,51 @@
+"""Sharing tensors out among files, named and indexed as Hugging Face does it."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Mapping
+
+from ..inspecting.listing import ties
+from ..model.base import BaseTensor
+from ..model.rounding import Rounder
+
+INDEX = ".index.json"
+Group = dict[str, BaseTensor]
+
+
+def split(
+    tensors: Mapping[str, BaseTensor], most: int, rounder: Rounder | None, *, tie: bool
+) -> list[Group]:
+    """Groups of at most `most` bytes of data, in order. A larger tensor is a group by itself.
+
+    With `tie`, tied tensors go together and count once.
+    """
+    tied = ties(tensors) if tie else {}
+    groups: list[Group] = [{}]
+    homes: dict[str, Group] = {}
+    size = 0
+    for name, tensor in tensors.items():
+        if name not in tied:
+            nbytes = tensor.nbytes
+            if rounder is not None and rounder.changes(tensor._dtype):
+                nbytes = nbytes * rounder.dtype.itemsize // tensor._dtype.itemsize
+            if groups[-1] and size + nbytes > most:
+                groups.append({})
+                size = 0
+            size += nbytes
+            homes[name] = groups[-1]
+        homes[tied.get(name, name)][name] = tensor
+    return groups
+
+
+def paths(path: str, extension: str, count: int) -> list[str]:
+    stem = path.removesuffix(extension)
+    return [f"{stem}-{number:05d}-of-{count:05d}{extension}" for number in range(1, count + 1)]
+
+
+def index(groups: list[Group], paths: list[str], nbytes: int) -> bytes:
+    files = zip(groups, map(os.path.basename, paths), strict=True)
+    weight_map = {name: file for group, file in files for name in group}
+    document = {"metadata": {"total_size": nbytes}, "weight_map": weight_map}
+    return json.dumps(document, indent=2).encode() + b"\n"
