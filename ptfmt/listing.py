@@ -12,7 +12,7 @@ from .pickling.known import named_by
 
 
 def survey_of(tree: Any, reading: Reading) -> Survey:
-    survey = Survey(tree, reading.limits)
+    survey = Survey(tree, reading.limits, budget=reading.budget)
     for node in survey.containers:
         name = named_by(node)
         if name is not None:  # a class that ptfmt can build is still foreign as a value
