@@ -19,6 +19,7 @@ from ..pickling.tensors import build_dense, build_view
 from ..text import quote
 from .bundle import Bundle
 from .export_dimensions import dynamic_dimensions, variant
+from .export_names import with_module_names
 from .json_fields import field, read_json
 from .reading import Contents, Reading
 
@@ -49,9 +50,11 @@ def read_export(bundle: Bundle, reading: Reading) -> Contents:
         )
     trees, dimensions = {}, {}
     for model, (record, members) in programs.items():
-        trees[model] = _as_dict(members)
+        trees[model], program = _as_dict(members), read_json(bundle, record)
+        if type(program) is dict and program.get("schema_version") == 1:
+            trees[model] = with_module_names(trees[model], program)
         prefix = f"{model}." if len(programs) > 1 else ""
-        for name, dynamic in dynamic_dimensions(read_json(bundle, record), reading.budget).items():
+        for name, dynamic in dynamic_dimensions(program, reading.limits).items():
             dimensions[prefix + name] = dynamic
     tree = trees if len(trees) > 1 else trees.popitem()[1]
     return Contents(tree, "pt2", details={"dynamic_dimensions": dimensions})
@@ -63,8 +66,10 @@ def _as_dict(members: Named) -> dict[str, Any]:
     for name, value in members:
         if type(name) is not str:
             raise CorruptError(f"a weight or constant has {quote(name)} as its name")
-        while name in table:
+        if name in table:
             name += "#2"
+        if name in table:
+            raise CorruptError(f"several weights or constants are named {quote(name)}")
         table[name] = value
     return table
 

@@ -10,13 +10,14 @@ import re
 from typing import Any
 
 from ..errors import CorruptError
-from ..limits import Budget
+from ..limits import Limits
 from ..text import quote
 from .json_fields import field
 
 _SYMBOL = re.compile(r"Symbol\('(\w{1,99})'(?:, \w{1,30}=(?:True|False)){0,30}\)")
 _SCALED = re.compile(r"Mul\(Integer\((\d{1,19})\), (\w{1,99})\)")
 _SHIFTED = re.compile(r"Add\(([\w*]{1,120}), Integer\((-?)(\d{1,19})\)\)")
+_UNBOUNDED = (1 << 63) - 2  # how releases up to 2.4 say that there is no bound
 
 
 def variant(union: Any, name: str) -> Any:
@@ -26,7 +27,7 @@ def variant(union: Any, name: str) -> Any:
     return union.get("$value") if union.get("$type") == name else union.get(name)
 
 
-def dynamic_dimensions(program: Any, budget: Budget) -> dict[str, dict[int, dict[str, Any]]]:
+def dynamic_dimensions(program: Any, limits: Limits) -> dict[str, dict[int, dict[str, Any]]]:
     """For each tensor that the caller passes, its dynamic axes: `symbol`, `min` and `max`."""
     module = field(program, "graph_module", dict)
     values = field(field(module, "graph", dict), "tensor_values", dict)
@@ -37,7 +38,7 @@ def dynamic_dimensions(program: Any, budget: Budget) -> dict[str, dict[int, dict
             continue  # not a tensor
         meta = field(values, name, dict)
         sizes = field(field(meta, "meta", dict, meta), "sizes", list)  # one deeper in torch 2.1
-        budget.limits.check("dimensions", len(sizes), "the number of dimensions")
+        limits.check("dimensions", len(sizes), "the number of dimensions")
         inputs[name] = {}
         for axis, size in enumerate(sizes):
             if (expression := variant(size, "as_expr")) is not None:
@@ -67,4 +68,4 @@ def _bound(bounds: dict[str, Any], key: str) -> int | None:
     value = bounds.get(key)
     if value is not None and type(value) is not int:
         raise CorruptError(f"a dimension's range has {quote(value)} as its {key}")
-    return value
+    return None if value is not None and abs(value) >= _UNBOUNDED else value

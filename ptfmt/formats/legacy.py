@@ -54,8 +54,8 @@ def read_legacy(source: Source, reading: Reading) -> Contents:
 
 def _cut_short(source: Source, needed: int) -> CorruptError:
     return CorruptError(
-        f"the file is cut short: it has {source.size:,} bytes, about {source.size * 100 // needed}%"
-        f" of the {format_bytes(needed)} that its tensors need. Fetch it again"
+        f"the file is cut short or damaged: it has {source.size:,} bytes, "
+        f"{source.size * 100 // needed}% of the {format_bytes(needed)} that it needs. Fetch it again"
     )
 
 

@@ -150,7 +150,7 @@ class ChunkStore(Store):
             with self._blaming(storage, number):
                 found = chunk.open()
                 if type(found) is not Tensor or (found._dtype, found.shape) != (dtype, chunk.sizes):
-                    raise CorruptError(f"it is not a {dtype.name} tensor of shape {chunk.sizes}")
+                    raise CorruptError(f"it should be a tensor of {dtype.name} {chunk.sizes}")
             self._opened[number] = found
         return self._opened[number]
 

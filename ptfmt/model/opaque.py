@@ -112,6 +112,9 @@ class Opaque:
         for field in _WRAPPED_IN.get(self._global.module.partition(".")[0], ()):
             if field in fields:
                 return fields[field]
+        state = self.state
+        if self._global.qualname == "_reconstruct" and type(state) is tuple and len(state) == 5:
+            return state[4] if type(state[4]) is list else _NOTHING  # numpy's array of objects
         return _NOTHING
 
     def _contents(self) -> Mapping[Any, Any] | Sequence[Any]:

@@ -5,14 +5,17 @@ from __future__ import annotations
 from collections import Counter, OrderedDict
 from typing import Any
 
+import numpy as np
+
 from ..errors import CorruptError, UnsupportedError
 from ..model.dtypes import DType
-from ..model.opaque import Global
+from ..model.opaque import Global, Opaque
 from ..model.values import Device, OrderedSet, QScheme, Size, TensorLayout, set_order
 from ..text import quote
 from . import known
 from .context import BadArguments, Context, expect
 from .known import Call, builds, reduces
+from .objects import inert
 from .opcodes import fresh
 
 Args = tuple[Any, ...]
@@ -133,8 +136,11 @@ def _build_range(context: Context, args: Args) -> range:
 
 
 @builds(known.SLICE)
-def _build_slice(context: Context, args: Args) -> slice:
-    return slice(*expect(args, *[(*_BOUND, float, str, bool)] * 3))
+def _build_slice(context: Context, args: Args) -> slice | Opaque:
+    bounds = expect(args, object, object, object)
+    if all(bound is None or isinstance(bound, (int, float, str, np.number)) for bound in bounds):
+        return slice(*bounds)
+    return inert(context, known.SLICE, args)  # nothing looks inside a slice for tensors
 
 
 @reduces(range, slice)
