@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Hashable, Iterable, Iterator
+from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from .archive.store import RecordStore
+from .archive.store import record_store
 from .checkpoint import Checkpoint
-from .errors import CorruptError, Error, LimitError, NoDataError, UnsealedWarning
+from .errors import CorruptError, Error, LimitError, NoDataError
 from .files.opening import Input, display_name
 from .files.transfer import SPAN, Job, Meter, Progress, run_jobs
+from .filling import Fills, attach_fills
+from .formats.detect import read
+from .formats.reading import Contents, Reading
 from .limits import KiB, Limits
-from .loading import open
+from .listing import survey_of
 from .model.base import BaseTensor
 from .model.materialize import storages_of
 from .model.naming import name_tensors
 from .model.storage import EmptyStore, Storage, Store
-from .model.walk import Survey
+
+if TYPE_CHECKING:
+    from .formats.shards import ShardIndex
 
 _SMALL = 128 * KiB  # storages up to this size are read together with their neighbours
 
@@ -63,68 +68,126 @@ def verify(
     Damage is reported, not raised, even if it keeps the file from opening. An input that cannot
     be judged raises: one that is no checkpoint, is unsupported or passes a limit.
     """
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", UnsealedWarning)  # the report says it instead
-            checkpoint = open(f, limits=limits, storage_options=storage_options)
-    except CorruptError as error:
-        return Report([error])
-    with checkpoint:
+    name = display_name(f)
+    with closing(Reading(limits=limits, storage_options=storage_options)) as reading:
         try:
-            return _examine(checkpoint, progress)
+            return _report(name, read(f, reading), reading, None, progress)
+        except CorruptError as error:
+            return Report([error.at(file=name)])
         except Error as error:
-            raise error.at(file=display_name(f)) from None
+            raise error.at(file=name) from None
 
 
-def _examine(checkpoint: Checkpoint, progress: Progress | None) -> Report:
-    budget = checkpoint._reading.budget
-    survey = Survey(checkpoint.tree, budget.limits)
-    named: dict[str, Any] = dict(checkpoint)
-    if any(isinstance(holder, Storage) for holder in survey.holders):
-        named = name_tensors(survey, budget, (BaseTensor, Storage))
-    needs = {name: _stored_parts(holder) for name, holder in named.items()}
-    used = {storage._identity: storage for group in needs.values() for storage in group}
-    others = _other_records(checkpoint, used.values())
-    faults = _read_through([*used.values(), *others], progress)
-    missing, unsealed = set(checkpoint.missing()), checkpoint._contents.unsealed
+def examine(checkpoint: Checkpoint, progress: Progress | None = None) -> Report:
+    """`verify` for a checkpoint that is already open."""
+    parts = checkpoint._name, checkpoint._contents, checkpoint._reading, checkpoint._fills
+    return _report(*parts, progress)
 
+
+def _report(
+    name: str, contents: Contents, reading: Reading, fills: Fills | None, progress: Progress | None
+) -> Report:
     report = Report()
-    invalid: dict[int, Error | None] = {}  # by id, since one tensor may have many names
-    for name, holder in named.items():
-        fault = next((faults[s._identity] for s in needs[name] if s._identity in faults), None)
-        if name in missing:
-            fault = NoDataError("it is not wholly filled")
-        if fault is None and isinstance(holder, BaseTensor) and not unsealed:
-            if id(holder) not in invalid:
-                invalid[id(holder)] = _fault_in(partial(holder._validate, budget))
-            fault = invalid[id(holder)]
-        if fault is not None:
-            file = fault.file or checkpoint._name
-            report.problems.append(
-                type(fault)(fault.cause, file=file, tensor=name, place=fault.place)
-            )
-        elif all(s._store.is_checked(s) or not s.nbytes for s in needs[name]):
-            report.verified.append(name)
-        else:
-            report.unverified.append(name)
-    report.problems += [faults[s._identity] for s in others if s._identity in faults]
-    if unsealed and not missing:
-        cause = "this skeleton was never finalized; once it is filled, run ptfmt.finalize"
-        report.problems.append(NoDataError(cause, file=checkpoint._name))
+    if contents.shards is None:
+        files = [_File(name, contents, reading, fills)]
+    else:
+        files = list(_shards(contents.shards, reading, report))
+    faults = _read_through([storage for file in files for storage in file.storages()], progress)
+    for file in files:
+        file.judge(faults, report)
     return report
+
+
+class _File:
+    """A whole checkpoint, or one shard."""
+
+    def __init__(
+        self, name: str, contents: Contents, reading: Reading, fills: Fills | None
+    ) -> None:
+        self._name = name
+        self._contents = contents
+        self._budget = reading.budget
+        survey = survey_of(contents.tree, reading)
+        if fills is None:  # the report takes the place of a skeleton's warning
+            fills = attach_fills(contents, name, writable=False, warn=False)
+            reading._resources.callback(fills.close)
+        self.named = name_tensors(survey, reading.budget, (BaseTensor, Storage))
+        self._missing = set(fills.missing(self.named))
+        self._needs = {name: _stored_parts(holder) for name, holder in self.named.items()}
+        self._used = {s._identity: s for group in self._needs.values() for s in group}
+        self._others = _other_records(contents, self._used.values())
+
+    def storages(self) -> list[Storage]:
+        return [*self._used.values(), *self._others]
+
+    def judge(self, faults: dict[Hashable, Error], report: Report) -> None:
+        """Put each tensor into one of the report's lists."""
+        archive, unsealed = self._contents.archive, self._contents.unsealed
+        has_crcs = archive is not None and bool(archive.directory.crcs.any())
+        invalid: dict[int, Error | None] = {}  # by id, since one tensor may have many names
+        blamed = set()
+        for name, holder in self.named.items():
+            needs = self._needs[name]
+            fault = next((faults[s._identity] for s in needs if s._identity in faults), None)
+            if name in self._missing:
+                fault = NoDataError("it is not known to be wholly filled")
+            if fault is None and isinstance(holder, BaseTensor) and not unsealed:
+                if id(holder) not in invalid:
+                    invalid[id(holder)] = _fault_in(partial(holder._validate, self._budget))
+                fault = invalid[id(holder)]
+            if fault is not None:
+                report.problems.append(_about(name, fault, self._name))
+                blamed.add(fault.place)
+            elif all([s._store.is_checked(s) for s in needs if s.nbytes] or [has_crcs]):
+                report.verified.append(name)
+            else:
+                report.unverified.append(name)
+        others = (faults.get(storage._identity) for storage in self._others)
+        report.problems += [fault for fault in others if fault and fault.place not in blamed]
+        if unsealed and not self._missing:
+            cause = "this skeleton was never finalized; run ptfmt.finalize"
+            report.problems.append(NoDataError(cause, file=self._name))
+
+
+def _shards(index: ShardIndex, reading: Reading, report: Report) -> Iterator[_File]:
+    """The shards that open. The tensors that the index expects in vain are reported."""
+    expected: dict[str, list[str]] = {}
+    for name, shard in index.files.items():
+        expected.setdefault(shard, []).append(name)
+    for shard, names in expected.items():
+        try:
+            file = _File(*index.read(shard), reading, None)
+        except LimitError:
+            raise
+        except Error as error:
+            report.problems += [_about(name, error, shard) for name in names]
+            continue
+        absent = CorruptError("the index puts it in this shard, which has no such tensor")
+        report.problems += [_about(name, absent, shard) for name in names if name not in file.named]
+        yield file
+
+
+def _about(tensor: str, fault: Error, file: str) -> Error:
+    """A copy of `fault` for one of the tensors that it touches."""
+    return type(fault)(fault.cause, file=fault.file or file, tensor=tensor, place=fault.place)
 
 
 def _stored_parts(holder: BaseTensor | Storage) -> list[Storage]:
     return [storage for storage in storages_of(holder) if type(storage._store) is not EmptyStore]
 
 
-def _other_records(checkpoint: Checkpoint, used: Iterable[Storage]) -> list[Storage]:
-    """The records of a zip that no tensor uses, each as a storage."""
-    archive = checkpoint._contents.archive
+def _archive_of(storage: Storage) -> object:
+    """The zip archive of which a storage is a whole record, if it is one."""
+    return getattr(storage._store, "archive", None)
+
+
+def _other_records(contents: Contents, used: Iterable[Storage]) -> list[Storage]:
+    """The records of a zip that are not a tensor's storage, each as a storage."""
+    archive = contents.archive
     if archive is None:
         return []
-    taken = {s._slot for s in used if getattr(s._store, "archive", None) is archive}
-    store = RecordStore(archive, verify=True, mmap=False)
+    taken = {storage._slot for storage in used if _archive_of(storage) is archive}
+    store = record_store(archive, verify=True, mmap=False)
     sizes = enumerate(archive.directory.sizes.tolist())
     return [Storage(store, index, size) for index, size in sizes if index not in taken]
 
@@ -145,8 +208,10 @@ def _read_through(storages: list[Storage], progress: Progress | None) -> dict[Ha
         return sum(map(read_alone, batch))
 
     meter = Meter(progress, sum(storage.nbytes for storage in storages))
-    batches = _batches(storage for storage in storages if storage.nbytes <= _SMALL)
+    small = [storage for storage in storages if storage.nbytes <= _SMALL]
+    batches = _batches(storage for storage in small if _archive_of(storage))
     run_jobs([partial(read_together, batch) for batch in batches], meter, parallel=False)
+    run_jobs([partial(read_alone, s) for s in small if not _archive_of(s)], meter, parallel=False)
     large = [storage for storage in storages if storage.nbytes > _SMALL]
     jobs: list[Job] = [partial(read_alone, storage) for storage in large]
     run_jobs(jobs, meter, parallel=all(storage._store.parallel for storage in large))

@@ -28,7 +28,7 @@ from ..model.substitution import substitute
 from ..model.walk import Survey
 from ..pickling.known import SAFE
 from ..text import quote_all
-from ..verification import _examine
+from ..verification import examine
 from .editing import DROP, edited
 from .foreign import without_foreign
 from .losses import Losses
@@ -67,7 +67,7 @@ def open_damaged(path: str, limits: Limits | None) -> Checkpoint:
 
 def salvage(checkpoint: Checkpoint, progress: Progress | None = None) -> Salvage:
     """Read everything, and leave out each tensor that is damaged, missing or unfilled."""
-    report, budget = _examine(checkpoint, progress), fresh_budget(checkpoint)
+    report, budget = examine(checkpoint, progress), fresh_budget(checkpoint)
     lost = [problem for problem in report.problems if problem.tensor is not None]
     tree = checkpoint.tree
     if lost and not (report.verified or report.unverified):

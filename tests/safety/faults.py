@@ -1,0 +1,86 @@
+"""Standing between ptfmt and the system calls that it makes."""
+
+import contextlib
+import errno
+import os
+import signal
+import threading
+import warnings
+from unittest import mock
+
+CALLS = [
+    name
+    for name in (
+        *("open", "dup", "close", "preadv", "pwrite", "write", "fsync", "fdatasync"),
+        *("replace", "rename", "unlink", "mkdir", "rmdir", "listdir", "stat", "fstat"),
+        *("chmod", "chown", "posix_fallocate"),
+    )
+    if hasattr(os, name)
+]
+
+
+@contextlib.contextmanager
+def intercepted(handle, names=CALLS):
+    """Send each call to `handle(name, real function, *arguments)`."""
+
+    def stand_in(name, real):
+        return lambda *args, **keywords: handle(name, lambda *a: real(*a, **keywords), *args)
+
+    with mock.patch.multiple(os, **{name: stand_in(name, getattr(os, name)) for name in names}):
+        yield
+
+
+@contextlib.contextmanager
+def at_call(number, fault):
+    """Have `fault` make the call of this number, from 0. Gives the names of the calls so far."""
+    made, lock = [], threading.Lock()
+
+    def handle(name, real, *args):
+        with lock:
+            made.append(name)
+            chosen = len(made) == number + 1
+        return fault(name, real, *args) if chosen else real(*args)
+
+    with intercepted(handle):
+        yield made
+
+
+def _in_part(name, real, *args):
+    if name == "close":  # a descriptor is released even when closing it fails
+        real(*args)
+    if name == "pwrite":
+        real(args[0], args[1][: len(args[1]) // 2], args[2])
+
+
+def full_disk(name, real, *args):
+    _in_part(name, real, *args)
+    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+def interrupt(name, real, *args):
+    """Python raises for Ctrl-C once the call has returned."""
+    with contextlib.suppress(OSError):
+        result = real(*args)
+        if name in ("open", "dup"):
+            os.close(result)
+    raise KeyboardInterrupt
+
+
+def kill(name, real, *args):
+    _in_part(name, real, *args)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def in_child(action):
+    """Start `action` in a forked process, and give a function that waits for its exit code."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # of threads that other tests left
+        child = os.fork()
+    if not child:
+        status = 1
+        try:
+            action()
+            status = 0
+        finally:
+            os._exit(status)
+    return lambda: os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
