@@ -6,6 +6,7 @@ need. Nothing is imported from torch, or from anything that the file names.
 
 from __future__ import annotations
 
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,7 @@ from ..loading import open as open_checkpoint
 from ..text import escape
 from . import containers, cures, rules
 from .findings import Fault, Findings
+from .source_file import SourceFile
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,10 @@ class Compatibility:
 
     @property
     def cure(self) -> str | None:
-        """Python that makes torch load the file, or None if no code is enough."""
+        """Python that makes torch load the file, or None if no code is enough.
+
+        It lets the file call what it names, so read it before you run it.
+        """
         if not all(problem.cured_by_code for problem in self.problems):
             return None
         return "\n".join(dict.fromkeys(problem.cure for problem in self.problems))
@@ -84,25 +89,17 @@ def check(
     release = rules.checked_release(torch_version)
     findings = Findings(Budget(limits))
     try:
-        source = open_source(f, storage_options)
-    except IsADirectoryError:
-        findings.faults.append(Fault("format", "a folder", "torch.load reads only a file"))
-    else:
-        try:
+        with closing(open_source(f, storage_options)) as source:
             findings.budget.input_bytes = source.size
             if not containers.scan(source, findings):
-                # A stream cannot be read twice, and its start is enough to tell what it is.
-                head = source.read(0, min(source.size, 1 << 16))
-                again = f if source.path or source.remote else head
-                name, cause = _diagnose(again, limits, storage_options)
-                if name == rules.SAFETENSORS and (path_of(f) or "").endswith(".safetensors"):
-                    findings.need("format", name)
-                else:
-                    findings.faults.append(Fault("format", name, cause))
-        except Error as error:
-            raise error.at(file=display_name(f)) from None
-        finally:
-            source.close()
+                _diagnose(f if path_of(f) else SourceFile(source), findings, storage_options)
+            elif _has_safetensors_name(f):
+                findings.need("format", rules.MISNAMED)
+    except IsADirectoryError:
+        cure = "give it a file in the folder, or make one with `ptfmt convert`"
+        findings.faults.append(Fault("format", "a folder", "torch.load reads only a file", cure))
+    except Error as error:
+        raise error.at(file=display_name(f)) from None
 
     def obstacles(release: rules.Release) -> tuple[Obstacle, ...]:
         return tuple(Obstacle(*fields) for fields in cures.obstacles(findings, release))
@@ -111,12 +108,26 @@ def check(
     return Compatibility(torch_version, obstacles(release), tuple(loading))
 
 
-def _diagnose(f: Input, limits: Limits | None, options: dict[str, Any] | None) -> tuple[str, str]:
-    """A name and a cause for a file that is in none of torch's formats."""
+def _has_safetensors_name(f: Input) -> bool:
+    """torch tells formats by their content, but for this one."""
+    return (path_of(f) or "").endswith(".safetensors")
+
+
+def _diagnose(f: Input, findings: Findings, options: dict[str, Any] | None) -> None:
+    """Say what a file is, when it is in none of torch's formats."""
     try:
-        with open_checkpoint(f, limits=limits, storage_options=options) as checkpoint:
-            return f"the {checkpoint.format} format", "torch.load does not read it"
+        with open_checkpoint(f, limits=findings.budget.limits, storage_options=options) as opened:
+            found = opened.format
     except LimitError:
         raise
     except Error as error:
-        return "unknown", error.cause
+        cause, _, next_step = error.cause.partition("; ")
+        findings.faults.append(Fault("format", "unknown", cause, next_step or "get another copy"))
+        return
+    if found == "safetensors" and _has_safetensors_name(f):
+        findings.need("format", rules.SAFETENSORS)
+    elif found in ("zip", "legacy", "tar", "torchscript"):
+        findings.faults.append(Fault("format", "a wrapper", "torch.load does not unpack it"))
+    else:
+        cure = "make a .pt of it with `ptfmt convert`"
+        findings.faults.append(Fault("format", found, "torch.load does not read it", cure))

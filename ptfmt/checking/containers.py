@@ -20,6 +20,7 @@ from ..text import quote
 from . import rules
 from .findings import Fault, Findings
 from .loader import Unfollowed, dry_run
+from .source_file import SourceFile
 from .standins import Named, Storage
 
 _MAGIC = 0x1950A86A20F9469CFC6C
@@ -30,7 +31,10 @@ def scan(source: Source, findings: Findings) -> bool:
     head = source.read(0, min(source.size, 262))
     try:
         if head.startswith(LOCAL_SIGNATURE):
-            _Archive(source, findings).scan()
+            entries = _entries(source)
+            if not any(entry.orig_filename.lower().endswith("data.pkl") for entry in entries):
+                return False
+            _Archive(source, entries, findings).scan()
         elif _MAGIC.to_bytes(10, "little") in head[:32] or b"L%d" % _MAGIC in head[:32]:
             findings.need("format", rules.STREAM)
             _scan_stream(source, findings)
@@ -43,39 +47,6 @@ def scan(source: Source, findings: Findings) -> bool:
     except Fault as fault:
         findings.faults.append(fault)
     return True
-
-
-class _RawFile(io.RawIOBase):
-    def __init__(self, source: Source) -> None:
-        self._source, self._position = source, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._position = max(0, offset + (0, self._position, self._source.size)[whence])
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        count = max(0, min(len(buffer), self._source.size - self._position))
-        if count:
-            self._source.read_into(self._position, memoryview(buffer)[:count])
-        self._position += count
-        return count
-
-
-class _File(io.BufferedReader):
-    """A source as a file. A length that the file declares allocates no more than the file holds."""
-
-    def __init__(self, source: Source) -> None:
-        super().__init__(_RawFile(source), 1 << 16)
-        self._size = source.size
-
-    def read(self, size: int | None = -1) -> bytes:
-        return super().read(-1 if size is None else min(size, self._size))
 
 
 def _storage_id(identifier: tuple[Any, ...], length: int) -> tuple[DType | None, str, int]:
@@ -93,7 +64,7 @@ def _storage_id(identifier: tuple[Any, ...], length: int) -> tuple[DType | None,
 
 def _entries(source: Source, first_try: bool = True) -> list[zipfile.ZipInfo]:
     try:
-        with zipfile.ZipFile(_File(source)) as archive:
+        with zipfile.ZipFile(SourceFile(source)) as archive:
             entries = archive.infolist()
     except (zipfile.BadZipFile, NotImplementedError, ValueError, OverflowError, struct.error):
         entries = []
@@ -110,11 +81,10 @@ def _entries(source: Source, first_try: bool = True) -> list[zipfile.ZipInfo]:
 
 
 class _Archive:
-    def __init__(self, source: Source, findings: Findings) -> None:
+    def __init__(self, source: Source, entries: list[zipfile.ZipInfo], findings: Findings) -> None:
         self._source, self._findings = source, findings
         self._storages: dict[str, Storage] = {}
         self._byteorder = "<"
-        entries = _entries(source)
         prefix, slash, _ = entries[0].orig_filename.partition("/")
         self._records = {}
         for entry in entries:
@@ -190,7 +160,7 @@ class _Archive:
 
 
 def _scan_stream(source: Source, findings: Findings) -> None:
-    file = _File(source)
+    file = SourceFile(source)
     storages: dict[str, Storage] = {}
 
     def persistent_load(identifier: tuple[Any, ...]) -> object:

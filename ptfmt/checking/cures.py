@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import keyword
+import re
 from collections.abc import Iterator
 
 from . import rules
@@ -17,6 +18,8 @@ _DROP_FOREIGN = "remove it with `ptfmt repack --drop-foreign`"
 _STRIP_MARKS = "remove the marks with `ptfmt repack --strip-marks`"
 _DAMAGED = "run `ptfmt verify` to see what is left, or get another copy"
 _ADVICE = {
+    rules.MISNAMED: "give the file a name that ends in .pt",
+    rules.TORCHSCRIPT: "take its tensors with `ptfmt convert`",
     rules.LIST_SUBCLASS: _DROP_FOREIGN,
     rules.DICT_SUBCLASS: _DROP_FOREIGN,
     rules.LIST_RANGE: _STRIP_MARKS,
@@ -28,6 +31,14 @@ _ADVICE = {
 }
 # These are gone from torch, so there is nothing to allow.
 _REMOVED = {"torch._utils._rebuild_sparse_csr_tensor"}
+# torch asks an allowed object for its name, which for these is not, or not always, the file's.
+_KNOWN_BY_ANOTHER_NAME = ("numpy.core.", "pathlib.", "builtins.Ellipsis", "builtins.NotImplemented")
+# The usual ways for a pickle to run code. No such list is complete, but these are never advised.
+_NEVER_ADVISED = re.compile(
+    r"builtins\.(eval|exec|compile|open|getattr|setattr|globals|breakpoint|__import__)$"
+    r"|_?(subprocess|runpy|pty|socket|shutil|importlib|ctypes|pickle|marshal|operator|dill)\."
+    r"|torch\.(load|serialization\.load|storage\._load_from_bytes|hub\..*)$"
+)
 
 
 def obstacles(findings: Findings, release: Release) -> Iterator[Fields]:
@@ -40,8 +51,7 @@ def obstacles(findings: Findings, release: Release) -> Iterator[Fields]:
         elif rule.module:
             yield kind, name, "it is allowed only after an import", f"import {rule.module}", True
     for fault in findings.faults:
-        cure = "if ptfmt opens the file, write it anew with `ptfmt repack`"
-        yield fault.kind, fault.name, fault.cause, cure, False
+        yield fault.kind, fault.name, fault.cause, fault.cure, False
 
 
 def _cause(name: str) -> str:
@@ -65,6 +75,8 @@ def _global(name: str, module: str, release: Release) -> Fields:
     rule = rules.RULE_FOR.get(name)
     if module in rules.BLOCKED_MODULES and release >= release_number(rules.BLOCKED_MODULES[module]):
         return "global", name, "torch never allows anything from its module", _DROP_FOREIGN, False
+    if _NEVER_ADVISED.match(name):
+        return "global", name, "allowing it could let the file run any code", _DROP_FOREIGN, False
     cause = _cause(name) if rule else "it is not allowed by default"
     too_new = rule is not None and release < release_number(rule.first)
     # The name goes into a line of code, so it must be nothing but a name.
@@ -74,14 +86,8 @@ def _global(name: str, module: str, release: Release) -> Fields:
     )
     no_allow_list = release < release_number(rules.FIRST_WITH_SAFE_GLOBALS)
     if too_new or no_allow_list or name in _REMOVED or not spellable:
-        return (
-            "global",
-            name,
-            cause,
-            _advice(name, release, _REPACK if rule else _DROP_FOREIGN),
-            False,
-        )
-    # numpy's functions know themselves by another module's name than the one it writes or wrote.
-    entry = f"({name}, '{name}')" if module.startswith("numpy.core") else name
+        advice = _advice(name, release, _REPACK if rule else _DROP_FOREIGN)
+        return "global", name, cause, advice, False
+    entry = f"({name}, '{name}')" if name.startswith(_KNOWN_BY_ANOTHER_NAME) else name
     line = f"import {module}; torch.serialization.add_safe_globals([{entry}])"
     return "global", name, cause, line, True

@@ -9,13 +9,15 @@ from ..limits import Budget
 
 Kind = Literal["format", "record", "opcode", "global", "value"]
 
+_REWRITE = "if ptfmt opens the file, write it anew with `ptfmt repack`"
+
 
 class Fault(Exception):
     """Something at which every release of torch raises."""
 
-    def __init__(self, kind: Kind, name: str, cause: str) -> None:
+    def __init__(self, kind: Kind, name: str, cause: str, cure: str = _REWRITE) -> None:
         super().__init__(cause)
-        self.kind, self.name, self.cause = kind, name, cause
+        self.kind, self.name, self.cause, self.cure = kind, name, cause, cure
 
 
 class Findings:

@@ -21,6 +21,7 @@ from .standins import Made, Named, Table, Tensor, is_hashable, make_tuple
 
 PersistentLoad = Callable[[tuple[Any, ...]], object]
 
+_STEPS_PER_OPCODE = 3  # the most at which a pickle of any length that is not compressed fits
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 _LITERALS = {"BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT", "BINUNICODE"}
 
@@ -51,6 +52,7 @@ def _instructions(file: IO[bytes], findings: Findings) -> Iterator[tuple[str, An
     name, start = "", file.tell()
     while name != "STOP":
         findings.budget.spend("opcodes", 1, "the number of opcodes")
+        findings.budget.work(_STEPS_PER_OPCODE, "following the pickle")
         code = file.read(1)
         if code not in rules.OPCODES:
             what = f"byte 0x{code.hex()}" if code else "STOP"

@@ -22,6 +22,7 @@ STREAM = "the legacy stream format"
 TAR = "the tar format"
 TORCHSCRIPT = "a TorchScript archive"
 SAFETENSORS = "the safetensors format"
+MISNAMED = "a checkpoint whose name ends in .safetensors"
 FLAGS = "a conj or neg flag"
 SPARSE = "today's form of sparse tensor"
 LIST_RANGE = "a mark_dynamic range saved as a list"
@@ -88,7 +89,7 @@ RULES = [
     Rule("1.13", None, ["torch._utils._rebuild_meta_tensor_no_storage"]),
     Rule("1.13", "2.1", ["torch._utils._rebuild_sparse_csr_tensor", BAD_BYTEORDER]),
     Rule("1.13", "2.6", [TAR, TORCHSCRIPT]),
-    Rule("1.13", "2.13", [DICT_SUBCLASS, BAD_RECORD_SIZE, BAD_QUANTIZED]),
+    Rule("1.13", "2.13", [DICT_SUBCLASS, BAD_RECORD_SIZE, BAD_QUANTIZED, MISNAMED]),
     Rule("1.13", "2.16", [STREAM]),
     Rule("2.1", None, ["BINFLOAT", "torch._tensor._rebuild_from_type_v2", FLAGS, SPARSE]),
     Rule("2.4", None, ["collections.Counter", "torch.device"]),

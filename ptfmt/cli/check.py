@@ -15,6 +15,7 @@ from itertools import groupby
 
 from ..checking import Compatibility, check, rules
 from ..errors import UnsupportedError
+from ..text import escape
 from . import options, output
 from .failures import FINE, FOUND
 
@@ -45,15 +46,14 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _print(answer: Compatibility) -> None:
-    headline, *problems = str(answer).split("\n")
-    output.line(headline, "bold green" if answer.ok else "bold red")
-    for problem in problems:
-        output.line(problem)
+    output.line(str(answer).partition("\n")[0], "bold green" if answer.ok else "bold red")
+    for cure, problems in groupby(answer.problems, lambda problem: problem.cure):
+        for problem in problems:
+            output.line(f"  {problem.kind} {escape(problem.name)}: {problem.cause}")
+        output.line(f"      {cure}", "cyan")
+    if any(problem.cured_by_code for problem in answer.problems):
+        output.line("run such lines before torch.load, and only if you trust what they name")
     output.line(f"releases that load it as it is: {_spans(answer.releases)}")
-    if answer.cure:
-        output.line("if you trust those names, run this before torch.load:")
-        for line in answer.cure.split("\n"):
-            output.line(f"  {line}")
 
 
 def _spans(releases: tuple[str, ...]) -> str:

@@ -51,7 +51,7 @@ def difference(
 
 
 def without_numpy(value: Any) -> Any:
-    """A description with tensors and plain numbers for its numpy values, as a writer may save it."""
+    """A description with tensors and plain numbers in place of its numpy values."""
     if isinstance(value, list):
         return [without_numpy(item) for item in value]
     if not isinstance(value, dict):

@@ -1,5 +1,6 @@
 """`check` says what torch does. Each case's JSON records that, and a live torch confirms it."""
 
+import gzip
 import io
 import json
 import os
@@ -9,6 +10,7 @@ import subprocess
 import sys
 import zipfile
 
+import numpy as np
 import pytest
 
 import ptfmt
@@ -108,6 +110,30 @@ def test_a_name_from_the_file_never_becomes_other_code(name):
     assert "\x1b" not in str(answer)
 
 
+@pytest.mark.parametrize("name", [b"posix\nsystem", b"__builtin__\neval", b"subprocess\nPopen"])
+def test_allowing_a_way_to_run_code_is_never_advised(name):
+    (problem,) = ptfmt.check(with_pickle(b"\x80\x02c" + name + b"\n.")).problems
+    assert "--drop-foreign" in problem.cure
+
+
+def test_it_says_what_a_file_is_instead():
+    arrays = io.BytesIO()
+    np.savez(arrays, x=np.zeros(100_000))
+    assert places(ptfmt.check(arrays.getvalue())) == [("format", "npz")]
+    packed = gzip.compress(BY_NAME["valid/dense/vector"].path.read_bytes())
+    assert places(ptfmt.check(packed)) == [("format", "a wrapper")]
+    assert "git lfs pull" in str(ptfmt.check(b"version https://git-lfs.github.com/spec/v1\n"))
+
+
+def test_a_small_file_cannot_ask_for_much_work():
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("archive/data.pkl", b"]" * 100_000 + b".")
+        archive.writestr("archive/version", "3")
+    with pytest.raises(ptfmt.LimitError, match="steps"):
+        ptfmt.check(file.getvalue(), limits=ptfmt.Limits(steps=1000))
+
+
 def test_any_kind_of_input(tmp_path):
     data = BY_NAME["valid/dense/vector"].path.read_bytes()
     assert ptfmt.check(data).ok
@@ -163,7 +189,7 @@ def test_the_command(capsys):
     assert run("valid/containers/legacy", "--torch-version", "2.16")[0] == 1
     assert run("valid/containers/legacy", "--torch-version", "newest")[0] == 2
     status, text = run("valid/marks/dynamic")
-    assert (status, text.splitlines()[-1]) == (1, "  import torch._dynamo")
+    assert (status, text.splitlines()[2]) == (1, "      import torch._dynamo")
     report = json.loads(run("valid/marks/dynamic", "--json")[1])
     assert (report["ok"], report["cure"]) == (False, "import torch._dynamo")
     assert report["problems"][0]["name"] == "torch._dynamo.decorators._DimRange"

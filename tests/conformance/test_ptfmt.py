@@ -68,6 +68,25 @@ def test_dump_does_not_unfold_what_is_shared(capsys, tmp_path):
     assert dump(capsys, tmp_path / "shared.pt").count('"type": "ref"') == 20
 
 
+def digests(value):
+    """Each dense tensor in a description, in the form that the corpus lists them."""
+    if isinstance(value, dict) and value.get("type") == "tensor":
+        hashed = value.get("sha256") or hashlib.sha256(bytes.fromhex(value["data"])).hexdigest()
+        yield f"{value['dtype']}:{'x'.join(map(str, value['shape']))}:{hashed[:12]}"
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from digests(item)
+
+
+@pytest.mark.corpus
+def test_dump_holds_every_tensor_that_torch_finds_in_the_corpus(capsys, corpus):
+    listed = json.loads((corpus / "public" / "expected.json").read_bytes())
+    for name, facts in listed.items():
+        if facts["tensors"] is not None:
+            found = set(digests(json.loads(dump(capsys, corpus / "public" / name))))
+            assert found >= set(facts["tensors"]), name
+
+
 def test_dump_serves_as_a_reader(capsys):
     reader = python("-m", "ptfmt", "dump", "{}")
     cases = selecting("views/tied", "views/size_overrun")

@@ -38,6 +38,20 @@ def test_check_agrees_on_every_case(oracle):
     assert disagreements(oracle, [case.path for case in CASES]) == []
 
 
+@pytest.mark.needs("safetensors")
+@pytest.mark.parametrize("name", ["model.pt", "model.safetensors"])
+@pytest.mark.parametrize("content", ["zip", "safetensors"])
+def test_check_agrees_where_torch_goes_by_the_name(torch, tmp_path, name, content):
+    from safetensors.torch import save_file
+
+    (torch.save if content == "zip" else save_file)({"x": torch.ones(2)}, tmp_path / name)
+    try:
+        loaded = "x" in torch.load(tmp_path / name, weights_only=True)
+    except Exception:
+        loaded = False
+    assert ptfmt.check(tmp_path / name).ok == loaded
+
+
 @pytest.mark.corpus
 def test_check_agrees_on_the_whole_corpus(oracle, corpus):
     public = json.loads((corpus / "public" / "expected.json").read_bytes())
