@@ -59,7 +59,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("default", UserWarning)
-            warnings.showwarning = lambda message, *_: output.note(f"warning: {explain(message)}")
+            warnings.showwarning = lambda message, *_: output.warn([explain(message)])
             status = _run(command, words)
         sys.stdout.flush()
     except UsageError as error:

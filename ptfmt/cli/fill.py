@@ -40,8 +40,8 @@ def run(args: argparse.Namespace) -> int:
         rounder = fill(skeleton, args.name, args.array, args.at, rounding=args.round)
         skeleton.flush()
         missing = skeleton.missing()
-    for note in Losses(overflows=rounder.overflows).sentences() if rounder else ():
-        output.note(f"warning: {note}")
+    if rounder is not None:
+        output.warn(Losses(overflows=rounder.overflows).sentences())
     if args.json:
         output.print_json({"file": args.file, "name": args.name, "missing": missing})
     elif missing:

@@ -73,7 +73,7 @@ def _offset(tensor: BaseTensor) -> int | None:
     try:
         return tensor.file_offset if isinstance(tensor, Tensor) else None
     except CorruptError as error:  # one damaged header should not hide the other tensors
-        output.note(f"warning: {explain(error)}")
+        output.warn([explain(error)])
         return None
 
 

@@ -11,7 +11,7 @@ import math
 import os
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any, TextIO, TypeVar
 
@@ -66,6 +66,11 @@ def line(text: str = "", style: str | None = None) -> None:
 def note(text: str) -> None:
     """One line on standard error: something beside the report."""
     sys.stderr.write(f"ptfmt: {escape(text, None)}\n")
+
+
+def warn(sentences: Iterable[str]) -> None:
+    for sentence in sentences:
+        note(f"warning: {sentence}")
 
 
 def heading(text: str) -> None:

@@ -70,8 +70,7 @@ def run(args: argparse.Namespace) -> int:
         unchecked = output.counted(len(kept.unverified), "tensor")
         losses.other.append(f"{unchecked} had no checksum, so damage to them would not show")
     notes = list(losses.sentences())
-    for note in notes:
-        output.note(f"warning: {note}")
+    output.warn(notes)
     if args.json:
         lost = list(map(problem_json, kept.lost))
         sizes = {"nbytes": nbytes, "freed_bytes": freed}

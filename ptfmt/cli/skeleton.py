@@ -21,12 +21,11 @@ from ..creating import create
 from ..errors import Error, UnsealedWarning
 from ..files.opening import open_sink, open_source
 from ..files.targets import Targets
-from ..inspecting.lookup import fresh_budget
 from ..layout import Layout
 from ..rewriting.losses import Losses
 from ..rewriting.repacking import savable
 from ..rewriting.specs import read_spec
-from ..rewriting.templates import without_data
+from ..rewriting.templates import reserve
 from ..text import format_bytes, quote
 from . import options, output
 from .failures import FINE, UsageError
@@ -60,7 +59,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if (args.spec is None) == (args.like is None):
+    if bool(args.spec) == bool(args.like):
         raise UsageError("give either SPEC and OUT, or --like FILE and OUT")
     if args.like is not None and args.dim:
         raise UsageError("only a spec has named sizes, so --like takes no --dim")
@@ -70,8 +69,9 @@ def run(args: argparse.Namespace) -> int:
     to_file = args.layout not in (None, "-")
     for path in [args.target, args.layout][: 1 + to_file]:
         Targets(args.force).check(path)
-    tree, allowed = (_from_spec(args), []) if args.like is None else _from_checkpoint(args)
-    with ExitStack() as stack:  # a layout that cannot be written stops the skeleton too
+    with ExitStack() as stack:
+        tree, allowed = (_from_spec(args), []) if args.spec else _from_checkpoint(args, stack)
+        # Opened first, so that a layout that cannot be written stops the skeleton too.
         sink = stack.enter_context(open_sink(args.layout)) if to_file else None
         layout = create(
             tree,
@@ -95,20 +95,15 @@ def _from_spec(args: argparse.Namespace) -> Any:
         raise error.at(file=args.spec) from None
 
 
-def _from_checkpoint(args: argparse.Namespace) -> tuple[Any, list[str]]:
+def _from_checkpoint(args: argparse.Namespace, stack: ExitStack) -> tuple[Any, list[str]]:
     warnings.simplefilter("ignore", UnsealedWarning)  # its data is not used
-    losses = Losses()
-    with options.open_checkpoint(args.like, args) as checkpoint:
-        budget = fresh_budget(checkpoint)
-        try:
-            tree, allowed = savable(
-                checkpoint.tree, args.allow_global, args.drop_foreign, budget, losses
-            )
-        except Error as error:
-            raise error.at(file=args.like) from None
-    for note in losses.sentences():
-        output.note(f"warning: {note}")
-    return without_data(tree, budget.limits), allowed
+    checkpoint, losses = stack.enter_context(options.open_checkpoint(args.like, args)), Losses()
+    tree, allowed = savable(
+        checkpoint, checkpoint.tree, args.allow_global, args.drop_foreign, losses
+    )
+    output.warn(losses.sentences())
+    reserve(tree, options.limits(args))
+    return tree, allowed
 
 
 def _report(layout: Layout, args: argparse.Namespace) -> None:

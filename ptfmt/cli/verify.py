@@ -11,7 +11,7 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
-from ..errors import Error
+from ..errors import CorruptError, Error
 from ..verification import Report, verify
 from . import options, output
 from .failures import FINE, FOUND, explain
@@ -35,11 +35,16 @@ def run(args: argparse.Namespace) -> int:
 
 
 def problem_json(problem: Error) -> dict[str, Any]:
-    return {"tensor": problem.tensor, "place": problem.place, "cause": explain(problem.cause)}
+    return {"tensor": problem.tensor, "place": problem.place, "cause": _cause(problem)}
 
 
 def problem_line(problem: Error) -> str:
-    return ": ".join(filter(None, [problem.tensor, problem.place, explain(problem.cause)]))
+    return ": ".join(filter(None, [problem.tensor, problem.place, _cause(problem)]))
+
+
+def _cause(problem: Error) -> str:
+    """Without the advice for one who was reading it, which would be the same on every line."""
+    return explain(problem.cause.partition(". Fetch it again")[0])
 
 
 def _print(report: Report) -> None:
@@ -53,3 +58,5 @@ def _print(report: Report) -> None:
     else:
         problems = output.counted(len(report.problems), "problem")
         output.line(f"failed: {', '.join([problems, *found])}", "bold red")
+        if (report.verified or report.unverified) and CorruptError in map(type, report.problems):
+            output.line("fetch the file again, or keep the rest with 'ptfmt repack --salvage'")

@@ -26,6 +26,8 @@ _WRITERS: dict[str, Any] = {"safetensors": safetensors_writer, "npz": npz_writer
 
 def check_holdable(tensors: Mapping[str, BaseTensor], format: str, rounder: Rounder | None) -> None:
     """Raise, naming every tensor that the format cannot hold."""
+    if not tensors:
+        raise UnsupportedError(f"there are no tensors in it, and {format} holds nothing else")
     refused: dict[str, list[str]] = {}
     roundable = False
     for name, tensor in tensors.items():

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import Any
 
-import numpy as np
-
 from ..archive.planner import default_name
 from ..checkpoint import Checkpoint
 from ..errors import NoDataError
@@ -14,15 +12,14 @@ from ..files.sink import Sink
 from ..files.transfer import Meter
 from ..inspecting.lookup import is_numeric_array
 from ..limits import Budget
-from ..model.base import BaseTensor
 from ..model.compaction import Compactor
-from ..model.naming import name_tensors
 from ..model.rounding import Rounder
 from ..model.substitution import substitute
-from ..model.tensor import tensor
+from ..model.tensor import Tensor, tensor
 from ..model.walk import Survey
 from ..saving import Draft
 from ..text import quote_all
+from .editing import edited
 from .losses import Losses
 
 
@@ -43,8 +40,8 @@ class PtOutput:
         self.path = path
         self._compactor = Compactor(budget.limits, rounder)
         survey = Survey(tree, budget.limits)
-        if not allowed:  # inside an object that is kept, an array has to stay one
-            survey = _arrays_as_tensors(survey, budget, losses)
+        if any(map(is_numeric_array, survey.holders)):
+            survey = Survey(_arrays_as_tensors(tree, budget, losses), budget.limits)
         replacements = self._compactor.replacements(survey.holders)
         losses.separated += self._compactor.separated
         tree = substitute(survey, replacements) if replacements else survey.root
@@ -63,16 +60,20 @@ class PtOutput:
         self._draft.write(sink, catch_up, skip_data=False)
 
 
-def _arrays_as_tensors(survey: Survey, budget: Budget, losses: Losses) -> Survey:
-    arrays = {id(holder): holder for holder in survey.holders if is_numeric_array(holder)}
-    if not arrays:
-        return survey
-    wrapped: dict[int, BaseTensor] = {key: tensor(array) for key, array in arrays.items()}
-    for name, array in name_tensors(survey, budget, np.ndarray).items():
-        if id(array) in wrapped:
-            wrapped[id(array)]._name = name
+def _arrays_as_tensors(tree: Any, budget: Budget, losses: Losses) -> Any:
+    """Those inside a foreign object that is kept stay arrays, since its class expects them."""
+    wrapped: dict[int, Tensor] = {}
+
+    def wrap(name: str, value: Any, owner: Any) -> Any:
+        if not is_numeric_array(value):
+            return value
+        if id(value) not in wrapped:
+            wrapped[id(value)] = tensor(value)
+            wrapped[id(value)]._name = name
             losses.arrays.append(name)
-    return Survey(substitute(survey, wrapped), budget.limits)
+        return wrapped[id(value)]
+
+    return edited(tree, wrap, budget)
 
 
 def refuse_unfinished(checkpoint: Checkpoint) -> None:

@@ -15,7 +15,7 @@ from ..filling import Fills
 from ..formats.reading import Reading
 from ..formats.recovery import recover
 from ..inspecting.lookup import fresh_budget, matches
-from ..limits import Budget, Limits
+from ..limits import Limits
 from ..listing import listed, survey_of
 from ..loading import open
 from ..marking import strip_marks as remove_marks
@@ -26,13 +26,15 @@ from ..model.opaque import Opaque
 from ..model.storage import Storage
 from ..model.substitution import substitute
 from ..model.walk import Survey
-from ..pickling.known import SAFE
+from ..pickling.known import ELLIPSIS, FROZENSET, RANGE, SAFE, SLICE
 from ..text import quote_all
 from ..verification import examine
 from .editing import DROP, edited
 from .foreign import without_foreign
 from .losses import Losses
 from .pt_output import PtOutput
+
+_BUILTINS = (ELLIPSIS, FROZENSET, RANGE, SLICE)  # read as themselves, yet refused by torch
 
 
 @dataclass
@@ -81,19 +83,21 @@ def salvage(checkpoint: Checkpoint, progress: Progress | None = None) -> Salvage
 
 
 def savable(
-    tree: Any, patterns: Iterable[str], drop_foreign: bool, budget: Budget, losses: Losses
+    checkpoint: Checkpoint, tree: Any, patterns: Iterable[str], drop_foreign: bool, losses: Losses
 ) -> tuple[Any, list[str]]:
-    """The tree to save, and the foreign globals in it that `patterns` allow."""
+    """The tree to save, and the foreign globals that `patterns` allow in it."""
+    budget = fresh_budget(checkpoint)
     objects = (node for node in Survey(tree, budget.limits).containers if type(node) is Opaque)
     foreign = sorted({str(node._global) for node in objects if node._global not in SAFE})
-    allowed = [name for name in foreign if matches(name, patterns)]
+    allowed = [name for name in (*foreign, *map(str, _BUILTINS)) if matches(name, patterns)]
     if drop_foreign:
         return without_foreign(tree, allowed, budget, losses), allowed
     refused = [name for name in foreign if name not in allowed]
     if refused:
         raise UnsupportedError(
             f"it names {quote_all(refused)}, which torch.load(weights_only=True) refuses; pass "
-            "--drop-foreign, or --allow-global for each name that you trust"
+            "--drop-foreign, or --allow-global for each name that you trust",
+            file=checkpoint._name,
         )
     return tree, allowed
 
@@ -117,7 +121,7 @@ def repack(
         losses.note_format(checkpoint.format)
         losses.note_metadata(checkpoint.details)
         tree = remove_marks(tree) if strip_marks else tree
-        tree, allowed = savable(tree, list(allow_globals), drop_foreign, budget, losses)
+        tree, allowed = savable(checkpoint, tree, list(allow_globals), drop_foreign, losses)
         freed = wasted_bytes(Survey(tree, budget.limits).holders)
         output = PtOutput(tree, path, budget, losses, alignment=alignment, allowed=allowed)
         with targets.writing([path]) as open_target, open_target(path) as sink:

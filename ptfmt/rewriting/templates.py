@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
 from contextlib import closing
 from functools import partial
 from typing import Any
@@ -15,36 +14,25 @@ from ..formats.reading import Reading
 from ..inspecting.listing import kind_of
 from ..inspecting.lookup import RequestError, unknown_name
 from ..limits import Limits
-from ..model.base import BaseTensor
 from ..model.dtypes import DType
 from ..model.gather import blocks
+from ..model.materialize import storages_of
 from ..model.rounding import Rounder
 from ..model.storage import EmptyStore, Storage
 from ..model.stores import SourceStore
 from ..model.streaming import CHUNK, with_view
-from ..model.substitution import substitute
 from ..model.tensor import Tensor
 from ..model.view import c_strides, select
 from ..model.walk import Survey
 from ..text import quote, quote_all
 
 
-def without_data(tree: Any, limits: Limits) -> Any:
-    """The structure with every storage reserved. Views and ties stay as they are."""
-    stores: dict[Hashable, EmptyStore] = {}
-
-    def reserved(holder: Any) -> Any:
-        if isinstance(holder, Storage):
-            store = stores.setdefault(holder._identity, EmptyStore())
-            return Storage(store, 0, holder.nbytes, holder.dtype, holder.device)
-        if not isinstance(holder, Tensor):
-            return holder._with_parts(reserved) if isinstance(holder, BaseTensor) else holder
-        twin = holder._copy()
-        twin.storage = reserved(holder.storage)
-        return twin
-
-    survey = Survey(tree, limits)
-    return substitute(survey, {id(holder): reserved(holder) for holder in survey.holders})
+def reserve(tree: Any, limits: Limits) -> None:
+    """Turn every storage in a structure into reserved space. Views and ties stay as they are."""
+    storages = {s for holder in Survey(tree, limits).holders for s in storages_of(holder)}
+    stores = {storage._identity: EmptyStore() for storage in storages}
+    for storage, store in [(storage, stores[storage._identity]) for storage in storages]:
+        storage._store, storage._slot = store, 0
 
 
 def fill(
