@@ -13,7 +13,7 @@ from urllib.parse import quote
 from ..errors import UnsupportedError
 from .folders import Files
 from .remote import open_remote
-from .replies import Ask, ask_http, ask_s3, ask_store
+from .replies import Ask, as_os_errors, ask_http, ask_s3, ask_store
 from .sink import Sink
 from .source import Source
 from .uploads import StagedUpload, StreamedUpload
@@ -54,7 +54,7 @@ class Address(NamedTuple):
         return open_remote(self)
 
     def files(self) -> Files:
-        return _WebFiles(self) if self.scheme in _WEB else _StoreFiles(self)
+        return _UnlistedFiles(self) if self.scheme in _WEB else _ListedFiles(self)
 
     def sink(self) -> Sink:
         if self.scheme in _WEB:
@@ -86,8 +86,8 @@ def _without_suffix(url: str) -> tuple[str, str]:
     return (url[: found.start()], url[found.start() :]) if found else (url, "")
 
 
-class _WebFiles(Files):
-    """HTTP cannot list a folder, but can be asked for each name."""
+class _UnlistedFiles(Files):
+    """A folder that can only be asked for each name, as over HTTP."""
 
     remote = True
 
@@ -115,14 +115,11 @@ class _WebFiles(Files):
         return (self._folder / name).open()
 
 
-class _StoreFiles(Files):
+class _ListedFiles(_UnlistedFiles):
     """Each subfolder is listed once, which answers for all of its files."""
 
-    remote = True
-
     def __init__(self, folder: Address) -> None:
-        self.name = folder.name
-        self._folder = folder
+        super().__init__(folder)
         self._lock = threading.Lock()
         self._listings: dict[str, dict[str, dict[str, Any]]] = {}
 
@@ -141,12 +138,8 @@ class _StoreFiles(Files):
         try:
             entry = self._listing(folder + slash).get(base)
         except PermissionError:  # a bucket may let its objects be read, and yet not listed
-            filesystem, path = (self._folder / name).resolve()
-            entry = filesystem.info(path)
+            return super().size(name)
         return None if entry is None or entry["type"] == "directory" else int(entry["size"])
-
-    def open(self, name: str) -> Source:
-        return (self._folder / name).open()
 
     def _listing(self, folder: str) -> dict[str, dict[str, Any]]:
         with self._lock:
@@ -154,7 +147,8 @@ class _StoreFiles(Files):
                 filesystem, path = (self._folder / folder).resolve()
                 filesystem.invalidate_cache(path)
                 try:
-                    entries = filesystem.ls(path, detail=True)
+                    with as_os_errors(self.name):
+                        entries = filesystem.ls(path, detail=True)
                 except (FileNotFoundError, NotADirectoryError):
                     entries = []
                 inside = (e for e in entries if e["name"].strip("/") != path.strip("/"))

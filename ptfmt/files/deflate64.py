@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import importlib.machinery
 import importlib.util
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,7 @@ from .compression import Chunks, cut_short, damaged
 from .transfer import ranges
 
 _SLICE = 1024  # neither package can limit its output, and this much gives 30 MB at most
+_buffers_lock = threading.Lock()
 
 
 def deflate64(chunks: Chunks, size: int) -> Chunks:
@@ -44,14 +46,22 @@ def _decoder() -> tuple[Any, Callable[[bytes], bytes]]:
             "it is compressed with Deflate64, as Windows Explorer does; pip install "
             "'ptfmt[deflate64]' (or inflate64, which needs no compiler), or unzip the file first"
         ) from None
-    inflater, reused = Inflater(), bytearray()
+    inflater = Inflater()
 
     def feed(data: bytes) -> bytes:
-        reused[:] = data  # inflate64 never lets go of an object that it is given
-        piece: bytes = inflater.inflate(reused)
+        with _buffers_lock:
+            buffer = _buffer(len(data))
+            buffer[:] = data
+            piece: bytes = inflater.inflate(buffer)
         return piece
 
     return inflater, feed
+
+
+@functools.cache
+def _buffer(size: int) -> bytearray:
+    """inflate64 never lets go of an object that it is given, so it is given the same ones."""
+    return bytearray(size)
 
 
 @functools.cache

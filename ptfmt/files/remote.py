@@ -5,13 +5,13 @@ from __future__ import annotations
 import errno
 import os
 from collections import deque
-from collections.abc import Iterator
-from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, suppress
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..errors import CorruptError
 from ..limits import KiB, MiB
-from .replies import Ask, Reply
+from .replies import Ask, BrokenOff, Reply
 from .source import Source
 from .spooling import spool
 
@@ -23,9 +23,23 @@ _SLACK = 1 * KiB  # after a small read: a zip header is read in parts
 _NEIGHBOURS = 16 * KiB  # after a prefetch: the small records that follow a pickle
 _GROWTH, _MOST_AHEAD = 8, 32 * MiB  # for a pickle whose end is not known beforehand
 _BLOCKS_KEPT = 16
+_RETRIES = 2
+
+_T = TypeVar("_T")
 
 
 def open_remote(address: Address) -> Source:
+    return _with_retries(lambda: _open(address))
+
+
+def _with_retries(attempt: Callable[[], _T]) -> _T:
+    for _ in range(_RETRIES):
+        with suppress(BrokenOff):
+            return attempt()
+    return attempt()
+
+
+def _open(address: Address) -> Source:
     """A server that will not serve ranges has its file copied, in the same request."""
     ask = address.asker()
     with ask(0, _HEAD) as reply:
@@ -109,8 +123,12 @@ class RemoteSource(Source):
         if kept:
             out[: len(kept)] = kept
             return len(kept)
-        with self._ask(offset, offset + len(out)) as reply:
-            return self._take(reply, offset, out)
+
+        def request() -> int:
+            with self._ask(offset, offset + len(out)) as reply:
+                return self._take(reply, offset, out)
+
+        return _with_retries(request)
 
     def _take(self, reply: Reply, offset: int, out: memoryview) -> int:
         """Copy what a reply has of the bytes wanted. It may have more of them, or only some."""
@@ -129,9 +147,9 @@ class RemoteSource(Source):
                 if low < high:
                     out[low - offset : high - offset] = memoryview(chunk)[low - at : high - at]
                 at += len(chunk)
-                if stop <= at < end:
+                if stop <= at < end and reply.length is not None:  # else only its end proves it
                     break
-        except ConnectionError:  # what did arrive is sound, so the rest can be asked for anew
+        except BrokenOff:  # the rest can be asked for anew
             if at <= offset:
                 raise
         return min(at, stop) - offset

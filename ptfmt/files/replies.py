@@ -14,6 +14,7 @@ from contextlib import AbstractContextManager, contextmanager
 from email.utils import parsedate_to_datetime
 from typing import Any, NamedTuple
 
+from ..errors import Error
 from ..limits import MiB
 from .transfer import PIECE
 
@@ -25,13 +26,17 @@ _VERSION_KEYS = (  # what the stores of fsspec call the things that change with 
 )
 
 
+class BrokenOff(ConnectionError):
+    """A transfer that stopped early. What came before is sound."""
+
+
 class Reply(NamedTuple):
     start: int  # where `chunks` begin in the file
     length: int | None  # how many bytes they should add up to
     size: int | None  # of the whole file
     version: Hashable  # differs once the file has changed, if `pinned`
     pinned: bool
-    chunks: Iterator[bytes]  # raises `ConnectionError` if the transfer breaks off
+    chunks: Iterator[bytes]  # may raise `BrokenOff`
 
 
 Ask = Callable[[int, int | None], AbstractContextManager[Reply]]
@@ -74,7 +79,8 @@ def ask_s3(filesystem: Any, path: str, name: str, start: int, stop: int | None) 
         response = _wait(filesystem, name, lambda: filesystem._call_s3("get_object", **wanted))
     except FileNotFoundError:
         filesystem.invalidate_cache(path)
-        code = errno.EISDIR if filesystem.isdir(path) else errno.ENOENT
+        with as_os_errors(name):
+            code = errno.EISDIR if filesystem.isdir(path) else errno.ENOENT
         raise OSError(code, os.strerror(code), name) from None
     except OSError as error:
         said = getattr(error.__cause__, "response", {}).get("Error", {})
@@ -97,19 +103,22 @@ def ask_store(
 
     def describe() -> tuple[int | None, tuple[Any, ...]]:
         filesystem.invalidate_cache(path)
-        entry = filesystem.info(path)
+        with as_os_errors(name):
+            entry = filesystem.info(path)
         if entry["type"] == "directory":
             raise OSError(errno.EISDIR, os.strerror(errno.EISDIR), name)
         return entry["size"], tuple(str(entry[key]) for key in _VERSION_KEYS if entry.get(key))
 
     before = describe() if not start else None
     if before is not None and (stop is None or not before[0]):
-        with filesystem.open(path, "rb") as file:
+        with as_os_errors(name), filesystem.open(path, "rb") as file:
             chunks = iter(lambda: file.read(32 * PIECE), b"")
             yield Reply(0, before[0], *before, bool(before[1]), chunks)
         return
     end = min(stop or 0, start + _LARGEST_READ)
-    data = filesystem.cat_file(path, start=start, end=min(end, before[0] or 0) if before else end)
+    end = end if before is None else min(end, before[0] or 0)
+    with as_os_errors(name):
+        data = filesystem.cat_file(path, start=start, end=end)
     size, version = describe()
     if before not in (None, (size, version)):
         raise OSError(errno.EBUSY, "the file is being changed; try again", name)
@@ -157,20 +166,30 @@ def _refusal(status: int, reason: str | None, name: str) -> OSError:
 
 
 def _chunks(filesystem: Any, name: str, read: Callable[[int], Any]) -> Iterator[bytes]:
-    while chunk := _wait(filesystem, name, lambda: read(PIECE)):
-        yield chunk
+    try:
+        while chunk := _wait(filesystem, name, lambda: read(PIECE)):
+            yield chunk
+    except OSError as error:
+        raise BrokenOff(errno.EIO, f"the transfer broke off ({error.strerror})", name) from error
 
 
 def _wait(filesystem: Any, name: str, start: Callable[[], Any]) -> Any:
-    """Await `start()` on fsspec's loop. Each client has errors of its own; all become OSError."""
+    """Await `start()` on fsspec's loop."""
     from fsspec.asyn import sync
 
     async def run() -> Any:
         return await start()
 
-    try:
+    with as_os_errors(name):
         return sync(filesystem.loop, run)
+
+
+@contextmanager
+def as_os_errors(name: str) -> Iterator[None]:
+    """Each store's client has errors of its own, which a caller of ptfmt cannot know."""
+    try:
+        yield
     except Exception as error:
-        if type(error).__module__ == "builtins":
+        if type(error).__module__ == "builtins" or isinstance(error, Error):
             raise
-        raise ConnectionError(errno.EIO, f"{type(error).__name__}: {error}", name) from error
+        raise OSError(errno.EIO, f"{type(error).__name__}: {error}", name) from error

@@ -7,6 +7,7 @@ import os
 import tempfile
 from typing import Any
 
+from .replies import as_os_errors
 from .sink import AtomicFileSink, StreamSink
 
 
@@ -17,14 +18,19 @@ class StreamedUpload(StreamSink):
         super().__init__(filesystem.open(path, "wb"), name)
         self._done = False
 
+    def write_at(self, offset: int, data: bytes | memoryview) -> None:
+        with as_os_errors(self.name):
+            super().write_at(offset, data)
+
     def commit(self) -> None:
-        self._file.close()
+        with as_os_errors(self.name):
+            self._file.close()
         self._done = True
 
     def discard(self) -> None:
         if not self._done:
             self._file.closed = True  # or collecting the object would publish what it holds
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError), as_os_errors(self.name):
                 self._file.discard()
 
 
@@ -40,7 +46,8 @@ class StagedUpload(AtomicFileSink):
 
     def commit(self) -> None:
         super().commit()
-        self._filesystem.put_file(self._copy, self._path)
+        with as_os_errors(self.name):
+            self._filesystem.put_file(self._copy, self._path)
         self._filesystem.invalidate_cache(self._path)
 
     def discard(self) -> None:

@@ -162,6 +162,8 @@ def _read_bundle(bundle: Bundle, reading: Reading, member: str = "") -> Contents
 
         return _read_member(bundle, member or only_candidate(bundle), reading)
     contents = _reader(kind)(bundle, reading)
+    if isinstance(bundle, ZipBundle):
+        contents.archive = bundle.archive
     if bundle.swapped:
         from .byte_order import settle_widths
 

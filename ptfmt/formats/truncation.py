@@ -45,7 +45,7 @@ def explain(source: Source, limits: Limits) -> MissingDirectory | None:
     if source.size >= plan.size:
         return None
     advice = f". {whole:,} of its {count:,} storages are whole"
-    advice += ", and `ptfmt salvage` can rescue those" if whole else ""
+    advice += ", and `ptfmt repack --salvage` can rescue those" if whole else ""
     return MissingDirectory(cut_short(source.size, plan.size, "about ", advice).cause)
 
 
