@@ -19,16 +19,17 @@ from ..model.opaque import Opaque
 from ..model.storage import Storage
 from ..model.tensor import Tensor
 from ..model.view import Shape, View, checked_counts, contiguous_view
-from ..pickling.context import ITEM_COST, Context
+from ..pickling.context import Context
 from ..pickling.unpickler import unpickle
 from ..text import quote, quote_all
 from .bundle import Bundle
+from .folder import Folder
 from .reading import Contents, Reading
 from .unflatten import unflatten
 
 _T = TypeVar("_T")
 _METADATA = ".metadata"
-_ENTRY_COST = 16 * ITEM_COST
+_SHAPE_STEPS = 8
 
 
 class _Location(NamedTuple):
@@ -43,20 +44,24 @@ class _Index:
     """What the metadata says. Ranks that saved without talking to each other wrote one each."""
 
     views: dict[str, View | None] = field(default_factory=dict)  # None for other values
-    chunks: dict[str, dict[Shape, Shape]] = field(default_factory=dict)  # offsets to sizes
-    locations: dict[tuple[str, Shape | None], _Location] = field(default_factory=dict)
+    # Offsets are keys as text, whose hashes a file cannot choose.
+    chunks: dict[str, dict[str, tuple[Shape, Shape]]] = field(default_factory=dict)
+    locations: dict[tuple[str, str], _Location] = field(default_factory=dict)
     paths: dict[str, Any] = field(default_factory=dict)
 
     def location(self, name: str, offsets: Shape | None = None) -> _Location:
-        if (name, offsets) not in self.locations:
+        if (name, str(offsets)) not in self.locations:
             raise CorruptError("the metadata does not say where all of it is stored")
-        return self.locations[name, offsets]
+        return self.locations[name, str(offsets)]
 
 
 def read_distributed(bundle: Bundle, reading: Reading) -> Contents:
+    if isinstance(bundle, Folder) and not bundle.remote:
+        # Held from now on, they survive being replaced, and the budget grows with their size.
+        for name in _matching(bundle, r"[^/]+\.distcp"):
+            bundle.source(name)
     index = _Index()
-    per_rank = (name for name in bundle.names() if re.fullmatch(r"__\d+\.metadata", name))
-    for name in [_METADATA] if _METADATA in bundle else per_rank:
+    for name in [_METADATA] if _METADATA in bundle else _matching(bundle, r"__\d+\.metadata"):
         # The classes in it belong to the format, and none reaches the result: they are not foreign.
         context = Context(reading.budget, weights_only=False, lossless=False)
         try:
@@ -80,10 +85,15 @@ def read_distributed(bundle: Bundle, reading: Reading) -> Contents:
     return Contents(unflatten(values, index.paths, reading.budget), "distributed")
 
 
+def _matching(bundle: Bundle, pattern: str) -> list[str]:
+    return [name for name in bundle.names() if re.fullmatch(pattern, name)]
+
+
 def _add(index: _Index, metadata: Any, context: Context) -> None:
     def counts(owner: Any, key: str) -> Shape:
-        context.budget.repeat(_ENTRY_COST, "reading the metadata")
-        return checked_counts(_fields(owner).get(key), key, context.limits)
+        found = checked_counts(_fields(owner).get(key), key, context.limits)
+        context.budget.work(_SHAPE_STEPS + 2 * len(found), "reading the metadata")
+        return found
 
     for name, entry in _part(metadata, "state_dict_metadata", dict).items():
         if type(name) is not str:
@@ -94,15 +104,13 @@ def _add(index: _Index, metadata: Any, context: Context) -> None:
             chunks = index.chunks.setdefault(name, {})
             for chunk in _part(entry, "chunks", list):
                 offsets, sizes = counts(chunk, "offsets"), counts(chunk, "sizes")
-                context.check_keys([offsets])
-                if 0 not in sizes and chunks.setdefault(offsets, sizes) != sizes:
+                if 0 not in sizes and chunks.setdefault(str(offsets), (offsets, sizes))[1] != sizes:
                     raise CorruptError("two of its chunks begin at one place", tensor=name)
         if index.views.setdefault(name, view) != view:
             raise CorruptError("the ranks disagree about its dtype or shape", tensor=name)
     for key, place in _part(metadata, "storage_data", dict).items():
         offsets_or_none = None if _fields(key).get("offset") is None else counts(key, "offset")
-        context.check_keys([offsets_or_none])
-        index.locations[_part(key, "fqn", str), offsets_or_none] = _Location(
+        index.locations[_part(key, "fqn", str), str(offsets_or_none)] = _Location(
             _part(place, "relative_path", str),
             _part(place, "offset", int),
             _part(place, "length", int),
@@ -172,7 +180,7 @@ def _value(bundle: Bundle, location: _Location) -> Any:
 
 def _tensor(bundle: Bundle, index: _Index, name: str, view: View) -> Tensor:
     chunks = []
-    for offsets, sizes in index.chunks[name].items():
+    for offsets, sizes in index.chunks[name].values():
         ends = map(int.__add__, offsets, sizes)
         inside = len(offsets) == len(sizes) == len(view.shape)
         if not inside or any(map(int.__gt__, ends, view.shape)):

@@ -2,24 +2,19 @@
 
 from __future__ import annotations
 
-import json
 from typing import Any, TypeVar
 
 from ..errors import CorruptError
 from ..text import quote
 from .bundle import Bundle
+from .json_text import parse_json
 
 _T = TypeVar("_T")
-_MEMORY_PER_BYTE = 12
 
 
 def read_json(bundle: Bundle, name: str) -> Any:
-    text, place = bundle.read(name, "index_bytes"), f"{bundle.part} {quote(name)}"
-    bundle.reading.budget.spend("object_bytes", _MEMORY_PER_BYTE * len(text), "parsing JSON")
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        raise CorruptError("it is not valid JSON: the file is damaged", place=place) from None
+    text = bundle.read(name, "index_bytes")
+    return parse_json(text, f"the {bundle.part} {quote(name)}", bundle.reading.budget)
 
 
 def field(node: Any, key: str, kind: type[_T], default: _T | None = None) -> _T:

@@ -11,8 +11,9 @@ from ..limits import KiB
 from ..model.storage import Storage
 from ..pickling.persistent import StorageTable, as_tuple
 from ..pickling.unpickler import unpickle
-from ..text import format_bytes, quote
+from ..text import quote
 from .counted import COUNT_BYTES, CountedStore
+from .diagnosis import cut_short
 from .reading import Contents, Reading
 
 _MAGIC = 0x1950A86A20F9469CFC6C
@@ -39,7 +40,7 @@ def read_legacy(source: Source, reading: Reading) -> Contents:
     tree, position = unpickle(source, reading, table, start=position)
     data_bytes = sum(COUNT_BYTES + storage.nbytes for storage in table.by_key.values())
     if position + data_bytes >= source.size:
-        raise _cut_short(source, position + data_bytes)
+        raise cut_short(source.size, position + data_bytes + 1, "about ")
     try:
         # The list of keys ends before the data, so reading it need not run on into that.
         keys, position = unpickle(
@@ -47,16 +48,9 @@ def read_legacy(source: Source, reading: Reading) -> Contents:
         )
     except CorruptError:
         position = unpickle(source, reading, start=position)[1]
-        raise _cut_short(source, position + data_bytes) from None
+        raise cut_short(source.size, position + data_bytes) from None
     table.lay_out(keys, position)
     return Contents(tree, "legacy")
-
-
-def _cut_short(source: Source, needed: int) -> CorruptError:
-    return CorruptError(
-        f"the file is cut short or damaged: it has {source.size:,} bytes, "
-        f"{source.size * 100 // needed}% of the {format_bytes(needed)} that it needs. Fetch it again"
-    )
 
 
 class _StreamTable(StorageTable):

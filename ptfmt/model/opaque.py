@@ -38,6 +38,7 @@ _WRAPPED_IN = {
 }
 _NOTHING = object()
 _KEYS_IN_REPR = 6
+_LONGEST_ATTRIBUTE = 256
 
 
 class Opaque:
@@ -95,7 +96,9 @@ class Opaque:
         """Whether this stands for an attribute of another Opaque."""
         if self._global != GETATTR or self._callee is None or self._callee._callee is not None:
             return False
-        return len(self.args) == 2 and tuple(map(type, self.args)) == (Opaque, str)
+        if len(self.args) != 2 or tuple(map(type, self.args)) != (Opaque, str):
+            return False
+        return len(self.args[1]) <= _LONGEST_ATTRIBUTE
 
     def _fields(self) -> Mapping[Any, Any]:
         """The attributes that the state stands for, if it has one of the usual shapes."""

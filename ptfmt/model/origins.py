@@ -7,32 +7,34 @@ as they came.
 
 from __future__ import annotations
 
-import copy
 from typing import Any
 
 import numpy as np
 
-from .opaque import Opaque
+from .opaque import Global, Opaque
+
+_Entry = tuple[Any, Global, tuple[Any, ...], Any]  # a value, and the call and state that made it
 
 
 class Origins:
-    def __init__(self, entries: list[tuple[Any, Opaque]] | None = None) -> None:
-        # Each value is kept beside its form, so that its id is not given to another.
-        self._entries = {id(value): (value, form) for value, form in entries or ()}
+    def __init__(self, entries: list[_Entry] | None = None) -> None:
+        # An entry holds its value, so that the id is not given to another.
+        self._entries = {id(entry[0]): entry for entry in entries or ()}
 
-    def add(self, value: Any, form: Opaque) -> None:
-        """`form` is the call that made `value`. An array's state leaves out the data."""
-        self._entries.setdefault(id(value), (value, form))
+    def add(self, value: Any, maker: Global, args: tuple[Any, ...], state: Any = None) -> None:
+        """An array's state ends with its dtype and order: the data is left out."""
+        self._entries.setdefault(id(value), (value, maker, args, state))
 
     def form_of(self, value: Any) -> Opaque | None:
         """What to pickle in the place of `value`, if it was read from this file."""
         if id(value) not in self._entries:
             return None
-        form = self._entries[id(value)][1]
+        _, maker, args, state = self._entries[id(value)]
         if isinstance(value, np.ndarray):
-            form = copy.copy(form)
-            dtype, is_fortran = form.state[-2:]
-            form.state += (value.astype(dtype, copy=False).tobytes("F" if is_fortran else "C"),)
+            dtype, is_fortran = state[-2:]
+            state += (value.astype(dtype, copy=False).tobytes("F" if is_fortran else "C"),)
+        form = Opaque(maker)._called("call", args)
+        form.state = state
         return form
 
     def __reduce__(self) -> tuple[Any, ...]:

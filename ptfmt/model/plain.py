@@ -9,6 +9,8 @@ from typing import Any
 from .opaque import Opaque, unwrapped
 from .walk import CONTAINERS, DICTS
 
+_MOST_PARTS, _LONGEST_PATH = 64, 4096
+
 
 def to_plain(root: Any) -> Any:
     """A copy of `root` without Opaques. Sharing and cycles are kept, and depth costs no stack."""
@@ -48,15 +50,17 @@ def simple_value(value: Any) -> Any:
         return args[1]
     if value.state or value.list_items or value.dict_items:
         return value
-    if value._global.module in ("pathlib", "pathlib._local") and set(map(type, args)) <= {str}:
+    if value._global.module in ("pathlib", "pathlib._local") and _is_path(args):
         flavour = PureWindowsPath if "Windows" in value._global.qualname else PurePosixPath
-        return str(flavour(*args)) if len(args) + sum(map(len, args)) < _LONGEST_PATH else value
+        return str(flavour(*args))
     if len(args) == 1 and (type(args[0]) is str or _is_small_number(args[0])):
         return args[0]
     return value
 
 
-_LONGEST_PATH = 8192
+def _is_path(parts: tuple[Any, ...]) -> bool:
+    is_text = len(parts) <= _MOST_PARTS and all(type(part) is str for part in parts)
+    return is_text and sum(map(len, parts)) <= _LONGEST_PATH
 
 
 def _is_small_number(value: Any) -> bool:

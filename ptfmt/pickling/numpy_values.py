@@ -17,7 +17,7 @@ from ..model.dtypes import Array
 from ..model.opaque import Global, Opaque
 from ..model.view import checked_counts
 from ..text import quote
-from .context import ITEM_COST, BadArguments, Context, Pending, expect
+from .context import BadArguments, Context, Pending, expect
 from .known import builds, named_by
 from .numpy_dtypes import ML_DTYPES, dtype_from
 from .objects import inert
@@ -27,13 +27,7 @@ Args = tuple[Any, ...]
 _DTYPE = Global("numpy", "dtype")
 # These subclasses add nothing to the pickle, so their values are a plain array's.
 _ARRAY_CLASSES = [Global("numpy", name) for name in ("ndarray", "memmap", "matrix", "recarray")]
-_BUILD_COST = 4 * ITEM_COST
-
-
-def _form(name: Global, args: Args, state: Any = None) -> Opaque:
-    form = Opaque(name)._called("call", args)
-    form.state = state
-    return form
+_ARRAY_STEPS = 16
 
 
 @builds(_DTYPE)
@@ -47,7 +41,7 @@ def _build_dtype(context: Context, args: Args) -> Pending:
         if dtype is None:
             return inert(context, _DTYPE, args, state)
         dtype = dtype.newbyteorder("|")  # the same dtype as another object, as in the file
-        context.origins.add(dtype, _form(_DTYPE, args, state))
+        context.origins.add(dtype, _DTYPE, args, state)
         return dtype
 
     return Pending(finish)
@@ -64,7 +58,7 @@ def _build_array(name: Global, context: Context, args: Args) -> Pending:
         if type(is_fortran) not in (bool, int):
             raise CorruptError(f"a numpy array has {quote(is_fortran)} as its order")
         array = _array(context, data, dtype, shape, "F" if is_fortran else "C")
-        context.origins.add(array, _form(name, args, state[:-1]))
+        context.origins.add(array, name, args, state[:-1])
         return array
 
     return Pending(finish)
@@ -84,19 +78,22 @@ def _build_from_buffer(name: Global, context: Context, args: Args) -> Array | Op
         array = array.transpose(axes)
     maker = Global(name.module.replace("numeric", "multiarray"), "_reconstruct")
     state = (1, array.shape, dtype, order == "F")
-    context.origins.add(array, _form(maker, (_ARRAY_CLASSES[0], (0,), b"b"), state))
+    context.origins.add(array, maker, (_ARRAY_CLASSES[0], (0,), b"b"), state)
     return array
 
 
 def _build_scalar(name: Global, context: Context, args: Args) -> Any:
     dtype, data = expect(args, object, object)
-    if isinstance(dtype, np.dtype) and dtype.kind in "SU" and not dtype.itemsize:
-        scalar = dtype.type()
+    kind = dtype.kind if isinstance(dtype, np.dtype) else "O"
+    if kind in "fiu" and type(data) is bytes and len(data) == dtype.itemsize:
+        scalar = np.frombuffer(data, dtype)[0]  # a list of losses can be long
+    elif kind in "SU" and not dtype.itemsize:
+        scalar, data = dtype.type(), b""
     elif _can_hold(dtype):
         scalar = _array(context, data, dtype, (), "C")[()]
     else:
         return inert(context, name, args)
-    context.origins.add(scalar, _form(name, (dtype, _as_bytes(data))))
+    context.origins.add(scalar, name, (dtype, _as_bytes(data)))
     return scalar
 
 
@@ -122,8 +119,8 @@ def _array(
             f"a numpy array of shape {quote(shape)} and {dtype.itemsize:,}-byte elements comes "
             f"with {len(data):,} bytes"
         )
-    context.budget.repeat(len(data) + _BUILD_COST, "copying arrays")
-    context.charge_copy(dtype.names or ())
+    context.budget.repeat(len(data), "copying arrays")
+    context.budget.work(_ARRAY_STEPS * (1 + len(dtype.names or ())), "rebuilding arrays")
     try:
         array: Array = np.ndarray(shape, dtype, bytearray(data), order=order)
         parts = [array[name] for name in dtype.names] if dtype.names else [array]

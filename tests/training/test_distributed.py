@@ -106,7 +106,7 @@ def test_a_flipped_bit_is_found_however_it_is_read(tmp_path, monkeypatch, piece)
     assert list(ptfmt.verify(write(tmp_path, contents)).verified) == ["w"]
     contents["__3_0.distcp"] = contents["__3_0.distcp"].replace(WHOLE[3, 4:].tobytes(), bytes(8))
     write(tmp_path, contents)
-    with pytest.raises(ptfmt.CorruptError, match="'w'.*CRC"):
+    with pytest.raises(ptfmt.CorruptError, match=r"'w'.*CRC"):
         ptfmt.load(tmp_path)
     with ptfmt.open(tmp_path) as checkpoint, pytest.raises(ptfmt.CorruptError, match="CRC"):
         saved(checkpoint.tree)

@@ -90,7 +90,7 @@ def test_a_bad_weight_is_named(bad):
     "text", ["{", "[" * 100_000, "[]", '{"graph_module": {"graph": 1}}'], ids=len
 )
 def test_a_bad_program_is_refused(text):
-    with pytest.raises(ptfmt.CorruptError, match="JSON"):
+    with pytest.raises(ptfmt.CorruptError, match=r"JSON|model\.json"):
         ptfmt.open(foldered({}, text))
 
 

@@ -23,11 +23,9 @@ from .support import (
     saved,
 )
 
+CODES = ["?", "i1", "u2", "i4", "u8", "f2", "f4", "f8", "c8", "c16", "S3", "U3", ">i4", ">c8"]
 ARRAYS = {
-    **{
-        code: ramp(2, 3, dtype=code)
-        for code in ["?", "i1", "u2", "i4", "u8", "f2", "f4", "f8", "c8", "c16", "S3", "U3", ">i4", ">c8"]
-    },
+    **{code: ramp(2, 3, dtype=code) for code in CODES},
     "bfloat16": ramp(3, dtype=ml_dtypes.bfloat16),
     "float8": ramp(3, dtype=ml_dtypes.float8_e5m2),
     "fortran": ramp(2, 3).T,
@@ -126,7 +124,7 @@ def test_altered_flags_never_reach_numpy():
     ],
 )
 def test_an_array_that_makes_no_sense_is_refused(shape, code, data):
-    with pytest.raises(ptfmt.Error, match="numpy|shape"):
+    with pytest.raises(ptfmt.Error, match=r"numpy|shape"):
         ptfmt.load(array(shape, dtype(code), data))
 
 
@@ -136,7 +134,7 @@ def test_one_buffer_cannot_be_copied_without_end():
     again = (
         array((), None, None).partition(b"(K\x01")[0][2:] + b"h" + first[state : state + 1] + b"b"
     )
-    with pytest.raises(ptfmt.LimitError, match="repeated_bytes"):
+    with pytest.raises(ptfmt.LimitError, match="copying arrays"):
         ptfmt.load(first[:-1] + again * 2000 + b".")
 
 
