@@ -208,8 +208,14 @@ class StreamSink(Sink):
 
 
 def is_replaceable(path: str) -> bool:
-    """False for a device, a pipe, or a file with no name that `/dev/fd` leads to."""
-    return not os.path.exists(path) or os.path.isfile(os.path.realpath(path))
+    """False for a device, a pipe, or a file with no name that `/dev/fd` leads to.
+
+    Those are written in place, so any doubt raises: `os.path.isfile` would answer it with False.
+    """
+    status = _status_or_none(path)
+    if status is None or not stat.S_ISREG(status.st_mode):
+        return status is None
+    return status.st_nlink > 0 or _status_or_none(os.path.realpath(path)) is not None
 
 
 def write_fully(
