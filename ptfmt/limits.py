@@ -43,7 +43,7 @@ class Limits:
     # Each of these three grows by `expansion_ratio` times the size of the input.
     expansion_bytes: int = 4 * GiB  # made by inflating, densifying or padding
     repeated_bytes: int = 64 * MiB  # copies of objects that the file uses again
-    steps: int = 4_000_000  # time, in about a second; an input's first MiB adds nothing to it
+    steps: int = 5_500_000  # time: under two seconds. An input's first MiB adds nothing to it
     expansion_ratio: int = 32
 
     def __post_init__(self) -> None:

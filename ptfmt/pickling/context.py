@@ -14,6 +14,7 @@ from .hashing import KeyGuard
 from .known import BUILDERS, INERT, SAFE
 
 ITEM_COST = 64  # about the bytes, and the time, that one item of a copied container takes
+_DEEPEST_CALL = 8  # some builders apply a function that is their argument
 
 
 class Context:
@@ -27,6 +28,7 @@ class Context:
         self.foreign: dict[str, None] = {}  # names, in order of first use
         self.origins = Origins()
         self.check_keys = KeyGuard(budget).check
+        self._calls = 0  # builders that are running
 
     def note_foreign(self, name: Global) -> None:
         """Record that an Opaque of this name is in the result, unless the caller forbade it."""
@@ -53,10 +55,15 @@ class Context:
             name = callee._global
             builder = BUILDERS.get(name)
             if builder is not None:
+                if self._calls == _DEEPEST_CALL:
+                    raise CorruptError(f"{name} is wrapped in more calls than any pickler makes")
+                self._calls += 1
                 try:
                     return builder(self, args)
                 except BadArguments as error:
                     raise CorruptError(f"{name} {error}") from None
+                finally:
+                    self._calls -= 1
             if name in SAFE and name not in INERT:
                 raise UnsupportedError(f"the pickle calls {name}, which no checkpoint does")
             self.note_foreign(name)
