@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
 
 from .archive.planner import Plan
+from .model.tensor import Tensor
 from .model.view import View
 
 LAYOUT_VERSION = 1
@@ -23,14 +28,20 @@ class RecordPlace:
 
 @dataclass(frozen=True)
 class TensorPlace:
-    """One dense tensor. `offset` is that of its first element, and `stride` counts elements."""
+    """One dense tensor. `offset` is that of its first element, and `stride` counts elements.
+
+    With `conj` or `neg`, the file stores the conjugates or the negatives of the values.
+    """
 
     record: str
     offset: int
     nbytes: int
     dtype: str
+    itemsize: int
     shape: tuple[int, ...]
     stride: tuple[int, ...]
+    conj: bool = False
+    neg: bool = False
 
 
 class Layout:
@@ -40,13 +51,20 @@ class Layout:
     tensor has no place, and does not appear.
     """
 
-    def __init__(self, plan: Plan, first_storage: int, placed: dict[str, tuple[int, View]]) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        first_storage: int,
+        placed: dict[str, tuple[int, View]],
+        named: Mapping[str, Any] | None = None,
+    ) -> None:
         self.name = plan.name
         self.alignment = plan.alignment
         self.size = plan.size
         self._plan = plan
         self._first_storage = first_storage
         self._placed = placed  # name -> storage key and view
+        self._signs = dict(_signs(named or {}))
 
     @functools.cached_property
     def records(self) -> list[RecordPlace]:
@@ -62,8 +80,9 @@ class Layout:
         for name, (key, view) in self._placed.items():
             start = self._plan.offsets[self._first_storage + key]
             offset = start + view.offset * view.dtype.itemsize
-            geometry = view.dtype.name, view.shape, view.stride
-            places[name] = TensorPlace(f"data/{key}", offset, view.nbytes, *geometry)
+            geometry = view.dtype.name, view.dtype.itemsize, view.shape, view.stride
+            signs = self._signs.get(name, (False, False))
+            places[name] = TensorPlace(f"data/{key}", offset, view.nbytes, *geometry, *signs)
         return places
 
     def to_json(self) -> str:
@@ -76,10 +95,21 @@ class Layout:
             "name": self.name,
             "alignment": self.alignment,
             "size": self.size,
-            "records": [asdict(record) for record in self.records],
-            "tensors": {name: asdict(place) for name, place in self.tensors.items()},
+            "records": [vars(record) for record in self.records],
+            "tensors": {name: vars(place) for name, place in self.tensors.items()},
         }
         return json.dumps(document)
 
     def __repr__(self) -> str:
         return f"<Layout of {self.size:,} bytes, {len(self._placed):,} tensors>"
+
+
+def _signs(named: Mapping[str, Any]) -> Iterator[tuple[str, tuple[bool, bool]]]:
+    """The few tensors, and parts of tensors, whose stored values differ in sign."""
+    for name, tensor in named.items():
+        if isinstance(tensor, Tensor):
+            if tensor._conj or tensor._neg:
+                yield name, (tensor._conj, tensor._neg)
+        elif not isinstance(tensor, np.ndarray):
+            parts = tensor._parts().items()
+            yield from _signs({f"{name}.{label}" if name else label: part for label, part in parts})

@@ -11,7 +11,7 @@ from typing import Any
 
 from ..errors import CorruptError, UnsupportedError
 from .opening import path_of
-from .sink import write_fully
+from .sink import is_replaceable, write_fully
 from .source import FileSource, open_descriptor
 from .transfer import PIECE, ranges
 
@@ -115,7 +115,7 @@ def local_path(f: object) -> str:
     path = path_of(f)
     if path is not None and (not os.path.basename(path) or os.path.isdir(path)):
         raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
-    if path is None or "://" in path or (os.path.exists(path) and not os.path.isfile(path)):
+    if path is None or "://" in path or not is_replaceable(path):
         raise UnsupportedError(
             "a skeleton is filled in place, so it needs the path of a local file; for a stream "
             "or a URL, use ptfmt.Writer"

@@ -64,7 +64,7 @@ class SkeletonFills(Fills):
 
     def missing(self, tensors: Mapping[str, BaseTensor]) -> list[str]:
         current = self._store is None or self._store.session.look()
-        holders = [*tensors.items(), *self._bare.items()]
+        holders: list[tuple[str, Any]] = [*tensors.items(), *self._bare.items()]
         names = [name for name, holder in holders if not self._is_filled(holder)]
         if names and not current and self._store is not None:
             raise written_anew(self._store.source.name)
@@ -134,7 +134,7 @@ def _open_session(
     finally:
         if journal is None:
             file.close()
-    return journal and Session(file, journal, identity)
+    return None if journal is None else Session(file, journal, identity)
 
 
 def _is_skeleton(contents: Contents, reserved: list[Storage], writable: bool) -> bool:

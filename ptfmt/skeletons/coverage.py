@@ -2,11 +2,13 @@
 
 Plain ranges are kept merged and sorted. Strided regions lie over them as patches, and are joined
 with their neighbours, so the column shards of a matrix end up as one plain range. Most questions
-are settled by arithmetic on those. The rest go through the runs, a window at a time.
+are settled by arithmetic on those. The rest go through the runs, taking one row for all that
+are like it.
 """
 
 from __future__ import annotations
 
+import math
 from bisect import bisect_left, bisect_right
 
 import numpy as np
@@ -15,7 +17,7 @@ from ..model.dtypes import Array
 from .regions import Region, joined
 
 Patch = tuple[Region, bool]  # and whether it adds bytes or takes them away
-_WINDOW = 1 << 16  # runs looked at together
+_WINDOW = 1 << 11  # runs looked at together
 
 
 class Coverage:
@@ -72,9 +74,12 @@ class Coverage:
         patches = [patch for patch in patches if patch[0].offset < high and patch[0].end > low]
         layers = [region, *(patch for patch, _ in patches)]
         if sum(layer.runs_before(high) - layer.runs_before(low + 1) for layer in layers) > _WINDOW:
-            middle = (low + high) // 2
-            halves = (low, middle), (middle, high)
-            return sum(self._sweep(region, patches, *half) for half in halves)
+            period = math.lcm(*(layer.axes[0][1] for layer in layers if layer.axes))
+            repeats = (high - low) // period
+            if repeats < 2 or not self._is_uniform(layers, low, high):
+                period, repeats = (high - low) // 2, 1
+            once = self._sweep(region, patches, low, low + period)
+            return repeats * once + self._sweep(region, patches, low + repeats * period, high)
         plain = np.array(self._edges_within(low, high), np.int64)
         asked, *patched = (_edges_of(layer, low, high) for layer in layers)
         cuts = np.sort(np.concatenate([plain, asked, *patched]))
@@ -82,6 +87,11 @@ class Coverage:
         for edges, (_, adds) in zip(patched, patches, strict=True):
             present[_inside(edges, cuts[:-1])] = adds
         return int(np.diff(cuts)[present & _inside(asked, cuts[:-1])].sum())
+
+    def _is_uniform(self, layers: list[Region], low: int, high: int) -> bool:
+        """Whether nothing begins or ends between two offsets, so that one row tells of all."""
+        spanning = all(layer.offset <= low and high <= layer.end for layer in layers)
+        return spanning and bisect_right(self._edges, low) >= bisect_left(self._edges, high)
 
 
 def _hides(upper: Region, lower: Region) -> bool:

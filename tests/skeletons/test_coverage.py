@@ -1,0 +1,87 @@
+"""Regions and their sums, against a flag for every byte."""
+
+from unittest import mock
+
+import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ptfmt import DType
+from ptfmt.model.view import View, contiguous_view, select
+from ptfmt.skeletons import coverage
+from ptfmt.skeletons.coverage import Coverage
+from ptfmt.skeletons.regions import joined, regions_of
+
+SIZE = 2 * 120
+INT16 = DType("int16")
+slices = st.builds(
+    slice, st.none() | st.integers(0, 5), st.none() | st.integers(1, 9), st.sampled_from([1, 1, 2])
+)
+
+
+@st.composite
+def views(draw):
+    if draw(st.integers(0, 5)) == 0:  # what as_strided can make
+        axes = draw(st.lists(st.tuples(st.integers(1, 4), st.integers(0, 11)), max_size=3))
+        return View(INT16, *(tuple(a[n] for a in axes) for n in (0, 1)), draw(st.integers(0, 20)))
+    shape = draw(st.sampled_from([(120,), (10, 12), (10, 12), (4, 5, 6)]))
+    return select(contiguous_view(INT16, shape), tuple(draw(slices) for _ in shape))
+
+
+def flags_of(view):
+    flags = np.zeros(SIZE // 2, np.int16)
+    view.on(flags, flags.dtype)[...] = -1
+    return flags.view(np.uint8) != 0
+
+
+def flags_of_regions(regions):
+    flags = np.zeros(SIZE, bool)
+    for region in regions:
+        for start in region.starts(0, region.nbytes // region.run):
+            flags[start : start + region.run] = True
+    return flags
+
+
+@given(views())
+def test_regions_are_the_bytes_of_the_view(view):
+    assert np.array_equal(flags_of_regions(regions_of(view, 0)), flags_of(view))
+
+
+@settings(max_examples=150)
+@given(
+    st.lists(st.tuples(views(), st.sampled_from([True, True, True, False])), max_size=10),
+    views(),
+    st.sampled_from([2, 1 << 16]),
+)
+def test_counts_are_exact(changes, asked, window):
+    found, flags = Coverage(), np.zeros(SIZE, bool)
+    for view, present in changes:
+        flags[flags_of(view)] = present
+        for region in regions_of(view, 0):
+            found.set(region, present)
+    with mock.patch.object(coverage, "_WINDOW", window):
+        for view in (asked, contiguous_view(INT16, (120,)), *(view for view, _ in changes)):
+            for region in regions_of(view, 0):
+                assert found.count(region) == flags[flags_of_regions([region])].sum()
+
+
+@settings(max_examples=150)
+@given(views(), views())
+def test_a_join_is_the_union(a, b):
+    for first in regions_of(a, 0):
+        for second in regions_of(b, 0):
+            union = joined(first, second, (24, 12))
+            if union is not None:
+                assert np.array_equal(flags_of_regions([union]), flags_of_regions([first, second]))
+
+
+def test_the_cost_of_column_shards_does_not_depend_on_their_rows():
+    matrix, found = contiguous_view(INT16, (1 << 40, 64)), Coverage()
+    (whole,) = regions_of(matrix, 0)
+    shards = [regions_of(select(matrix, np.s_[:, n : n + 8]), 0)[0] for n in range(0, 64, 8)]
+    for number in (5, 0, 7, 2, 1, 6, 4, 3):
+        assert found.count(shards[number]) == 0
+        assert not found.covers(whole)
+        found.set(shards[number], True)
+        assert found.covers(shards[number])
+    assert found.covers(whole)
