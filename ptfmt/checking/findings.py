@@ -9,7 +9,7 @@ from ..limits import Budget
 
 Kind = Literal["format", "record", "opcode", "global", "value"]
 
-_REWRITE = "if ptfmt opens the file, write it anew with `ptfmt repack`"
+_REWRITE = "try `ptfmt repack`, with --salvage if the file is damaged"
 
 
 class Fault(Exception):

@@ -6,6 +6,7 @@ import json
 from collections.abc import Collection
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import cached_property
 from pathlib import Path
 
 from .description import Node
@@ -21,12 +22,8 @@ class Case:
     """A checkpoint and its JSON, whose fields spec/cases.md defines."""
 
     path: Path
-    about: str
-    origin: str
-    torch: Node
-    value: Node | None
 
-    @property
+    @cached_property
     def name(self) -> str:
         return "/".join(self.path.with_suffix("").parts[-3:])
 
@@ -36,7 +33,27 @@ class Case:
 
     @property
     def valid(self) -> bool:
-        return self.value is not None
+        return self.name.startswith("valid/")
+
+    @property
+    def about(self) -> str:
+        return str(self._fields["about"])
+
+    @property
+    def origin(self) -> str:
+        return str(self._fields["origin"])
+
+    @property
+    def torch(self) -> Node:
+        return dict(self._fields["torch"])
+
+    @property
+    def value(self) -> Node | None:
+        return self._fields.get("value")
+
+    @cached_property
+    def _fields(self) -> Node:
+        return dict(json.loads(self.path.with_suffix(".json").read_bytes()))
 
     def matches(self, pattern: str) -> bool:
         """Whether a glob matches the whole name, or its last one or two parts."""
@@ -54,15 +71,10 @@ def find_cases(tiers: Collection[str] = (), patterns: Collection[str] = ()) -> l
     """The cases in any of `tiers` that match any of `patterns`. Either, if empty, allows all."""
     root = cases_folder()
     cases = [
-        _read(path)
+        Case(path)
         for tier in TIERS
         if tier in tiers or not tiers
         for validity in ("valid", "invalid")
         for path in sorted((root / validity / tier).glob("*.pt"))
     ]
     return [case for case in cases if not patterns or any(map(case.matches, patterns))]
-
-
-def _read(path: Path) -> Case:
-    fields = json.loads(path.with_suffix(".json").read_bytes())
-    return Case(path, fields["about"], fields["origin"], fields["torch"], fields.get("value"))

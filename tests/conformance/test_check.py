@@ -6,6 +6,7 @@ import json
 import os
 import pickle
 import random
+import re
 import subprocess
 import sys
 import zipfile
@@ -17,7 +18,7 @@ import ptfmt
 from ptfmt.checking import rules
 from ptfmt.cli import main
 
-from .support import BY_NAME, CASES, ROOT, name_of, with_pickle
+from .support import BY_NAME, CASES, ROOT, VALID, name_of, with_pickle
 
 
 def check(name, **options):
@@ -95,6 +96,20 @@ def test_arguments_of_the_wrong_type_stop_torch(name, old, new):
     assert ptfmt.check(with_pickle(pickled, path)).ok
     (problem,) = ptfmt.check(with_pickle(pickled.replace(old, new), path)).problems
     assert problem.kind == "value"
+
+
+@pytest.mark.parametrize("release", ["2.6", "2.13", "2.16"])
+def test_the_commands_that_it_advises_cure_what_they_are_advised_for(capsys, tmp_path, release):
+    tried = 0
+    for case in VALID:
+        for problem in ptfmt.check(case.path, torch_version=release).problems:
+            if advice := re.search(r"`ptfmt (repack.*)`", problem.cure):
+                target = tmp_path / "cured.pt"
+                assert main([*advice[1].split(), "--force", str(case.path), str(target)]) == 0
+                left = ptfmt.check(target, torch_version=release).problems
+                assert problem not in left, case.name
+                tried += 1
+    assert tried > 10
 
 
 def test_a_release_that_is_too_old_is_told_to_upgrade():

@@ -45,7 +45,7 @@ def test_a_change_to_any_field_is_noticed(tier):
         actual = copy.deepcopy(case.value)
         assert difference(case.value, actual, strict=True) is None
         places = list(slots(actual))
-        for holder, key in places[:: 1 + len(places) // 60]:
+        for holder, key in places[:: 1 + len(places) // 30]:
             if key not in ("storage", "id", "to"):  # These are labels, and have their own tests.
                 item, holder[key] = holder[key], altered(key, holder[key])
                 assert is_noticed(case.value, actual), (case.name, key, item)

@@ -4,6 +4,7 @@ import hashlib
 import json
 import pickle
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -16,6 +17,8 @@ from .support import BY_NAME, CASES, conformance, name_of, python, selecting, wi
 
 @pytest.mark.parametrize("case", CASES, ids=name_of)
 def test_ptfmt_passes(case):
+    if case.matches("conj_complex32") and not hasattr(ml_dtypes, "complex32"):
+        pytest.skip("needs ml_dtypes 0.6")
     reads, writes = run_ptfmt([case])
     found = [(result.verdict, result.note) for result in reads.results + writes.results]
     if case.valid:

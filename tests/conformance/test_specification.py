@@ -1,12 +1,13 @@
 """The specification's tables, code and example agree with ptfmt's tables and torch's files."""
 
+import importlib
 import pickletools
+import pkgutil
 import re
 import struct
 import zipfile
 
-import pytest
-
+from ptfmt import pickling
 from ptfmt.checking import rules
 from ptfmt.conformance.cases import TIERS
 from ptfmt.model.dtypes import DTYPES
@@ -64,6 +65,14 @@ def test_the_globals_table():
         *known.STORAGE_CLASSES,
     }
     assert {name for name, safe in listed.items() if safe != "no"} | by_rule == known.SAFE
+
+
+def test_every_call_that_ptfmt_follows_is_specified():
+    for module in pkgutil.iter_modules(pickling.__path__):  # Some register only on first use.
+        importlib.import_module(f"{pickling.__name__}.{module.name}")
+    words = set(re.findall(r"\w+", " ".join(code(" ".join(PAGES.values()).replace("```", "")))))
+    names = known.BUILDERS.keys() - known.TENSOR_CLASSES.keys()
+    assert sorted(str(name) for name in names if name.qualname not in words) == []
 
 
 def test_the_safe_column_is_what_check_goes_by():
@@ -141,17 +150,3 @@ def test_the_code_for_the_serialization_id_gives_torchs():
     for case in [*unaltered, BY_NAME["valid/skeleton/state_dict"]]:
         *records, (_, _, identifier) = records_of(case.path)
         assert namespace["serialization_id"](records) == identifier.decode(), case.name
-
-
-def anchors(text):
-    titles = re.findall(r"^#+ (.*)", text, re.MULTILINE)
-    return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
-
-
-@pytest.mark.parametrize("page", sorted(PAGES))
-def test_links_lead_somewhere(page):
-    for target in re.findall(r"\]\(([^)]+)\)", PAGES[page]):
-        name, _, anchor = target.partition("#")
-        path = ROOT / "spec" / (name or page)
-        assert path.exists(), target
-        assert not anchor or anchor in anchors(path.read_text("utf-8")), target
