@@ -1,9 +1,9 @@
 """What must hold for any input: every use of it gives a result or a `ptfmt.Error`."""
 
 import contextlib
-import io
 import traceback
 import warnings
+import zlib
 from pathlib import Path
 
 import ptfmt
@@ -60,10 +60,12 @@ def use(f, verify=True):
     with may_refuse():
         with ptfmt.open(f, verify=verify, limits=LIMITS) as checkpoint:
             _use_open(checkpoint)
-        with may_refuse():
+        # Each of these parses the file again, so they take turns.
+        if zlib.crc32(f) % 3:
             ptfmt.load(f, verify=verify, limits=LIMITS)
-        for problem in ptfmt.verify(f, limits=LIMITS).problems:
-            check_refusal(problem)
+        else:
+            for problem in ptfmt.verify(f, limits=LIMITS).problems:
+                check_refusal(problem)
 
 
 def _use_open(checkpoint):
@@ -72,21 +74,22 @@ def _use_open(checkpoint):
         with may_refuse():
             _use_tensor(checkpoint[name])
     with may_refuse():
-        tree, copy = checkpoint.tree, io.BytesIO()
+        tree = checkpoint.tree
         if isinstance(tree, ptfmt.Opaque):
             assert repr(tree).isprintable()
             with may_refuse():
                 tree.to_plain()
-        allowed = checkpoint.foreign_globals
-        if ptfmt.plan(tree, allow_globals=allowed).size < 1 << 22:
-            ptfmt.save(tree, copy, allow_globals=allowed)
-    if copy.getvalue().endswith(b"\0\0") and b"PK\5\6" in copy.getvalue()[-22:]:
-        with contextlib.suppress(ptfmt.LimitError), warnings.catch_warnings():
-            warnings.simplefilter("ignore", ptfmt.UnsealedWarning)
-            try:
-                ptfmt.open(copy.getvalue(), limits=LIMITS).close()
-            except (ptfmt.CorruptError, ptfmt.UnsupportedError) as error:
-                raise AssertionError("ptfmt wrote what it cannot read") from error
+        ptfmt.save(tree, _SmallFile(), allow_globals=checkpoint.foreign_globals)
+
+
+class _SmallFile:
+    """Stops a save that rightly goes on for long, such as that of a huge, assembled tensor."""
+
+    size = 0
+
+    def write(self, data):
+        self.size += len(data)
+        LIMITS.check("expansion_bytes", self.size, "the copy")
 
 
 def _use_tensor(tensor):

@@ -18,6 +18,8 @@ CALLS = [
     if hasattr(os, name)
 ]
 
+CHANGES = [name for name in CALLS if name not in ("dup", "preadv", "listdir", "stat", "fstat")]
+
 
 @contextlib.contextmanager
 def intercepted(handle, names=CALLS):
@@ -31,7 +33,7 @@ def intercepted(handle, names=CALLS):
 
 
 @contextlib.contextmanager
-def at_call(number, fault):
+def at_call(number, fault, names=CALLS):
     """Have `fault` make the call of this number, from 0. Gives the names of the calls so far."""
     made, lock = [], threading.Lock()
 
@@ -41,7 +43,7 @@ def at_call(number, fault):
             chosen = len(made) == number + 1
         return fault(name, real, *args) if chosen else real(*args)
 
-    with intercepted(handle):
+    with intercepted(handle, names):
         yield made
 
 

@@ -101,3 +101,12 @@ LEGACY_HEAD = b"".join(
 def legacy(body):
     """A legacy stream, with no storages, around opcodes."""
     return LEGACY_HEAD + whole(body) + whole(b"]")
+
+
+LOAD_FROM_BYTES = "torch.storage._load_from_bytes"
+
+
+def legacy_storage():
+    """What `LOAD_FROM_BYTES` is given: a legacy stream of one storage."""
+    identity = tuple_of("storage", name("torch.FloatStorage"), "0", "cpu", 6, None) + b"Q"
+    return LEGACY_HEAD + whole(identity) + whole(value(["0"])) + struct.pack("<q", 6) + SIX_FLOATS

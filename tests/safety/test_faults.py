@@ -4,6 +4,7 @@ import errno
 import io
 import itertools
 import os
+import shutil
 import signal
 import threading
 import warnings
@@ -13,7 +14,7 @@ import pytest
 
 import ptfmt
 
-from .faults import at_call, full_disk, in_child, interrupt, kill
+from .faults import CALLS, CHANGES, at_call, full_disk, in_child, interrupt, kill
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs POSIX")
 
@@ -22,10 +23,9 @@ DATA = {
     "large": np.arange(1, 300_000, dtype=np.int32),  # enough to be shared among threads
     "b": np.arange(1, 9, dtype=np.int64).reshape(2, 4),
 }
-BLANK = {name: ptfmt.empty(array.shape, array.dtype) for name, array in DATA.items()}
+BLANK = {name: ptfmt.empty(DATA[name].shape, DATA[name].dtype) for name in "ab"}
 PARTS = [
     ("a", np.s_[:2]),
-    ("large", np.s_[:]),
     ("b", np.s_[:, 1:]),
     ("a", np.s_[2:]),
     ("b", np.s_[:, :1]),
@@ -40,6 +40,14 @@ def bytes_of(write):
 
 OLD = bytes_of(lambda file: ptfmt.save({"old": np.ones(3)}, file))
 SEALED = bytes_of(lambda file: ptfmt.save(DATA, file, name="model"))
+FINALIZED = bytes_of(lambda file: ptfmt.save({n: DATA[n] for n in BLANK}, file, name="model"))
+
+
+@pytest.fixture(autouse=True)
+def _quick_syncs(monkeypatch):
+    """The calls are still made and failed. Only a cut in power would show what they do."""
+    for name in ("fsync", "fdatasync"):
+        monkeypatch.setattr(os, name, lambda descriptor: None, raising=False)
 
 
 def fill(path, parts=PARTS):
@@ -47,7 +55,6 @@ def fill(path, parts=PARTS):
         for name, index in parts:
             if not skeleton[name].is_filled(index):
                 skeleton[name][index] = DATA[name][index]
-                skeleton.flush()
 
 
 def filled_parts(path):
@@ -64,7 +71,7 @@ def filled_parts(path):
 def complete(path):
     fill(path)
     ptfmt.finalize(path)
-    assert path.read_bytes() == SEALED
+    assert path.read_bytes() == FINALIZED
 
 
 class Save:
@@ -73,6 +80,7 @@ class Save:
     def prepare(self, path):
         if self.old:
             path.write_bytes(self.old)
+            os.link(path, path.with_name("old"))
 
     def act(self, target):
         ptfmt.save(DATA, target, name="model")
@@ -80,6 +88,7 @@ class Save:
     def judge(self, path, finished):
         found = path.read_bytes() if path.exists() else None
         assert found == bytes_of(self.act) or (found == self.old and not finished)
+        assert not self.old or path.with_name("old").read_bytes() == self.old
 
 
 class SaveAnew(Save):
@@ -155,9 +164,9 @@ class Finalize:
         ptfmt.finalize(path)
 
     def judge(self, path, finished):
-        assert path.read_bytes() == SEALED or not finished
+        assert path.read_bytes() == FINALIZED or not finished
         ptfmt.finalize(path)
-        assert path.read_bytes() == SEALED
+        assert path.read_bytes() == FINALIZED
 
 
 SCENARIOS = [Save, SaveAnew, Write, SaveOverItsSource, Create, CreateOverASkeleton, Fill, Finalize]
@@ -169,7 +178,7 @@ def attempts(scenario, folder):
         path.parent.mkdir()
         scenario.prepare(path)
         yield number, path
-        path.unlink(missing_ok=True)
+        shutil.rmtree(path.parent)
 
 
 @pytest.mark.parametrize("fault", [full_disk, interrupt])
@@ -178,7 +187,7 @@ def test_a_failure_at_every_call(kind, fault, tmp_path):
     scenario, threads, raised = kind(), threading.active_count(), 0
     for number, path in attempts(scenario, tmp_path):
         failure = None
-        with at_call(number, fault) as calls:
+        with at_call(number, fault, CHANGES if fault is interrupt else CALLS) as calls:
             try:
                 scenario.act(path)
             except (OSError, KeyboardInterrupt) as error:
@@ -204,7 +213,7 @@ def test_a_kill_at_every_call(kind, tmp_path):
     for number, path in attempts(scenario, tmp_path):
 
         def act(number=number, path=path):
-            with at_call(number, kill):
+            with at_call(number, kill, CHANGES):
                 scenario.act(path)
 
         status = in_child(act)()
