@@ -1,6 +1,6 @@
 """Rename, drop or replace tensors in a checkpoint of any size, in a few tens of MiB.
 
-    python edit_in_stream.py model.pt edited.pt --rename fc.weight head.weight --drop fc.bias
+python examples/edit_in_stream.py examples/model.pt edited.pt --rename head.weight out.weight
 
 The other tensors are never loaded. They stream from one file to the other, checked against their
 CRCs, and keep their kind, strides, sharing and attributes. The target may be the source.

@@ -107,6 +107,11 @@ class BaseTensor:
             raise UnsupportedError(f"{quote(name)} is not a name such as 'package.module.Class'")
 
     @property
+    def state(self) -> Any:
+        """What a subclass's own `__getstate__` saved, if that is not a table of attributes."""
+        return self._custom_state
+
+    @property
     def marks(self) -> dict[int, Mark]:
         """The dimensions that `torch._dynamo` marked, each as (kind, min, max)."""
         return read_marks(self._attrs or {}, self.ndim)

@@ -185,7 +185,7 @@ def _as_opaque(placement: Placement) -> Opaque:
 
 
 def _mesh(device: str, counts: Shape, rank: int, names: Sequence[str] | None) -> Opaque:
-    """What `init_device_mesh` gives. These are private fields, as torch 2.13 has them."""
+    """What `init_device_mesh` gives. These are private fields, which torch 2.13 to 2.16 use."""
     size = math.prod(counts)
     if not counts or min(counts) < 1 or not 0 <= rank < size <= 1 << 24:
         raise CorruptError(f"a mesh of shape {quote(counts)} has no rank {quote(rank)}")
@@ -204,6 +204,7 @@ def _mesh(device: str, counts: Shape, rank: int, names: Sequence[str] | None) ->
         _rank_map=np.arange(size, dtype=np.int32),
         _mesh_dim_names=None if names is None else tuple(names),
         _root_mesh=None,
+        _preserve_rank_order=False,
         _flatten_rank_map=tuple(range(size)),
         _thread_id=None,
         _flatten_mapping={},

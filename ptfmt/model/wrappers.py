@@ -53,4 +53,4 @@ class WrapperTensor(BaseTensor):
         return self._device
 
     def _holders(self) -> Iterable[Any]:
-        return (self._attrs or {}).values()
+        return *(self._attrs or {}).values(), self._custom_state

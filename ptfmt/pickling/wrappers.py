@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ..errors import UnsupportedError
+from ..model.composite import PART_COST
 from ..model.distributed import DTensor
 from ..model.dtypes import DType
 from ..model.opaque import Global, Opaque
@@ -29,6 +30,7 @@ def _build_wrapper(context: Context, args: Args) -> WrapperTensor:
     if name is None:
         raise BadArguments("needs a class as argument 1")
     context.note_foreign(name)
+    context.budget.repeat(2 * PART_COST, "checking tensors")
     built = object.__new__(DTensor if name in _DTENSOR_CLASSES else WrapperTensor)
     built._view = build_view(context, dtype, shape, stride, offset)
     built._class, built._device, built.layout = subclass, str(device), layout.name

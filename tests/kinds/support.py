@@ -2,6 +2,9 @@
 
 import io
 import json
+import os
+import subprocess
+import sys
 import zipfile
 from pathlib import Path
 
@@ -58,6 +61,14 @@ def saved_again(f, **options):
 
 def torch_loaded(torch, obj, **options):
     return torch.load(io.BytesIO(saved(obj, **options)), weights_only=True)
+
+
+def run_python(*arguments, cwd):
+    """The output of another interpreter, which imports the ptfmt that is under test."""
+    environment = os.environ | {"PYTHONPATH": str(Path(ptfmt.__file__).parents[1])}
+    return subprocess.check_output(
+        [sys.executable, *arguments], cwd=cwd, env=environment, text=True
+    )
 
 
 def call(name, *args):

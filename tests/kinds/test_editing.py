@@ -3,7 +3,6 @@
 import hashlib
 import json
 import pickle
-import subprocess
 import sys
 from collections import OrderedDict
 
@@ -13,13 +12,14 @@ import pytest
 import ptfmt
 from tests.core.support import same_bits, saved, torch_saved
 
-from .support import CASES, ROOT, case, case_id, cases, described, ramp, saved_again
+from .support import CASES, ROOT, case, case_id, cases, described, ramp, run_python, saved_again
 
 TIERS = ("sparse", "quantized", "nested", "meta", "marks")
 BY_TORCH = [
     path
     for path in (*cases(*TIERS, "objects"), case("dense/optimizer_adam"))
     if described(path)["origin"] == "default"
+    if not path.stem.startswith("numpy")  # pickled arrays are saved again as tensors
 ]
 EXAMPLE = ROOT / "examples" / "edit_in_stream.py"
 
@@ -116,8 +116,7 @@ def test_the_example_edits(tmp_path):
     ptfmt.save({"model": {"a": ramp(1), "b": ramp(2), "c": ramp(3)}, "step": 7}, tmp_path / "in.pt")
     np.save(tmp_path / "c.npy", ramp(4))
     edits = ["--rename", "a", "z", "--drop", "b", "--replace", "c", "c.npy"]
-    command = [sys.executable, EXAMPLE, "in.pt", "out.pt", "--under", "model", *edits]
-    subprocess.run(command, cwd=tmp_path, check=True)
+    run_python(EXAMPLE, "in.pt", "out.pt", "--under", "model", *edits, cwd=tmp_path)
     expected = {"model": {"z": ramp(1), "c": ramp(4)}, "step": 7}
     assert (tmp_path / "out.pt").read_bytes() == saved(expected, name="out")
 
@@ -136,7 +135,7 @@ def test_an_edit_streams_tensors_larger_than_its_memory(tmp_path):
     large = np.broadcast_to(ramp(1024), (80 * 1024, 1024))  # 320 MiB once saved
     ptfmt.save({"old": ramp(2), "large": ptfmt.JaggedTensor(large, [0, 5])}, tmp_path / "big.pt")
     arguments = [EXAMPLE, "big.pt", "big.pt", "--rename", "old", "new"]
-    peak_kib = subprocess.check_output([sys.executable, "-c", MEASURED, *arguments], cwd=tmp_path)
+    peak_kib = run_python("-c", MEASURED, *arguments, cwd=tmp_path)
     assert int(peak_kib) < 256 * 1024
     assert ptfmt.verify(tmp_path / "big.pt").verified == ["new", "large"]
     (tmp_path / "big.pt").unlink()
@@ -185,10 +184,16 @@ def test_each_releases_spelling_of_marks(corpus):
         with ptfmt.open(path) as ck:
             return {name: tensor.marks for name, tensor in ck.items()}
 
-    folder = corpus / "releases"
-    for name in ("mark_dynamic.pt", "mark_other.pt", "njt.pt"):
-        print(
-            *[(path.parent.name, marks(path)) for path in sorted(folder.glob(f"*/{name}"))],
-            sep="\n",
-        )
-    assert 0
+    for release in ("2.1.2", "2.6.0", "2.9.1", "2.13.0", "2.16.0"):
+        folder = corpus / "releases" / release
+        bounds = (None, None) if release == "2.1.2" else (2, 16)
+        assert marks(folder / "mark_dynamic.pt") == {
+            "plain": {0: ("dynamic", None, None)},
+            "bounded": {0: ("dynamic", *bounds)},
+        }
+        assert marks(folder / "mark_other.pt") == {
+            "maybe": {0: ("maybe_dynamic", None, None)},
+            "static": {1: ("static", None, None)},
+        }
+        if release != "2.1.2":
+            assert marks(folder / "njt.pt") == {"nt": {1: ("maybe_dynamic", None, None)}}

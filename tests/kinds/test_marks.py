@@ -1,5 +1,3 @@
-import subprocess
-import sys
 from collections import OrderedDict
 
 import pytest
@@ -7,7 +5,7 @@ import pytest
 import ptfmt
 from tests.core.support import same_bits, saved, torch_saved
 
-from .support import ROOT, array_of, case, described_x, ramp, saved_again
+from .support import ROOT, array_of, case, described_x, ramp, run_python, saved_again
 
 # The calls are in spec/recipes/objects.py.
 MARKS = {
@@ -127,9 +125,8 @@ def test_every_option_of_torchs_marks(torch):
 
 @pytest.mark.torch
 def test_the_example_exports_with_the_marked_dimensions(tmp_path):
-    example = [sys.executable, ROOT / "examples" / "export_with_marks.py"]
-    run = subprocess.run(example, cwd=tmp_path, capture_output=True, text=True, check=True)
-    assert run.stdout.splitlines() == [
+    output = run_python(ROOT / "examples" / "export_with_marks.py", cwd=tmp_path)
+    assert output.splitlines() == [
         "marks: ({0: 'auto', 1: 'static'},)",
         "a batch of 9 gives (9, 3)",
         "another width is refused",

@@ -1,6 +1,4 @@
 import io
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -22,6 +20,7 @@ from .support import (
     ramp,
     reference,
     repeated,
+    run_python,
     saved_again,
     torch_loaded,
 )
@@ -272,4 +271,4 @@ def test_what_ptfmt_writes_needs_no_further_import(tmp_path):
     for name in ("new.pt", "stripped.pt"):
         assert b"_dynamo" not in (tmp_path / name).read_bytes()
     script = "import torch; print(torch.load('new.pt', weights_only=True)._maybe_max_seqlen)"
-    assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path).strip() == b"2"
+    assert run_python("-c", script, cwd=tmp_path).strip() == "2"

@@ -66,6 +66,20 @@ def test_a_wrapper_is_never_taken_for_its_inner_tensor():
         ptfmt.load(case("objects/wrapper_subclass"), weights_only=True)
 
 
+def test_a_wrappers_own_state_is_reachable():
+    placing = ptfmt.TensorLayout("strided"), ptfmt.Device("cpu")
+    subclass, function = (
+        reference("example.Scaled"),
+        reference("torch._utils._rebuild_wrapper_subclass"),
+    )
+    args = subclass, ptfmt.DType("float32"), (2,), (1,), 0, *placing, False
+    spelled = call("torch._tensor._rebuild_from_type_v2", function, subclass, args, [ramp(2), 0.5])
+    data = saved({"x": spelled}, allow_globals=["example.Scaled"])
+    assert list(ptfmt.open(data)) == ["x", "x.state.0"]
+    assert same_bits(ptfmt.load(data)["x"].state[0], ramp(2))
+    assert saved_again(data) == data
+
+
 def test_a_new_wrapper_has_torchs_bytes():
     path = case("objects/wrapper_subclass")
     attrs = ptfmt.load(path)["x"].attrs
