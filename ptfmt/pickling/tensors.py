@@ -70,12 +70,6 @@ def build_dense(
     return built
 
 
-@builds(known.TENSOR_V1)
-def _build_v1(context: Context, args: Args) -> Tensor:
-    storage, *geometry = expect(args, Storage, int, object, object)
-    return build_dense(context, storage, None, tuple(geometry))
-
-
 @builds(known.TENSOR_V2)
 def _build_v2(context: Context, args: Args) -> Tensor:
     args = expect(args, Storage, int, object, object, FLAG, HOOKS, _SIGNS, optional=1)
