@@ -42,13 +42,13 @@ def create(
         target = local_path(path)
         name = default_name(target) if name is None else name
         draft = Draft(obj, name, alignment, allow_globals, allow_reserved=True)
-        plan = draft.plan
+        plan, reserves = draft.plan, any(map(_is_reserved, draft.keys.payloads))
         with AtomicFileSink(target, fsync=True) as sink:
             if preallocate:
                 claim_space(sink.fileno(), plan.size)
             draft.write(sink, progress, skip_data=False)
         with contextlib.closing(SharedFile.open(target)) as file:
-            if any(map(_is_reserved, draft.keys.payloads)):
+            if reserves:
                 pickle_crc = crc32(draft._leading[PICKLE])
                 frame = make_frame(plan.size, plan.headers, plan.sizes, pickle_crc)
                 start_journal(JournalFolder.latest(str(file.path)), file, frame)

@@ -48,8 +48,10 @@ class JournalFolder:
         """Start the next journal and remove this one. Another process may get there first."""
         root, following = self.skeleton + SUFFIX, JournalFolder(self.skeleton, self.number + 1)
         draft = os.path.join(root, f"{random_name()}.tmp")
+        # The logs quote some of the data, so they are no more open than the skeleton is.
+        mode = os.stat(self.skeleton).st_mode & 0o066
         try:
-            os.makedirs(draft)
+            os.makedirs(draft, 0o700 | mode | (mode & 0o044) >> 2)
             _write(os.path.join(draft, _HEADER), 0, header, sync=True)
             sync_folder(draft)
             os.rename(draft, following.path)

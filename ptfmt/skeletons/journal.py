@@ -53,6 +53,7 @@ class Journal:
         self._busy: set[str] = set()
         self._inodes = {header.inode}
         self._modified = header.modified
+        self._witnessed: set[int] = set()  # the records that have a witness
         self._anchor: Witness | None = None  # the witness that was last seen to hold
         self._next_look = 0.0
 
@@ -131,7 +132,8 @@ class Journal:
         self.clock += 1
         return self.clock
 
-    def note_witness(self, witness: Witness | None) -> None:
+    def note_witness(self, record: int, witness: Witness) -> None:
+        self._witnessed.add(record)
         self._anchor = self._anchor or witness
 
     def append(self, entries: Sequence[Change | State], *, sync: bool) -> None:
@@ -168,6 +170,8 @@ class Journal:
             else:
                 self.histories[entry.record].changes.append(entry)
                 self.clock = max(self.clock, entry.clock)
+                if entry.witness is not None:
+                    self._witnessed.add(entry.record)
 
     def _take_state(self, log: str, state: State) -> None:
         if state.busy:
@@ -185,8 +189,8 @@ class Journal:
         if self._anchor is not None and file.holds(*self._anchor):
             return True
         self._anchor = verdict = None
-        for history in self.histories.values():
-            for _, witness in history.witnessed():
+        for record in self._witnessed:
+            for _, witness in self.histories[record].witnessed():
                 if file.holds(*witness):
                     self._anchor = witness
                     return True

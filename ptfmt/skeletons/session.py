@@ -191,7 +191,8 @@ class Session:
             change = Change(True, journal.tick(), record, region, witness)
             history.add_own(change)
             self._pending[change] = None
-        journal.note_witness(witness)
+        if witness is not None:
+            journal.note_witness(record, witness)
 
     def _sync(self, batch: dict[Change, None]) -> None:
         try:

@@ -89,7 +89,10 @@ def _check_shape(view: View, shape: tuple[int, ...]) -> None:
 
 def _from_python(value: Any, dtype: DType) -> Array:
     """Python's numbers have no width, so they take the tensor's, if they fit it."""
-    numbers = np.array(value, object)
+    try:
+        numbers = np.array(value, object)
+    except ValueError:  # arrays of different shapes
+        numbers = np.array(None)
     kinds = set(map(type, numbers.flat))
     if not kinds <= _PYTHON_RANKS.keys():
         raise UnsupportedError("a list must be regular and hold Python numbers; pass an array")

@@ -46,9 +46,9 @@ def assert_claims_are_true(path, *versions):
 def test_a_writer_killed_at_any_step_leaves_only_its_range_missing(path):
     def work():
         with ptfmt.open(path, "r+") as ck:
-            ck["w"][:, :4] = W[:, :4]
+            ck["w"][:2, :4] = W[:2, :4]
             ck.flush()
-            ck["w"][:, 4:] = W[:, 4:]
+            ck["w"][2:] = W[2:]
 
     outcomes = set()
     for step in itertools.count():
@@ -56,7 +56,7 @@ def test_a_writer_killed_at_any_step_leaves_only_its_range_missing(path):
         fill(path, "b")
         killed = killed_at(step, work)
         with ptfmt.open(path) as ck:
-            outcomes.add((ck["w"].is_filled(np.s_[:, :4]), ck["w"].is_filled()))
+            outcomes.add((ck["w"].is_filled(np.s_[:2, :4]), ck["w"].is_filled(np.s_[2:])))
             assert np.array_equal(ck["b"], B)
         resume(path)
         assert_sealed(path)
@@ -154,8 +154,9 @@ def test_a_log_torn_at_any_byte_keeps_its_whole_lines(path):
             ck.flush()
     (log,) = logs_of(path)
     whole = log.read_bytes()
-    for length in range(whole.index(b"\n") + 1, len(whole) + 1):
-        log.write_bytes(whole[:length] + bytes(length % 2 * 50))  # a crash may leave zeros
+    for length in range(len(whole), whole.index(b"\n"), -1):
+        os.truncate(log, length)
+        os.truncate(log, length + length % 2 * 50)  # a crash may leave zeros
         fills = whole[: whole.rfind(b"\n", 0, length)].count(b"fill")
         with ptfmt.open(path) as ck:
             assert [*filter(ck["w"].is_filled, range(6))] == [0, 2, 4][:fills]
@@ -218,6 +219,12 @@ def test_only_ptfmts_own_files_are_removed(path):
     (journal_of(path) / "notes.txt").write_text("mine")
     resume(path)
     assert path.read_bytes() == plain() and os.listdir(journal_of(path)) == ["notes.txt"]
+
+
+def test_the_journal_of_a_private_skeleton_is_private(path):
+    path.chmod(0o600)
+    ptfmt.create(BLANK, path)
+    assert [folder.stat().st_mode & 0o777 for folder in journal_of(path).iterdir()] == [0o700]
 
 
 def failing_at(patch, step):

@@ -46,7 +46,7 @@ def test_a_finalized_skeleton_equals_torchs_save(torch, tmp_path, maker):
         "large": random_array((3, 3 << 20), "uint8"),  # several spans, hashed on threads
         "like a descriptor": np.frombuffer(b"PK\x07\x08abcdefgh", np.uint8).copy(),
         "zeros": np.zeros(5, np.float32),
-        "nothing": np.zeros((0, 3), np.float32),
+        "nothing": np.zeros((1, 3), np.float32)[:0],
         "half": random_array((4, 4), "bfloat16"),
     }
     path, reports = tmp_path / "archive.pt", []
