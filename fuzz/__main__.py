@@ -59,7 +59,8 @@ def _run(name, target, seconds):
     runs = re.findall(r"number_of_executed_units: (\d+)", log.read_text(errors="replace"))
     print(
         f"{name}: {int(runs[-1]) if runs else 0:,} runs in {time.monotonic() - start:.0f} s, "
-        f"{usage.ru_utime + usage.ru_stime:.0f} s of CPU; {f'see {log}' if status else 'no finding'}",
+        f"{usage.ru_utime + usage.ru_stime:.0f} s of CPU;",
+        f"see {log}" if status else "no finding",
         flush=True,
     )
     return status != 0

@@ -69,7 +69,8 @@ def verify(
     be judged raises: one that is no checkpoint, is unsupported or passes a limit.
     """
     name = display_name(f)
-    with closing(Reading(limits=limits, storage_options=storage_options)) as reading:
+    reading = Reading(lossless=False, limits=limits, storage_options=storage_options)
+    with closing(reading):
         try:
             return _report(name, read(f, reading), reading, None, progress)
         except CorruptError as error:
@@ -125,7 +126,7 @@ class _File:
         archive, unsealed = self._contents.archive, self._contents.unsealed
         has_crcs = archive is not None and bool(archive.directory.crcs.any())
         invalid: dict[int, Error | None] = {}  # by id, since one tensor may have many names
-        blamed = set()
+        blamed = set()  # places, since a tensor's bytes may also be part of another record
         for name, holder in self.named.items():
             needs = self._needs[name]
             fault = next((faults[s._identity] for s in needs if s._identity in faults), None)
@@ -143,7 +144,8 @@ class _File:
             else:
                 report.unverified.append(name)
         others = (faults.get(storage._identity) for storage in self._others)
-        report.problems += [fault for fault in others if fault and fault.place not in blamed]
+        if not (blamed and self._contents.format == "distributed"):  # its records hold chunks
+            report.problems += [fault for fault in others if fault and fault.place not in blamed]
         if unsealed and not self._missing:
             cause = "this skeleton was never finalized; run ptfmt.finalize"
             report.problems.append(NoDataError(cause, file=self._name))

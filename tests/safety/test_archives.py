@@ -163,7 +163,7 @@ def test_so_is_a_distributed_checkpoints_data(folder):
 def test_so_is_a_storage_of_an_unzipped_checkpoint(folder):
     (folder / "data").mkdir()
     (folder / "version").write_bytes(b"3\n")
-    for key in escapes(folder / "data", SIX_FLOATS):
+    for key in set(escapes(folder / "data", SIX_FLOATS)) - {"C:outside"}:  # no drive after data/
         (folder / "data.pkl").write_bytes(whole(storage(key=key)))
         with pytest.raises(ptfmt.CorruptError, match="there is no file"):
             ptfmt.load(folder)

@@ -1,5 +1,6 @@
 """A small file of each format, cut at every byte and with a bit flipped in every byte."""
 
+import itertools
 import warnings
 
 import numpy as np
@@ -7,10 +8,13 @@ import pytest
 
 import ptfmt
 
-from .samples import DISTRIBUTED, SAMPLES, STATE
+from .samples import CASES, DISTRIBUTED, SAMPLES, STATE
 
 UNCHECKED = {"legacy", "tar", "pickle", "safetensors"}
 """Formats with no checksums: damage to these may give other values, but only that."""
+
+# The distributed checkpoint is swept as a folder, and an outer tar adds only padding to a zip.
+SWEPT = [label for label in SAMPLES if label not in ("distributed", "outer_tar")]
 
 
 def picture(value):
@@ -35,7 +39,7 @@ def outcome(f):
 
 
 def cuts(file):
-    return ((at, file[:at]) for at in range(len(file)))
+    return ((at, file[:at]) for at in reversed(range(len(file))))
 
 
 def flips(file):
@@ -49,7 +53,7 @@ def test_the_samples_hold_what_torch_was_given(label):
     assert [picture(loaded[name]) for name in STATE] == list(map(picture, STATE.values()))
 
 
-@pytest.mark.parametrize("label", SAMPLES)
+@pytest.mark.parametrize("label", SWEPT)
 def test_a_cut_at_every_byte(label):
     right = picture(outcome(SAMPLES[label]))
     for at, damaged in cuts(SAMPLES[label]):
@@ -57,7 +61,7 @@ def test_a_cut_at_every_byte(label):
         assert found is None or picture(found) == right, at
 
 
-@pytest.mark.parametrize("label", SAMPLES)
+@pytest.mark.parametrize("label", SWEPT)
 def test_a_flip_in_every_byte(label):
     right, refused = picture(outcome(SAMPLES[label])), 0
     for at, damaged in flips(SAMPLES[label]):
@@ -65,6 +69,14 @@ def test_a_flip_in_every_byte(label):
         refused += found is None
         assert found is None or label in UNCHECKED or picture(found) == right, at
     assert refused > 100
+
+
+def test_damage_cannot_hide_the_record_that_gives_the_byte_order():
+    file = (CASES / "valid" / "containers" / "big_endian_float32.pt").read_bytes()
+    start = file.rindex(b"byteorder")
+    for at, bit in itertools.product(range(start, start + 9), range(8)):
+        found = outcome(file[:at] + bytes([file[at] ^ 1 << bit]) + file[at + 1 :])
+        assert found is None or picture(found) == picture(outcome(file))
 
 
 @pytest.mark.parametrize("damage", [cuts, flips])
@@ -75,7 +87,8 @@ def test_each_file_of_a_folder(member, damage, tmp_path):
         (tmp_path / name).write_bytes(data)
     right = picture(outcome(tmp_path))
     for at, damaged in damage(DISTRIBUTED[member]):
-        (tmp_path / member).write_bytes(damaged)
+        with open(tmp_path / member, "r+b") as file:  # emptying it first is slow on ext4
+            file.truncate(file.write(damaged))
         found = outcome(tmp_path)
         assert (
             found is None or (member, damage) == (".metadata", flips) or picture(found) == right

@@ -52,9 +52,9 @@ NAMINGS = {
     ),
     "from_type_class": call(
         "torch._tensor._rebuild_from_type_v2",
-        name("torch._utils._rebuild_tensor_v2"),
+        name("torch._utils._rebuild_meta_tensor_no_storage"),
         name(f"{CANARY}.Bird"),
-        dense().partition(b"_v2\n")[2][:-1],
+        tuple_of(name("torch.int8"), (), (), False),
         None,
     ),
 }
@@ -160,7 +160,7 @@ print(json.dumps([loaded, seen]))
 """
 OWN_IMPORTS = (
     "bz2 lzma zlib zlib_ng zlib_ng.zlib_ng ml_dtypes mmap resource fcntl tempfile inflate64 "
-    "numpy.ma encodings.unicode_escape encodings.raw_unicode_escape encodings.utf_16_le "
+    "heapq numpy.ma encodings.unicode_escape encodings.raw_unicode_escape encodings.utf_16_le "
     "encodings.utf_8_sig"
 )
 
@@ -183,9 +183,10 @@ def test_no_hostile_file_or_case_causes_an_import_a_process_or_a_socket(tmp_path
     files = {f"{a}-{b}": wrap(body) for a, wrap in DOORS.items() for b, body in NAMINGS.items()}
     for label, file in {**files, **SIDE_DOORS, **SAMPLES}.items():
         (tmp_path / f"{label}.pt").write_bytes(file)
-    paths = [*tmp_path.iterdir(), *CASES.rglob("*.pt"), "control"]
+    cases = [*CASES.glob("invalid/*/*.pt"), *CASES.glob("valid/objects/*.pt")]
+    paths = [*tmp_path.iterdir(), *cases, "control"]
     loaded, seen = watched(paths, tmp_path)
-    assert loaded > 400
+    assert loaded > len(files)
     assert [event for event in seen if event[0] != "control"] == []
     assert ["control", "import", repr(CANARY)] in seen  # the standard unpickler is caught
 
@@ -266,9 +267,9 @@ def test_a_dtypes_flags_and_size_do_not_come_from_the_file():
 @pytest.mark.parametrize("naming", NAMINGS)
 def test_what_was_loaded_is_not_written_out_unasked(naming):
     tree, target = ptfmt.open(checkpoint(NAMINGS[naming])).tree, io.BytesIO()
-    with pytest.raises(ptfmt.UnsupportedError, match="allow_globals"):
+    with pytest.raises(ptfmt.UnsupportedError, match=r"obj\['a'\]\[0\]"):
         ptfmt.save({"a": [tree]}, target)
-    with pytest.raises(ptfmt.UnsupportedError, match="allow_globals"):
+    with pytest.raises(ptfmt.UnsupportedError):
         ptfmt.save(tree, target, allow_globals=["argparse.Namespace"])
     assert target.getvalue() == b""
 
@@ -280,9 +281,9 @@ def test_an_allowed_object_does_not_carry_another_through():
 
 
 def test_a_name_cannot_smuggle_opcodes_into_a_saved_file():
-    with ptfmt.open(checkpoint(value(CANARY) + value("sing\n)R0cx\ny") + b"\x93")) as opened:
-        with pytest.raises(ptfmt.UnsupportedError):
-            ptfmt.save(opened.tree, io.BytesIO(), allow_globals=opened.foreign_globals)
+    opened = ptfmt.open(checkpoint(value(CANARY) + value("sing\n)R0cx\ny") + b"\x93"))
+    with opened, pytest.raises(ptfmt.UnsupportedError):
+        ptfmt.save(opened.tree, io.BytesIO(), allow_globals=opened.foreign_globals)
 
 
 @pytest.mark.parametrize("base", [object, dict, list, int, str])

@@ -76,9 +76,16 @@ with open("filled.pt", "rb") as filled, open("model.pt", "rb") as plain:
 """
 
 
-@pytest.mark.parametrize("lack", [*LACKS, "all of these"])
-def test_everything_works_without(lack, tmp_path):
-    setup = LACKS.get(lack, "\n".join(LACKS.values()))
+SYSTEMS = {
+    "Windows": ["positioned reads and writes", "posix_fallocate", "other POSIX calls"],
+    "Pyodide": ["mmap", "threads", "zlib-ng"],
+    "the barest": list(LACKS),
+}
+
+
+@pytest.mark.parametrize("system", SYSTEMS)
+def test_everything_works_with_only_the_calls_of(system, tmp_path):
+    setup = "\n".join(LACKS[lack] for lack in SYSTEMS[system])
     environment = {**os.environ, "PYTHONPATH": str(ROOT)}
     subprocess.run(
         [sys.executable, "-c", PROGRAM, setup], cwd=tmp_path, env=environment, check=True

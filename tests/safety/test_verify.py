@@ -59,8 +59,8 @@ def test_damage_to_any_record_is_found(label):
     file = SAMPLES[label]
     for entry in zipfile.ZipFile(io.BytesIO(file)).infolist():
         lengths = np.frombuffer(file, "<u2", 2, entry.header_offset + 26)
-        at = entry.header_offset + 30 + int(lengths.sum()) + entry.compress_size * 2 // 3
-        if entry.file_size:
+        at = entry.header_offset + 30 + int(lengths.sum()) + entry.compress_size // 2
+        if entry.file_size > 2:  # the bits that pad a tiny deflate stream mean nothing
             damaged = file[:at] + bytes([file[at] ^ 4]) + file[at + 1 :]
             assert len(ptfmt.verify(damaged).problems) == 1, entry.filename
 
