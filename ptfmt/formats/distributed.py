@@ -30,13 +30,13 @@ from .unflatten import unflatten
 _T = TypeVar("_T")
 _METADATA = ".metadata"
 _SHAPE_STEPS = 8
+_ZIP_END = b"PK\5\6"
 
 
 class _Location(NamedTuple):
     file: str
     offset: int
     length: int
-    transforms: Any
 
 
 @dataclass
@@ -70,18 +70,19 @@ def read_distributed(bundle: Bundle, reading: Reading) -> Contents:
             error.place = ", ".join(filter(None, (name, error.place)))
             raise
     held = _check_files(bundle, index)
-    values = {}
+    values, readable = {}, 0
     for name, view in index.views.items():
         try:
             if view is None:
                 values[name] = _value(bundle, index.location(name))
             else:
-                values[name] = _tensor(bundle, index, name, view)
+                store = _store(bundle, index, name, view)
+                values[name] = Tensor(Storage(store, 0, view.nbytes, view.dtype), view)
+                readable += view.nbytes if store.is_covered else 0
         except Error as error:
             raise error.at(tensor=name) from None
-    # Chunks can repeat their bytes, or each other's. That is paid for now, once for all reads.
-    declared = sum(view.nbytes for view in index.views.values() if view is not None)
-    reading.budget.expand(max(0, declared - held), "assembling the tensors")
+    # torch stores every element, but a chunk could repeat its own bytes or another's.
+    reading.budget.repeat(max(0, readable - held), "assembling the tensors")
     return Contents(unflatten(values, index.paths, reading.budget), "distributed")
 
 
@@ -109,12 +110,17 @@ def _add(index: _Index, metadata: Any, context: Context) -> None:
         if index.views.setdefault(name, view) != view:
             raise CorruptError("the ranks disagree about its dtype or shape", tensor=name)
     for key, place in _part(metadata, "storage_data", dict).items():
+        transforms = _fields(place).get("transform_descriptors")
+        if isinstance(transforms, (list, tuple)) and transforms:
+            raise UnsupportedError(
+                "it was saved through a stream extension, such as zstd compression; load it with "
+                "torch and save it again without one"
+            )
         offsets_or_none = None if _fields(key).get("offset") is None else counts(key, "offset")
         index.locations[_part(key, "fqn", str), str(offsets_or_none)] = _Location(
             _part(place, "relative_path", str),
             _part(place, "offset", int),
             _part(place, "length", int),
-            _fields(place).get("transform_descriptors"),
         )
     paths = _fields(metadata).get("planner_data")
     index.paths.update(paths if type(paths) is dict else {})
@@ -154,11 +160,6 @@ def _check_files(bundle: Bundle, index: _Index) -> int:
 
 
 def _window(bundle: Bundle, location: _Location) -> Window:
-    if location.transforms:
-        raise UnsupportedError(
-            "it was saved through a stream extension, such as zstd compression; load it with "
-            "torch and save it again without one"
-        )
     if not 0 <= location.offset < 1 << 63 or not 0 <= location.length < 1 << 63:
         raise CorruptError("the metadata gives it a place that no file has")
     return Window(bundle.source(location.file), location.offset, location.length)
@@ -175,10 +176,13 @@ def _value(bundle: Bundle, location: _Location) -> Any:
         return bundle.reading.read_nested(window)
     except NotACheckpointError:  # a custom planner can store any bytes
         bundle.reading.limits.check("pickle_bytes", window.size, "a value")
-        return window.read(0, window.size)
+        data = window.read(0, window.size)
+    if data.startswith(_ZIP_END, -22) or not data.strip(b"\0"):
+        raise CorruptError(f"its bytes in {quote(location.file)} are damaged; fetch the file again")
+    return data
 
 
-def _tensor(bundle: Bundle, index: _Index, name: str, view: View) -> Tensor:
+def _store(bundle: Bundle, index: _Index, name: str, view: View) -> ChunkStore:
     chunks = []
     for offsets, sizes in index.chunks[name].values():
         ends = map(int.__add__, offsets, sizes)
@@ -189,4 +193,4 @@ def _tensor(bundle: Bundle, index: _Index, name: str, view: View) -> Tensor:
         chunks.append(Chunk(offsets, sizes, partial(_open_chunk, bundle, location)))
     store = ChunkStore(view, chunks, bundle.reading.limits)
     store.file = bundle.name
-    return Tensor(Storage(store, 0, view.nbytes, view.dtype), view)
+    return store

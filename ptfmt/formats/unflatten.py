@@ -23,9 +23,7 @@ def unflatten(values: dict[str, Any], paths: dict[str, Any], budget: Budget) -> 
     branches: list[tuple[_Branch, Any]] = []  # each by its owner and key, owners first
     for name, value in values.items():
         path = paths.get(name, (name,))
-        if type(path) not in (tuple, list) or not 0 < len(path) <= len(name) + 1:
-            return values
-        if not all(map(_is_key, path)) or ".".join(map(str, path)) != name:
+        if not _spells(path, name):
             return values
         node = root
         for key in path[:-1]:
@@ -41,6 +39,14 @@ def unflatten(values: dict[str, Any], paths: dict[str, Any], budget: Budget) -> 
     for owner, key in reversed(branches):
         owner[key] = _finished(owner[key], budget)
     return dict(root)
+
+
+def _spells(path: Any, name: str) -> bool:
+    """A path can repeat a long key, so it is measured before it is joined."""
+    if type(path) not in (tuple, list) or len(path) > len(name) + 1 or not all(map(_is_key, path)):
+        return False
+    keys = list(map(str, path))
+    return sum(map(len, keys)) + len(keys) == len(name) + 1 and ".".join(keys) == name
 
 
 def _is_key(key: Any) -> bool:

@@ -47,13 +47,13 @@ class ChunkStore(Store):
         self._whole = whole
         self._chunks = sorted((c for c in chunks if 0 not in c.sizes), key=lambda c: c.offsets)
         self._opened: dict[int, Tensor] = {}
-        self._tiles = _tiles(whole.shape, self._chunks)
+        self.is_covered = _tiles(whole.shape, self._chunks)
         corners = [(chunk.offsets, chunk.sizes) for chunk in self._chunks]
         table = np.array(corners, np.int64).reshape(len(corners), 2, len(whole.shape))
         self._lows, self._highs = table[:, 0], table[:, 0] + table[:, 1]
 
     def check_readable(self, storage: Storage, nbytes: int) -> None:
-        if not self._tiles:
+        if not self.is_covered:
             cause = (
                 f"its chunks do not cover its shape {quote(self._whole.shape)} exactly once; "
                 "some rank's part is probably missing from the checkpoint"

@@ -36,6 +36,11 @@ _WRAPPED_IN = {
     "ml_collections": ("_fields",),
     "collections": ("data",),  # UserDict and UserList
 }
+# The arguments of these are a factory and a greatest length, not what they hold.
+_EMPTY_WITHOUT_ITEMS: dict[Global, type[dict[Any, Any] | list[Any]]] = {
+    Global("collections", "defaultdict"): dict,
+    Global("collections", "deque"): list,
+}
 _NOTHING = object()
 _KEYS_IN_REPR = 6
 _LONGEST_ATTRIBUTE = 256
@@ -125,6 +130,9 @@ class Opaque:
         for items in (self.dict_items, self.list_items, self._wrapped()):
             if isinstance(items, (dict, list)):
                 return items
+        if self._global in _EMPTY_WITHOUT_ITEMS:
+            given = [arg for arg in self.args[:1] if type(arg) is list]  # a deque of Python 2
+            return given[0] if given else _EMPTY_WITHOUT_ITEMS[self._global]()
         return self._fields() or self.args or {}
 
     def _tables(self) -> Iterator[Mapping[Any, Any]]:

@@ -48,7 +48,7 @@ def simple_value(value: Any) -> Any:
         return value.name
     if value._is_lookup and args[0]._making == "reference":  # an enum, in some Pythons
         return args[1]
-    if value.state or value.list_items or value.dict_items:
+    if value.state is not None or value.list_items or value.dict_items:
         return value
     if value._global.module in ("pathlib", "pathlib._local") and _is_path(args):
         flavour = PureWindowsPath if "Windows" in value._global.qualname else PurePosixPath

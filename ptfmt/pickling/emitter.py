@@ -202,7 +202,7 @@ class Emitter:
 
     def _as_it_came(self, value: Any) -> Members | None:
         """Inside a foreign object, a numpy value from the file stays one: its class expects it."""
-        form = self._origins and self._origins.form_of(value)
+        form = None if self._origins is None else self._origins.form_of(value)
         return None if form is None else self._standing_for(form, value)
 
     def _standing_for(self, form: Opaque, value: Any) -> Members:

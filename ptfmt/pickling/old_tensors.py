@@ -1,4 +1,4 @@
-"""Builders for tensors as torch pickled them before 0.4: an empty object, and then its state."""
+"""Builders for tensors as torch pickled them before 0.4, mostly as an object and its state."""
 
 from __future__ import annotations
 
@@ -34,6 +34,11 @@ def old_tensor(context: Context, dtype: DType | None, state: Args) -> Tensor:
     if not storage.nbytes and isinstance(shape, (tuple, list)) and not shape:
         offset, shape, stride = 0, (0,), (1,)
     return build_dense(context, storage, None, (offset, shape, stride))
+
+
+@builds(known.TENSOR_V1)
+def _build_v1(context: Context, args: Args) -> Tensor:
+    return old_tensor(context, None, expect(args, Storage, int, object, object))
 
 
 def _from_state(

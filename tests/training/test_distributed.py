@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import ptfmt
 from ptfmt.model.chunks import ChunkStore
 
-from .support import Code, built, call, dumps, name, new, ramp, record, same, saved, zipped
+from .support import Code, built, call, dumps, name, new, ramp, record, same, saved, spell, zipped
 
 KINDS = "torch.distributed.checkpoint.metadata"
 
@@ -52,6 +52,7 @@ def write(folder, contents):
 
 WHOLE = ramp(4, 6)
 QUARTERS = grid(WHOLE, [1], [4])
+ONE_REPEATED = ptfmt.Tensor.from_storage(ptfmt.Storage.from_array(ramp(1)), "float32", 1 << 28, 0)
 
 
 @st.composite
@@ -125,7 +126,8 @@ def test_a_flipped_bit_is_found_however_it_is_read(tmp_path, monkeypatch, piece)
         (files((4, 6), QUARTERS, offset=-1), "no file has"),
         (files((4, 6), QUARTERS, length=1 << 40), "cut short"),
         (files((4, 6), QUARTERS, transform_descriptors=["stream.zstd/1"]), "zstd"),
-        (files((1 << 20, 1 << 20), QUARTERS), "expansion_bytes"),
+        (files((1 << 20, 1 << 20), QUARTERS), "do not cover"),
+        (files((1 << 28,), {(0,): ONE_REPEATED}), "assembling the tensors"),
     ],
 )
 def test_no_value_is_invented(tmp_path, contents, cause):
@@ -133,6 +135,29 @@ def test_no_value_is_invented(tmp_path, contents, cause):
     write(tmp_path, contents)
     with pytest.raises(ptfmt.Error, match=cause):
         ptfmt.load(write(tmp_path / "inner", contents))
+
+
+def test_a_value_may_be_any_bytes_but_not_a_damaged_checkpoint(tmp_path):
+    def load(data):
+        place = record(f"{KINDS}._StorageInfo", relative_path="v", offset=0, length=len(data))
+        metadata = record(
+            f"{KINDS}.Metadata",
+            state_dict_metadata={"step": new(f"{KINDS}.BytesStorageMetadata")},
+            storage_data={record(f"{KINDS}.MetadataIndex", fqn="step"): place},
+        )
+        return ptfmt.load(write(tmp_path, {".metadata": dumps(metadata), "v": data}))["step"]
+
+    assert (load(saved(7)), load(b"\1\2\3")) == (7, b"\1\2\3")
+    for damaged in (b"Q" + saved(7)[1:], bytes(len(saved(7)))):
+        with pytest.raises(ptfmt.CorruptError, match="'step'"):
+            load(damaged)
+
+
+@pytest.mark.parametrize("path", [("a", "b"), ("w",) * 3, ()])
+def test_a_path_that_does_not_spell_its_name_is_ignored(tmp_path, path):
+    contents = files(WHOLE.shape, QUARTERS)
+    contents[".metadata"] = contents[".metadata"].replace(spell(("w",)), spell(path))
+    assert list(ptfmt.load(write(tmp_path, contents))) == ["w"]
 
 
 def test_every_missing_file_is_named(tmp_path):

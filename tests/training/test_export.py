@@ -123,6 +123,18 @@ def test_a_flat_archive_and_marks_that_do_not_count():
         assert checkpoint.details["dynamic_dimensions"] == {"x": {}}
 
 
+def test_torch_2_8_had_folders_of_nested_checkpoints():
+    records = {
+        "e/archive_format": "pt2",
+        "e/models/model.json": program(),
+        "e/data/weights/model.pt": saved({"w": ramp(2)}),
+        "e/data/constants/model.pt": saved({"w": ramp(3)}),
+        "e/data/sample_inputs/model.pt": b"",
+    }
+    found = {key: array.size for key, array in ptfmt.load(zipped(records)).items()}
+    assert found == {"w": 2, "w#2": 3}
+
+
 def test_torch_2_1_renamed_the_modules():
     stack = "L__self___fc:(L['self'].fc,a.B);sub0_0_1:(getattr(L['self'].blocks[0], '1'),a.B)"
     graph = {"tensor_values": {}, "nodes": [{"metadata": {"nn_module_stack": stack}}]}

@@ -99,7 +99,9 @@ def test_a_namespace_reads_as_attributes_and_as_a_mapping(protocol):
         (Table(), {}),
         (Text("words"), "words"),
         (collections.defaultdict(list, a=[1]), {"a": [1]}),
+        (collections.defaultdict(list), {}),
         (collections.deque([1, 2], 5), [1, 2]),
+        (collections.deque(maxlen=5), []),
         (collections.UserDict(a=1), {"a": 1}),
         (types.SimpleNamespace(a=(Point(0, 1),)), {"a": [(0, 1)]}),
         (pathlib.PurePosixPath("/runs/a"), "/runs/a"),
@@ -220,8 +222,8 @@ def test_a_builder_cannot_be_handed_to_itself():
 
 
 def test_a_state_of_another_shape_is_kept():
-    found = ptfmt.load(dumps(built(new("a.B"), [1, 2])))
-    assert found.state == [1, 2]
+    found = ptfmt.load(dumps(built(new("a.B"), ramp(2))))
+    assert same(found.state, ramp(2))
     assert found.to_plain() is found
 
 

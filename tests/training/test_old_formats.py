@@ -61,7 +61,9 @@ def test_tensors_from_before_0_4(form):
 def test_an_old_tensor_with_no_shape_is_empty():
     on_nothing = built(call("torch.LongTensor"), (None, 0, (), ()))
     on_empty = built(call("torch.FloatTensor"), (storage_id("1", 0, None), 0, (), ()))
-    found = ptfmt.load(legacy([on_nothing, on_empty], {"1": ramp(0)}))
+    rebuilt = call("torch._utils._rebuild_tensor", storage_id("1", 0, None), 0, (), ())
+    *found, last = ptfmt.load(legacy([on_nothing, on_empty, rebuilt], {"1": ramp(0)}))
+    assert same(last, ramp(0))
     assert [(array.dtype.name, array.shape) for array in found] == [
         ("int64", (0,)),
         ("float32", (0,)),
