@@ -6,6 +6,7 @@ first used, and must agree with the directory: an offset is never computed and t
 
 from __future__ import annotations
 
+from collections.abc import Set
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -13,7 +14,6 @@ import numpy as np
 from ..errors import CorruptError, Error
 from ..files.crc import crc32
 from ..files.source import Source, Window
-from ..files.spooling import Replayed, spool
 from ..limits import Budget, KiB, MiB
 from ..model.dtypes import Array, Bytes
 from ..model.storage import crc_mismatch
@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from .packed import Packed
 
 _BZIP2 = 12
+_DIGIT, _BEFORE_DIGIT = np.zeros((2, 256), bool)
+_DIGIT[list(b"0123456789")] = _BEFORE_DIGIT[list(b"0123456789/\\_")] = True
 _LONGEST_HEADER = LOCAL.size + 2 * records.LONGEST_FIELD
 _DESCRIPTOR_SIZES = (DESCRIPTOR.size, DESCRIPTOR64.size, DESCRIPTOR.size - 4, DESCRIPTOR64.size - 4)
 
@@ -65,6 +67,8 @@ class Archive:
         """The first `size` bytes of a record that has that many, unchecked."""
         if self.directory.methods[index] == STORED:
             return self.source.read(self.locate(index), size)
+        from ..files.spooling import Replayed
+
         packed = self.packed(index, verify=False)
         # bzip2 gives nothing until it has a whole block.
         enough = MiB if packed.method == _BZIP2 else 2 * size + 16 * KiB
@@ -81,6 +85,8 @@ class Archive:
         name = f"{self.source.name}/{self.directory.names[index]}"
         if self.directory.methods[index] == STORED and self.source.pinned:
             return Window(self.source, self.locate(index), int(self.directory.sizes[index]), name)
+        from ..files.spooling import spool
+
         try:
             return spool(self.packed(index, verify=verify).pieces(), name, placed=False)
         except Error as error:
@@ -93,6 +99,25 @@ class Archive:
         payload = Window(self.source, self.locate(index), int(entries.packed_sizes[index]))
         crc = int(entries.crcs[index]) if verify else 0
         return Packed(payload, int(entries.methods[index]), int(entries.sizes[index]), crc)
+
+    def check_names(self, usual: Set[str]) -> None:
+        """Make sure that no damage to a name in the directory hides a record that is optional.
+
+        Numbered records, and those with a `usual` name, are checked when they are used.
+        """
+        entries = self.directory
+        octets, ends = (
+            np.frombuffer(entries.raw, np.uint8),
+            entries.name_starts + entries.name_lengths,
+        )
+        numbered = _DIGIT[octets[ends - 1]] & _BEFORE_DIGIT[octets[ends - 2]]
+        top = entries.top_folder
+        for index in np.flatnonzero(~numbered).tolist():
+            if entries.names[index].removeprefix(top) not in usual:
+                name = entries.raw_name(index)
+                local = self.source.read(int(entries.headers[index]), LOCAL.size + len(name))
+                if local[LOCAL.size :] != name:
+                    raise _disagreement("name").at(file=self.source.name, place=self.place(index))
 
     def locate(self, index: int) -> int:
         """Where a record's payload starts."""

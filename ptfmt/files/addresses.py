@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import errno
+import os
 import re
 import threading
 from collections import deque
@@ -13,7 +15,7 @@ from urllib.parse import quote
 from ..errors import UnsupportedError
 from .folders import Files
 from .remote import open_remote
-from .replies import Ask, as_os_errors, ask_http, ask_s3, ask_store
+from .replies import Ask, WebServer, as_os_errors, ask_s3, ask_store
 from .sink import Sink
 from .source import Source
 from .uploads import StagedUpload, StreamedUpload
@@ -47,8 +49,25 @@ class Address(NamedTuple):
         return filesystem, path
 
     def asker(self) -> Ask:
-        ask = ask_http if self.scheme in _WEB else ask_s3 if self.scheme in _S3 else ask_store
-        return partial(ask, *self.resolve(), self.name)
+        if self.scheme == "hf":
+            return self._on_the_hub().asker()
+        if self.scheme in _WEB:
+            return WebServer(*self.resolve(), self.name).ask
+        return partial(ask_s3 if self.scheme in _S3 else ask_store, *self.resolve(), self.name)
+
+    def _on_the_hub(self) -> Address:
+        """The web address of a file at Hugging Face, whose API allows too few calls for reads."""
+        from urllib.request import getproxies
+
+        hub, path = self.resolve()
+        from huggingface_hub.utils import build_hf_headers
+
+        with as_os_errors(self.name):
+            if hub.isdir(path):
+                raise OSError(errno.EISDIR, os.strerror(errno.EISDIR), self.name)
+            url, headers = hub.url(path), build_hf_headers(token=hub.token)
+        session = {"trust_env": bool(getproxies())}  # as Hugging Face's own client does
+        return Address(url, self.name, {"headers": headers, "client_kwargs": session})
 
     def open(self) -> Source:
         return open_remote(self)
@@ -81,8 +100,9 @@ def split_url(url: str) -> tuple[str, str]:
 
 def _without_suffix(url: str) -> tuple[str, str]:
     """Part the path from a query, or from the outer URL in a chain such as zip://a::s3://b."""
-    start = url.index("://")
-    found = re.compile(r"\?|::(?=\w+(?:://|::))").search(url, start)
+    scheme = url.partition("://")[0]
+    suffix = r"\?" if scheme.lower() in _WEB else r"::(?=\w+(?:://|::))"
+    found = re.compile(suffix).search(url, len(scheme))
     return (url[: found.start()], url[found.start() :]) if found else (url, "")
 
 
@@ -134,12 +154,21 @@ class _ListedFiles(_UnlistedFiles):
                     folders.append(f"{folder}{name}/")
 
     def size(self, name: str) -> int | None:
-        folder, slash, base = name.rpartition("/")
         try:
-            entry = self._listing(folder + slash).get(base)
+            entry = self._entry(name)
         except PermissionError:  # a bucket may let its objects be read, and yet not listed
             return super().size(name)
         return None if entry is None or entry["type"] == "directory" else int(entry["size"])
+
+    def _entry(self, name: str) -> dict[str, Any] | None:
+        """Go down from the top, so as to ask for no subfolder that is not there."""
+        *parts, base = name.split("/")
+        folder = ""
+        for part in parts:
+            if self._listing(folder).get(part, {}).get("type") != "directory":
+                return None
+            folder += part + "/"
+        return self._listing(folder).get(base)
 
     def _listing(self, folder: str) -> dict[str, dict[str, Any]]:
         with self._lock:

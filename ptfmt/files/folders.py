@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
+import re
 import stat
 import weakref
 from collections import deque
@@ -13,6 +14,7 @@ from typing import Any
 from .source import FileSource, Source
 
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP, errno.EINVAL)
+_ELSEWHERE = re.compile(r"[\\\0]|^[A-Za-z]:|::")  # "::" chains one URL to another
 _held: weakref.WeakSet[FileSource] = weakref.WeakSet()
 
 
@@ -21,7 +23,7 @@ def stays_inside(name: str) -> bool:
 
     The name is judged, and not where it resolves to: model caches are made of symbolic links.
     """
-    if any(character in name for character in "\\:\0"):
+    if _ELSEWHERE.search(name) or (os.name == "nt" and ":" in name):
         return False
     return all(part.strip(". ") for part in name.split("/"))
 
@@ -57,13 +59,18 @@ class LocalFiles(Files):
         folders = deque([below])
         while folders:
             folder = folders.popleft()
-            with os.scandir(os.path.join(self._path, folder)) as listing:
-                entries = sorted(listing, key=lambda entry: entry.name)
+            try:
+                with os.scandir(os.path.join(self._path, folder)) as listing:
+                    entries = sorted(listing, key=lambda entry: entry.name)
+            except PermissionError:
+                if not folder:
+                    raise
+                continue  # such as lost+found
             for entry in entries:
                 if not entry.is_dir(follow_symlinks=False):
                     if self.size(folder + entry.name) is not None:
                         yield folder + entry.name
-                elif not entry.name.startswith(".") or entry.name == ".data":
+                elif not entry.name.startswith("."):
                     folders.append(f"{folder}{entry.name}/")
 
     def size(self, name: str) -> int | None:

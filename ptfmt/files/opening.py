@@ -13,7 +13,6 @@ from ..errors import NotACheckpointError, UnsupportedError
 from ..text import quote
 from .sink import AtomicFileSink, Sink, StreamSink, is_replaceable
 from .source import BytesSource, FileSource, ObjectSource, Source, Window, open_descriptor
-from .spooling import pieces_of, spool
 
 if TYPE_CHECKING:
     from .addresses import Address
@@ -51,7 +50,7 @@ def open_source(f: Any, storage_options: dict[str, Any] | None = None) -> Source
     """It raises `IsADirectoryError` for a folder, which `open_folder` takes."""
     path, name = path_of(f), display_name(f)
     if path is not None:
-        return _address(path, storage_options).open() if is_url(path) else _open_path(path)
+        return address_of(path, storage_options).open() if is_url(path) else _open_path(path)
     if isinstance(f, (bytes, bytearray, memoryview)):
         return BytesSource(f)
     if isinstance(f, io.TextIOBase):
@@ -64,7 +63,7 @@ def open_source(f: Any, storage_options: dict[str, Any] | None = None) -> Source
 def open_folder(path: str, storage_options: dict[str, Any] | None = None) -> Files:
     from .folders import LocalFiles
 
-    return _address(path, storage_options).files() if is_url(path) else LocalFiles(path)
+    return address_of(path, storage_options).files() if is_url(path) else LocalFiles(path)
 
 
 def split_name(path: str) -> tuple[str, str]:
@@ -89,7 +88,7 @@ def split_member(path: str) -> tuple[str, str] | None:
     return (outer, member) if member and os.path.isfile(outer) else None
 
 
-def _address(url: str, storage_options: dict[str, Any] | None) -> Address:
+def address_of(url: str, storage_options: dict[str, Any] | None) -> Address:
     from .addresses import Address
 
     return Address(url, display_name(url), storage_options or {})
@@ -108,7 +107,7 @@ def _open_path(path: str) -> Source:
             raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
         if not stat.S_ISFIFO(mode):
             raise NotACheckpointError("this is a device, not a file or a pipe", file=path)
-        return spool(pieces_of(io.FileIO(descriptor, closefd=False), path), path)
+        return _spooled(io.FileIO(descriptor, closefd=False), path)
     finally:
         if descriptor >= 0:
             os.close(descriptor)
@@ -122,10 +121,16 @@ def _open_object(file: Any, name: str) -> Source:
     except (AttributeError, OSError):
         start = None
     if start is None:
-        return spool(pieces_of(file, name), name)
+        return _spooled(file, name)
     if start and start >= whole.size:
         raise NotACheckpointError("the file object stands at its end; seek(0) first", file=name)
     return _Rest(whole, start) if start else whole
+
+
+def _spooled(stream: Any, name: str) -> Source:
+    from .spooling import pieces_of, spool
+
+    return spool(pieces_of(stream, name), name)
 
 
 def _duplicate(file: Any, name: str) -> Source | None:
@@ -157,7 +162,7 @@ def open_sink(
     path, name = path_of(f), display_name(f)
     if path is not None:
         if is_url(path):
-            return _address(path, storage_options).sink()
+            return address_of(path, storage_options).sink()
         if not os.path.basename(path) or os.path.isdir(path):
             raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
         if not is_replaceable(path):

@@ -43,29 +43,52 @@ Ask = Callable[[int, int | None], AbstractContextManager[Reply]]
 """Asks for the bytes from a start to a stop, or to the end."""
 
 
-@contextmanager
-def ask_http(filesystem: Any, url: str, name: str, start: int, stop: int | None) -> Iterator[Reply]:
-    from aiohttp import ClientTimeout
+class WebServer:
+    """One URL over HTTP. A redirect is followed once, and again only when its target expires."""
 
-    options = {**filesystem.kwargs, "auto_decompress": False}
-    wanted = {"Range": _range(start, stop), "Accept-Encoding": "identity"}
-    options["headers"] = {**options.get("headers", {}), **wanted}
-    if "timeout" not in filesystem.client_kwargs:
-        options.setdefault("timeout", ClientTimeout(sock_connect=_PATIENCE, sock_read=_PATIENCE))
+    def __init__(self, filesystem: Any, url: str, name: str) -> None:
+        from aiohttp import ClientTimeout
 
-    async def get() -> Any:
-        return await (await filesystem.set_session()).get(filesystem.encode_url(url), **options)
+        self._filesystem, self._name = filesystem, name
+        options = {"headers": {}, **filesystem.kwargs, "auto_decompress": False}
+        if "timeout" not in filesystem.client_kwargs:
+            patience = ClientTimeout(sock_connect=_PATIENCE, sock_read=_PATIENCE)
+            options.setdefault("timeout", patience)
+        self._first = self._latest = filesystem.encode_url(url), options
 
-    response = _wait(filesystem, name, get)
-    try:
-        if response.status == 416 and not start:
-            yield _EMPTY
-        elif response.status in (200, 206, 416):
-            yield _reply(response.headers, _chunks(filesystem, name, response.content.read), name)
-        else:
-            raise _refusal(response.status, response.reason, name)
-    finally:
-        filesystem.loop.call_soon_threadsafe(response.release)
+    @contextmanager
+    def ask(self, start: int, stop: int | None) -> Iterator[Reply]:
+        filesystem, name, target = self._filesystem, self._name, self._latest
+        response = self._get(*target, _range(start, stop))
+        if not response.ok and target is not self._first:
+            filesystem.loop.call_soon_threadsafe(response.release)
+            response = self._get(*self._first, _range(start, stop))
+        try:
+            if response.status == 416 and not start:
+                yield _EMPTY
+            elif response.status in (200, 206, 416):
+                yield _reply(
+                    response.headers, _chunks(filesystem, name, response.content.read), name
+                )
+            else:
+                raise _refusal(response.status, response.reason, name)
+        finally:
+            filesystem.loop.call_soon_threadsafe(response.release)
+
+    def _get(self, url: Any, options: dict[str, Any], extent: str) -> Any:
+        headers = {**options["headers"], "Range": extent, "Accept-Encoding": "identity"}
+
+        async def get() -> Any:
+            session = await self._filesystem.set_session()
+            return await session.get(url, **{**options, "headers": headers})
+
+        response = _wait(self._filesystem, self._name, get)
+        # The target may be another host, which must be sent only what aiohttp let through to it.
+        session_wide = self._filesystem.client_kwargs.keys() & {"headers", "auth"}
+        if response.history and response.ok and not session_wide:
+            kept = {key: options[key] for key in options.keys() - {"auth", "cookies", "params"}}
+            self._latest = response.url, {**kept, "headers": dict(response.request_info.headers)}
+        return response
 
 
 @contextmanager
@@ -118,13 +141,23 @@ def ask_store(
     end = min(stop or 0, start + _LARGEST_READ)
     end = end if before is None else min(end, before[0] or 0)
     with as_os_errors(name):
-        data = filesystem.cat_file(path, start=start, end=end)
+        data = _read_range(filesystem, path, start, end)
     size, version = describe()
     if before not in (None, (size, version)):
         raise OSError(errno.EBUSY, "the file is being changed; try again", name)
     if len(data) == size:  # all that there is, whatever was asked for
         start, end = 0, len(data)
     yield Reply(start, min(end, size or 0) - start, size, version, bool(version), iter([data]))
+
+
+def _read_range(filesystem: Any, path: str, start: int, stop: int) -> Any:
+    from fsspec import AbstractFileSystem
+
+    if type(filesystem).cat_file is not AbstractFileSystem.cat_file or filesystem.async_impl:
+        return filesystem.cat_file(path, start=start, end=stop)
+    with filesystem.open(path, "rb", cache_type="none") as file:  # or it reads megabytes ahead
+        file.seek(start)
+        return file.read(stop - start)
 
 
 _EMPTY = Reply(0, 0, 0, None, True, iter(()))
@@ -160,8 +193,8 @@ def _has_settled(headers: Mapping[str, str]) -> bool:
 def _refusal(status: int, reason: str | None, name: str) -> OSError:
     answer = f"the server answered {status} {reason or ''}".strip()
     if status in (401, 403):
-        step = "pass a token, as in storage_options={'headers': {'Authorization': ...}}"
-        return OSError(errno.EACCES, f"{answer}; if it needs a login, {step}", name)
+        step = "log in, or pass a token or headers in storage_options"
+        return OSError(errno.EACCES, f"{answer}; {step}", name)
     return OSError(errno.ENOENT if status in (404, 410) else errno.EIO, answer, name)
 
 

@@ -97,7 +97,7 @@ class BytesSource(Source):
         return len(out)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return BytesSource, (bytes(self._data), self.name)
+        return BytesSource, (bytes(self._data), self.name), {"placed": self.placed}
 
 
 class ObjectSource(Source):

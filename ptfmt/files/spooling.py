@@ -9,20 +9,32 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from ..errors import UnsupportedError
-from .source import FileSource, Source
+from ..limits import KiB
+from .source import BytesSource, FileSource, Source
 from .transfer import PIECE
 
 Pieces = Iterator[bytes | memoryview]
 
+_IN_MEMORY = 32 * KiB  # a bundle may have more small members than a process has descriptors
+
 
 def spool(pieces: Iterable[bytes | memoryview], name: str, *, placed: bool = True) -> Source:
-    """Copy bytes into a nameless temporary file. `placed` is false for decompressed ones."""
+    """Copy bytes into a nameless temporary file, or into memory if they are few.
+
+    `placed` is false for decompressed bytes.
+    """
     import tempfile
 
-    with tempfile.TemporaryFile() as copy:
-        copy.writelines(pieces)
-        copy.flush()
-        source = FileSource(os.dup(copy.fileno()), name)
+    source: Source
+    with tempfile.SpooledTemporaryFile(_IN_MEMORY) as copy:
+        for piece in pieces:
+            copy.write(piece)
+        if copy.tell() <= _IN_MEMORY:
+            copy.seek(0)
+            source = BytesSource(copy.read(), name)
+        else:
+            copy.flush()
+            source = FileSource(os.dup(copy.fileno()), name)
     source.placed = placed
     return source
 

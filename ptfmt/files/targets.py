@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from .opening import _address, display_name, is_url, open_sink, path_of
+from .opening import address_of, display_name, is_url, open_sink, path_of
 from .sink import AtomicFileSink, Sink, sync_folder
 
 
@@ -25,7 +25,7 @@ class Targets:
     def _is_file(self, path: str) -> bool:
         if not is_url(path):
             return os.path.isfile(path)
-        address = _address(path, self._options)
+        address = address_of(path, self._options)
         if address.scheme in ("http", "https"):  # which opening it for writing will refuse
             return False
         filesystem, place = address.resolve()

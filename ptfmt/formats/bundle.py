@@ -38,12 +38,13 @@ class Bundle:
         self.root = ""
         self.reading = reading
         self._whole: dict[str, Storage] = {}
+        self._sources: dict[str, Source] = {}
 
     def within(self, folder: str) -> Bundle:
         """The members below `folder`, which ends in "/" unless it is empty."""
         inner = copy.copy(self)
         vars(inner).pop("store", None)  # the byte order is each checkpoint's own
-        inner.root, inner._whole = self.root + folder, {}
+        inner.root, inner._whole, inner.swapped = self.root + folder, {}, False
         return inner
 
     def names(self) -> Iterator[str]:
@@ -69,10 +70,13 @@ class Bundle:
         """At most `size` of a member's first bytes."""
         return self._head(self.root + name, min(size, self.size(name)))
 
-    def source(self, name: str) -> Source:
-        """A member, to be read at any offset until the reading is closed."""
+    def source(self, name: str, *, pin: bool = True) -> Source:
+        """A member, to be read at any offset until the reading is closed. It is opened once.
+
+        Without `pin` it may be a remote file that could change unnoticed.
+        """
         self.size(name)
-        return self._source(self.root + name)
+        return self._opened(self.root + name, pin=pin)
 
     def storages(self, folder: str) -> StorageTable:
         """For a pickle whose storage keys are the names of members in `folder`."""
@@ -80,9 +84,9 @@ class Bundle:
 
     def storage(self, name: str, dtype: DType | None = None, device: str = "cpu") -> Storage:
         """A whole member as a lazy storage. The same name gives the same storage."""
-        slot, path = self._slot(self.root + name, self.size(name)), self.root + name
-        storage = Storage(self.store, slot, self.size(name), dtype, device)
-        return self._whole.setdefault(path, storage)
+        size = self.size(name)
+        storage = Storage(self.store, self._slot(self.root + name), size, dtype, device)
+        return self._whole.setdefault(name, storage)
 
     @functools.cached_property
     def store(self) -> Store:
@@ -97,6 +101,15 @@ class Bundle:
         self.swapped = True
         return SwappedStore(self._store())
 
+    def _opened(self, path: str, *, pin: bool) -> Source:
+        with self.reading.lock:
+            self.reading.check_open()
+            if path not in self._sources:
+                self._sources[path] = self._open(path)
+            if pin and not self._sources[path].pinned:
+                self._sources[path] = self.reading.hold(self._sources[path].pin())
+            return self._sources[path]
+
     def _paths(self) -> Iterator[str]:
         """The paths that begin with `root`."""
         raise NotImplementedError
@@ -104,20 +117,21 @@ class Bundle:
     def _size(self, path: str) -> int | None:
         raise NotImplementedError
 
-    def _source(self, path: str) -> Source:
+    def _open(self, path: str) -> Source:
+        """A new source, which the reading holds."""
         raise NotImplementedError
 
     def _read(self, path: str, limit: str) -> bytes:
-        source = self._source(path)
+        source = self._opened(path, pin=True)
         return source.read(0, source.size)
 
     def _head(self, path: str, size: int) -> bytes:
-        return self._source(path).read(0, size)
+        return self._opened(path, pin=False).read(0, size)
 
     def _store(self) -> Store:
         raise NotImplementedError
 
-    def _slot(self, path: str, size: int) -> Any:
+    def _slot(self, path: str) -> Any:
         """What stands for a member in the store."""
         raise NotImplementedError
 
@@ -142,7 +156,7 @@ class _MemberTable(StorageTable):
                 f"its storage should have {nbytes:,} bytes, but the {bundle.part} {quote(path)} "
                 f"has {size:,}"
             )
-        return bundle._slot(path, size)
+        return bundle._slot(path)
 
     def locate_many(self, keys: list[str], sizes: Sequence[int]) -> list[Any] | None:
         return self._bundle._slots(self._folder, keys, sizes)

@@ -8,15 +8,14 @@ module that the plain zip format does not need is imported only when it is reach
 from __future__ import annotations
 
 import errno
-import os
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..archive.directory import MissingDirectory
-from ..archive.planner import PICKLE
+from ..archive.planner import PICKLE, SERIALIZATION_ID
 from ..archive.reader import Archive
-from ..errors import Error, UnsupportedError
+from ..errors import Error, NotACheckpointError, UnsupportedError
 from ..files.opening import display_name, open_folder, path_of, split_member, split_name
 from ..files.source import Source
 from .bundle import Bundle
@@ -24,6 +23,11 @@ from .kinds import COMPRESSED, DISTRIBUTED_INDEXES, HEAD, kind_of_bundle, kind_o
 from .reading import Contents, Reading
 from .torch_zip import read_torch_zip
 from .zip_bundle import ZipBundle
+
+_PIECE_STEPS = 200
+_USUAL_RECORDS = {
+    *(PICKLE, SERIALIZATION_ID, ".format_version", ".storage_alignment", "byteorder", "version")
+}
 
 Beside = Callable[[], tuple[Bundle, str]]
 """Gives the folder that a file is in, and the file's name there."""
@@ -41,6 +45,8 @@ def read(f: Any, reading: Reading) -> Contents:
 
 
 def _read_path(path: str, reading: Reading) -> Contents:
+    if path.endswith(".distcp"):  # its content is that of zips in a row
+        raise NotACheckpointError("this is one part of a distributed checkpoint; open its folder")
     member = ""
     try:
         source = reading.open(path)
@@ -81,7 +87,7 @@ def read_source(
     if kind == "tar":
         return _read_tar(source, reading, member)
     if member:
-        raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), source.name)
+        raise NotADirectoryError(errno.ENOTDIR, "Not a folder or an archive", source.name)
     return _read_flat(source, head, kind, reading, beside)
 
 
@@ -118,6 +124,7 @@ def _decompress(source: Source, kind: str, reading: Reading) -> Source:
 
     def pieces() -> Iterator[bytes]:
         for piece in whole_file(kind, chunks_of(source)):
+            reading.budget.work(_PIECE_STEPS, "decompressing")  # a stream may be a few bytes long
             reading.budget.expand(len(piece), "the decompressed file")
             yield piece
 
@@ -129,9 +136,9 @@ def _read_tar(source: Source, reading: Reading, member: str) -> Contents:
     from .tar_bundle import TarBundle
 
     members = tar_members(source, reading.limits)
-    if not member and members.keys() >= set(MEMBERS):
+    if not member and ("sys_info" in members or members.keys() >= set(MEMBERS)):
         return read_tar(source, reading)
-    return _read_bundle(TarBundle(source.name, members, reading), reading, member)
+    return _read_bundle(TarBundle(source, members, reading), reading, member)
 
 
 def _read_zip(source: Source, reading: Reading, member: str) -> Contents:
@@ -145,6 +152,8 @@ def _read_zip(source: Source, reading: Reading, member: str) -> Contents:
     if not source.pinned and not (reading.verify and entries.crcs[entries.sizes > 0].all()):
         return _read_zip(reading.hold(source.pin()), reading, member)
     bundle = ZipBundle(archive, reading)
+    if not source.remote:
+        archive.check_names(_USUAL_RECORDS)
     if not member and entries.names and not entries.names[0].endswith(".npy"):
         top = bundle.within(entries.top_folder)
         if kind_of_bundle(top):
@@ -158,9 +167,10 @@ def _read_zip(source: Source, reading: Reading, member: str) -> Contents:
 def _read_bundle(bundle: Bundle, reading: Reading, member: str = "") -> Contents:
     kind = None if member else kind_of_bundle(bundle)
     if kind is None:
-        from .searching import only_candidate
+        from .searching import follow, only_candidate
 
-        return _read_member(bundle, member or only_candidate(bundle), reading)
+        name, rest = follow(bundle, member) if member else (only_candidate(bundle), "")
+        return _read_member(bundle, name, rest, reading)
     contents = _reader(kind)(bundle, reading)
     if isinstance(bundle, ZipBundle):
         contents.archive = bundle.archive
@@ -187,16 +197,13 @@ def _reader(kind: str) -> Callable[[Bundle, Reading], Contents]:
     return read_torch_zip
 
 
-def _read_member(bundle: Bundle, path: str, reading: Reading) -> Contents:
-    """`path` leads to a member or a folder, or through a member that is an archive."""
-    from .searching import follow
-
-    name, rest = follow(bundle, path)
+def _read_member(bundle: Bundle, name: str, rest: str, reading: Reading) -> Contents:
+    """`name` is a member or a folder, and `rest` a path inside a member that is an archive."""
     if name.endswith("/"):
         return _read_bundle(bundle.within(name), reading)
     folder, slash, base = name.rpartition("/")
     with reading.nested():
-        source = bundle.source(name)
+        source = bundle.source(name, pin=False)
         try:
             return read_source(source, reading, rest, lambda: (bundle.within(folder + slash), base))
         except Error as error:

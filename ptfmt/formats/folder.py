@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
 from ..errors import Error
 from ..files.folders import Files, stays_inside
@@ -17,13 +16,12 @@ from .reading import Reading
 
 
 class Folder(Bundle):
-    """A local or remote folder. Each file is opened once, when it is first asked for."""
+    """A local or remote folder."""
 
     def __init__(self, files: Files, reading: Reading) -> None:
         super().__init__(files.name, reading)
         self.remote = files.remote
         self._files = files
-        self._sources: dict[str, Source] = {}
 
     def _paths(self) -> Iterator[str]:
         return filter(stays_inside, self._files.names(self.root))
@@ -31,21 +29,14 @@ class Folder(Bundle):
     def _size(self, path: str) -> int | None:
         return self._files.size(path) if stays_inside(path) else None
 
-    def _source(self, path: str) -> Source:
-        with self.reading.lock:
-            if path not in self._sources:
-                self.reading.check_open()
-                self._sources[path] = self._admit(self._files.open(path))
-            return self._sources[path]
-
-    def _admit(self, source: Source) -> Source:
-        return self.reading.admit(source)
+    def _open(self, path: str) -> Source:
+        return self.reading.admit(self._files.open(path))
 
     def _store(self) -> Store:
         return _WholeFiles(self.reading.limits, mmap=self.reading.mmap)
 
-    def _slot(self, path: str, size: int) -> Source:
-        return self._source(path)
+    def _slot(self, path: str) -> Source:
+        return self._opened(path, pin=True)
 
 
 class _WholeFiles(Store):
@@ -67,6 +58,5 @@ class _WholeFiles(Store):
         storage._slot.check_open()
 
     def map(self, storage: Storage) -> Bytes | None:
-        store: Any = SourceStore(storage._slot, self.limits, mmap=self._mmap)
-        mapped: Bytes | None = store.map(Storage(store, 0, storage.nbytes, storage.dtype))
-        return mapped
+        store = SourceStore(storage._slot, self.limits, mmap=self._mmap)
+        return store.map(Storage(store, 0, storage.nbytes, storage.dtype))

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ from ..archive.store import record_store
 from ..errors import CorruptError, Error, UnsupportedError
 from ..files.crc import crc32, join_crcs
 from ..files.source import Source
-from ..model.dtypes import DTYPES, Bytes
+from ..model.dtypes import DTYPES, Bytes, DType
 from ..model.storage import Storage, Store
 from ..model.stores import SourceStore
 from ..model.tensor import Tensor
@@ -26,7 +26,7 @@ from .byte_order import SwappedStore
 from .reading import Contents, Reading
 from .searching import is_litter
 
-_MAGIC = b"\x93NUMPY"
+MAGIC = b"\x93NUMPY"
 _STEPS = 300
 _USUAL_HEADER = 128
 _LONGEST_HEADER = 10_000  # numpy's own limit
@@ -39,8 +39,9 @@ _FIELDS = {
 }
 
 
-class _Header(NamedTuple):
+class Header(NamedTuple):
     dtype: np.dtype[Any]
+    torch_dtype: DType | None
     fortran_order: bool
     shape: tuple[int, ...]
     raw: bytes
@@ -61,7 +62,7 @@ def read_npz(archive: Archive, members: dict[str, int], reading: Reading) -> Con
         reading.budget.work(_STEPS, "reading the headers of arrays")
         member = Storage(store, index, int(archive.directory.sizes[index]))
         try:
-            tree[name] = _read_array(member, partial(archive.head, index), reading)
+            tree[name] = _read_array(member, functools.partial(archive.head, index), reading)
         except Error as error:
             raise error.at(tensor=name, place=archive.place(index)) from None
     return Contents(tree, "npz", archive)
@@ -70,17 +71,17 @@ def read_npz(archive: Archive, members: dict[str, int], reading: Reading) -> Con
 def read_npy(source: Source, reading: Reading) -> Any:
     """A lazy tensor or, if torch lacks the dtype, an array."""
     member = Storage(SourceStore(source, reading.limits, mmap=reading.mmap), 0, source.size)
-    return _read_array(member, partial(source.read, 0), reading)
+    return _read_array(member, functools.partial(source.read, 0), reading)
 
 
 def _read_array(member: Storage, head: Callable[[int], bytes], reading: Reading) -> Any:
-    header = _read_header(head, member.nbytes)
+    header = read_header(head, member.nbytes)
     shape = checked_counts(header.shape, "shape", reading.limits)
     size = member.nbytes - len(header.raw)
     needed = math.prod(shape) * header.dtype.itemsize
     if needed != size and not header.dtype.hasobject:
         raise CorruptError(f"its shape and dtype take {needed:,} bytes, but it has {size:,}")
-    dtype = DTYPES.get(header.dtype.name)
+    dtype = header.torch_dtype
     if dtype is None:
         reading.limits.check("pickle_bytes", size, "an array that is not a tensor")
         return _read_now(member, header, reading)
@@ -94,7 +95,7 @@ def _read_array(member: Storage, head: Callable[[int], bytes], reading: Reading)
     return Tensor(Storage(store, 0, size, dtype if dtype._storage_class else None), view)
 
 
-def _read_now(member: Storage, header: _Header, reading: Reading) -> Any:
+def _read_now(member: Storage, header: Header, reading: Reading) -> Any:
     """Strings, dates and objects are values, not tensors, so they are not left in the file."""
     data = member._read(0, member.nbytes)[len(header.raw) :]
     if header.dtype.hasobject:
@@ -111,15 +112,20 @@ def _read_now(member: Storage, header: _Header, reading: Reading) -> Any:
     return array.astype(header.dtype.newbyteorder("="), copy=False)
 
 
-def _read_header(head: Callable[[int], bytes], size: int) -> _Header:
+def read_header(head: Callable[[int], bytes], size: int) -> Header:
+    """`head(n)` gives the first n bytes of a .npy file that has `size`."""
     raw = head(min(_USUAL_HEADER, size))
-    if not raw.startswith(_MAGIC) or raw[6:7] not in (b"\1", b"\2", b"\3"):
+    if not raw.startswith(MAGIC) or raw[6:7] not in (b"\1", b"\2", b"\3"):
         raise CorruptError("it does not begin as a .npy file does")
     start = 10 if raw[6] == 1 else 12
     end = start + int.from_bytes(raw[8:start], "little")
     if end > min(size, _LONGEST_HEADER):
         raise CorruptError(f"its .npy header claims to be {end:,} bytes long")
-    raw = raw[:end] if end <= len(raw) else head(end)
+    return _parse_header(raw[:end] if end <= len(raw) else head(end), start)
+
+
+@functools.lru_cache(maxsize=64)
+def _parse_header(raw: bytes, start: int) -> Header:
     text = raw[start:].decode("latin-1")
     if re.search(r"descr.: *\[", text):
         raise UnsupportedError("it is a structured array, which torch lacks; use numpy.load")
@@ -131,7 +137,14 @@ def _read_header(head: Callable[[int], bytes], size: int) -> _Header:
         dtype = np.dtype("O" if "O" in descr else descr)
     except (TypeError, ValueError):
         raise UnsupportedError(f"numpy has no dtype {quote(descr)} on this machine") from None
-    return _Header(dtype, order == "True", tuple(map(int, re.findall(r"\d+", shape))), raw)
+    sizes = tuple(map(int, re.findall(r"\d+", shape)))
+    return Header(dtype, DTYPES.get(dtype.name), order == "True", sizes, raw)
+
+
+@functools.lru_cache(maxsize=64)
+def _share_of_crc(header: bytes, following: int) -> int:
+    """What a header adds to the CRC of its member. CRCs are linear, so it can be taken out."""
+    return join_crcs([(crc32(header), len(header)), (0, following)])
 
 
 class _AfterHeader(Store):
@@ -158,10 +171,8 @@ class _AfterHeader(Store):
             raise self.blame(storage, error) from None
 
     def checksum(self, storage: Storage) -> int | None:
-        """The member's CRC with the header's share taken out, which works as CRCs are linear."""
         whole = self._member._store.checksum(self._member)
-        share = join_crcs([(crc32(self._header), self._skip), (0, storage.nbytes)])
-        return None if whole is None else whole ^ share
+        return None if whole is None else whole ^ _share_of_crc(self._header, storage.nbytes)
 
     def check_readable(self, storage: Storage, nbytes: int) -> None:
         self._member._store.check_readable(self._member, nbytes)

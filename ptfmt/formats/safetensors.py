@@ -8,7 +8,7 @@ from typing import Any
 from ..errors import CorruptError, Error, UnsupportedError
 from ..files.source import Source
 from ..limits import Limits
-from ..model.dtypes import DTYPES
+from ..model.dtypes import DTYPES, DType
 from ..model.storage import Storage
 from ..model.stores import SourceStore
 from ..model.tensor import Tensor
@@ -39,6 +39,9 @@ DTYPE_CODES = {
 }
 METADATA = "__metadata__"
 _LENGTH = 8
+_INT = frozenset({int})
+
+_Form = tuple[View, int, DType | None]  # with its size, and the dtype of its storage
 
 
 def read_safetensors(source: Source, reading: Reading) -> Contents:
@@ -50,16 +53,25 @@ def read_safetensors(source: Source, reading: Reading) -> Contents:
     new_store = partial(SourceStore, source, reading.limits, mmap=reading.mmap)
     store, tree = new_store(), {}
     extents: list[tuple[int, int, str]] = []
-    for name, entry in header.items():
-        try:
-            view, start, stop = _describe(entry, reading.limits)
-        except Error as error:
-            raise error.at(tensor=name) from None
-        extents.append((start, stop, name))
-        typed = view.dtype if view.dtype._storage_class else None
-        # An empty tensor shares its offset with a neighbour, and must not pass for that one.
-        home = store if stop > start else new_store()
-        tree[name] = Tensor(Storage(home, base + start, stop - start, typed), view)
+    forms: dict[str, _Form] = {}  # by text, whose hashes a file cannot choose
+    name = None
+    try:
+        for name, entry in header.items():
+            if type(entry) is not dict:
+                raise CorruptError(f"its entry in the header is {quote(entry)}")
+            code, shape = entry.get("dtype"), entry.get("shape")
+            flat = type(code) is str and type(shape) is list and _INT.issuperset(map(type, shape))
+            key = f"{code} {shape}" if flat else ""
+            if key not in forms:
+                forms[key] = _form(code, shape, reading.limits)
+            view, nbytes, typed = forms[key]
+            start = _start(entry.get("data_offsets"), nbytes)
+            extents.append((start, start + nbytes, name))
+            # An empty tensor shares its offset with a neighbour, and must not pass for that one.
+            home = store if nbytes else new_store()
+            tree[name] = Tensor(Storage(home, base + start, nbytes, typed), view)
+    except Error as error:
+        raise error.at(tensor=name) from None
     size = base + _check_packing(extents)
     if size > source.size:
         raise cut_short(source.size, size)
@@ -81,10 +93,10 @@ def _read_header(source: Source, reading: Reading) -> tuple[dict[str, Any], int]
     return parse_json(text, "the safetensors header", reading.budget), _LENGTH + length
 
 
-def _describe(entry: Any, limits: Limits) -> tuple[View, int, int]:
-    if type(entry) is not dict or type(entry.get("dtype")) is not str:
+def _form(code: Any, shape: Any, limits: Limits) -> _Form:
+    if type(code) is not str:
         raise CorruptError("its entry in the header has no dtype")
-    code, shape = entry["dtype"], checked_counts(entry.get("shape"), "shape", limits)
+    shape = checked_counts(shape, "shape", limits)
     if code not in DTYPE_CODES:
         raise UnsupportedError(f"torch has no dtype for safetensors' {quote(code)}")
     if code == "F4":
@@ -92,12 +104,19 @@ def _describe(entry: Any, limits: Limits) -> tuple[View, int, int]:
             raise UnsupportedError(f"F4 values of shape {quote(shape)} do not come in pairs")
         shape = (*shape[:-1], shape[-1] // 2)
     view = contiguous_view(DTYPE_CODES[code], shape, limits)
-    offsets = checked_counts(entry.get("data_offsets"), "list of offsets")
-    if len(offsets) != 2 or offsets[1] - offsets[0] != view.nbytes:
+    return view, view.nbytes, view.dtype if view.dtype._storage_class else None
+
+
+def _start(offsets: Any, nbytes: int) -> int:
+    start, stop = offsets if type(offsets) is list and len(offsets) == 2 else (None, None)
+    if type(start) is not int or type(stop) is not int or start < 0 or stop - start != nbytes:
+        shown = quote(checked_counts(offsets, "list of offsets"))
         raise CorruptError(
-            f"its offsets are {quote(offsets)}, but its shape and dtype take {view.nbytes:,} bytes"
+            f"its offsets are {shown}, but its shape and dtype take {nbytes:,} bytes"
         )
-    return view, offsets[0], offsets[1]
+    if stop >> 63:
+        raise CorruptError("its offsets are too large to address")
+    return start
 
 
 def _check_packing(extents: list[tuple[int, int, str]]) -> int:

@@ -14,7 +14,7 @@ from .kinds import HEAD, kind_of_bundle, kind_of_head
 _MOST_NAMES = 20_000  # a mistyped path may be a whole disk
 _MOST_SNIFFED = 64  # each costs a request, or a block of decompressing
 
-_LITTER = re.compile(r"(^|/)(__MACOSX/|\._)|\.journal/")
+_LITTER = re.compile(r"(^|/)(__MACOSX/|\._|\.git/|\.cache/)|\.journal/")
 _LIKELY = re.compile(
     r"\.(pt[h2l]?|bin|ckpt|safetensors|npz|jit|torchscript)(\.(tar|gz|bz2|xz|zip)){0,2}$",
     re.IGNORECASE,
@@ -25,7 +25,7 @@ _COMPANION = re.compile(r"(training_args\.bin|(optimizer|scheduler|scaler)\.pt|r
 
 
 def is_litter(name: str) -> bool:
-    """Whether a member is an archiver's note on another, or a skeleton's journal."""
+    """Whether a member is an archiver's note, a tool's copy or a skeleton's journal."""
     return _LITTER.search(name) is not None
 
 
@@ -41,6 +41,11 @@ def only_candidate(bundle: Bundle) -> str:
     if not found:
         held = f"only {quote_all(names)}" if names else "nothing at all"
         raise NotACheckpointError(f"this {what} holds no checkpoint, but {held}")
+    if all(name.endswith(".distcp") for name in found):
+        raise CorruptError(
+            f"this {what} has the parts of a distributed checkpoint, but not its '.metadata'. "
+            "Either the save never finished, or that hidden file was left behind in copying"
+        )
     if len(found) > 1:
         shown = [name.rstrip("/") for name in found]
         example = f"{bundle.name.rstrip('/')}/{bundle.root}{shown[0]}"
@@ -71,7 +76,10 @@ def _outside_checkpoints(bundle: Bundle) -> Iterator[str]:
 
 
 def _candidates(bundle: Bundle, names: list[str]) -> list[str]:
-    shards = {name: _shards_of(bundle, name) for name in names if _INDEX.search(name)}
+    indexes = [name for name in names if _INDEX.search(name)]
+    if len(indexes) > _MOST_SNIFFED:
+        return indexes
+    shards = {name: _shards_of(bundle, name) for name in indexes}
     for index, files in shards.items():
         if files is not None:
             folder = index[: index.rfind("/") + 1]
@@ -100,6 +108,7 @@ def _shards_of(bundle: Bundle, index: str) -> set[str] | None:
     """None if the member only has the name of an index."""
     from .shards import parse_index
 
+    bundle.reading.limits.check("index_bytes", bundle.size(index), quote(index))
     source = bundle.source(index)
     try:
         return set(parse_index(source, bundle.reading)["weight_map"].values())

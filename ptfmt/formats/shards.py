@@ -29,7 +29,7 @@ class ShardIndex:
         from .detect import read_source
 
         with self._folder.reading.nested():
-            source = self._folder.source(file)
+            source = self._folder.source(file, pin=False)
             try:
                 return source.name, read_source(source, self._folder.reading).whole()
             except Error as error:

@@ -6,18 +6,25 @@ from collections.abc import Iterator
 
 from ..files.folders import Files
 from ..files.source import Source, Window
+from .diagnosis import cut_short
 from .folder import Folder
 from .reading import Reading
+
+_END_BLOCK = 512
 
 
 class TarBundle(Folder):
     part = "member"
 
-    def __init__(self, name: str, members: dict[str, Source], reading: Reading) -> None:
-        super().__init__(_Members(name, members), reading)
+    def __init__(self, source: Source, members: dict[str, Source], reading: Reading) -> None:
+        ends = (member.start - source.start + member.size for member in members.values())
+        needed = max(ends, default=0) + _END_BLOCK
+        if source.size < needed:  # cut between two members, which would hide the later ones
+            raise cut_short(source.size, needed, "at least ")
+        super().__init__(_Members(source.name, members), reading)
 
-    def _admit(self, source: Source) -> Source:
-        return source  # its bytes were counted with the archive's
+    def _open(self, path: str) -> Source:
+        return self._files.open(path)  # its bytes were counted with the archive's
 
 
 class _Members(Files):

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ..archive.directory import fold
 from ..archive.reader import Archive
 from ..archive.store import record_store
-from ..files.source import Source
+from ..errors import Error
+from ..files.source import Source, Window
 from ..model.storage import Store
 from .bundle import Bundle
+from .kinds import HEAD, kind_of_head
 from .reading import Reading
 
 
@@ -44,13 +47,26 @@ class ZipBundle(Bundle):
     def _head(self, path: str, size: int) -> bytes:
         return self.archive.head(self.index(path), size)
 
-    def _source(self, path: str) -> Source:
-        return self.reading.hold(self.archive.open(self.index(path), verify=self.reading.verify))
+    def _open(self, path: str) -> Source:
+        reading, index = self.reading, self.index(path)
+        source = reading.hold(self.archive.open(index, verify=reading.verify))
+        if reading.verify and isinstance(source, Window) and self._needs_its_crc(source):
+            try:
+                deque(self.archive.packed(index, verify=True).pieces(), maxlen=0)
+            except Error as error:
+                raise error.at(file=self.name, place=self.archive.place(index)) from None
+        return source
+
+    def _needs_its_crc(self, member: Source) -> bool:
+        """Whether a member that is read in place will be read whole, and has no CRCs inside."""
+        kind = kind_of_head(member.read(0, min(member.size, HEAD)))
+        loading = not (self.reading.lossless or self.reading.mmap)
+        return kind == "json" or (loading and kind != "zip")
 
     def _store(self) -> Store:
         return record_store(self.archive, verify=self.reading.verify, mmap=self.reading.mmap)
 
-    def _slot(self, path: str, size: int) -> int:
+    def _slot(self, path: str) -> int:
         return self.index(path)
 
     def _slots(self, folder: str, keys: list[str], sizes: Sequence[int]) -> list[Any] | None:

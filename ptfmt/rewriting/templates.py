@@ -88,9 +88,9 @@ def _dense_tensor(skeleton: Checkpoint, name: str) -> Tensor:
 def _read_array(path: str, wanted: DType, reading: Reading) -> Tensor:
     try:
         source = reading.open(path)
-        if source.read(0, min(source.size, len(npy._MAGIC))) != npy._MAGIC:
+        if source.read(0, min(source.size, len(npy.MAGIC))) != npy.MAGIC:
             raise NotACheckpointError("this is not a .npy file; make one with numpy.save")
-        header = npy._read_header(partial(source.read, 0), source.size)
+        header = npy.read_header(partial(source.read, 0), source.size)
         if header.dtype.kind == "V" and _is_saved_as_void(wanted, header.dtype.itemsize):
             return _untyped(source, header, wanted, reading)
         values = npy.read_npy(source, reading)
@@ -106,7 +106,7 @@ def _is_saved_as_void(dtype: DType, itemsize: int) -> bool:
     return dtype.itemsize == itemsize and not (dtype._has_numpy and dtype._ml_dtypes is None)
 
 
-def _untyped(source: Source, header: npy._Header, dtype: DType, reading: Reading) -> Tensor:
+def _untyped(source: Source, header: npy.Header, dtype: DType, reading: Reading) -> Tensor:
     start = len(header.raw)
     storage = Storage(SourceStore(source, reading.limits), start, source.size - start)
     stride = c_strides(header.shape[::-1])[::-1] if header.fortran_order else None

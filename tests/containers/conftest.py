@@ -1,8 +1,22 @@
+import socket
+
 import pytest
 
 from tests.core.support import saved
 
 from .support import many_tensors
+
+
+@pytest.fixture(autouse=True)
+def loopback_only(monkeypatch):
+    """A client library that falls back on its default host must fail the test, not reach it."""
+    resolve = socket.getaddrinfo
+
+    def guarded(host, *args, **options):
+        assert host == "127.0.0.1", f"a test looked up {host}"
+        return resolve(host, *args, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", guarded)
 
 
 @pytest.fixture(scope="package")

@@ -41,7 +41,9 @@ class Server(ThreadingHTTPServer):
         self.log = []  # (name, bytes of body) for each request
         self.answer = ranged  # for a request with a range
         self.validators = etag
-        self.token = None
+        self.redirects = {}
+        self.token = None  # what a request must have, as a header or as its query
+        self.credentials = set()  # the Authorization headers that were sent
 
     def url(self, name="model.pt", data=None):
         if data is not None:
@@ -70,13 +72,16 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _answer(self, name):
         server = self.server
+        server.credentials.add(self.headers["Authorization"])
         if server.token not in (None, self.headers["Authorization"], urlsplit(self.path).query):
             return Answer(401, {}, b"")
-        if name.startswith("moved/"):
-            return Answer(302, {"Location": server.url(name.removeprefix("moved/"))}, b"")
+        if name in server.redirects:
+            return Answer(302, {"Location": server.redirects[name]}, b"")
         if name not in server.files:
             return Answer(404, {}, b"")
         data = server.files[name]
+        if "Range" not in self.headers:
+            return whole(data)
         start, last = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers["Range"]).groups()
         if int(start) >= len(data):
             answer = Answer(416, {"Content-Range": f"bytes */{len(data)}"}, b"")

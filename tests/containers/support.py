@@ -2,6 +2,7 @@
 
 import io
 import json
+import tarfile
 import zipfile
 import zlib
 
@@ -62,6 +63,16 @@ def zipped(members, method=zipfile.ZIP_STORED):
     with zipfile.ZipFile(file, "w", method) as archive:
         for name, data in members.items():
             archive.writestr(name, data)
+    return file.getvalue()
+
+
+def tarred(members, **options):
+    file = io.BytesIO()
+    with tarfile.open(fileobj=file, mode="w", **options) as archive:
+        for name, data in members.items():
+            entry = tarfile.TarInfo(name)
+            entry.size = len(data)
+            archive.addfile(entry, io.BytesIO(data))
     return file.getvalue()
 
 

@@ -9,7 +9,7 @@ import pytest
 import ptfmt
 from tests.core.support import saved
 
-from .support import CLEAN, check, put, records, renamed, sharded, unzip, zipped
+from .support import CLEAN, check, put, records, renamed, sharded, tarred, unzip, zipped
 
 OTHER = saved({"w": np.ones(2)}, name="other")
 SEVERAL = {
@@ -68,6 +68,17 @@ def test_choosing_what_is_not_there(tmp_path):
 )
 def test_what_is_no_rival(company, tmp_path):
     check(unzip({"model.pt": CLEAN, **company}, tmp_path))
+
+
+def test_a_name_with_a_colon(tmp_path):
+    check(put(tmp_path, tarred({"2024-05-01T12:00.pt": CLEAN}), "run.tar"))
+
+
+def test_parts_of_a_distributed_checkpoint(tmp_path):
+    with pytest.raises(ptfmt.NotACheckpointError, match="open its folder"):
+        ptfmt.open(put(tmp_path, CLEAN + OTHER, "__0_0.distcp"))
+    with pytest.raises(ptfmt.CorruptError, match=r"but not its '\.metadata'"):
+        ptfmt.open(tmp_path)
 
 
 def test_nothing_to_choose(tmp_path):

@@ -9,7 +9,19 @@ import pytest
 import ptfmt
 from tests.core.support import same_bits, saved
 
-from .support import ARRAYS, CLEAN, flipped, many_tensors, put, stored_entries, zipped_by_hand
+from .support import (
+    ARRAYS,
+    CLEAN,
+    as_safetensors,
+    flipped,
+    many_tensors,
+    put,
+    sharded,
+    stored_entries,
+    tarred,
+    zipped,
+    zipped_by_hand,
+)
 
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:%s\nsize 548105171\n" % (
     b"a" * 64
@@ -110,3 +122,22 @@ def test_a_second_record_that_another_reader_would_take(name, message):
 def test_two_archives_joined():
     with pytest.raises(ptfmt.CorruptError, match="two archives were joined"):
         ptfmt.open(CLEAN + CLEAN)
+
+
+@pytest.mark.parametrize(
+    ("members", "inside"),
+    [
+        ({"m.safetensors": as_safetensors()}, ARRAYS["codes"].tobytes()),
+        (sharded(".bin"), b"total_size"),
+    ],
+    ids=["no CRCs of its own", "an index"],
+)
+def test_a_stored_member_of_an_outer_zip_is_checked(members, inside):
+    with pytest.raises(ptfmt.CorruptError, match="CRC"):
+        ptfmt.load(flipped(zipped(members), inside))
+
+
+def test_a_tar_cut_between_its_members():
+    data = tarred({"a.pt": CLEAN, "b.pt": CLEAN})
+    with pytest.raises(ptfmt.CorruptError, match="cut short"):
+        ptfmt.load(data[: data.index(b"b.pt\0")])

@@ -2,6 +2,7 @@
 
 import gzip
 import itertools
+import json
 import multiprocessing
 import pickle
 import sys
@@ -109,7 +110,49 @@ def test_a_slice_fetches_only_itself_and_a_load_is_batched(server):
 )
 def test_same_values(server, make):
     check(server.url(data=make(CLEAN)))
-    check(server.url("moved/model.pt"))
+
+
+def test_a_redirect_is_remembered_until_it_expires_and_gets_no_credentials(server):
+    server.token = "Bearer 1"
+    with Server() as other:
+        server.redirects["model.pt"] = other.url("signed", saved(OLD))
+        options = {"headers": {"Authorization": "Bearer 1"}}
+        with ptfmt.open(server.url(), storage_options=options) as ck:
+            assert same_bits(ck["b"].numpy(), OLD["b"]) and server.drain()[0] == 1
+            server.redirects["model.pt"] = other.url("signed-anew", other.files.pop("signed"))
+            assert same_bits(ck["b"].numpy(), OLD["b"]) and server.drain()[0] == 1
+        other.shutdown()
+    assert other.credentials == {None}
+
+
+@pytest.mark.needs("huggingface_hub")
+def test_a_hugging_face_repository(server, monkeypatch):
+    from huggingface_hub import HfFileSystem
+
+    endpoint = server.url("").rstrip("/")
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
+    files, server.token = sharded(), "Bearer hf_testing"
+    listing = [{"type": "file", "path": k, "size": len(v), "oid": "0"} for k, v in files.items()]
+    server.url("api/models/org/model", b'{"id": "org/model"}')
+    server.url("api/models/org/model/tree/main", json.dumps(listing).encode())
+    server.files.update({f"org/model/resolve/main/{name}": data for name, data in files.items()})
+    options = {"endpoint": endpoint, "token": "hf_testing"}
+    assert HfFileSystem(**options).url("org/model/index.json").startswith(endpoint)
+    check("hf://org/model", storage_options=options)
+    check("hf://org/model/model.safetensors.index.json", storage_options=options)
+    with ptfmt.open("hf://org/model/" + next(iter(files)), storage_options=options) as ck:
+        server.drain()
+        ck["embed.weight"].numpy()
+        assert server.drain()[0] == 1
+
+
+def test_an_unzipped_folder_on_a_server_with_no_validators(server):
+    server.files.update(records(saved(OLD)))
+    server.validators = no_validators
+    with ptfmt.open(server.url("archive/data.pkl")) as ck:
+        server.files.update(records(saved(NEW)))
+        assert same_bits(ck["b"][200], OLD["b"][200])
 
 
 def test_a_legacy_stream_and_a_member_of_a_zip(server):

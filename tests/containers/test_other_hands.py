@@ -29,6 +29,7 @@ from .support import (
     renamed,
     sharded,
     stored_entries,
+    tarred,
     unzip,
     zipped,
     zipped_by_hand,
@@ -36,16 +37,6 @@ from .support import (
 
 METHODS = {"deflate": zipfile.ZIP_DEFLATED, "bzip2": zipfile.ZIP_BZIP2, "lzma": zipfile.ZIP_LZMA}
 NOTE = b"\0\5\x16\7\0\2\0\0Mac OS X        "
-
-
-def tarred(members, **options):
-    file = io.BytesIO()
-    with tarfile.open(fileobj=file, mode="w", **options) as archive:
-        for name, data in members.items():
-            entry = tarfile.TarInfo(name)
-            entry.size = len(data)
-            archive.addfile(entry, io.BytesIO(data))
-    return file.getvalue()
 
 
 def finder_notes(members):
@@ -93,6 +84,7 @@ VARIANTS = {
     "outer zip from finder": lambda: zipped({"a/m.pt": CLEAN, **finder_notes(["a/m.pt"])}),
     "outer zip, odd name": lambda: zipped({"code.zip": zipped({"a.py": b""}), "weights": CLEAN}),
     "outer zip with a data set": lambda: zipped({"data.pkl": pickle.dumps([1]), "m.pt": CLEAN}),
+    "outer zip, file named as a folder": lambda: zipped({"a": b"x", "a/m.pt": CLEAN}),
     "outer zip twice": lambda: zipped({"inner.zip": zipped({"m.pt": CLEAN})}),
     "outer zip of safetensors": lambda: zipped({"m.safetensors": as_safetensors()}),
     "outer zip of shards": lambda: zipped(sharded(".bin"), zipfile.ZIP_DEFLATED),
@@ -127,12 +119,13 @@ def test_deflate64_with_either_package_leaves_zipfile_alone(absent, tmp_path):
 import sys, zipfile
 before = dict(vars(zipfile)), zipfile.ZipExtFile.__init__
 sys.modules[{absent!r}] = None
-from tests.containers.support import check
-check(sys.argv[1])
+import ptfmt
+ptfmt.save(ptfmt.open(sys.argv[1]).tree, sys.argv[1])
 assert before == (vars(zipfile), zipfile.ZipExtFile.__init__)
 """
     path = put(tmp_path, deflate64_zip())
     subprocess.run([sys.executable, "-c", script, path], check=True, cwd=CASES.parents[2])
+    assert path.read_bytes() == CLEAN
 
 
 def test_deflate64_without_a_package_says_what_to_install(monkeypatch):

@@ -75,7 +75,7 @@ def test_all_missing_shards_are_named_at_once(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["../m.pt", "{outside}", "..\\m.pt", "C:m.pt", "m\0.pt", "sub/m.pt", "..", ""]
+    "name", ["../m.pt", "{outside}", "..\\m.pt", "C:m.pt", "m\0.pt", "sub/m.pt", "a::b", "..", ""]
 )
 def test_a_shard_name_cannot_leave_the_folder(name, tmp_path):
     outside, folder = put(tmp_path, CLEAN, "m.pt"), tmp_path / "model"
