@@ -117,8 +117,12 @@ def _print_statistics(found: Statistics, magnitudes: bool) -> None:
     output.facts(rows, indent=2)
     if found.histogram:
         output.heading("histogram")
-        bins = [(output.number(b.low, 4), output.number(b.high, 4)) for b in found.histogram]
+        bins = [(_edge(b.low), _edge(b.high)) for b in found.histogram]
         width = max(len(low) for low, _ in bins)
         labels = [low.rjust(width) + (f" to {high}" if high != low else "") for low, high in bins]
         counts = [b.count for b in found.histogram]
         output.chart([(label, n, f"{n:,}") for label, n in zip(labels, counts, strict=True)])
+
+
+def _edge(value: float) -> str:
+    return output.number(value if abs(value) < 1e12 else float(value), 4)

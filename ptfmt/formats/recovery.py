@@ -121,6 +121,8 @@ def _scan(source: Source, budget: Budget) -> dict[str, _Record]:
         entry = _entry(source, at, described, budget) if at >= reach else None
         if entry is not None:
             name, record = entry
+            if name in names and len(whole) == len(names):
+                raise CorruptError(f"two records are named {quote(name)}")
             if name in names:  # a checkpoint inside the data of a record that is not whole
                 break
             names.add(name)

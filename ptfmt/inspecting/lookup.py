@@ -15,7 +15,7 @@ from ..limits import Budget
 from ..model.base import BaseTensor
 from ..model.dtypes import DType
 from ..model.naming import label_text, labelled_members, name_tensors
-from ..model.opaque import Opaque
+from ..model.opaque import Opaque, unwrapped
 from ..model.storage import Storage
 from ..model.tensor import Tensor, tensor
 from ..model.walk import Survey, is_container
@@ -70,18 +70,24 @@ def bulk_data(tree: Any, checkpoint: Checkpoint) -> dict[str, BaseTensor]:
 
 
 def members(node: Any) -> Iterator[tuple[str, Any]]:
-    """(name, value) for what a container holds, as a person would count it."""
+    """(name, value) for what a container holds, without the machinery of objects and configs."""
+    if type(node) is Opaque and isinstance(node._wrapped(), (dict, list)):
+        node = node._wrapped()
     pairs = list(labelled_members(node))
-    wraps = type(node) is Opaque or isinstance(node, BaseTensor)
+    is_object = type(node) is Opaque or isinstance(node, BaseTensor)
     for (label, value), following in zip_longest(pairs, pairs[1:]):
         if type(label) is str:
             if label == "key" and following and following[0] is value and type(value) is not str:
                 continue
-            if wraps and label == "state" and value is None:
+            if is_object and (label in ("state", "args") or label[:1] == "_") and is_empty(value):
                 continue
             if type(node) is Opaque and label == "callee" and value is node._callee:
                 continue
-        yield label_text(label), value
+        yield label_text(label), unwrapped(value)
+
+
+def is_empty(value: Any) -> bool:
+    return value is None or (isinstance(value, (dict, list, tuple, set)) and not value)
 
 
 def find(checkpoint: Checkpoint, name: str) -> Any:

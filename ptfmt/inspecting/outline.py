@@ -13,6 +13,7 @@ import numpy as np
 from ..limits import Budget
 from ..model.base import BaseTensor
 from ..model.opaque import Opaque
+from ..model.plain import simple_value
 from ..model.walk import DICTS, Survey, is_container, is_holder
 from ..text import escape, format_bytes, quote
 from .listing import kind_of, shape_text
@@ -33,7 +34,7 @@ def lines(root: Any, budget: Budget, *, whole: bool = False) -> Iterator[str]:
         if id(value) in seen:
             yield f"{start}the same as {seen[id(value)]}"
             return
-        inside = list(members(value)) if is_container(value) else []
+        inside = list(members(value)) if _has_members(value) else []
         if _is_sequence(value) and not any(is_container(v) or is_holder(v) for _, v in inside):
             yield start + _inline(value, [v for _, v in inside], whole)
             return
@@ -69,7 +70,10 @@ def describe(value: Any, whole: bool = False) -> str:
         shown = f" {value.tolist()}" if small and value.size else ""
         return f"numpy array {escape(str(value.dtype))} {list(value.shape)}{shown}"
     if type(value) is Opaque:
-        return value.name if value._making != "reference" else f"reference to {value.name}"
+        if value._making == "reference":
+            return f"reference to {value.name}"
+        simple = simple_value(value)
+        return value.name if simple is value else f"{value.name}({describe(simple)})"
     if is_container(value):
         return f"{type(value).__name__}, {len(value):,} item{'s' * (len(value) != 1)}"
     if isinstance(value, (str, bytes, bytearray)):
@@ -79,6 +83,11 @@ def describe(value: Any, whole: bool = False) -> str:
     if isinstance(value, int):
         return quote(value)
     return escape(str(value) if isinstance(value, np.generic) else repr(value))
+
+
+def _has_members(value: Any) -> bool:
+    """A path or an enum reads better as one value."""
+    return is_container(value) and simple_value(value) is value
 
 
 def _bounds(value: range | slice) -> tuple[Any, Any, Any]:
@@ -100,7 +109,7 @@ def _inline(container: Any, items: list[Any], whole: bool) -> str:
 
 def plain(root: Any, budget: Budget) -> Any:
     """The structure as JSON values. What JSON lacks is an object whose keys begin with "$"."""
-    open_names: dict[int, str] = {}
+    names: dict[int, str] = {}
 
     def visit(value: Any, name: str, depth: int) -> Any:
         budget.repeat(16 + (len(value) if isinstance(value, str) else 0), "the JSON to show")
@@ -114,19 +123,19 @@ def plain(root: Any, budget: Budget) -> Any:
             dtype = value.torch_dtype if isinstance(value, BaseTensor) else str(value.dtype)
             kind = kind_of(value) if isinstance(value, BaseTensor) else "numpy"
             return {"$tensor": kind, "dtype": dtype, "shape": list(value.shape)}
-        if not is_container(value) or depth == _DEEPEST:
+        if not _has_members(value) or depth == _DEEPEST:
             return {"$value": describe(value)}
-        if id(value) in open_names:
-            return {"$same": open_names[id(value)]}
-        open_names[id(value)] = name[:-1]
+        if id(value) in names:
+            return {"$same": names[id(value)]}
+        names[id(value)] = name[:-1]
         inside: dict[str, Any] = {"$object": value.name} if type(value) is Opaque else {}
         for label, member in members(value):
             budget.repeat(len(name) + len(label), "the JSON to show")
             if label in inside:  # keys such as 1 and "1"
                 label = f"{label}#{len(inside)}"
             inside[label] = visit(member, f"{name}{label}.", depth + 1)
-        if type(value) is not Opaque:  # objects all point at each other, so each is shown once
-            del open_names[id(value)]
+        if not any(isinstance(member, (dict, list)) for member in inside.values()):  # may repeat
+            del names[id(value)]
         return inside if type(value) in DICTS or type(value) is Opaque else list(inside.values())
 
     return visit(root, "", 0)

@@ -52,7 +52,8 @@ class PtOutput:
         start = meter.done
 
         def catch_up(done: int, total: int) -> None:
-            meter.advance(max(start + min(done, self.nbytes) - meter.done, 0))
+            """`total` counts the pickle too, which comes first."""
+            meter.advance(max(start + self.nbytes - (total - done) - meter.done, 0))
 
         if self._compactor.streams:
             # On one thread: memory then stays level, and progress shows inside a large tensor.

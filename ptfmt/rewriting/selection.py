@@ -13,6 +13,7 @@ from ..inspecting.lookup import (
     bulk_data,
     find,
     fresh_budget,
+    is_empty,
     matches,
     members,
     suggestion,
@@ -108,8 +109,8 @@ class Selection:
             budget.repeat(len(name), "naming the values")
             is_tensor = is_holder(value) and as_tensor(value) is not None
             if not (is_tensor or id(value) in self._survey.holding or value is self.root):
-                empty = value is None or (type(value) in (*DICTS, list, tuple, set) and not value)
-                if not empty and not matches(name + ".", self._exclude) and self.passes(name):
+                unwanted = is_empty(value) or matches(name + ".", self._exclude)
+                if not unwanted and self.passes(name):
                     yield name
             elif is_container(value) and id(value) not in seen and (in_tensors or not is_tensor):
                 seen.add(id(value))
