@@ -140,7 +140,9 @@ def test_ties_devices_and_parameters(cli):
         assert (head.device, head.is_parameter, head.numpy().tolist()) == ("cuda:1", True, [0, 1])
 
 
-@pytest.mark.parametrize("name", ["dense/training_state", "views/tied", "quantized/qint8_per_channel"])
+@pytest.mark.parametrize(
+    "name", ["dense/training_state", "views/tied", "quantized/qint8_per_channel"]
+)
 def test_a_filled_likeness_equals_the_original(cli, name):
     layout = cli("skeleton", "--like", case(name), "s.pt", "--layout").json
     cli("finalize", "s.pt", status=1)
