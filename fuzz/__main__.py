@@ -56,7 +56,7 @@ def _run(name, target, seconds):
             os.dup2(file.fileno(), 2)
             _fuzz(_FOLDER / name, target, seconds)
     _, status, usage = os.wait4(child, 0)
-    runs = re.findall(r"number_of_executed_units: (\d+)", log.read_text(errors="replace"))
+    runs = re.findall(r"(?m)(?:^#|executed_units: )(\d+)", log.read_text(errors="replace"))
     print(
         f"{name}: {int(runs[-1]) if runs else 0:,} runs in {time.monotonic() - start:.0f} s, "
         f"{usage.ru_utime + usage.ru_stime:.0f} s of CPU;",
@@ -85,8 +85,9 @@ def _fuzz(corpus, target, seconds):
 
 
 def _known_names():
-    from ptfmt.pickling.known import BUILDERS
+    from ptfmt.pickling.known import BUILDERS, import_rare_families
 
+    import_rare_families()
     names = (f"c{name.module}\n{name.qualname}\n".encode() for name in BUILDERS)
     return [name for name in names if len(name) <= 64]  # libFuzzer's most
 

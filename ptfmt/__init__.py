@@ -16,30 +16,30 @@ from .errors import (
     UnsealedWarning,
     UnsupportedError,
 )
-from .layout import Layout
 from .limits import Limits
 from .loading import load, open
-from .marking import dynamic_shapes, strip_marks
 from .model.base import BaseTensor
-from .model.distributed import DTensor
 from .model.dtypes import DType
-from .model.jagged import JaggedTensor
-from .model.nested import NestedTensor
 from .model.opaque import Opaque
-from .model.quantized import QuantizedTensor
-from .model.sparse import SparseTensor
 from .model.storage import Storage
 from .model.tensor import Tensor, empty, tensor
 from .model.values import Device, QScheme, Size, TensorLayout
-from .model.wrappers import WrapperTensor
-from .saving import plan, save
-from .verification import Report, verify
 
 if TYPE_CHECKING:
     from .checking import Compatibility, check
     from .creating import create
     from .finalizing import finalize
+    from .layout import Layout
+    from .marking import dynamic_shapes, strip_marks
+    from .model.distributed import DTensor
+    from .model.jagged import JaggedTensor
+    from .model.nested import NestedTensor
+    from .model.quantized import QuantizedTensor
+    from .model.sparse import SparseTensor
+    from .model.wrappers import WrapperTensor
     from .rewriting.conversion import Conversion, convert
+    from .saving import plan, save
+    from .verification import Report, verify
     from .writing import Writer
 
 __version__ = "0.1.0"
@@ -91,21 +91,31 @@ __all__ = [
 
 # Imported on first use, so that `import ptfmt` stays light.
 _LAZY = {
-    "Compatibility": "checking",
-    "Conversion": "rewriting.conversion",
-    "Writer": "writing",
-    "check": "checking",
-    "convert": "rewriting.conversion",
-    "create": "creating",
-    "finalize": "finalizing",
+    "checking": ["Compatibility", "check"],
+    "creating": ["create"],
+    "finalizing": ["finalize"],
+    "layout": ["Layout"],
+    "marking": ["dynamic_shapes", "strip_marks"],
+    "model.distributed": ["DTensor"],
+    "model.jagged": ["JaggedTensor"],
+    "model.nested": ["NestedTensor"],
+    "model.quantized": ["QuantizedTensor"],
+    "model.sparse": ["SparseTensor"],
+    "model.wrappers": ["WrapperTensor"],
+    "rewriting.conversion": ["Conversion", "convert"],
+    "saving": ["plan", "save"],
+    "verification": ["Report", "verify"],
+    "writing": ["Writer"],
 }
 
 
 def __getattr__(name: str) -> object:
-    if name not in _LAZY:
-        raise AttributeError(f"module 'ptfmt' has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_LAZY[name]}"), name)
+    for module, names in _LAZY.items():
+        if name in names:
+            value = globals()[name] = getattr(import_module(f"{__name__}.{module}"), name)
+            return value
+    raise AttributeError(f"module 'ptfmt' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
-    return [*globals(), *_LAZY]
+    return sorted({*globals(), *__all__})

@@ -93,7 +93,8 @@ class Draft:
         close_plan(self.plan)
         budget = Budget(input_bytes=len(pickle))
         self._named = name_tensors(survey, budget, (BaseTensor, np.ndarray))
-        self.layout = Layout(self.plan, len(self._leading), places_by_name(self._named, self.keys))
+        places = places_by_name(self._named, self.keys)
+        self.layout = Layout(self.plan, len(self._leading), places, self._named)
 
     def write(self, sink: Sink, progress: Progress | None, *, skip_data: bool) -> None:
         """Write the archive. A storage that has no data gets reserved space."""
@@ -132,7 +133,7 @@ def places_by_name(named: dict[str, Any], keys: StorageKeys) -> dict[str, tuple[
         return dict(zip(named, found, strict=True))
     places = {}
     for (name, tensor), place in zip(named.items(), found, strict=True):
-        parts = tensor._parts().items() if place is None else ()
+        parts = tensor._parts().items() if isinstance(tensor, BaseTensor) else ()
         if place is not None:
             places[name] = place
         for label, part in parts:

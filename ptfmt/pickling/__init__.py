@@ -1,24 +1,7 @@
 """Pickles of checkpoints, read and written without importing or calling anything they name."""
 
-# Importing these fills the tables of builders and reducers in `known`.
-from . import (
-    composites,
-    jagged,
-    numpy_values,
-    objects,
-    old_tensors,
-    plain_values,
-    tensors,
-    wrappers,
-)
+# Importing a module of builders and reducers fills the tables in `known`, which imports the rarer
+# ones itself.
+from . import known, plain_values, tensors  # noqa: F401
 
-__all__ = [
-    "composites",
-    "jagged",
-    "numpy_values",
-    "objects",
-    "old_tensors",
-    "plain_values",
-    "tensors",
-    "wrappers",
-]
+known.COMMON.update(known.BUILDERS, known.REDUCERS, known.TENSOR_REDUCERS)

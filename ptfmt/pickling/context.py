@@ -11,7 +11,7 @@ from ..model.opaque import Global, Making, Opaque
 from ..model.origins import Origins
 from ..text import quote
 from .hashing import KeyGuard
-from .known import BUILDERS, INERT, SAFE
+from .known import BUILDERS, INERT, SAFE, look_up
 
 ITEM_COST = 64  # about the bytes, and the time, that one item of a copied container takes
 _DEEPEST_CALL = 8  # some builders apply a function that is their argument
@@ -53,7 +53,7 @@ class Context:
             raise CorruptError(f"the arguments of {callee.name} are {quote(args)}, not a tuple")
         if callee._making == "reference":
             name = callee._global
-            builder = BUILDERS.get(name)
+            builder = look_up(BUILDERS, name)
             if builder is not None:
                 if self._calls == _DEEPEST_CALL:
                     raise CorruptError(f"{name} is wrapped in more calls than any pickler makes")

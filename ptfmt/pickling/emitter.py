@@ -39,6 +39,7 @@ from .known import (
     SAFE,
     TENSOR_REDUCERS,
     Call,
+    look_up,
     storage_class,
 )
 from .refusals import as_plain_value, check_attribute_name
@@ -214,7 +215,7 @@ class Emitter:
             self.out += op.get(self.once[name])
             return
         # Allowing a class allows the numpy values and builtins that ptfmt rebuilt inside it.
-        rebuilt = self._origins is not None and (name in BUILDERS or name in CONSTANTS)
+        rebuilt = self._origins is not None and (name in CONSTANTS or look_up(BUILDERS, name))
         if name not in SAFE and str(name) not in self._allowed and not rebuilt:
             raise UnsupportedError(
                 f"it needs {quote(str(name))}, which torch.load(weights_only=True) refuses; "
@@ -315,7 +316,7 @@ class Emitter:
     def _other(self, value: Any) -> Members | None:
         if members := self._as_it_came(value):
             return members
-        if type(value) in TENSOR_REDUCERS:
+        if look_up(TENSOR_REDUCERS, type(value)):
             return self._any_tensor(value)
         if type(value) in REDUCERS:
             reduced = REDUCERS[type(value)](value)

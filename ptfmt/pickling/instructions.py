@@ -19,7 +19,7 @@ from ..model.opaque import Global, Making, Opaque
 from ..model.walk import DICTS
 from ..text import quote
 from .context import BadArguments, Pending
-from .known import BUILDERS, CONSTANTS, STORAGE_CLASSES
+from .known import BUILDERS, CONSTANTS, STORAGE_CLASSES, look_up
 from .machine import Instruction, Machine, Stop
 from .refusals import check_attribute_name
 
@@ -308,7 +308,7 @@ def _empty_set(machine: Machine, at: int) -> int:
 def _frozenset(machine: Machine, at: int) -> int:
     items = machine.pop_mark()
     machine.steps += 4
-    machine.context.check_keys(items)
+    machine.context.check_keys(items, set())
     machine.stack.append(frozenset(items))
     return at
 
@@ -391,7 +391,7 @@ def _reference(machine: Machine, module: Any, qualname: Any) -> Any:
     if name in CONSTANTS:
         return CONSTANTS[name]
     if name not in machine.references:
-        if name not in BUILDERS and name not in STORAGE_CLASSES:
+        if name not in STORAGE_CLASSES and not look_up(BUILDERS, name):
             machine.context.note_foreign(name)
         machine.references[name] = Opaque(name)
     return machine.references[name]

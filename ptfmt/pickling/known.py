@@ -7,6 +7,7 @@ are written in pairs, in one module for each family of values.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
@@ -129,8 +130,25 @@ TensorReducer = Callable[[Any, bool], Call]
 """Takes a tensor and the `requires_grad` to write, and leaves out what wrappers will add."""
 TENSOR_REDUCERS: dict[type, TensorReducer] = {}
 
+COMMON: set[Global | type] = set()
+"""The keys of those tables that ordinary checkpoints need."""
+
+_V = TypeVar("_V")
 _B = TypeVar("_B", bound=Builder)
 _R = TypeVar("_R", bound=Reducer)
+
+
+def look_up(table: dict[Any, _V], key: Global | type) -> _V | None:
+    """The entry for a name or a type in one of the three tables, if there is one."""
+    if key not in COMMON:
+        import_rare_families()
+    return table.get(key)
+
+
+@functools.cache
+def import_rare_families() -> None:
+    """Late, so that a short process that reads plain tensors does not pay for them."""
+    from . import composites, jagged, numpy_values, objects, old_tensors, wrappers  # noqa: F401
 
 
 def builds(*names: Global) -> Callable[[_B], _B]:

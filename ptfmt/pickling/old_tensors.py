@@ -17,7 +17,7 @@ from ..text import quote
 from . import known
 from .context import BadArguments, Context, Pending, expect
 from .known import BUILDERS, builds
-from .tensors import FLAG, build_dense, copy_of
+from .tensors import FLAG, build_dense, build_parameter, copy_of
 
 Args = tuple[Any, ...]
 
@@ -81,13 +81,10 @@ def _build_variable(context: Context, args: Args) -> Pending:
     return Pending(partial(_from_state, context, None, data, False))
 
 
-_build_new_parameter = BUILDERS[known.PARAMETER]
-
-
 @builds(known.PARAMETER)
 def _build_parameter(context: Context, args: Args) -> Any:
     if len(args) > 1:  # torch 0.4 passes requires_grad, and gives no state
-        return _build_new_parameter(context, args)
+        return build_parameter(context, args)
     (data,) = expect(args, Tensor, optional=1)
     return Pending(partial(_from_state, context, None, data, True))
 

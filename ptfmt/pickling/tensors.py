@@ -111,8 +111,8 @@ def copy_of(context: Context, inner: _T) -> _T:
     return inner._copy()
 
 
-@builds(known.PLAIN_PARAMETER, known.PARAMETER_WITH_STATE, known.PARAMETER)
-def _build_parameter(context: Context, args: Args) -> BaseTensor:
+@builds(known.PLAIN_PARAMETER, known.PARAMETER_WITH_STATE)
+def build_parameter(context: Context, args: Args) -> BaseTensor:
     inner, requires_grad, _, state = expect(args, object, FLAG, HOOKS, object, optional=3)
     if not isinstance(inner, BaseTensor):
         raise BadArguments(f"needs a tensor, not {quote(inner)}")

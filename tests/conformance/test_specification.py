@@ -71,6 +71,7 @@ def test_every_call_that_ptfmt_follows_is_specified():
     for module in pkgutil.iter_modules(pickling.__path__):  # Some register only on first use.
         importlib.import_module(f"{pickling.__name__}.{module.name}")
     words = set(re.findall(r"\w+", " ".join(code(" ".join(PAGES.values()).replace("```", "")))))
+    known.import_rare_families()
     names = known.BUILDERS.keys() - known.TENSOR_CLASSES.keys()
     assert sorted(str(name) for name in names if name.qualname not in words) == []
 
