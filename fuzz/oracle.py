@@ -24,6 +24,7 @@ _TRANSLATED = {
     "ValueError": {"instructions.py", "view.py", "npy.py", "decoder.py", "hashing.py"},
     "OverflowError": {"plain_values.py"},
     "RecursionError": {"decoder.py"},
+    "StopIteration": {"decoder.py"},  # inside json
     "OSError": {"compression.py"},  # bzip2's
 }
 _ALWAYS_TRANSLATED = (

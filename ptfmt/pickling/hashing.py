@@ -8,7 +8,7 @@ Each is measured, and charged to the budget, before the real table sees the keys
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from typing import Any
 
 from ..errors import CorruptError
@@ -30,7 +30,7 @@ class KeyGuard:
         self._models: dict[int, tuple[_DictModel, Any]] = {}  # the table is held for its id
 
     def check(self, keys: Collection[Any], into: Collection[Any] | None = None) -> None:
-        """Make sure that putting `keys` into a table, by default a new one, is quick."""
+        """Make sure that putting `keys` into a table, by default a new dict, is quick."""
         chosen = False
         for key in keys:
             kind = type(key)
@@ -38,11 +38,8 @@ class KeyGuard:
                 chosen = chosen or kind is not str
                 if kind is not int or not -_DISTINCT_HASHES < key < _DISTINCT_HASHES:
                     self._check_one(key)
-        if into is None:
-            if chosen and len(keys) > _SMALL_TABLE:
-                _DictModel(self._budget).add(keys)
-                _SetModel(self._budget).add(keys)
-        elif id(into) in self._models:
+        into = {} if into is None else into
+        if id(into) in self._models:
             self._models[id(into)][0].add(keys)
         elif chosen and len(keys) + len(into) > _SMALL_TABLE:
             model = (_SetModel if isinstance(into, set) else _DictModel)(self._budget)
@@ -103,57 +100,67 @@ def _not_a_key(key: Any) -> CorruptError:
 class _DictModel:
     """Places keys as CPython's dict does, to learn what that costs. A real one cannot say."""
 
-    _neighbours = 0  # the slots that are tried after each one, before a jump
+    _stretch = 1  # the slots that are tried between two jumps
 
     def __init__(self, budget: Budget) -> None:
         self._budget = budget
-        self._slots: list[Any] = [None] * 8
-        self._entries: list[tuple[int, Any]] = []
+        self._taken = bytearray(8)
+        self._hashes: list[int] = []
+        self._slots: list[int] = []
+        self._keys: Any = {}  # a real table, which is given only what has been paid for
 
-    def add(self, keys: Iterable[Any]) -> None:
-        steps = 0
+    def add(self, keys: Collection[Any]) -> None:
+        self._budget.work(8 * len(keys), "placing keys")
         for key in keys:
-            entry = hash(key), key
-            slot = self._find(entry)
-            if self._slots[slot] is None:
-                self._slots[slot] = entry
-                self._entries.append(entry)
-                self._grow_if_full()
-            steps += 8
-        self._budget.work(steps, "placing keys")
+            code = hash(key)
+            slot = self._first_free(code)
+            if key not in self._keys:
+                self._taken[slot] = True
+                self._hashes.append(code)
+                self._slots.append(slot)
+                self._admit(key)
 
-    def _find(self, entry: tuple[int, Any]) -> int:
-        """The slot that holds `entry`, or else the free one that would."""
-        slots, mask = self._slots, len(self._slots) - 1
-        start, perturb, tries = entry[0] & mask, entry[0] % (1 << 64), 0
-        if slots[start] is None:
+    def _first_free(self, code: int) -> int:
+        taken, stretch, mask = self._taken, self._stretch, len(self._taken) - 1
+        start = code & mask
+        if not taken[start]:
             return start
-        while True:
-            last = start + self._neighbours
-            for slot in range(start, last + 1 if last <= mask else start + 1):
-                if slots[slot] is None or slots[slot] == entry:
-                    if tries > 4:
-                        self._budget.work(3 * tries, "placing keys")
-                    return slot
-                tries += 1
+        perturb, jumps = code % (1 << 64), 0
+        last = len(taken) - stretch  # a stretch that would pass the end is not tried
+        while (slot := taken.find(0, start, start + (stretch if start <= last else 1))) < 0:
             perturb >>= 5
             start = (5 * start + perturb + 1) & mask
+            jumps += 1
+        if jumps > 2:
+            self._budget.work(3 * jumps, "placing keys")
+        return slot
 
-    def _grow_if_full(self) -> None:
-        if len(self._entries) > 2 * len(self._slots) // 3:
-            self._move(self._entries, 2 * len(self._slots))
+    def _admit(self, key: Any) -> None:
+        if len(self._hashes) > 2 * len(self._taken) // 3:
+            self._move(2 * len(self._taken))
+        self._keys[key] = None
 
-    def _move(self, entries: list[tuple[int, Any]], size: int) -> None:
-        self._slots = [None] * size
-        for entry in entries:
-            self._slots[self._find(entry)] = entry
+    def _move(self, size: int) -> None:
+        self._taken = bytearray(size)
+        for number, code in enumerate(self._hashes):
+            slot = self._slots[number] = self._first_free(code)
+            self._taken[slot] = True
 
 
 class _SetModel(_DictModel):
-    _neighbours = 9
+    _stretch = 10
 
-    def _grow_if_full(self) -> None:
-        used = len(self._entries)
-        if 5 * used >= 3 * (len(self._slots) - 1):
-            wanted = used * (2 if used > 50_000 else 4)
-            self._move(list(filter(None, self._slots)), 1 << wanted.bit_length())
+    def __init__(self, budget: Budget) -> None:
+        super().__init__(budget)
+        self._keys = set()
+
+    def hashes_by_slot(self) -> list[int]:
+        order = sorted(range(len(self._slots)), key=self._slots.__getitem__)
+        return [self._hashes[number] for number in order]
+
+    def _admit(self, key: Any) -> None:
+        used = len(self._hashes)
+        if 5 * used >= 3 * (len(self._taken) - 1):
+            self._hashes = self.hashes_by_slot()
+            self._move(1 << (used * (2 if used > 50_000 else 4)).bit_length())
+        self._keys.add(key)

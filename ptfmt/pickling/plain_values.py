@@ -53,7 +53,7 @@ def _reduce_counter(counts: Counter[Any]) -> Call:
 def _set_items(context: Context, args: Args) -> list[Any]:
     items = list(expect(args, (list, tuple), optional=1)[0] or ())
     context.charge_copy(items)
-    context.check_keys(items)
+    context.check_keys(items, set())
     return items
 
 

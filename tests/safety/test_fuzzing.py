@@ -57,7 +57,7 @@ def test_the_comparison_would_notice_a_fast_path_that_is_wrong():
 
     def take_wrongly(runs, run):
         taken = take(runs, run)
-        runs._machine.stack[-1].requires_grad = True
+        runs._machine.stack[-1].requires_grad ^= True
         return taken
 
     for seed in seeds("fast_path"):

@@ -224,7 +224,7 @@ def test_the_model_of_a_set_is_cpythons(members):
     members += range(0, 64 * len(members), 8)
     model = hashing._SetModel(Budget())
     model.add(members)
-    assert [entry[1] for entry in model._slots if entry] == list(set(members))
+    assert model.hashes_by_slot() == list(map(hash, set(members)))
 
 
 def test_the_model_of_a_dict_grows_when_cpythons_does():
@@ -233,5 +233,5 @@ def test_the_model_of_a_dict_grows_when_cpythons_does():
     for key in range(3000):
         real[key] = None
         model.add([key])
-        sizes.append((len(model._slots), real.__sizeof__()))
+        sizes.append((len(model._taken), real.__sizeof__()))
     assert all((a[0] < b[0]) == (a[1] < b[1]) for a, b in itertools.pairwise(sizes))
