@@ -56,7 +56,7 @@ class Layout:
         plan: Plan,
         first_storage: int,
         placed: dict[str, tuple[int, View]],
-        named: Mapping[str, Any] | None = None,
+        named: Mapping[str, Any],
     ) -> None:
         self.name = plan.name
         self.alignment = plan.alignment
@@ -64,7 +64,7 @@ class Layout:
         self._plan = plan
         self._first_storage = first_storage
         self._placed = placed  # name -> storage key and view
-        self._signs = dict(_signs(named or {}))
+        self._signs = dict(_signs(named))
 
     @functools.cached_property
     def records(self) -> list[RecordPlace]:

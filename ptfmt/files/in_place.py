@@ -65,7 +65,7 @@ class SharedFile(FileSource):
         found = bytearray(len(data))
         try:
             self.read_into(offset, memoryview(found))
-        except CorruptError:  # cut short
+        except CorruptError:  # it was cut short
             return False
         return found == data
 

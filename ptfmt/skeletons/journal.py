@@ -10,7 +10,6 @@ the file's inode and modification time.
 from __future__ import annotations
 
 import threading
-import time
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -33,8 +32,6 @@ from .entries import (
 from .frame import Frame
 from .history import Check, History
 
-_REST = 20  # looking at the logs unasked may take one part in so many of the time
-
 
 class Journal:
     """One process's knowledge of a journal. It holds no descriptor. Callers hold `lock`."""
@@ -55,7 +52,6 @@ class Journal:
         self._modified = header.modified
         self._witnessed: set[int] = set()  # the records that have a witness
         self._anchor: Witness | None = None  # the witness that was last seen to hold
-        self._next_look = 0.0
 
     @staticmethod
     def find(file: SharedFile, frame: Frame, identity: Witness, *, renew: bool) -> Journal | None:
@@ -91,11 +87,9 @@ class Journal:
         same_layout = (header.size, header.layout_crc) == (frame.size, frame.layout_crc)
         return same_layout and (header.pickle_crc == frame.pickle_crc or gaining_crcs)
 
-    def is_due(self, file: SharedFile) -> bool:
-        """Whether it is time for `update`, either by the clock or for a reason."""
-        if time.perf_counter() >= self._next_look:
-            return True
-        return self._anchor is not None and not file.holds(*self._anchor)
+    def is_anchored(self, file: SharedFile) -> bool:
+        """A check that is cheap enough for every write: is one known witness still there?"""
+        return self._anchor is None or file.holds(*self._anchor)
 
     def update(self, file: SharedFile) -> bool:
         """Read what is new in the logs, and tell whether the file still bears them out.
@@ -103,7 +97,6 @@ class Journal:
         A journal that claims nothing can do a reader no harm, so only a writer minds whether
         some other program has written to the file.
         """
-        started = time.perf_counter()
         modified = file.modified()  # first, since a writer says that it is busy before it writes
         self.read_logs()
         witnessed = self._find_anchor(file)
@@ -111,8 +104,6 @@ class Journal:
             file.revalidate()
             self.read_logs()
             witnessed = self._find_anchor(file)
-        now = time.perf_counter()
-        self._next_look = now + _REST * (now - started) if witnessed is not False else 0
         if witnessed is not None:
             return witnessed
         explained = modified <= self._modified or bool(self._busy) or self.sealing

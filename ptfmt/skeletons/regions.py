@@ -113,7 +113,8 @@ def joined(a: Region, b: Region, strides: Iterable[int] = ()) -> Region | None:
         a, b = b, a
     distance = b.offset - a.offset
     if a.axes == b.axes and distance == a.run:
-        return make_region(a.offset, a.run + b.run, a.axes)
+        wider = Region(a.offset, a.run + b.run, a.axes)
+        return make_region(*wider) if a.axes else wider
     if a.run != b.run:
         return None
     first, second = ({stride: count for count, stride in region.axes} for region in (a, b))

@@ -12,7 +12,8 @@ import contextlib
 import errno
 import functools
 import threading
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Sequence
 from typing import Any
 
 from ..errors import Error, UnsupportedError
@@ -25,6 +26,8 @@ from .regions import Region, joined
 from .scatter import scatter
 
 _MOST_PENDING = 4096  # changes held back before a flush comes unasked
+_REST = 50  # looking at the logs unasked may take one part in so many of the time
+_LONGEST_REST = 1.0  # seconds
 
 
 class Session:
@@ -42,11 +45,11 @@ class Session:
         self._journal = journal
         self._process = process_id()
         self._pending: dict[Change, None] = {}  # written, but not yet synced and logged
-        self._writing = 0  # assignments under way
+        self._writing: set[object] = set()  # assignments under way
         self._lost = 0  # syncs that failed
         self._flushing = threading.Lock()
         self._current = False  # whether the last look found the file and the journal as they were
-        self._looked = False
+        self._next_look = 0.0
 
     @property
     def eager(self) -> bool:
@@ -64,14 +67,18 @@ class Session:
         """Catch up with the logs. False if the file has since been sealed or replaced."""
         journal, file = self.journal, self.file
         with journal.lock:
-            file.fileno()
-            if force or not self._looked or journal.is_due(file) or not file.holds(*self._identity):
-                self._current = self._looked = False
+            file.fileno()  # a pickled copy opens the file here, and a closed one raises
+            started = time.perf_counter()
+            due = force or started >= self._next_look
+            if due or not (journal.is_anchored(file) and file.holds(*self._identity)):
+                self._current, self._next_look = False, 0.0
                 borne_out = journal.update(file)
                 current = file.is_at_path() and file.holds(*self._identity) and journal.exists()
                 if not borne_out and (current or journal.clock):
                     raise written_anew(file.name)
-                self._current, self._looked = current, True
+                now = time.perf_counter()
+                self._current = current
+                self._next_look = now + min(_REST * (now - started), _LONGEST_REST)
             return self._current
 
     def count(self, record: int, region: Region) -> int:
@@ -85,13 +92,21 @@ class Session:
 
     def write(self, record: int, region: Region, values: Array, strides: Sequence[int]) -> None:
         """`strides` are the tensor's, along which this may carry on from the last write."""
-        with self._under_way(record, region):
-            lost = self._lost
+        lock, ticket = self.journal.lock, object()
+        try:
+            with lock:
+                self._prepare(record, region)
+                self._writing.add(ticket)
+                lost = self._lost
             witness = scatter(self.file, region, values)
-            with self._journal.lock:
+            with lock:
                 if lost != self._lost:
                     raise OSError(errno.EIO, "a sync failed during this write", self.file.name)
                 self._note(record, region, witness, strides)
+        finally:
+            with lock:
+                self._writing.discard(ticket)
+                lock.notify_all()
         if len(self._pending) >= _MOST_PENDING:
             self.flush()
 
@@ -135,22 +150,13 @@ class Session:
             with contextlib.suppress(OSError, ValueError):  # then it simply stays missing
                 self.close()
 
-    @contextlib.contextmanager
-    def _under_way(self, record: int, region: Region) -> Iterator[None]:
-        journal = self.journal
-        with journal.lock:
-            self._check_writable(force=id(self) not in journal.writers)
-            if not journal.writers:
-                journal.append([State(True, self.file.inode)], sync=False)
-            journal.writers.add(id(self))
-            self._void(record, region)
-            self._writing += 1
-        try:
-            yield
-        finally:
-            with journal.lock:
-                self._writing -= 1
-                journal.lock.notify_all()
+    def _prepare(self, record: int, region: Region) -> None:
+        journal = self._journal
+        self._check_writable(force=id(self) not in journal.writers)
+        if not journal.writers:
+            journal.append([State(True, self.file.inode)], sync=False)
+        journal.writers.add(id(self))
+        self._void(record, region)
 
     def _check_writable(self, *, force: bool = True) -> None:
         if not self.look(force=force or self._journal.sealing):

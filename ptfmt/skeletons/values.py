@@ -63,7 +63,8 @@ def _checked_array(view: View, value: Any) -> Array:
         array = np.asarray(value)
     else:
         raise UnsupportedError(f"expected an array or a number, not {quote(value)}")
-    _check_dtype(view.dtype, array.dtype.name, raw=True)
+    if not view.dtype._has_numpy or array.dtype != view.dtype.numpy:  # a dtype's name is slow
+        _check_dtype(view.dtype, array.dtype.name, raw=True)
     if array.shape:
         _check_shape(view, array.shape)
         return array
@@ -116,15 +117,17 @@ def in_file_order(view: View, values: Array, base: int) -> Iterator[tuple[Region
     """Regions, each with an array whose C order runs through its bytes one element at a time."""
     if not view.size:
         return
-    if view.shape:
-        view, values = _in_storage_order(view, values)
+    itemsize = view.dtype.itemsize
+    if view.is_contiguous:
+        yield Region(base + view.offset * itemsize, values.nbytes), values
+        return
+    view, values = _in_storage_order(view, values)
     while view.stride and not view.stride[-1]:  # an expanded axis has room for one value
         _check_repeats(values)
         view, values = (
             View(view.dtype, view.shape[:-1], view.stride[:-1], view.offset),
             values[..., 0],
         )
-    itemsize = view.dtype.itemsize
     axes = zip(view.shape, view.byte_strides, strict=True)
     region = make_region(base + view.offset * itemsize, itemsize, axes)
     if region is not None and region.nbytes == view.nbytes:

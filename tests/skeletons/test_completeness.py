@@ -1,6 +1,7 @@
 """A half-filled file never passes as complete, whatever happens to its journal or its path."""
 
 import io
+import json
 import os
 import pickle
 import shutil
@@ -70,6 +71,21 @@ def test_nothing_turns_it_into_a_sealed_file(nearly, tmp_path, journalled):
             ptfmt.create(ck.tree, tmp_path / "again.pt")
             assert "w" in missing(tmp_path / "again.pt")
     assert not list(tmp_path.glob("*out*"))
+
+
+def test_a_half_filled_shard_is_guarded_too(nearly, tmp_path):
+    index = tmp_path / "pytorch_model.bin.index.json"
+    index.write_text(json.dumps({"weight_map": {"w": "model.pt", "b": "model.pt"}}))
+    with ptfmt.open(index) as ck:
+        assert ck.missing() == ["w"]
+    for read in (ptfmt.load, lambda f: ptfmt.convert(f, tmp_path / "out.pt")):
+        with pytest.raises(ptfmt.NoDataError):
+            read(index)
+
+
+def test_a_folder_with_one_skeleton_opens_as_that_skeleton(nearly):
+    with pytest.raises(ptfmt.NoDataError):
+        ptfmt.load(nearly.parent)
 
 
 def test_a_full_skeleton_loads_before_it_is_sealed(nearly):

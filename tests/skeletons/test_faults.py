@@ -111,6 +111,38 @@ def test_create_killed_at_any_step_leaves_the_old_skeleton_or_the_new(path):
     assert outcomes == {("b",), ("w", "b")}
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_writers_that_overwrite_each_other_and_die(path, seed):
+    """After each turn, every handle and every newcomer must agree with a flag for each element."""
+    random, filled, values = np.random.default_rng(seed), np.zeros(W.shape, bool), np.zeros_like(W)
+    handles = [ptfmt.open(path, "r+") for _ in range(3)]
+
+    def any_index():
+        starts = [int(random.integers(size)) for size in W.shape]
+        return tuple(slice(at, at + random.integers(1, 9), random.integers(1, 3)) for at in starts)
+
+    for turn in range(1, 25):
+        number, written = random.integers(3), np.zeros(W.shape, bool)
+        for index in (any_index() for _ in range(random.integers(1, 4))):
+            values[index], written[index] = turn * random.integers(2), True
+            handles[number]["w"][index] = values[index]
+        filled[written] = survives = random.integers(4) > 0
+        if not survives:
+            session = handles[number]._fills._store.session
+            session._pending.clear()
+            session.file.close()
+            handles[number] = ptfmt.open(path, "r+")
+        handles[number].flush()
+        with ptfmt.open(path) as newcomer:
+            for ck in (newcomer, handles[random.integers(3)]):
+                assert ck._fills.filled_bytes() == (4 * filled.sum(), W.nbytes + B.nbytes)
+                assert ck["w"].is_filled(index := any_index()) == filled[index].all()
+                if filled[index].all():
+                    assert np.array_equal(ck["w"][index], values[index])
+    for ck in handles:
+        ck.close()
+
+
 def test_an_interrupted_finalize_lets_filling_go_on(path):
     def interrupt(done, total):
         raise KeyboardInterrupt
