@@ -87,7 +87,7 @@ class Calls:
             self._findings.budget.repeat(8 * len(items), "the arguments of calls")
 
     def _integers(self, values: Any) -> tuple[int, ...]:
-        _require(isinstance(values, tuple | list), f"{quote(values)} is not a list of integers")
+        _require(isinstance(values, tuple | list), "its sizes are not a list of integers")
         self._findings.budget.limits.check("dimensions", len(values), "a tensor's rank")
         _require(
             all(isinstance(n, int) and abs(n) < 1 << 63 for n in values), "a size is no integer"

@@ -22,6 +22,7 @@ from .standins import Made, Named, Table, Tensor, is_hashable, make_tuple
 PersistentLoad = Callable[[tuple[Any, ...]], object]
 
 _STEPS_PER_OPCODE = 3  # the most at which a pickle of any length that is not compressed fits
+_OPCODES_PER_PAYMENT = 1024
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 _LITERALS = {"BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT", "BINUNICODE"}
 
@@ -49,10 +50,8 @@ def dry_run(file: IO[bytes], findings: Findings, persistent_load: PersistentLoad
 
 
 def _instructions(file: IO[bytes], findings: Findings) -> Iterator[tuple[str, Any]]:
-    name, start = "", file.tell()
+    name, start, unpaid = "", file.tell(), 0
     while name != "STOP":
-        findings.budget.spend("opcodes", 1, "the number of opcodes")
-        findings.budget.work(_STEPS_PER_OPCODE, "following the pickle")
         code = file.read(1)
         if code not in rules.OPCODES:
             what = f"byte 0x{code.hex()}" if code else "STOP"
@@ -67,6 +66,11 @@ def _instructions(file: IO[bytes], findings: Findings) -> Iterator[tuple[str, An
                 argument = operand and operand.reader(file)
         except ValueError:
             raise Fault("opcode", name, "its operand is cut short or malformed") from None
+        unpaid += 1
+        if unpaid == _OPCODES_PER_PAYMENT or name == "STOP":
+            findings.budget.spend("opcodes", unpaid, "the number of opcodes")
+            findings.budget.work(_STEPS_PER_OPCODE * unpaid, "following the pickle")
+            unpaid = 0
         yield name, argument
     findings.budget.limits.check("pickle_bytes", file.tell() - start, "the pickle")
 
