@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..checkpoint import Checkpoint
-from ..files.transfer import Meter, Progress
+from ..files.transfer import Meter, Progress, ranges
 from ..model.base import BaseTensor
 from ..model.distributed import DTensor
 from ..model.dtypes import Array
@@ -23,6 +23,7 @@ from .listing import kind_of, shape_text
 from .lookup import bulk_data
 
 _SETTINGS = ("layout", "ragged_idx", "scale", "zero_point", "axis")
+_STEP = 1 << 13  # values measured at a time: the float64 steps then stay in the cache
 
 
 @dataclass
@@ -110,22 +111,39 @@ class Comparison:
 
 def _measure(a: Array, b: Array, atol: float, rtol: float) -> tuple[int, float]:
     """How many values disagree, and the largest gap."""
+    count, peaks = 0, []
     with np.errstate(all="ignore"):
-        (a_high, a_low), (b_high, b_low) = _exactly(a), _exactly(b)
-        gap = np.abs((a_high - b_high) + (a_low - b_low))
-        if not math.isfinite(gap.max()):
-            gap[(a_high == b_high) & (a_low == b_low) | (np.isnan(a) & np.isnan(b))] = 0
-        allowed = atol + rtol * np.abs(b_high + b_low) if rtol else atol
-        close = (gap == 0) | ((gap <= allowed) & np.isfinite(gap))
-    return len(gap) - int(np.count_nonzero(close)), float(gap.max())
+        for low, high in ranges(0, len(a), _STEP):
+            x, y = a[low:high], b[low:high]
+            gap = _gap(x, y)
+            allowed: Any = atol + rtol * np.abs(_as_floats(y)) if rtol else atol
+            if not math.isfinite(peak := gap.max()):
+                gap[((x == y) & np.isinf(x)) | (np.isnan(x) & np.isnan(y))] = 0
+                allowed, peak = np.where(np.isfinite(y), allowed, 0), gap.max()
+            count += len(gap) - int(np.count_nonzero(gap <= allowed))
+            peaks.append(peak)
+    return count, float(np.max(peaks))
+
+
+def _gap(a: Array, b: Array) -> Array:
+    """|a - b|, which is 0 only if they are equal."""
+    (a_high, a_low), (b_high, b_low) = _exactly(a), _exactly(b)
+    gap = a_high - b_high
+    gap += a_low - b_low
+    magnitude: Array = np.abs(gap)
+    return magnitude
 
 
 def _exactly(values: Array) -> tuple[Array, Any]:
     """Two floats that add up to each value, since one cannot hold every 64-bit integer."""
     if values.dtype.kind in "iu" and values.itemsize == 8:
         low = values & values.dtype.type(0xFFFFFFFF)
-        return (values - low).astype(np.float64), low.astype(np.float64)
-    return values.astype(np.result_type(values, np.float64)), 0.0
+        return _as_floats(values - low), _as_floats(low)
+    return _as_floats(values), 0.0
+
+
+def _as_floats(values: Array) -> Array:
+    return values.astype(np.result_type(values, np.float64), copy=False)
 
 
 def _parts(whole: BaseTensor) -> dict[str, Tensor]:

@@ -106,6 +106,7 @@ def convert(
                 outputs = [job.whole(path)]
             else:
                 groups = shards.split(job.flat(), max_shard_size, rounder, tie=format == "zip")
+                job.losses.copied += shards.parted(groups)
                 paths = shards.paths(path, extension, len(groups))
                 outputs = list(map(job.part, groups, paths))
                 index = shards.index(groups, paths, sum(output.nbytes for output in outputs))

@@ -6,7 +6,7 @@ import json
 import os
 from collections.abc import Mapping
 
-from ..inspecting.listing import ties
+from ..inspecting.listing import sharing, ties
 from ..model.base import BaseTensor
 from ..model.rounding import Rounder
 
@@ -37,6 +37,13 @@ def split(
             homes[name] = groups[-1]
         homes[tied.get(name, name)][name] = tensor
     return groups
+
+
+def parted(groups: list[Group]) -> list[str]:
+    """The tensors that share a storage with one in an earlier group."""
+    homes = {name: group for group in groups for name in group}
+    shared = sharing({name: group[name] for name, group in homes.items()})
+    return [name for name, first in shared.items() if homes[name] is not homes[first]]
 
 
 def paths(path: str, extension: str, count: int) -> list[str]:

@@ -222,6 +222,18 @@ def test_shards(cli, extension):
     cli("diff", "m.pt", f"out/model.{extension}.index.json")
 
 
+def test_pt_shards_keep_ties_and_take_only_their_part_of_a_storage(cli):
+    base = ramp(2000)
+    storage = ptfmt.Storage.from_array(base)
+    first, second = (view(base, (1000,), (1,), at, storage) for at in (0, 1000))
+    saved("m.pt", {"a": first, "b": second, "tied": first})
+    assert "as copies: 'b'" in cli("convert", "m.pt", "o.pt", "--max-shard-size", "4KB").err
+    shard = ptfmt.load("o-00001-of-00002.pt")
+    assert np.shares_memory(shard["a"], shard["tied"])
+    assert os.path.getsize("o-00002-of-00002.pt") < 6000
+    cli("diff", "m.pt", "o.pt.index.json")
+
+
 def test_shards_can_replace_their_own_source(cli):
     saved("m.pt", {name: ramp(25, start=n) for n, name in enumerate("abc")})
     again = ["o.safetensors", "--max-shard-size", "100"]

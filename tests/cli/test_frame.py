@@ -174,14 +174,14 @@ def run_everything(cli, path):
 
 
 @pytest.mark.parametrize("tier", sorted(path.name for path in CASES.iterdir()))
-def test_cases(cli, tier):
-    for path in sorted(CASES.parent.glob(f"*/{tier}/*.pt")):
+def test_a_third_of_the_cases(cli, tier):
+    for path in sorted(CASES.parent.glob(f"*/{tier}/*.pt"))[::3]:
         run_everything(cli, path)
 
 
 @pytest.mark.corpus
-def test_public_checkpoints(cli, corpus):
+def test_public_checkpoints_and_all_cases(cli, corpus):
     paths = [p for p in sorted(corpus.glob("public/*/*")) if not re.match("LICEN|COPY", p.name)]
     assert len(paths) >= 100
-    for path in paths:
+    for path in [*paths, *sorted(CASES.parent.glob("*/*/*.pt"))]:
         run_everything(cli, path)
