@@ -68,12 +68,6 @@ class Writer:
             except Error as error:
                 raise error.at(file=self._name, tensor=name) from None
 
-    def __contains__(self, name: object) -> bool:
-        return name in self._names
-
-    def __len__(self) -> int:
-        return len(self._names)
-
     def close(self) -> None:
         """Finish the file. A path gets it only now."""
         with self._lock:
@@ -101,7 +95,7 @@ class Writer:
                 self._discard()
 
     def __repr__(self) -> str:
-        return f"<Writer {quote(self._name)}: {len(self):,} entries>"
+        return f"<Writer {quote(self._name)}: {len(self._names):,} entries>"
 
     def _write(
         self,

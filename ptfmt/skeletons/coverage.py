@@ -16,63 +16,80 @@ import numpy as np
 from ..model.dtypes import Array
 from .regions import Region, joined
 
-Patch = tuple[Region, bool]  # and whether it adds bytes or takes them away
 _WINDOW = 1 << 11  # runs looked at together
 
 
 class Coverage:
     def __init__(self) -> None:
         self._edges: list[int] = []  # start, stop, start, stop...
-        self._patches: list[Patch] = []  # a later one overrules an earlier one
+        # A later patch overrules an earlier one. Each is kept with where it starts and ends.
+        self._patches: dict[Region, tuple[int, int]] = {}
+        self._gaps: set[Region] = set()  # the patches that take bytes away
 
-    def set(self, region: Region, present: bool) -> None:
+    def mark(self, region: Region, present: bool) -> None:
         """Add a region's bytes, or take them away."""
-        if self._patches:
-            self._patches = [patch for patch in self._patches if not _hides(region, patch[0])]
-        only_adding = present and all(adds for _, adds in self._patches)
+        for hidden in self._hidden_by(region):
+            del self._patches[hidden]
+            self._gaps.discard(hidden)
+        only_adding = present and not self._gaps
         if only_adding and region.axes:
+            if self._edges_within(region.offset, region.end) == [region.offset, region.end]:
+                return
             region = self._absorb_neighbours(region)
         if region.axes or (self._patches and not only_adding):
-            self._patches.append((region, present))
+            self._patches[region] = region.offset, region.end
+            if not present:
+                self._gaps.add(region)
             return
         first = bisect_left(self._edges, region.offset)
         last = bisect_right(self._edges, region.end)
         edges = [region.offset] if first % 2 != present else []
         self._edges[first:last] = [*edges, region.end] if last % 2 != present else edges
 
-    def covers(self, region: Region) -> bool:
-        return self.count(region) == region.nbytes
-
     def count(self, region: Region) -> int:
         """How many of a region's bytes are in the set."""
-        patches = [patch for patch in self._patches if region.may_overlap(patch[0])]
-        if patches and patches[-1] == (region, True):
-            return region.nbytes
-        edges = self._edges_within(region.offset, region.end)
-        if edges == [region.offset, region.end] and all(adds for _, adds in patches):
+        low, high = region.offset, region.end
+        patches = [patch for patch in self._patches_within(low, high) if region.may_overlap(patch)]
+        if patches and patches[-1] == region:
+            return 0 if region in self._gaps else region.nbytes
+        edges = self._edges_within(low, high)
+        if edges == [low, high] and self._gaps.isdisjoint(patches):
             return region.nbytes
         if not patches and not (edges and region.axes):
             return sum(edges[1::2]) - sum(edges[::2])
-        return self._sweep(region, patches, region.offset, region.end)
+        return self._sweep(region, patches, low, high)
+
+    def _patches_within(self, low: int, high: int) -> list[Region]:
+        bounds = self._patches.items()
+        return [patch for patch, (start, end) in bounds if start < high and end > low]
+
+    def _hidden_by(self, region: Region) -> list[Region]:
+        if region.axes:
+            return [region] if region in self._patches else []
+        low, high = region.offset, region.end
+        bounds = self._patches.items()
+        return [patch for patch, (start, end) in bounds if low <= start and end <= high]
 
     def _absorb_neighbours(self, region: Region) -> Region:
-        at = len(self._patches)
-        while at and region.axes:
-            at -= 1
-            union = joined(self._patches[at][0], region)
-            if union is not None:
-                del self._patches[at]
-                region, at = union, len(self._patches)
+        while region.axes:
+            reach = region.axes[0][1]
+            for patch in self._patches_within(region.offset - reach, region.end + reach):
+                if (union := joined(patch, region)) is not None:
+                    del self._patches[patch]
+                    region = union
+                    break
+            else:
+                break
         return region
 
     def _edges_within(self, low: int, high: int) -> list[int]:
         first, last = bisect_right(self._edges, low), bisect_left(self._edges, high)
         return [low] * (first % 2) + self._edges[first:last] + [high] * (last % 2)
 
-    def _sweep(self, region: Region, patches: list[Patch], low: int, high: int) -> int:
+    def _sweep(self, region: Region, patches: list[Region], low: int, high: int) -> int:
         """`count` between two offsets, by cutting the bytes at every edge of every run."""
-        patches = [patch for patch in patches if patch[0].offset < high and patch[0].end > low]
-        layers = [region, *(patch for patch, _ in patches)]
+        patches = [patch for patch in patches if patch.offset < high and patch.end > low]
+        layers = [region, *patches]
         if sum(layer.runs_before(high) - layer.runs_before(low + 1) for layer in layers) > _WINDOW:
             period = math.lcm(*(layer.axes[0][1] for layer in layers if layer.axes))
             repeats = (high - low) // period
@@ -84,20 +101,14 @@ class Coverage:
         asked, *patched = (_edges_of(layer, low, high) for layer in layers)
         cuts = np.sort(np.concatenate([plain, asked, *patched]))
         present = _inside(plain, cuts[:-1])
-        for edges, (_, adds) in zip(patched, patches, strict=True):
-            present[_inside(edges, cuts[:-1])] = adds
+        for edges, patch in zip(patched, patches, strict=True):
+            present[_inside(edges, cuts[:-1])] = patch not in self._gaps
         return int(np.diff(cuts)[present & _inside(asked, cuts[:-1])].sum())
 
     def _is_uniform(self, layers: list[Region], low: int, high: int) -> bool:
         """Whether nothing begins or ends between two offsets, so that one row tells of all."""
         spanning = all(layer.offset <= low and high <= layer.end for layer in layers)
         return spanning and bisect_right(self._edges, low) >= bisect_left(self._edges, high)
-
-
-def _hides(upper: Region, lower: Region) -> bool:
-    if upper.axes:
-        return upper == lower
-    return upper.offset <= lower.offset and lower.end <= upper.end
 
 
 def _edges_of(region: Region, low: int, high: int) -> Array:

@@ -54,7 +54,7 @@ class History:
     def widen_last(self, union: Region, added: Region) -> None:
         self.changes[-1].region = union
         if self._applied == len(self.changes):
-            self._coverage.set(added, True)
+            self._coverage.mark(added, True)
 
     def forget(self, lost: Collection[Change]) -> None:
         self.changes = [change for change in self.changes if change not in lost]
@@ -67,7 +67,7 @@ class History:
             witness = change.witness
             if witness is not None and not later.count(Region(witness.offset, len(witness.data))):
                 yield change, witness
-            later.set(change.region, True)
+            later.mark(change.region, True)
 
     def _follows(self, change: Change, holds: Check) -> bool:
         """Whether a change can simply be laid over those before it. Fills commute."""
@@ -77,7 +77,7 @@ class History:
         return intact and change.clock > self._latest_void
 
     def _apply(self, change: Change, *, trusted: bool = True) -> None:
-        self._coverage.set(change.region, change.filled and trusted)
+        self._coverage.mark(change.region, change.filled and trusted)
         self._applied += 1
         self._latest = max(self._latest, change.clock)
         if not change.filled:

@@ -58,7 +58,7 @@ def test_counts_are_exact(changes, asked, window):
     for view, present in changes:
         flags[flags_of(view)] = present
         for region in regions_of(view, 0):
-            found.set(region, present)
+            found.mark(region, present)
     with mock.patch.object(coverage, "_WINDOW", window):
         for view in (asked, contiguous_view(INT16, (120,)), *(view for view, _ in changes)):
             for region in regions_of(view, 0):
@@ -79,9 +79,9 @@ def test_the_cost_of_column_shards_does_not_depend_on_their_rows():
     matrix, found = contiguous_view(INT16, (1 << 40, 64)), Coverage()
     (whole,) = regions_of(matrix, 0)
     shards = [regions_of(select(matrix, np.s_[:, n : n + 8]), 0)[0] for n in range(0, 64, 8)]
-    for number in (5, 0, 7, 2, 1, 6, 4, 3):
+    for done, number in enumerate((5, 0, 7, 2, 1, 6, 4, 3)):
         assert found.count(shards[number]) == 0
-        assert not found.covers(whole)
-        found.set(shards[number], True)
-        assert found.covers(shards[number])
-    assert found.covers(whole)
+        assert found.count(whole) == done * whole.nbytes // 8
+        found.mark(shards[number], True)
+        assert found.count(shards[number]) == whole.nbytes // 8
+    assert found.count(whole) == whole.nbytes
