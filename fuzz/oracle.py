@@ -20,9 +20,16 @@ _READERS = ("numpy", "raw", "unpack", "to_dense", "int_repr", "dequantize", "unb
 _TRANSLATED = {
     "IndexError": {"machine.py", "instructions.py"},
     "error": {"instructions.py", "compression.py"},  # struct's and zlib's
-    "TypeError": {"hashing.py", "npy.py"},
-    "ValueError": {"instructions.py", "view.py", "npy.py", "decoder.py", "hashing.py"},
-    "OverflowError": {"plain_values.py"},
+    "TypeError": {"hashing.py", "npy.py", "numpy_dtypes.py"},
+    "ValueError": {
+        "instructions.py",
+        "view.py",
+        "npy.py",
+        "decoder.py",
+        "hashing.py",
+        "numpy_values.py",
+    },
+    "OverflowError": {"plain_values.py", "numpy_dtypes.py"},
     "RecursionError": {"decoder.py"},
     "StopIteration": {"decoder.py"},  # inside json
     "OSError": {"compression.py"},  # bzip2's

@@ -6,6 +6,7 @@ loose form and makes the frame around it right.
 
 import contextlib
 import functools
+import pickle
 import re
 import tempfile
 import zipfile
@@ -18,7 +19,7 @@ import numpy as np
 
 import ptfmt
 from tests.safety import samples
-from tests.safety.pickles import unzipped, zipped
+from tests.safety.pickles import records_of, unzipped, zipped
 
 from . import fast_path
 from .oracle import LIMITS, may_refuse, use
@@ -76,13 +77,21 @@ def _safetensors_seeds():
         yield file[8:end] + _MEMBER + file[end:]
 
 
+def _pickle(data):
+    use(zipped(records_of(*data.split(_MEMBER))), verify=False)
+
+
 def _pickle_seeds():
-    yield _joined({"archive/data.pkl": samples.fixture("plain.pkl")})
+    arrays = [np.array(["ab"]), np.zeros(1, "i2,(2,)f4"), np.datetime64(1, "s"), np.eye(2).T]
+    for protocol in (0, 1, 2, 5):
+        yield pickle.dumps([{1: 2.5, (3, b"x"): {frozenset("y")}}, range(3), 1 << 70], protocol)
+        yield pickle.dumps(arrays, protocol)
+    yield samples.fixture("plain.pkl")
     for file in samples.files_of("zip"):
-        # zipfile cannot read skeletons, nor most of the invalid cases.
+        # zipfile cannot read skeletons, nor some of the invalid cases.
         with contextlib.suppress(zipfile.BadZipFile, zlib.error, RuntimeError, EOFError):
-            members = unzipped(file)
-            yield _joined({n: d for n, d in members.items() if re.search("pkl|data/\\d|order", n)})
+            members = unzipped(file).items()
+            yield _MEMBER.join(data for name, data in members if re.search(r"pkl|data/\d", name))
 
 
 def _unzipped_seeds(*formats):
@@ -133,7 +142,7 @@ def _as_they_are(*formats):
 
 
 TARGETS = {
-    "pickle": Target(_in_a_zip, _pickle_seeds),
+    "pickle": Target(_pickle, _pickle_seeds),
     "fast_path": Target(fast_path.compare, fast_path.seeds),
     "zip": Target(_whole, _as_they_are("zip", "deflate", "zip_bzip2", "zip_lzma", "outer_zip")),
     "legacy": Target(_whole, _as_they_are("legacy", "pickle", "gzip", "bzip2", "xz")),

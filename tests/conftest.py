@@ -20,6 +20,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="count a skipped test as a failure")
+    parser.addoption("--slow", action="store_true", help="run the long sweeps too")
 
 
 def pytest_runtest_setup(item):
@@ -31,6 +32,8 @@ def pytest_runtest_setup(item):
             pytest.skip(f"needs {name}")
     if item.get_closest_marker("corpus") and not os.environ.get("PTFMT_CORPUS"):
         pytest.skip("needs PTFMT_CORPUS")
+    if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
+        pytest.skip("needs --slow")
 
 
 @pytest.hookimpl(wrapper=True)

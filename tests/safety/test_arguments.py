@@ -46,6 +46,7 @@ def load_with(file, change):
         ptfmt.load(file, limits=LIMITS)
 
 
+@pytest.mark.slow
 def test_each_argument_of_each_builder_is_swapped_for_wrong_ones():
     first_uses = {}
     for path in sorted((CASES / "valid").rglob("*.pt"), key=lambda p: (p.stat().st_size, p)):

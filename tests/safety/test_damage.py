@@ -8,13 +8,17 @@ import pytest
 
 import ptfmt
 
+from .marks import slow_unless
 from .samples import CASES, DISTRIBUTED, SAMPLES, STATE
 
 UNCHECKED = {"legacy", "tar", "pickle", "safetensors"}
 """Formats with no checksums: damage to these may give other values, but only that."""
 
 # The distributed checkpoint is swept as a folder, and an outer tar adds only padding to a zip.
-SWEPT = [label for label in SAMPLES if label not in ("distributed", "outer_tar")]
+SWEPT = slow_unless(
+    ["zip", "legacy", "safetensors", "npz"],
+    [label for label in SAMPLES if label not in ("distributed", "outer_tar")],
+)
 
 
 def picture(value):
@@ -79,6 +83,7 @@ def test_damage_cannot_hide_the_record_that_gives_the_byte_order():
         assert found is None or picture(found) == picture(outcome(file))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", [cuts, flips])
 @pytest.mark.parametrize("member", DISTRIBUTED)
 def test_each_file_of_a_folder(member, damage, tmp_path):

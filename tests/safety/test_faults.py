@@ -15,6 +15,7 @@ import pytest
 import ptfmt
 
 from .faults import CALLS, CHANGES, at_call, full_disk, in_child, interrupt, kill
+from .marks import slow_unless
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs POSIX")
 
@@ -169,7 +170,8 @@ class Finalize:
         assert path.read_bytes() == FINALIZED
 
 
-SCENARIOS = [Save, SaveAnew, Write, SaveOverItsSource, Create, CreateOverASkeleton, Fill, Finalize]
+WHOLE_FILES = [Save, SaveAnew, Write, SaveOverItsSource]
+SCENARIOS = slow_unless(WHOLE_FILES, [*WHOLE_FILES, Create, CreateOverASkeleton, Fill, Finalize])
 
 
 def attempts(scenario, folder):

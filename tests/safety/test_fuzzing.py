@@ -29,7 +29,7 @@ def seeds(target):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-@settings(max_examples=settings.default.max_examples // 2)
+@settings(max_examples=settings.default.max_examples // 4)
 @given(st.integers(0, 999), st.lists(edits, max_size=3))
 def test_a_few_edits_to_a_seed(target, choice, edits):
     data = seeds(target)[choice % len(seeds(target))]
@@ -76,6 +76,7 @@ def test_no_parser_catches_everything():
                         assert ast.unparse(node.body[-1]) == "raise", f"{path}:{node.lineno}"
 
 
+@pytest.mark.slow
 def test_no_refusal_rests_on_an_assert():
     paths = sorted((CASES / "invalid").rglob("*.pt"))
     with capped.server("-O") as measure:

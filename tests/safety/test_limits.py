@@ -14,6 +14,7 @@ import ptfmt
 
 from . import capped
 from .costly import COSTLY, MERSENNE, doubled
+from .marks import slow_unless
 from .pickles import (
     CANARY,
     LOAD_FROM_BYTES,
@@ -31,6 +32,8 @@ from .pickles import (
 from .samples import SAMPLES, index_of
 
 SECONDS, MIB = 2, 512
+QUICK = [label for label, (_, outcome, _) in COSTLY.items() if outcome not in ("steps", "ok")]
+QUICK += ["memo_index", "list_in_itself", "expanded_view", "crowded_dict", "many_lists"]
 
 TEXT = checkpoint(value("x" * 1000))
 TWO_SHARDS = {
@@ -111,6 +114,7 @@ HONEST = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("label", HONEST)
 def test_the_densest_honest_files_are_within_the_default_steps(label):
     """Just under 1 MiB is where a file has the fewest steps for each of its bytes."""
@@ -136,7 +140,7 @@ def assert_cheap(measure, operation, path, expected):
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs POSIX")
-@pytest.mark.parametrize("label", COSTLY)
+@pytest.mark.parametrize("label", slow_unless(QUICK, COSTLY))
 def test_a_small_file_is_loaded_or_refused_cheaply(label, measure, tmp_path):
     make, expected, operation = COSTLY[label]
     path = tmp_path / "hostile.pt"
