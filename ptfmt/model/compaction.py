@@ -60,6 +60,9 @@ def _size(cuts: list[Cut]) -> int:
 
 def _cuts(group: list[Tensor]) -> list[Cut]:
     """The new storages for tensors that view one storage. They never add up to more than it."""
+    if len(group) == 1 and group[0]._view.is_contiguous:  # nearly always
+        view = group[0]._view
+        return [Cut(view, {view: view._replace(offset=0)})]
     views = sorted({tensor._view for tensor in group}, key=lambda view: view.byte_range)
     dtypes = {view.dtype for view in views}
     unit = views[0].dtype if len(dtypes) == 1 else UINT8

@@ -89,13 +89,18 @@ class _Rule:
             return simple
         if is_key:
             return DROP
-        if id(value) in self._entered:  # objects all point at each other: each is kept once
+        if id(value) in self._entered:
             return self._entered[id(value)]
-        self._entered[id(value)] = DROP
+        plain = self._container_for(value)
+        # Objects all point at each other, so as dicts they would give a tensor countless names.
+        once = id(value) in self._holding and not _is_module(value)
+        self._entered[id(value)] = DROP if once else plain
+        return plain
+
+    def _container_for(self, value: Opaque) -> Any:
         if _is_module(value):
             survey = Survey(value, self._budget.limits)
-            self._entered[id(value)] = OrderedDict(name_tensors(survey, self._budget, HOLDERS))
-            return self._entered[id(value)]
+            return OrderedDict(name_tensors(survey, self._budget, HOLDERS))
         contents = _reading(value)
         if contents is not value and not self._holds_more(value, contents):
             return dict(contents) if isinstance(contents, Mapping) else contents

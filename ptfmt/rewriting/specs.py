@@ -44,6 +44,8 @@ _JSON_FAULTS = {
     r"[\]}]|,\s*[\]}]": "JSON allows no comma before a closing bracket",
     r"//|/\*|#": "JSON allows no comments",
     r"['\u2018\u2019\u201c\u201d]": 'JSON needs straight double quotes (")',
+    r"```": "remove the Markdown fence around it",
+    r"\s*\Z": "it is empty, or ends too soon",
     r"\(": "a shape is written in square brackets",
     r"True|False|None": "JSON writes these as true, false and null",
 }

@@ -117,6 +117,7 @@ def test_drop_foreign_keeps_the_data(cli):
         "trainer": trainer,
         "counts": collections.defaultdict(int, {Color.RED: 2}),
         "frozen": frozenset({1}),
+        "twice": [argparse.Namespace(depth=2)] * 2,
         "words": np.array(["a"]),
         "span": range(3),
     }
@@ -128,7 +129,7 @@ def test_drop_foreign_keeps_the_data(cli):
     loaded = ptfmt.load("o.pt", weights_only=True)
     assert loaded["trainer"].pop("callbacks")[0]["weight"].tolist() == [0, 1, 2]
     plain = {"trainer": {"lr": 0.5, "out": "/runs/a"}, "counts": {"red": 2}, "frozen": {1}}
-    assert loaded == plain
+    assert loaded == {**plain, "twice": [{"depth": 2}] * 2}
 
 
 @pytest.mark.torch

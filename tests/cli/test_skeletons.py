@@ -120,7 +120,8 @@ def test_specs_as_people_type_them(cli, spec):
         (": 6", ": [6]", "dims['vocab']"),
         (SPEC, "[]", "expected an object"),
         (SPEC, "{}", "tensors: a spec needs some"),
-        (SPEC, "", "line 1"),
+        (SPEC, "", "it is empty"),
+        (SPEC, f"```json\n{SPEC}```", "Markdown fence"),
     ],
 )
 def test_a_wrong_spec_is_pointed_at(cli, old, new, words):
