@@ -136,7 +136,8 @@ def test_writers_that_overwrite_each_other_and_die(path, seed):
         with ptfmt.open(path) as newcomer:
             for ck in (newcomer, handles[random.integers(3)]):
                 assert ck._fills.filled_bytes() == (4 * filled.sum(), W.nbytes + B.nbytes)
-                assert ck["w"].is_filled(index := any_index()) == filled[index].all()
+                index = any_index()
+                assert ck["w"].is_filled(index) == filled[index].all()
                 if filled[index].all():
                     assert np.array_equal(ck["w"][index], values[index])
     for ck in handles:

@@ -61,7 +61,7 @@ def test_a_finalized_skeleton_equals_torchs_save(torch, tmp_path, maker):
             ck[name] = data[name]
     ptfmt.finalize(path, progress=lambda *report: reports.append(report))
     assert path.read_bytes() == torch_saved(torch, to_torch(torch, data))
-    assert len(reports) > 1 and reports == sorted(reports)
+    assert reports == sorted(reports)  # how many there are depends on which thread did the work
     assert reports[-1][0] == reports[-1][1] > data["large"].nbytes
 
 
