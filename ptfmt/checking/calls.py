@@ -12,8 +12,10 @@ from typing import Any
 
 import numpy as np
 
+from ..errors import LimitError
 from ..model.dtypes import DTYPES, Array, DType
 from ..model.values import TensorLayout
+from ..pickling.known import READ_ONLY_PROPERTIES
 from ..text import quote
 from . import rules
 from .findings import Fault, Findings
@@ -75,6 +77,8 @@ class Calls:
         self._charge(args)
         try:
             return self._functions[name](*args)
+        except LimitError:
+            raise
         except (_BadArguments, TypeError, ValueError, AttributeError) as error:
             if any(_is_foreign(argument) for argument in args):
                 return Made(name, args)  # Whether that would do is known only to its class.
@@ -302,4 +306,6 @@ def _with_state(tensor: Tensor, state: Any) -> Tensor:
     for part in state if isinstance(state, tuple) else [state]:
         _require(not part or _is_named(part), "its attributes are not a dict of names")
         tensor.attrs = part.fields if part else tensor.attrs
+        for name in sorted(filter(tensor.attrs.__contains__, READ_ONLY_PROPERTIES)):
+            raise _BadArguments(f"the attribute {quote(name)} is a read-only property")
     return tensor

@@ -38,6 +38,8 @@ FROZENSET = Global("builtins", "frozenset")
 RANGE = Global("builtins", "range")
 SLICE = Global("builtins", "slice")
 ELLIPSIS = Global("builtins", "Ellipsis")
+HARMLESS = frozenset([FROZENSET, RANGE, SLICE, ELLIPSIS])
+"""ptfmt rebuilds these even under `weights_only`. torch does not, so `save` must be allowed to."""
 
 SIZE = _safe("torch", "Size")
 DEVICE = _safe("torch", "device")
@@ -112,6 +114,22 @@ TENSOR_CLASSES: dict[Global, DType] = {
     if not (dtype.kind == "bool" and module.endswith("sparse"))
 }
 """The classes, one for each dtype, that tensors had before torch 0.4."""
+
+READ_ONLY_PROPERTIES = frozenset(
+    """
+    H T mH mT device dtype layout name shape ndim nbytes itemsize grad_fn output_nr retains_grad
+    is_cpu is_cuda is_ipu is_leaf is_maia is_meta is_mkldnn is_mps is_mtia is_nested is_quantized
+    is_sparse is_sparse_csr is_vulkan is_xla is_xpu _base _cdata _has_symbolic_sizes_strides
+    _python_dispatch _version __cuda_array_interface__ __weakref__
+    """.split()  # noqa: SIM905
+)
+VALUE_PROPERTIES = frozenset(["data", "real", "imag"])
+TENSOR_PROPERTIES = READ_ONLY_PROPERTIES.union(
+    VALUE_PROPERTIES,
+    ["requires_grad", "grad", "grad_dtype", "volatile", "__class__", "__dict__"],
+    ["_grad", "_grad_fn", "_backward_hooks", "_post_accumulate_grad_hooks"],
+)
+"""torch restores attributes with `setattr`, which for these names fails or changes the tensor."""
 
 
 class Call(NamedTuple):

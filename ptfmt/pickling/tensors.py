@@ -147,12 +147,13 @@ def _build_from_type(context: Context, args: Args) -> BaseTensor | Opaque:
                 return Opaque(known.FROM_TYPE_V2)._called("call", args)
             raise BadArguments(f"needs a function that makes a tensor, not {name}")
         built = inner
+    if class_name not in (known.PARAMETER, known.TENSOR, known.JAGGED_CLASS):
+        context.note_foreign(class_name)
+        built._class = subclass
+    if name not in STATEFUL_BUILDERS:
         set_state(context, built, state)
     if class_name == known.PARAMETER:
         built.is_parameter = True
-    elif class_name not in (known.TENSOR, known.JAGGED_CLASS):
-        context.note_foreign(class_name)
-        built._class = subclass
     if built._custom_state is not None and built._class is None:
         raise BadArguments(f"is given {quote(state)} as a plain tensor's attributes")
     if _has_own_class(built) and (built._attrs or {}).get(_IS_PARAMETER) is True:
@@ -177,6 +178,8 @@ def set_state(context: Context, target: BaseTensor, state: Any) -> None:
             target._custom_state = state
             return
     for table in tables:
+        if target._class is None and (taken := known.VALUE_PROPERTIES.intersection(table)):
+            raise CorruptError(f"torch would take the attribute {quote(min(taken))} for its values")
         target.attrs.update(table)
     if (state[0] if slotted else state) == {}:
         target._empty_state = True
@@ -191,6 +194,11 @@ def state_of(source: BaseTensor) -> Any:
     attrs = dict(source._attrs or {})
     if not all(type(key) is str for key in attrs):
         raise UnsupportedError("the names of a tensor's attributes must be strings")
+    if source._class is None and (taken := known.TENSOR_PROPERTIES.intersection(attrs)):
+        raise UnsupportedError(
+            f"the attribute {quote(min(taken))} is a property of torch's tensors, so torch could "
+            "not load it as an attribute; give it another name"
+        )
     if type(source) in STATES:
         attrs = STATES[type(source)](source) | attrs
     if _has_own_class(source) and source.is_parameter:
