@@ -45,7 +45,7 @@ class Checkpoint(Mapping[str, Any]):
 
     @property
     def foreign_globals(self) -> list[str]:
-        """The names of the classes and functions that were kept as `Opaque`."""
+        """The names that `save` needs in `allow_globals` to write `tree` again."""
         _ = self.tree  # any shard may add some
         return sorted(self._reading.foreign)
 

@@ -110,8 +110,7 @@ def test_weights_only_takes_what_torch_takes(name):
 def test_public_file_can_be_saved_again_with_its_foreign_names(name):
     copy = io.BytesIO()
     with ptfmt.open(ROOT / "public" / name) as original:
-        allowed = [*original.foreign_globals, "builtins.frozenset"]
-        ptfmt.save(original.tree, copy, allow_globals=allowed)
+        ptfmt.save(original.tree, copy, allow_globals=original.foreign_globals)
         with ptfmt.open(copy.getvalue()) as again:
             assert again.foreign_globals == original.foreign_globals
             for key, tensor in original.items():

@@ -39,6 +39,10 @@ class Context:
                 f"the file uses {quote(str(name))}, which weights_only=True refuses; without "
                 "that argument it loads as inert data, and still nothing is run"
             )
+        self.list_foreign(name)
+
+    def list_foreign(self, name: Global) -> None:
+        """Record a name that `save` will want in `allow_globals`."""
         text = str(name)
         if text not in self.foreign:
             # A protocol 4 pickle can pair any two strings into a new name with five bytes.

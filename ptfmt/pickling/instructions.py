@@ -19,7 +19,7 @@ from ..model.opaque import Global, Making, Opaque
 from ..model.walk import DICTS
 from ..text import quote
 from .context import BadArguments, Pending
-from .known import BUILDERS, CONSTANTS, STORAGE_CLASSES, look_up
+from .known import BUILDERS, CONSTANTS, FROZENSET, HARMLESS, STORAGE_CLASSES, look_up
 from .machine import Instruction, Machine, Stop
 from .refusals import check_attribute_name
 
@@ -309,6 +309,7 @@ def _frozenset(machine: Machine, at: int) -> int:
     items = machine.pop_mark()
     machine.steps += 4
     machine.context.check_keys(items, set())
+    machine.context.list_foreign(FROZENSET)
     machine.stack.append(frozenset(items))
     return at
 
@@ -388,6 +389,8 @@ def _reference(machine: Machine, module: Any, qualname: Any) -> Any:
         renamed = IMPORT_MAPPING.get(module, module), qualname
         module, qualname = NAME_MAPPING.get((module, qualname), renamed)
     name = Global(module, qualname)
+    if name in HARMLESS:
+        machine.context.list_foreign(name)
     if name in CONSTANTS:
         return CONSTANTS[name]
     if name not in machine.references:

@@ -167,11 +167,13 @@ def test_weights_only_refuses_by_name(protocol):
 
 
 @pytest.mark.parametrize("protocol", PROTOCOLS)
-def test_harmless_builtins_are_rebuilt_and_not_foreign(protocol):
+def test_harmless_builtins_are_rebuilt_and_can_be_saved_again(protocol):
     values = [frozenset({1, "a"}), range(1, 9, 2), slice(np.int64(1), None), ..., b"", bytearray(2)]
-    with ptfmt.open(pickle.dumps(values, protocol)) as checkpoint:
+    with ptfmt.open(pickle.dumps(values, protocol), weights_only=True) as checkpoint:
         assert checkpoint.tree == values
-        assert checkpoint.foreign_globals == []
+        names = checkpoint.foreign_globals
+        assert names == [f"builtins.{name}" for name in ("Ellipsis", "frozenset", "range", "slice")]
+        assert ptfmt.load(saved(checkpoint.tree, allow_globals=names)) == values
 
 
 def test_python_2_strings_are_text_unless_they_cannot_be():
