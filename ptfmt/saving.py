@@ -46,6 +46,8 @@ def save(
     there was a file to lose. `skip_data=True` reserves each storage's space and reads no data.
     `name` is the archive's top folder.
     """
+    if path_of(obj) is not None and isinstance(f, (dict, list, tuple, np.ndarray, BaseTensor)):
+        raise UnsupportedError("the object comes first and the file second: save(obj, path)")
     try:
         name = default_name(path_of(f)) if name is None else name
         draft = Draft(obj, name, alignment, allow_globals, allow_reserved=skip_data)
@@ -120,7 +122,8 @@ class Draft:
 
 
 def allowed_names(allow_globals: Iterable[str]) -> frozenset[str]:
-    names = [allow_globals] if isinstance(allow_globals, str) else list(allow_globals)
+    one = isinstance(allow_globals, str) or not isinstance(allow_globals, Iterable)
+    names = [allow_globals] if one else list(allow_globals)
     if not all(isinstance(name, str) for name in names):
         raise UnsupportedError("allow_globals takes dotted names, such as 'argparse.Namespace'")
     return frozenset(names)

@@ -6,6 +6,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 
+from ..errors import UnsupportedError
 from ..limits import MiB
 
 Progress = Callable[[int, int], object]
@@ -23,6 +24,8 @@ class Meter:
     """Adds up finished work for a `progress` callback."""
 
     def __init__(self, progress: Progress | None = None, total: int = 0) -> None:
+        if progress is not None and not callable(progress):
+            raise UnsupportedError("progress must be a function that takes (done, total) in bytes")
         self.total = total
         self.done = 0
         self._progress = progress

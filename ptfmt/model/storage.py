@@ -117,7 +117,9 @@ class Storage:
 
 def device_tag(device: str | Device) -> str:
     """A checked device tag. It is interned, as torch's own are, so that it is pickled once."""
-    return sys.intern(str(device if isinstance(device, Device) else Device(device)))
+    parsed = device if isinstance(device, Device) else Device(device)
+    # torch drops the index of these two when it saves, and cannot load a tag that has one.
+    return sys.intern(parsed.type if parsed.type in ("cpu", "meta") else str(parsed))
 
 
 class Store:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
@@ -12,6 +13,14 @@ from ..errors import UnsupportedError
 from ..model.dtypes import DType
 from ..text import escape, quote
 
+_STAND_INS = {
+    "torch.Size": "ptfmt.Size(size)",
+    "torch.device": "ptfmt.Device(str(device))",
+    "torch.dtype": "ptfmt.DType(str(dtype))",
+    "torch.layout": "ptfmt.TensorLayout(str(layout))",
+    "torch.qscheme": "ptfmt.QScheme(str(qscheme))",
+}
+
 
 def as_plain_value(value: Any) -> Any:
     """The Python number or string that equals a numpy scalar. Anything else is refused."""
@@ -20,18 +29,19 @@ def as_plain_value(value: Any) -> Any:
     if isinstance(value, np.generic):
         DType(value.dtype)  # refuses longdouble, which would be rounded, and dates
         return value.item()
-    kind = type(value)
-    raise UnsupportedError(
-        f"torch.load(weights_only=True) refuses a {escape(kind.__module__)}."
-        f"{escape(kind.__qualname__)}; {_advice(value)}"
-    )
+    name = escape(f"{type(value).__module__}.{type(value).__qualname__}")
+    if name in _STAND_INS:
+        raise UnsupportedError(f"ptfmt does not take a {name}; use {_STAND_INS[name]}")
+    if name.startswith("torch.") and hasattr(value, "detach"):
+        raise UnsupportedError(f"ptfmt does not take a {name}; pass its .detach().cpu().numpy()")
+    raise UnsupportedError(f"torch.load(weights_only=True) refuses a {name}; {_advice(value)}")
 
 
 def _advice(value: Any) -> str:
-    if type(value).__module__.partition(".")[0] == "torch":
-        return "ptfmt saves numpy arrays, so pass tensor.numpy()"
-    if isinstance(value, np.dtype):
+    if isinstance(value, np.dtype) or (type(value) is type and issubclass(value, np.generic)):
         return "use ptfmt.DType(dtype)"
+    if isinstance(value, os.PathLike):
+        return "convert it with str()"
     if isinstance(value, Mapping):
         return "convert it with dict()"
     for base in (list, tuple, str, int, float, set):

@@ -4,6 +4,7 @@ import argparse
 import collections
 import hashlib
 import io
+import pathlib
 import tracemalloc
 import zipfile
 import zlib
@@ -113,6 +114,8 @@ def tuple_cycle():
         (collections.namedtuple("Pair", "a")(1), r"tuple\(\)"),
         (frozenset([1]), r"allow_globals=\['builtins.frozenset'\]"),
         (range(3), "builtins.range"),
+        (pathlib.PurePosixPath("a"), r"str\(\)"),
+        (np.float32, "ptfmt.DType"),
         (2**2039, "2040 bits"),
         (np.array(["a"]), "no dtype"),
         (np.array([None]), "no dtype"),
@@ -165,3 +168,37 @@ def test_ways_to_give_a_dtype(dtype):
 def test_bad_top_folders(name):
     with pytest.raises(ptfmt.UnsupportedError, match="name must be"):
         saved(None, name=name)
+
+
+def test_misplaced_arguments_are_named(tmp_path):
+    path, obj = tmp_path / "a.pt", {"w": np.ones(2)}
+    with pytest.raises(ptfmt.UnsupportedError, match="object comes first"):
+        ptfmt.save(path, obj)
+    with pytest.raises(ptfmt.UnsupportedError, match="allow_globals takes"):
+        ptfmt.save(obj, path, allow_globals=True)
+    with pytest.raises(ptfmt.UnsupportedError, match="progress must be a function"):
+        ptfmt.save(obj, path, progress=True)
+    with pytest.raises(ptfmt.UnsupportedError, match="progress must be a function"):
+        ptfmt.load(saved(obj), progress=True)
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_an_index_that_torch_could_not_load_is_dropped_from_the_device(device):
+    array = np.ones(2)
+    indexed, plain = (ptfmt.tensor(array, device=tag) for tag in (f"{device}:0", device))
+    assert saved(indexed) == saved(plain)
+
+
+@pytest.mark.torch
+def test_torchs_own_objects_are_refused_with_what_to_use_instead(torch):
+    advice = [
+        (torch.nn.Parameter(torch.ones(1)), r"detach\(\)"),
+        (torch.Size([1]), "ptfmt.Size"),
+        (torch.float32, "ptfmt.DType"),
+        (torch.device("cpu"), "ptfmt.Device"),
+        (torch.__version__, r"str\(\)"),
+    ]
+    for value, words in advice:
+        with pytest.raises(ptfmt.UnsupportedError, match=words):
+            saved([value])
