@@ -72,11 +72,25 @@ def _narrowed(values: Array, dtype: DType) -> Array:
     if dtype.name == "float64":
         return values.astype(np.float64)
     values = values.astype(np.float32, copy=False)
+    if dtype.name == "bfloat16":  # importing ml_dtypes takes as long as rounding a gigabyte
+        return _upper_halves(values)
     if dtype.name == "float8_e8m0fnu":
         return _exponents(values.view(np.uint32))
     if dtype.name == "float8_e4m3fn":
         values = np.clip(values, -_LARGEST[dtype.name], _LARGEST[dtype.name])
     return values.astype(dtype.numpy, copy=False)
+
+
+def _upper_halves(values: Array) -> Array:
+    bits = values.view(np.uint32)
+    rounded = bits >> 16
+    rounded &= 1  # so that a tie carries only from an odd half
+    rounded += 0x7FFF
+    rounded += bits
+    rounded >>= 16
+    halves: Array = rounded.astype(np.uint16)
+    halves[np.isnan(values)] = 0x7FC0
+    return halves
 
 
 def _exponents(bits: Array) -> Array:

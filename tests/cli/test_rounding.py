@@ -16,6 +16,7 @@ FLOATS += [f"float8_{form}" for form in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz
     [
         ("bf16", 1 + 2**-8, 0x3F80),  # a tie goes to the even neighbour
         ("bf16", 1 + 3 * 2**-8, 0x3F82),
+        ("bf16", np.nan, 0x7FC0),
         ("fp16", 1 + 2**-11 + 2**-40, 0x3C00),  # float32 first makes it a tie
         ("fp16", 65520, 0x7C00),
         ("float8_e4m3fn", 1000, 0x7E),  # saturates
