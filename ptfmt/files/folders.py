@@ -90,14 +90,20 @@ class LocalFiles(Files):
 
     def open(self, name: str) -> Source:
         shown, path = os.path.join(self.name, name), os.path.join(self._path, name)
-        file = FileSource.unopened(path, shown, self._seen[name])
-        if len(_held) >= _descriptor_allowance():
-            _held.difference_update([other for other in _held if other.closed])
+        file = _Held.unopened(path, shown, self._seen[name])
         if len(_held) >= _descriptor_allowance():
             return _Revisited(file)
         file.fileno()
         _held.add(file)
         return file
+
+
+class _Held(FileSource):
+    """A file that counts against the allowance for as long as it is open."""
+
+    def close(self) -> None:
+        super().close()
+        _held.discard(self)
 
 
 class _Revisited(Source):

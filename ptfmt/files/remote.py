@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _HEAD = 32 * KiB
 _SLACK = 1 * KiB  # after a small read: a zip header is read in parts
 _NEIGHBOURS = 16 * KiB  # after a prefetch: the small records that follow a pickle
-_GROWTH, _MOST_AHEAD = 8, 32 * MiB  # for a pickle whose end is not known beforehand
+_GROWTH, _MOST_AHEAD = 8, 4 * MiB  # for a pickle whose end is not known beforehand
 _BLOCKS_KEPT = 16
 _RETRIES = 2
 

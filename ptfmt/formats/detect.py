@@ -135,7 +135,7 @@ def _read_tar(source: Source, reading: Reading, member: str) -> Contents:
     from .tar import MEMBERS, read_tar, tar_members
     from .tar_bundle import TarBundle
 
-    members = tar_members(source, reading.limits)
+    members = tar_members(source, reading.budget)
     if not member and ("sys_info" in members or members.keys() >= set(MEMBERS)):
         return read_tar(source, reading)
     return _read_bundle(TarBundle(source, members, reading), reading, member)

@@ -24,7 +24,7 @@ def parse_json(text: bytes | str, what: str, budget: Budget) -> Any:
         return made
 
     budget.spend("object_bytes", _OBJECT_BYTES * len(text), "the memory for objects")
-    budget.work(len(text) // 2, "parsing JSON")
+    budget.work(len(text) * 3 // 2, "parsing JSON")
     try:
         return json.loads(text, object_pairs_hook=table)
     except CorruptError:

@@ -27,7 +27,7 @@ from .reading import Contents, Reading
 from .searching import is_litter
 
 MAGIC = b"\x93NUMPY"
-_STEPS = 300
+_STEPS = 600  # for each array
 _USUAL_HEADER = 128
 _LONGEST_HEADER = 10_000  # numpy's own limit
 
@@ -35,7 +35,7 @@ _LONGEST_HEADER = 10_000  # numpy's own limit
 _FIELDS = {
     "descr": r"""["']([<>|=]?(?:[biufcSUV]\d{1,9}|[mM]8(?:\[\w{1,12}\])?|O\d?))["']""",
     "fortran_order": r"(True|False)",
-    "shape": r"\(((?: *\d{1,19}L? *,)*(?: *\d{1,19}L?)? *)\)",
+    "shape": r"\(((?:\d{1,19}L?,){0,99}(?:\d{1,19}L?)?)\)",
 }
 
 
@@ -59,7 +59,6 @@ def arrays_in(archive: Archive) -> dict[str, int] | None:
 def read_npz(archive: Archive, members: dict[str, int], reading: Reading) -> Contents:
     store, tree = record_store(archive, verify=reading.verify, mmap=reading.mmap), {}
     for name, index in members.items():
-        reading.budget.work(_STEPS, "reading the headers of arrays")
         member = Storage(store, index, int(archive.directory.sizes[index]))
         try:
             tree[name] = _read_array(member, functools.partial(archive.head, index), reading)
@@ -76,6 +75,7 @@ def read_npy(source: Source, reading: Reading) -> Any:
 
 def _read_array(member: Storage, head: Callable[[int], bytes], reading: Reading) -> Any:
     header = read_header(head, member.nbytes)
+    reading.budget.work(_STEPS + len(header.raw), "reading the headers of arrays")
     shape = checked_counts(header.shape, "shape", reading.limits)
     size = member.nbytes - len(header.raw)
     needed = math.prod(shape) * header.dtype.itemsize
@@ -126,12 +126,12 @@ def read_header(head: Callable[[int], bytes], size: int) -> Header:
 
 @functools.lru_cache(maxsize=64)
 def _parse_header(raw: bytes, start: int) -> Header:
-    text = raw[start:].decode("latin-1")
-    if re.search(r"descr.: *\[", text):
+    text = re.sub(r"(?<=[:,(]) +", "", raw[start:].decode("latin-1").rstrip())
+    if re.search(r"descr.:\[", text):
         raise UnsupportedError("it is a structured array, which torch lacks; use numpy.load")
-    found = [re.findall(rf"""["']{key}["'] *: *{form}""", text) for key, form in _FIELDS.items()]
+    found = [re.findall(rf"""["']{key}["'] ?:{form}""", text) for key, form in _FIELDS.items()]
     if any(len(values) != 1 for values in found):
-        raise CorruptError(f"its .npy header cannot be understood: {quote(text.strip())}")
+        raise CorruptError(f"its .npy header cannot be understood: {quote(text)}")
     (descr,), (order,), (shape,) = found
     try:
         dtype = np.dtype("O" if "O" in descr else descr)

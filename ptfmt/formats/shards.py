@@ -16,6 +16,8 @@ from .diagnosis import other_json
 from .json_text import parse_json
 from .reading import Contents, Reading
 
+_STEPS = 2000  # for the smallest shard
+
 
 class ShardIndex:
     """`files` gives the shard for each name, in the index's order."""
@@ -30,6 +32,7 @@ class ShardIndex:
 
         with self._folder.reading.nested():
             source = self._folder.source(file, pin=False)
+            self._folder.reading.budget.work(_STEPS, "opening shards")
             try:
                 return source.name, read_source(source, self._folder.reading).whole()
             except Error as error:

@@ -12,7 +12,7 @@ from typing import Any
 
 from ..errors import CorruptError, Error, NotACheckpointError
 from ..files.source import Source, Window
-from ..limits import Limits
+from ..limits import Budget
 from ..model.storage import Storage
 from ..pickling.known import TENSOR_CLASSES, named_by
 from ..pickling.old_tensors import old_tensor
@@ -23,6 +23,7 @@ from .counted import COUNT_BYTES, CountedStore, read_count
 from .reading import Contents, Reading
 
 _BLOCK = 512
+_HEADER_STEPS = 150
 MEMBERS = ("storages", "tensors", "pickle")  # what makes a tar archive a checkpoint
 _ENTRY_BYTES = 256  # far more than the pickle that opens an entry takes
 _EXTENDED = re.compile(rb"(?m)^\d+ (path|size(?==\d{1,19}$))=(.*)$")
@@ -34,7 +35,7 @@ def is_tar(head: bytes) -> bool:
 
 
 def read_tar(source: Source, reading: Reading) -> Contents:
-    members = tar_members(source, reading.limits)
+    members = tar_members(source, reading.budget)
     if not all(name in members for name in MEMBERS):
         raise NotACheckpointError(
             f"this tar archive holds {quote_all(members) or 'nothing'} and is not a checkpoint "
@@ -51,12 +52,13 @@ def read_tar(source: Source, reading: Reading) -> Contents:
         raise
 
 
-def tar_members(source: Source, limits: Limits) -> dict[str, Source]:
+def tar_members(source: Source, budget: Budget) -> dict[str, Source]:
     """The regular files of any tar archive, by name."""
     members: dict[str, Source] = {}
     extended: dict[bytes, bytes] = {}  # what earlier headers say of the next member
-    position = 0
+    position, limits = 0, budget.limits
     while position < source.size and any(header := source.read(position, _BLOCK)):
+        budget.work(_HEADER_STEPS, "listing a tar archive")
         if _number(header[148:156]) != sum(header[:148] + b" " * 8 + header[156:]):
             raise CorruptError(f"the tar header at byte {position:,} is damaged")
         kind, size = header[156:157], _number(header[124:136])

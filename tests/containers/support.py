@@ -115,13 +115,13 @@ _CODES = {"float32": "F32", "bfloat16": "BF16", "int64": "I64", "float16": "F16"
 
 
 def safetensors_parts(arrays=ARRAYS):
-    header, data = {}, b""
+    header, data = {}, bytearray()
     for name, array in arrays.items():
         offsets = [len(data), len(data) + array.nbytes]
         header[name] = {"dtype": _CODES[array.dtype.name], "shape": array.shape}
         header[name]["data_offsets"] = offsets
         data += array.tobytes()
-    return header, data
+    return header, bytes(data)
 
 
 def safetensors_from(header, data):
