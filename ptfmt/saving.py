@@ -123,7 +123,7 @@ class Draft:
 
 def allowed_names(allow_globals: Iterable[str]) -> frozenset[str]:
     one = isinstance(allow_globals, str) or not isinstance(allow_globals, Iterable)
-    names = [allow_globals] if one else list(allow_globals)
+    names: list[Any] = [allow_globals] if one else list(allow_globals)
     if not all(isinstance(name, str) for name in names):
         raise UnsupportedError("allow_globals takes dotted names, such as 'argparse.Namespace'")
     return frozenset(names)

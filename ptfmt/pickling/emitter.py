@@ -215,7 +215,7 @@ class Emitter:
             self.out += op.get(self.once[name])
             return
         # Allowing a class allows the numpy values and builtins that ptfmt rebuilt inside it.
-        rebuilt = self._origins is not None and (name in CONSTANTS or look_up(BUILDERS, name))
+        rebuilt = self._origins is not None and (name in CONSTANTS or bool(look_up(BUILDERS, name)))
         if name not in SAFE and str(name) not in self._allowed and not rebuilt:
             raise UnsupportedError(
                 f"it needs {quote(str(name))}, which torch.load(weights_only=True) refuses; "

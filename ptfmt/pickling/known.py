@@ -8,7 +8,7 @@ are written in pairs, in one module for each family of values.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from ..model.dtypes import DTYPES, DType
@@ -156,7 +156,7 @@ _B = TypeVar("_B", bound=Builder)
 _R = TypeVar("_R", bound=Reducer)
 
 
-def look_up(table: dict[Any, _V], key: Global | type) -> _V | None:
+def look_up(table: Mapping[Any, _V], key: Global | type) -> _V | None:
     """The entry for a name or a type in one of the three tables, if there is one."""
     if key not in COMMON:
         import_rare_families()

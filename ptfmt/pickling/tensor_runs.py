@@ -70,7 +70,8 @@ class TensorRuns:
             return
         if self._forms is None:
             self._forms = Forms(machine)
-        forms = list(map(self._forms.__getitem__, zip(found.heads, found.tails, strict=True)))
+        spellings = zip(found.heads, found.tails, strict=True)
+        forms: list[Any] = list(map(self._forms.__getitem__, spellings))
         usable = found.sound & np.fromiter(map(bool, forms), bool, len(forms))
         joined = found.follows & usable & np.append(False, usable[:-1])
         firsts = np.flatnonzero(usable & ~joined)
