@@ -6,7 +6,8 @@ ptfmt's own checks are stricter. The aim here is to fail exactly when torch does
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,27 +15,19 @@ import numpy as np
 
 from ..errors import LimitError
 from ..model.dtypes import DTYPES, Array, DType
-from ..model.values import TensorLayout
-from ..pickling.known import READ_ONLY_PROPERTIES
+from ..model.quantized import PACKED_BITS
+from ..model.values import QScheme, TensorLayout
+from ..pickling import known
 from ..text import quote
-from . import rules
+from . import plain_calls, rules
 from .findings import Fault, Findings
-from .standins import Made, Named, Storage, Table, Tensor
+from .standins import BadArguments, Made, Named, Storage, Table, Tensor, require
 
-_PACKED_VALUES = {"quint4x2": 2, "quint2x4": 4}
-_SIGNATURES: dict[str, list[list[type]]] = {
-    "_codecs.encode": [[str], [str, str], [str, str, str]],
-    "torch.device": [[str], [str, int], [str, type(None)], [int]],
+_NOT_CALLABLE = {f"torch.{name}" for name in (*DTYPES, *QScheme.NAMES)}.union(rules.STORAGE_CLASSES)
+_LAYOUTS = {f"torch.{layout}" for layout in TensorLayout.NAMES}
+_TENSOR_TYPES = {
+    str(name) for name in (known.TENSOR, known.PARAMETER, known.JAGGED_CLASS, known.DTENSOR_CLASS)
 }
-
-
-class _BadArguments(Exception):
-    pass
-
-
-def _require(condition: object, cause: str) -> None:
-    if not condition:
-        raise _BadArguments(cause)
 
 
 class Calls:
@@ -52,37 +45,36 @@ class Calls:
             f"{utils}sparse_csr_tensor": lambda layout, parts: Tensor(),
             f"{utils}qtensor": self._quantized,
             f"{utils}nested_tensor": self._nested,
-            f"{utils}device_tensor_from_cpu_tensor": lambda data, dtype, device, grad: data,
-            f"{utils}device_tensor_from_numpy": lambda data, dtype, device, grad: Tensor(),
-            f"{utils}wrapper_subclass": lambda *arguments: Tensor(),
+            f"{utils}device_tensor_from_cpu_tensor": self._on_device,
+            f"{utils}device_tensor_from_numpy": _from_foreign,
+            f"{utils}wrapper_subclass": _from_foreign,
             "torch._tensor._rebuild_from_type_v2": self._from_type,
+            "torch.nn.parameter.Parameter": self._new_parameter,
             rules.JAGGED_FUNCTION: self._jagged,
-            rules.JAGGED_CLASS: lambda values, offsets: Tensor(),
+            rules.JAGGED_CLASS: lambda values, offsets: Tensor(values.dtype, offsets.shape),
             "torch.serialization._get_layout": self._layout,
-            "torch.Size": lambda sizes=(): self._integers(sizes),
-            "collections.OrderedDict": lambda items=None: Table("collections.OrderedDict"),
-            "collections.Counter": lambda items=None: Table("collections.Counter"),
+            **plain_calls.FUNCTIONS,
         }
-        for name in (*rules.TENSOR_CLASSES, "torch.Tensor", "torch.nn.parameter.Parameter"):
-            self._functions[name] = lambda *arguments: Tensor()
+        for name in (*rules.TENSOR_CLASSES, "torch.Tensor"):
+            self._functions[name] = _construct
 
-    def call(self, callee: Named, args: tuple[Any, ...]) -> object:
+    def call(self, callee: Named, args: Sequence[Any]) -> object:
         name = callee.name
-        if name in rules.STORAGE_CLASSES or name.removeprefix("torch.") in DTYPES:
+        if name in _NOT_CALLABLE:
             raise Fault("value", name, "it is called, but it is not a function")
-        if name in _SIGNATURES and [type(argument) for argument in args] not in _SIGNATURES[name]:
-            raise Fault("value", name, "its arguments are wrong")
+        self._charge(args)
         if name not in self._functions:
             return Made(name, args)
-        self._charge(args)
+        if name in plain_calls.FUNCTIONS and name != "_codecs.encode" and args:
+            self._charge(plain_calls.members(args[0]) or ())
         try:
             return self._functions[name](*args)
         except LimitError:
             raise
-        except (_BadArguments, TypeError, ValueError, AttributeError) as error:
+        except (BadArguments, TypeError, ValueError, AttributeError) as error:
             if any(_is_foreign(argument) for argument in args):
                 return Made(name, args)  # Whether that would do is known only to its class.
-            cause = str(error) if isinstance(error, _BadArguments) else "its arguments are wrong"
+            cause = str(error) if isinstance(error, BadArguments) else "its arguments are wrong"
             raise Fault("value", name, cause) from None
 
     def _charge(self, items: Any) -> None:
@@ -91,18 +83,17 @@ class Calls:
             self._findings.budget.repeat(8 * len(items), "the arguments of calls")
 
     def _integers(self, values: Any) -> tuple[int, ...]:
-        _require(isinstance(values, tuple | list), "its sizes are not a list of integers")
+        require(isinstance(values, tuple | list), "its sizes are not a list of integers")
         self._findings.budget.limits.check("dimensions", len(values), "a tensor's rank")
-        _require(
-            all(isinstance(n, int) and abs(n) < 1 << 63 for n in values), "a size is no integer"
-        )
-        return tuple(values)
+        # torch looks for a boolean only in the first place.
+        require(not values or type(values[0]) is int, "a size is no integer")
+        return plain_calls.size(values)
 
     def _geometry(self, dtype: DType, offset: Any, size: Any, stride: Any) -> Tensor:
         shape, steps, (start,) = map(self._integers, (size, stride, [offset]))
-        _require(len(shape) == len(steps), "its sizes and strides differ in number")
-        _require(min(0, start, *shape, *steps) == 0, "a size, stride or offset is negative")
-        _require(math.prod(shape) < 1 << 63, "it has too many elements")
+        require(len(shape) == len(steps), "its sizes and strides differ in number")
+        require(min(0, start, *shape, *steps) == 0, "a size, stride or offset is negative")
+        require(math.prod(shape) < 1 << 63, "it has too many elements")
         return Tensor(dtype, shape, steps, start)
 
     def _view(self, storage: Any, offset: Any, size: Any, stride: Any) -> Tensor:
@@ -111,7 +102,7 @@ class Calls:
     def _typed_view(self, dtype: DType, storage: Any, *geometry: Any) -> Tensor:
         tensor = self._geometry(dtype, *geometry)
         tensor.storage = storage
-        _require(_fits(tensor, storage.nbytes), "the tensor passes the end of its storage")
+        require(_fits(tensor, storage.nbytes), "the tensor passes the end of its storage")
         return tensor
 
     def _tensor_v2(
@@ -132,52 +123,60 @@ class Calls:
         return self._flagged(tensor, grad, *flags)
 
     def _flagged(self, tensor: Tensor, grad: Any, flags: Any = None) -> Tensor:
-        _require(isinstance(tensor, Tensor), "it is not given a tensor")
-        _require(type(grad) is bool, "requires_grad is not a boolean")
+        require(isinstance(tensor, Tensor), "it is not given a tensor")
+        require(type(grad) is bool, "requires_grad is not a boolean")
         kind = tensor.dtype and tensor.dtype.kind
-        _require(not grad or kind in (None, "float", "complex", "packed"), "integers require grad")
+        require(not grad or kind in (None, "float", "complex", "packed"), "integers require grad")
         if flags:
             self._findings.need("value", rules.FLAGS)
-            _require(_is_named(flags), "its flags are not a dict of names")
-            _require("conj" not in flags.fields or kind == "complex", "a real tensor is conjugated")
+            require(_is_named(flags), "its flags are not a dict of names")
+            require("conj" not in flags.fields or kind == "complex", "a real tensor is conjugated")
         return tensor
 
     def _parameter(self, data: Any, grad: Any, hooks: Any) -> Tensor:
         return self._flagged(data, grad)
 
+    def _new_parameter(self, data: Any = None, grad: Any = True) -> Tensor:
+        return self._flagged(Tensor() if data is None else data, grad)
+
+    def _on_device(self, data: Any, dtype: Any, device: Any, grad: Any) -> Tensor:
+        return self._flagged(replace(data, dtype=_dtype(dtype)), grad)
+
     def _parameter_with_state(self, data: Any, grad: Any, hooks: Any, state: Any) -> Tensor:
         return _with_state(self._flagged(data, grad), state)
 
     def _from_type(self, function: Any, cls: Any, args: Any, state: Any) -> object:
-        _require(isinstance(function, Named) and isinstance(args, tuple), "it is given no call")
+        require(isinstance(function, Named) and isinstance(args, tuple), "it is given no call")
         if function.name.endswith("_rebuild_from_type_v2"):
             return Tensor()  # torch never writes this, and following it would have no bound.
         tensor = self.call(function, args)
-        if cls.name == "torch.Tensor" and isinstance(tensor, Tensor):
-            return _with_state(tensor, state)
-        return tensor  # A subclass may take any state.
+        if _is_foreign(tensor) or _is_foreign(cls):
+            return tensor  # A subclass may take any state.
+        require(isinstance(tensor, Tensor), "its function makes no tensor")
+        require(cls.name in _TENSOR_TYPES, "its class is not a tensor's")
+        return _with_state(tensor, state)
 
     def _meta(self, dtype: Any, size: Any, stride: Any, grad: Any) -> Tensor:
-        _require(_dtype(dtype).kind != "quantized", "a meta tensor is quantized")
+        require(_dtype(dtype).kind != "quantized", "a meta tensor is quantized")
         return self._flagged(self._geometry(_dtype(dtype), 0, size, stride), grad)
 
     def _layout(self, name: Any) -> Made:
-        known = [f"torch.{layout}" for layout in TensorLayout.NAMES]
-        _require(isinstance(name, str) and name in known, f"there is no layout {quote(name)}")
+        require(isinstance(name, str) and name in _LAYOUTS, f"there is no layout {quote(name)}")
         return Made(name)
 
     def _quantized(
         self, storage: Any, offset: Any, size: Any, stride: Any, parameters: Any, *rest: Any
     ) -> Tensor:
-        _require(len(rest) == 2 and storage.dtype.kind == "quantized", "it is not quantized")
+        require(len(rest) == 2 and storage.dtype.kind == "quantized", "it is not quantized")
         tensor = self._geometry(storage.dtype, offset, size, stride)
-        fits = _fits(tensor, storage.nbytes * _PACKED_VALUES.get(storage.dtype.name, 1))
+        fits = _fits(tensor, storage.nbytes * 8 // PACKED_BITS.get(storage.dtype.name, 8))
         scheme, *numbers = parameters[:5]
         if scheme.name == "torch.per_tensor_affine":
-            kinds = [type(number) for number in numbers]
-            _require(kinds in ([float, int], [int, int]), "it lacks a scale or a zero point")
+            scale, zero_point = numbers
+            numeric = isinstance(scale, int | float) and type(zero_point) is int
+            require(numeric, "it lacks a scale or a zero point")
         else:
-            _require(scheme.name.startswith("torch.per_channel_affine"), "its scheme is unknown")
+            require(scheme.name.startswith("torch.per_channel_affine"), "its scheme is unknown")
             *vectors, axis = numbers
             lengths = [len(v) if isinstance(v, list) else math.prod(v.shape) for v in vectors]
             fits &= 0 <= axis < len(tensor.shape) and lengths == [tensor.shape[axis]] * 2
@@ -186,16 +185,17 @@ class Calls:
         return self._flagged(tensor, rest[0])
 
     def _sparse(self, layout: Any, parts: Any) -> Tensor:
-        _require(layout.name.startswith("torch.sparse_"), "its layout is not a sparse one")
+        require(layout.name.startswith("torch.sparse_"), "its layout is not a sparse one")
         if layout.name != "torch.sparse_coo" or len(parts) == 4:
             self._findings.need("value", rules.SPARSE)
         if layout.name == "torch.sparse_coo":
-            indices, values, size = parts[:3]
+            indices, values, size, coalesced = parts if len(parts) != 3 else (*parts, None)
+            require(coalesced is None or type(coalesced) is bool, "is_coalesced is not a boolean")
             shape = self._integers(size)
             rank, count = indices.shape
-            _require(values.shape[:1] == (count,), "its indices and values differ in number")
-            _require(shape[rank:] == values.shape[1:], "its indices and values misfit its size")
-            _require(rank <= len(shape), "it has more indices than dimensions")
+            require(values.shape[:1] == (count,), "its indices and values differ in number")
+            require(shape[rank:] == values.shape[1:], "its indices and values misfit its size")
+            require(rank <= len(shape), "it has more indices than dimensions")
             valid = partial(self._coo_is_valid, indices, shape[:rank])
         else:
             compressed, plain, values, size = parts
@@ -231,9 +231,9 @@ class Calls:
         return bool(((np.diff(places.ravel()) > 0) | (np.diff(line) > 0)).all())
 
     def _nested(self, buffer: Any, sizes: Any, strides: Any, offsets: Any) -> Tensor:
-        _require(len(buffer.shape) == 1, "its buffer is not a vector")
-        _require(sizes.shape == strides.shape, "its sizes and strides differ in shape")
-        _require(not sizes.shape or sizes.shape[:1] == offsets.shape, "it lacks offsets")
+        require(len(buffer.shape) == 1, "its buffer is not a vector")
+        require(sizes.shape == strides.shape, "its sizes and strides differ in shape")
+        require(not sizes.shape or sizes.shape[:1] == offsets.shape, "it lacks offsets")
         room = buffer.storage.nbytes // buffer.dtype.itemsize
 
         def validate() -> None:
@@ -249,18 +249,18 @@ class Calls:
 
     def _jagged(self, table: Any) -> Tensor:
         fields = table.fields
-        _require(_is_named(table), "its fields are not a dict of names")
-        _require({"values", "offsets"} <= fields.keys(), "it lacks values or offsets")
+        require(_is_named(table), "its fields are not a dict of names")
+        require({"values", "offsets"} <= fields.keys(), "it lacks values or offsets")
         (count,), lengths = fields["offsets"].shape, fields.get("lengths")
-        _require(lengths is None or lengths.shape[:1] == (count - 1,), "it lacks some lengths")
+        require(lengths is None or lengths.shape[:1] == (count - 1,), "it lacks some lengths")
         rank = len(fields["values"].shape)
-        _require(-rank < fields.get("_ragged_idx", 1) <= rank, "its ragged index is out of range")
+        require(-rank < fields.get("_ragged_idx", 1) <= rank, "its ragged index is out of range")
         cache = fields.get("_metadata_cache") or Table()
         for name in ("min_seqlen", "max_seqlen"):
             marks = getattr(cache.fields.get(name), "attrs", {})
             if "_dynamo_dynamic_indices" in marks and "_dynamo_dynamic_range" not in marks:
                 self._findings.need("value", rules.NO_RANGE)
-        return Tensor(fields["values"].dtype)
+        return self._flagged(Tensor(fields["values"].dtype), fields.get("requires_grad", False))
 
     def _read(self, tensor: Any) -> Array:
         """An index tensor's values."""
@@ -281,13 +281,27 @@ class Calls:
 
 
 def _is_foreign(value: object) -> bool:
-    known = isinstance(value, Made) and value.name.removeprefix("torch.") in TensorLayout.NAMES
-    return isinstance(value, Named | Made) and value.name not in rules.RULE_FOR and not known
+    named = isinstance(value, Named | Made)
+    return named and value.name not in rules.RULE_FOR and value.name not in _LAYOUTS
+
+
+def _from_foreign(first: Any, *rest: Any) -> Tensor:
+    """For functions whose first argument, a subclass or an ndarray, torch does not have."""
+    require(_is_foreign(first) or first.name in _TENSOR_TYPES, "its arguments are wrong")
+    return Tensor()
+
+
+def _construct(*arguments: Any) -> Tensor:
+    """The constructors of old, which take sizes, or one list, storage or tensor."""
+    sizes = all(type(argument) is int and argument >= 0 for argument in arguments)
+    data = len(arguments) == 1 and isinstance(arguments[0], list | tuple | Storage | Tensor)
+    require(sizes or data, "its arguments are wrong")
+    return Tensor()
 
 
 def _dtype(value: Any) -> DType:
     name = value.name.removeprefix("torch.") if isinstance(value, Named) else None
-    _require(name in DTYPES, "its dtype is not a dtype")
+    require(name in DTYPES, "its dtype is not a dtype")
     return DTYPES[str(name)]
 
 
@@ -302,10 +316,10 @@ def _is_named(value: object) -> bool:
 
 
 def _with_state(tensor: Tensor, state: Any) -> Tensor:
-    _require(not isinstance(state, tuple) or len(state) == 2, "its state is not a pair")
+    require(not isinstance(state, tuple) or len(state) == 2, "its state is not a pair")
     for part in state if isinstance(state, tuple) else [state]:
-        _require(not part or _is_named(part), "its attributes are not a dict of names")
+        require(not part or _is_named(part), "its attributes are not a dict of names")
         tensor.attrs = part.fields if part else tensor.attrs
-        for name in sorted(filter(tensor.attrs.__contains__, READ_ONLY_PROPERTIES)):
-            raise _BadArguments(f"the attribute {quote(name)} is a read-only property")
+        for name in sorted(filter(tensor.attrs.__contains__, known.READ_ONLY_PROPERTIES)):
+            raise BadArguments(f"the attribute {quote(name)} is a read-only property")
     return tensor

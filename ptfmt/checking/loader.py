@@ -17,6 +17,7 @@ import numpy as np
 from . import rules
 from .calls import Calls
 from .findings import Fault, Findings
+from .plain_calls import members
 from .standins import Made, Named, Table, Tensor, is_hashable, make_tuple
 
 PersistentLoad = Callable[[tuple[Any, ...]], object]
@@ -142,9 +143,9 @@ class _Machine:
                 self._update(self._popped(2) if name == "SETITEM" else self._marked(), name)
             case "REDUCE" | "NEWOBJ":
                 callee, args = self._popped(2)
-                if not isinstance(callee, Named) or not isinstance(args, tuple | list):
+                if not isinstance(callee, Named) or (args := members(args)) is None:
                     raise Fault("opcode", name, "torch calls only globals, on tuples")
-                stack.append(self._calls.call(callee, args if isinstance(args, tuple) else ()))
+                stack.append(self._calls.call(callee, args))
             case "BUILD":
                 self._build(stack.pop(), stack[-1])
             case "BINPERSID":
@@ -176,9 +177,8 @@ class _Machine:
         if len(items) % 2 or not all(map(is_hashable, keys)):
             raise Fault("opcode", opcode, "a key lacks its value, or cannot be hashed")
         if isinstance(target, Table):
-            pairs = zip(keys, items[1::2], strict=True)
-            target.fields.update(pair for pair in pairs if isinstance(pair[0], str))
-            target.has_other_keys |= not all(isinstance(key, str) for key in keys)
+            for key, value in zip(keys, items[1::2], strict=True):
+                target.set(key, value)
         elif isinstance(target, Made):
             self._findings.need("value", rules.DICT_SUBCLASS)
         else:

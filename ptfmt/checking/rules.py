@@ -142,6 +142,9 @@ def release_number(version: str) -> Release:
     return int(found[1]), int(found[2])
 
 
+_NUMBERS = {name: release_number(name) for name in RELEASES}
+
+
 def checked_release(version: str) -> Release:
     release = release_number(version)
     if release < release_number(RELEASES[0]):
@@ -151,6 +154,6 @@ def checked_release(version: str) -> Release:
 
 def rule_in_force(need: str, release: Release) -> Rule | None:
     rule = RULE_FOR.get(need)
-    if rule is None or release < release_number(rule.first):
+    if rule is None or release < _NUMBERS[rule.first]:
         return None
-    return rule if rule.end is None or release < release_number(rule.end) else None
+    return rule if rule.end is None or release < _NUMBERS[rule.end] else None

@@ -2,11 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from ..model.dtypes import DType
+
+
+class BadArguments(Exception):
+    """torch's function would raise, given these."""
+
+
+def require(condition: object, cause: str) -> None:
+    if not condition:
+        raise BadArguments(cause)
 
 
 @dataclass(eq=False)
@@ -21,7 +30,7 @@ class Made:
     """The result of a call that is not looked into."""
 
     name: str
-    args: tuple[Any, ...] = ()
+    args: Sequence[Any] = ()
 
 
 @dataclass(eq=False)
@@ -31,6 +40,15 @@ class Table:
     name: str = "builtins.dict"
     fields: dict[str, Any] = field(default_factory=dict)
     has_other_keys: bool = False
+
+    def set(self, key: object, value: object) -> None:
+        if isinstance(key, str):
+            self.fields[key] = value
+        else:
+            self.has_other_keys = True
+
+    def __bool__(self) -> bool:
+        return bool(self.fields) or self.has_other_keys
 
 
 @dataclass(eq=False)

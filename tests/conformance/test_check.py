@@ -18,6 +18,7 @@ import ptfmt
 from ptfmt.checking import rules
 from ptfmt.cli import main
 
+from .alterations import ODD_ARGUMENTS, WRONG_ARGUMENTS, altered
 from .support import BY_NAME, CASES, ROOT, VALID, name_of, with_pickle
 
 
@@ -78,24 +79,16 @@ def test_it_lists_every_global_even_past_an_opcode_that_stops_torch():
     assert answer.cure is None
 
 
-@pytest.mark.parametrize(
-    ("name", "old", "new"),
-    [
-        ("marks/attribute", b"X\4\0\0\0note", b"K\7"),
-        ("views/conj", b"X\4\0\0\0conj", b"K\7"),
-        ("values/bytes", b"X\6\0\0\0latin1", b"N"),
-        ("values/devices", b"X\3\0\0\0cpu", b"N"),
-        ("quantized/quint8", b"K\r", b"N"),
-        ("quantized/quint8", b"\x89", b"\x88"),
-    ],
-)
+@pytest.mark.parametrize(("name", "old", "new"), WRONG_ARGUMENTS)
 def test_arguments_of_the_wrong_type_stop_torch(name, old, new):
-    path = BY_NAME[f"valid/{name}"].path
-    with zipfile.ZipFile(path) as archive:
-        pickled = archive.read("archive/data.pkl")
-    assert ptfmt.check(with_pickle(pickled, path)).ok
-    (problem,) = ptfmt.check(with_pickle(pickled.replace(old, new), path)).problems
+    assert ptfmt.check(altered(name, old, old)).ok
+    (problem,) = ptfmt.check(altered(name, old, new)).problems
     assert problem.kind == "value"
+
+
+@pytest.mark.parametrize(("name", "old", "new"), ODD_ARGUMENTS)
+def test_odd_arguments_that_torch_takes_pass(name, old, new):
+    assert ptfmt.check(altered(name, old, new)).ok
 
 
 @pytest.mark.parametrize("release", ["2.6", "2.13", "2.16"])
@@ -167,6 +160,8 @@ def test_a_bad_version_is_refused(version):
 def test_limits_apply():
     with pytest.raises(ptfmt.LimitError, match=r"vector\.pt.*opcodes"):
         check("valid/dense/vector", limits=ptfmt.Limits(opcodes=10))
+    with pytest.raises(ptfmt.LimitError, match="dimensions"):  # not "torch refuses this"
+        check("valid/dense/vector", limits=ptfmt.Limits(dimensions=0))
 
 
 def test_damage_gives_an_answer_or_an_error_of_ours():
