@@ -20,6 +20,7 @@ Node = dict[str, Any]
 VERSION = 1
 # Longer data is given by its hash, so that a description stays small whatever the file's size.
 MAX_INLINE_BYTES = 1024
+JAGGED_CLASS = "torch.nested._internal.nested_tensor.NestedTensor"
 
 
 def document(value: Node, **fields: object) -> Node:
@@ -111,6 +112,14 @@ class Describer:
 
     def attributes(self, attrs: Mapping[str, Any]) -> Node:
         return {"type": "dict", "items": self.pairs(attrs.items())}
+
+    def tensor_details(self, requires_grad: bool, name: str, attrs: Mapping[str, Any]) -> Node:
+        """What torch keeps with a tensor of any layout. `name` is that of its class."""
+        if name != JAGGED_CLASS:
+            return {"requires_grad": requires_grad, "class": name, "attrs": self.attributes(attrs)}
+        # A jagged tensor has only one class, and keeps its own fields among its attributes.
+        public = {key: value for key, value in attrs.items() if not key.startswith("_")}
+        return {"requires_grad": requires_grad, "attrs": self.attributes(public)}
 
     def pairs(self, items: Iterable[tuple[Any, Any]]) -> list[list[Node]]:
         return [[self.describe(key), self.describe(item)] for key, item in items]

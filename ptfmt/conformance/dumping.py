@@ -23,7 +23,7 @@ from ..model.streaming import Streamer
 from ..model.tensor import Tensor
 from ..model.values import Device, QScheme, Size, TensorLayout, set_order
 from ..model.wrappers import WrapperTensor
-from .description import Describer, Node, array_node, data_field, little_endian_bytes
+from .description import JAGGED_CLASS, Describer, Node, array_node, data_field, little_endian_bytes
 
 _CONSTANTS = {DType: "dtype", TensorLayout: "layout", QScheme: "qscheme"}
 _JAGGED_PARTS = ("values", "offsets", "lengths")
@@ -103,6 +103,9 @@ class _PtfmtDescriber(Describer):
             case _:
                 assert isinstance(tensor, NestedTensor | JaggedTensor)
                 node = self._nested(tensor)
+        if not isinstance(tensor, WrapperTensor):
+            details = self.tensor_details(bool(tensor.requires_grad), _class(tensor), tensor.attrs)
+            node["details"] = node.get("details", {}) | details
         if tensor._custom_state is not None:
             node["state"] = self.describe(tensor._custom_state)
         return node
@@ -114,10 +117,6 @@ class _PtfmtDescriber(Describer):
             details["offset"] = tensor.storage_offset
             details |= self.storage_label(storage._identity, storage.nbytes)
             details |= {"storage_nbytes": storage.nbytes, "device": tensor.device}
-        plain = "torch.nn.parameter.Parameter" if tensor.is_parameter else "torch.Tensor"
-        details["requires_grad"] = bool(tensor.requires_grad)
-        details["class"] = tensor.subclass or plain
-        details["attrs"] = self.attributes(tensor.attrs)
         return details
 
     def _sparse(self, tensor: SparseTensor) -> Node:
@@ -149,7 +148,6 @@ class _PtfmtDescriber(Describer):
             node["details"] = {
                 **{name: self._values(getattr(tensor, name)) for name in _JAGGED_PARTS},
                 "ragged_idx": tensor.ragged_idx,
-                "requires_grad": bool(tensor.requires_grad),
             }
         return node
 
@@ -176,3 +174,10 @@ class _PtfmtDescriber(Describer):
         if storage.has_data and storage._identity not in self._counted:
             self._counted.add(storage._identity)
             self._budget.input_bytes += storage.nbytes
+
+
+def _class(tensor: BaseTensor) -> str:
+    if isinstance(tensor, JaggedTensor):
+        return JAGGED_CLASS
+    plain = "torch.nn.parameter.Parameter" if tensor.is_parameter else "torch.Tensor"
+    return tensor.subclass or plain

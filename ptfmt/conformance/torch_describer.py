@@ -39,31 +39,37 @@ class TorchDescriber(Describer):
         return node | {"details": details}
 
     def _tensor(self, tensor: Any) -> Node:
+        name = qualified_name(type(tensor))
         if tensor.is_nested:
-            return _nested(tensor)
-        if type(tensor).__name__ == "DTensor":
+            node = _nested(tensor)
+        elif type(tensor).__name__ == "DTensor":
             return _distributed(tensor)
-        node: Node = {"type": "tensor", "dtype": _name(tensor.dtype), "shape": list(tensor.shape)}
-        if tensor.layout != torch.strided:
-            return node | _sparse(tensor)
-        if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-            wrapper = {"type": "wrapper", "class": qualified_name(type(tensor))}
-            return node | wrapper | {"attrs": self.attributes(vars(tensor))}
-        if tensor.is_quantized:
-            return node | _quantized(tensor)
+        elif tensor.layout != torch.strided:
+            node = _head(tensor) | _sparse(tensor)
+        elif type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            wrapper = {"type": "wrapper", "class": name, "attrs": self.attributes(vars(tensor))}
+            return _head(tensor) | wrapper
+        elif tensor.is_quantized:
+            node = _head(tensor) | _quantized(tensor)
+        else:
+            node = self._dense(tensor)
+        details = self.tensor_details(tensor.requires_grad, name, vars(tensor))
+        return node | {"details": node.get("details", {}) | details}
+
+    def _dense(self, tensor: Any) -> Node:
         details: Node = {"stride": list(tensor.stride())}
         if tensor.is_meta:
-            node["type"] = "meta"
-        else:
-            node, storage = _values(tensor), tensor.untyped_storage()
-            details["offset"] = tensor.storage_offset()
-            details |= self.storage_label(storage._cdata, storage.nbytes())
-            details["storage_nbytes"] = storage.nbytes()
-            details["device"] = torch.serialization.location_tag(storage)
-        details["requires_grad"] = tensor.requires_grad
-        details["class"] = qualified_name(type(tensor))
-        details["attrs"] = self.attributes(vars(tensor))
-        return node | {"details": details}
+            return _head(tensor) | {"type": "meta", "details": details}
+        storage = tensor.untyped_storage()
+        details["offset"] = tensor.storage_offset()
+        details |= self.storage_label(storage._cdata, storage.nbytes())
+        details["storage_nbytes"] = storage.nbytes()
+        details["device"] = torch.serialization.location_tag(storage)
+        return _values(tensor) | {"details": details}
+
+
+def _head(tensor: Any) -> Node:
+    return {"type": "tensor", "dtype": _name(tensor.dtype), "shape": list(tensor.shape)}
 
 
 def _name(value: object) -> str:
@@ -75,12 +81,7 @@ def _values(tensor: Any) -> Node:
     if resolved.is_complex():
         resolved = torch.view_as_real(resolved)
     bits = resolved.view(_INTEGER_OF_SIZE[resolved.element_size()]).numpy()
-    return {
-        "type": "tensor",
-        "dtype": _name(tensor.dtype),
-        "shape": list(tensor.shape),
-        **data_field([little_endian_bytes(bits)]),
-    }
+    return _head(tensor) | data_field([little_endian_bytes(bits)])
 
 
 def _sparse(tensor: Any) -> Node:
@@ -131,16 +132,13 @@ def _nested(tensor: Any) -> Node:
             "offsets": _values(tensor._offsets),
             "lengths": {"type": "none"} if tensor._lengths is None else _values(tensor._lengths),
             "ragged_idx": tensor._ragged_idx,
-            "requires_grad": tensor.requires_grad,
         }
     return node
 
 
 def _distributed(tensor: Any) -> Node:
-    return {
+    return _head(tensor) | {
         "type": "distributed",
-        "dtype": _name(tensor.dtype),
-        "shape": list(tensor.shape),
         "local": _values(tensor._local_tensor),
         "placements": [_placement(placement) for placement in tensor.placements],
     }
