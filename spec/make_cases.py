@@ -7,16 +7,16 @@ fresh torch loads every file, and what it did is recorded. ptfmt's reader and wr
 import shutil
 import sys
 import warnings
+from functools import partial
 from pathlib import Path
 
 import torch
+from observing import RELEASE, observe
 from recipes import containers, invalid, kinds, objects, tensors, values
 
-from ptfmt.conformance.comparison import difference
 from ptfmt.conformance.description import VERSION, to_text
 from ptfmt.conformance.torch_process import Torch
 
-RELEASE = "2.13.0"
 RECIPES = {
     "valid/dense": tensors.dense,
     "valid/views": tensors.views,
@@ -44,46 +44,30 @@ RECIPES = {
 }
 
 
-def observe(oracle, path, case):
-    """What torch does with the file: whether its safe loader takes it, and with what result."""
-    imports = []
-    reply = oracle.load(path, weights_only=True)
-    for module in ("torch._dynamo", "torch.distributed.tensor"):
-        if not reply["loaded"] and module.encode() in case.data:
-            reply = oracle.load(path, [module], weights_only=True)
-            imports = [module] if reply["loaded"] else []
-    seen = {"release": RELEASE, "weights_only": reply["loaded"], "imports": imports}
-    if case.value and not reply["loaded"]:
-        reply = oracle.load(path, weights_only=False)
-    if "crash" in reply:
-        return seen | {"verdict": "crashed", "note": reply["crash"]}
-    if "error" in reply:
-        return seen | {"verdict": "refused", "note": reply["error"]}
-    if not case.value:
-        return seen | {"verdict": "wrong", "note": "loads with no error"}
-    found = difference(case.value, reply["value"], strict=True, ignore={"device"})
-    return seen | ({"verdict": "wrong", "note": found} if found else {"verdict": "right"})
+def make(root, torch_field):
+    """`torch_field` takes a case's path and its value, which is None for an invalid case."""
+    warnings.simplefilter("ignore")
+    for folder, recipes in RECIPES.items():
+        cases = list(recipes())
+        shutil.rmtree(root / folder, ignore_errors=True)
+        (root / folder).mkdir(parents=True)
+        for case in cases:
+            path = root / folder / f"{case.name}.pt"
+            with path.open("xb") as file:
+                file.write(case.data)
+            fields = {"version": VERSION, "about": case.about, "origin": case.origin}
+            fields["torch"] = torch_field(path, case.value)
+            if case.value:
+                fields["value"] = case.value
+            path.with_suffix(".json").write_bytes(f"{to_text(fields)}\n".encode())
+        print(f"{folder}: {len(cases)}")
 
 
 def main(root):
     if torch.__version__.split("+")[0] != RELEASE:
         sys.exit(f"the cases are made with torch {RELEASE}, not {torch.__version__}")
-    warnings.simplefilter("ignore")
     with Torch() as oracle:
-        for folder, recipes in RECIPES.items():
-            cases = list(recipes())
-            shutil.rmtree(root / folder, ignore_errors=True)
-            (root / folder).mkdir(parents=True)
-            for case in cases:
-                path = root / folder / f"{case.name}.pt"
-                with path.open("xb") as file:
-                    file.write(case.data)
-                fields = {"version": VERSION, "about": case.about, "origin": case.origin}
-                fields["torch"] = observe(oracle, path, case)
-                if case.value:
-                    fields["value"] = case.value
-                path.with_suffix(".json").write_bytes(f"{to_text(fields)}\n".encode())
-            print(f"{folder}: {len(cases)}")
+        make(root, partial(observe, oracle))
 
 
 if __name__ == "__main__":

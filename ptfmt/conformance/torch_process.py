@@ -15,7 +15,8 @@ from .description import Node
 
 # This folder is imported under another name, so the interpreter needs only torch and numpy.
 _BOOTSTRAP = """
-import sys, types
+import gc, sys, types
+gc.disable()  # until torch is imported, which is much quicker so
 sys.path = [folder for folder in sys.path if folder]
 sys.modules["kit"] = kit = types.ModuleType("kit")
 kit.__path__ = [sys.argv[1]]

@@ -6,6 +6,7 @@ to) or "describe": false. A reply has "value" if the file loaded, and "error" if
 
 from __future__ import annotations
 
+import gc
 import importlib
 import json
 import os
@@ -40,6 +41,8 @@ def serve(imports: list[str]) -> None:
     for name in imports:
         with suppress(ImportError):  # Old releases lack some, and then refuse the file.
             importlib.import_module(name)
+    gc.freeze()
+    gc.enable()
     allowed: list[object] = getattr(torch.serialization, "get_safe_globals", list)()
     print(json.dumps({"release": str(torch.__version__)}), file=replies)
     for line in sys.stdin:

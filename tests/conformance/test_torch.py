@@ -5,14 +5,19 @@ import os
 import runpy
 import subprocess
 import sys
+from contextlib import nullcontext
 
+import numpy as np
 import pytest
 
 import ptfmt
 from ptfmt.checking import rules
 from ptfmt.conformance import runner
+from ptfmt.conformance.comparison import difference
+from ptfmt.conformance.dumping import describe_checkpoint
 from ptfmt.conformance.torch_process import Torch
 
+from .alterations import ODD_ARGUMENTS, WRONG_ARGUMENTS, altered
 from .support import BY_NAME, CASES, ROOT, VALID, conformance, selecting
 
 pytestmark = pytest.mark.torch
@@ -34,8 +39,33 @@ def disagreements(oracle, paths):
     ]
 
 
-def test_check_agrees_on_every_case(oracle):
-    assert disagreements(oracle, [case.path for case in CASES]) == []
+def test_each_case_records_what_torch_does(oracle):
+    """test_check.py holds `check` to those records."""
+    observe = runpy.run_path(str(ROOT / "spec" / "observing.py"))["observe"]
+    assert [c.name for c in CASES if observe(oracle, c.path, c.value) != c.torch] == []
+
+
+def test_check_agrees_on_altered_arguments(oracle, tmp_path):
+    paths = []
+    for number, alteration in enumerate(WRONG_ARGUMENTS + ODD_ARGUMENTS):
+        paths.append(tmp_path / f"{number}.pt")
+        paths[-1].write_bytes(altered(*alteration))
+    assert disagreements(oracle, paths) == []
+
+
+def test_dump_agrees_on_the_attributes_of_every_kind(oracle, tmp_path):
+    values, options = np.ones(2, np.float32), {"attrs": {"note": [1]}, "parameter": True}
+    kinds = [
+        ptfmt.SparseTensor([[0, 1]], values, (2,), requires_grad=True, **options),
+        ptfmt.QuantizedTensor(values.astype(np.int8), 1.0, 0, **options),
+        ptfmt.NestedTensor.from_arrays([values], **options),
+        ptfmt.JaggedTensor.from_arrays([values], **options),
+    ]
+    ptfmt.save(kinds, tmp_path / "a.pt")
+    theirs = oracle.load(tmp_path / "a.pt", weights_only=True)["value"]
+    assert [len(node["details"]["attrs"]["items"]) for node in theirs["items"]] == [1] * 4
+    with ptfmt.open(tmp_path / "a.pt") as checkpoint:
+        assert difference(theirs, describe_checkpoint(checkpoint), strict=True) is None
 
 
 @pytest.mark.needs("safetensors")
@@ -68,9 +98,10 @@ def test_torch_passes_with_exactly_its_listed_departures(oracle):
     assert needed == {entry["reason"] for entry in runner.departures(oracle.release)}
 
 
-def test_the_matrix_script_counts_and_fails_on_a_surprise(capsys, monkeypatch):
+def test_the_matrix_script_counts_and_fails_on_a_surprise(oracle, capsys, monkeypatch):
     main = runpy.run_path(str(ROOT / "spec" / "release_matrix.py"))["main"]
     chosen = [BY_NAME["valid/dense/vector"], BY_NAME["invalid/containers/storage_crc"]]
+    monkeypatch.setitem(main.__globals__, "Torch", lambda python: nullcontext(oracle))
     monkeypatch.setitem(main.__globals__, "find_cases", lambda: chosen)
     monkeypatch.setattr(runner, "departures", lambda release: [])
     (surprise,) = main([sys.executable]).splitlines()
@@ -80,7 +111,8 @@ def test_the_matrix_script_counts_and_fails_on_a_surprise(capsys, monkeypatch):
     assert "| **Invalid: accepted** | 1 | 1 |\n" in printed
 
 
-def test_the_command_fails_on_a_departure_that_is_not_listed(capsys, monkeypatch):
+def test_the_command_fails_on_a_departure_that_is_not_listed(oracle, capsys, monkeypatch):
+    monkeypatch.setattr("ptfmt.cli.conformance.Torch", lambda python, timeout: nullcontext(oracle))
     monkeypatch.setattr(runner, "departures", lambda release: [])
     name = "invalid/containers/storage_crc"
     status, entries = conformance(capsys, "--torch", *selecting(name))
