@@ -1,3 +1,4 @@
+import io
 from itertools import chain
 
 import numpy as np
@@ -156,8 +157,10 @@ def test_sub_byte_against_torch(torch, dtype, levels, shape, per_channel):
 def test_a_slice_of_packed_values_is_refused(torch):
     """torch takes its offset as bytes, and so reads other values than were sliced."""
     whole = torch.quantize_per_tensor(torch.from_numpy(ramp(3, 4)), 1, 0, torch.quint4x2)
+    data = torch_saved(torch, {"x": whole[1:2]})
+    assert torch.load(io.BytesIO(data))["x"].dequantize().tolist() != [[5, 6, 7, 8]]
     with pytest.raises(ptfmt.UnsupportedError, match=r"tensor 'x'.*slice"):
-        ptfmt.load(torch_saved(torch, {"x": whole[1:2]}))
+        ptfmt.load(data)
 
 
 @pytest.mark.torch
