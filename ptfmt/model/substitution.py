@@ -22,6 +22,8 @@ def substitute(survey: Survey, replacements: dict[int, Any], *, in_place: bool =
         if id(node) in replacements:
             if isinstance(node, BaseTensor) and isinstance(new[id(node)], BaseTensor):
                 changing.append(new[id(node)])
+        elif in_place and id(node) in survey.flat:
+            new[id(node)] = node
         elif type(node) is not tuple and type(node) not in SETS:
             new[id(node)] = node if in_place else _shallow_copy(node)
             changing.append(new[id(node)])

@@ -46,6 +46,7 @@ class Survey:
         self.containers: list[Any] = []  # members before their owners, but for cycles
         self.rank: dict[int, int] = {}  # id -> place in `containers`
         self.holding: set[int] = set()  # ids of containers with a holder somewhere below
+        self.flat: set[int] = set()  # ids of containers that were seen to hold only scalars
         self.holders: list[Any] = []  # one entry for each place that refers to one
         self.has_odd_keys = False  # whether some dict key or set item is not a scalar
         self._walk(limits, unfold, budget)
@@ -68,6 +69,7 @@ class Survey:
                     measures[id(child)] = (1, 1 + len(child))
                     self.rank[id(child)] = len(self.containers)
                     self.containers.append(child)
+                    self.flat.add(id(child))
                     steps += _FLAT_STEPS
                     continue
                 measures[id(child)] = (0, 1)  # what a cycle back to it counts as

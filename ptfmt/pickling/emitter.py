@@ -48,6 +48,7 @@ from .tensors import reduce_array, reduce_tensor
 
 Members = Iterator[Any]
 _BATCH = 1000
+_WORTH_BULK = 16
 _FLOAT = struct.Struct(">cd").pack
 
 
@@ -165,7 +166,9 @@ class Emitter:
             batch = members[start : start + _BATCH * width]
             alone = len(members if exact else batch) == width
             self.out += b"" if alone else op.MARK
-            yield from batch
+            many_items = width == 2 and len(batch) >= _WORTH_BULK and self._origins is None
+            if not (many_items and self._templates.write_items(batch)):
+                yield from batch
             self.out += one if alone else many
 
     def _ordered_dict(self, table: OrderedDict[Any, Any]) -> Members:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterable, Sequence
+from typing import NamedTuple
 
 from ..errors import NoDataError, UnsupportedError
 from ..model.arrays import ArrayStore, is_flat, lay_out, plain_array
@@ -61,16 +61,33 @@ class StorageKeys:
         self.placed[id(array)] = key, view
         return key
 
+    def add_arrays(self, arrays: Sequence[Array], views: Iterable[View]) -> range | None:
+        """New keys for distinct flat arrays, or None, with no key given out, if any is tied."""
+        keys = range(len(self.sizes), len(self.sizes) + len(arrays))
+        if self._owners is not None and all(array.base is None for array in arrays):
+            self._owners += zip(arrays, keys, strict=True)
+        else:
+            self._look_up_owners()
+            found = dict(zip(map(_identity, arrays), keys, strict=True))
+            if len(found) < len(keys) or not self._by_identity.keys().isdisjoint(found):
+                return None
+            self._by_identity.update(found)
+        self.payloads += arrays
+        self.sizes += [array.nbytes for array in arrays]
+        self.placed.update(zip(map(id, arrays), zip(keys, views, strict=True), strict=True))
+        return keys
+
     def _tie(self, array: Array, label: str, unused_key: int) -> int:
         """The key of an earlier array that is this one in all but identity, if there is one."""
-        if self._owners is not None:
-            owners, self._owners = self._owners, None
-            for owner, key in owners:
-                self._tie(owner, "cpu", key)
+        self._look_up_owners()
         if not array.size:
             return unused_key
-        identity = (_address(array), array.dtype, array.shape, array.strides, label)
-        return self._by_identity.setdefault(identity, unused_key)
+        return self._by_identity.setdefault(_identity(array, label), unused_key)
+
+    def _look_up_owners(self) -> None:
+        owners, self._owners = self._owners or (), None
+        for owner, key in owners:
+            self._tie(owner, "cpu", key)
 
     def _key_for_storage(self, storage: Storage, dtype: DType | None) -> int:
         store, key = storage._store, len(self.sizes)
@@ -110,6 +127,5 @@ class StorageKeys:
             )
 
 
-def _address(array: Any) -> int:
-    address: int = array.__array_interface__["data"][0]
-    return address
+def _identity(array: Array, label: str = "cpu") -> Hashable:
+    return array.__array_interface__["data"][0], array.dtype, array.shape, array.strides, label

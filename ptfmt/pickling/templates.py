@@ -9,7 +9,11 @@ the key are kept as one large integer, with a second that has a 1 at each index,
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
 
 from ..model.arrays import is_flat, lay_out
 from ..model.base import check_differentiable
@@ -26,6 +30,7 @@ if TYPE_CHECKING:
 SHARED_LOCATIONS = ("cpu", "meta", "mps")
 """torch returns these as literals. It builds the others, such as "cuda:0", anew for each use."""
 
+_FORM = attrgetter("dtype", "shape", "strides")
 _ROOM_FOR_PUT = bytes(5)
 
 
@@ -46,6 +51,11 @@ class _Template(NamedTuple):
     length: int
     puts: int
 
+    def spell(self, key: int, first_put: int) -> bytes:
+        _, head, constant, ones, length, _ = self
+        digits, tail = b"%d" % key, (constant + first_put * ones).to_bytes(length, "little")
+        return b"%b%c\0\0\0%b%b" % (head, len(digits), digits, tail)
+
 
 class Templates:
     def __init__(self, emitter: Emitter) -> None:
@@ -55,16 +65,42 @@ class Templates:
 
     def write_array(self, array: Array) -> bool:
         """Write `array` if a template can, and say whether it did."""
-        form = array.dtype, array.shape, array.strides
-        template = self._known.get(form)
+        template = self._known.get(_FORM(array)) or self._for_array(array)
         if template is None:
-            if not is_flat(array):
-                return False
-            template = self._make(form, lay_out(array)[0], array.nbytes, "cpu", False)
-            if template is None:
-                return False
+            return False
         key = self._emitter.keys.key_for_array(array, template.view, array)
         return self._write(template, key, array)
+
+    def write_items(self, batch: Sequence[Any]) -> bool:
+        """The same for a dict's keys and values in turn, if they are new strings and new arrays."""
+        emitter, names, arrays = self._emitter, batch[0::2], batch[1::2]
+        if not self._known:  # none can be made until some tensors have been written
+            return False
+        if set(map(type, names)) != {str} or set(map(type, arrays)) != {np.ndarray}:
+            return False
+        ids = list(map(id, batch))
+        if len(set(ids)) < len(ids) or not emitter.memo.keys().isdisjoint(ids):
+            return False
+        known = self._known.get
+        templates: list[Any] = [known(_FORM(array)) or self._for_array(array) for array in arrays]
+        if not all(templates) or max(map(len, names)) >= 1 << 30:
+            return False
+        keys = emitter.keys.add_arrays(arrays, [template.view for template in templates])
+        if keys is None:
+            return False
+        parts: list[bytes] = []
+        indices: list[int] = []
+        count = emitter.count
+        for name, key, template in zip(names, keys, templates, strict=True):
+            parts += op.text(name), op.put(count), template.spell(key, count + 1)
+            indices += count, count + template.puts
+            count += 1 + template.puts
+        emitter.out += b"".join(parts)
+        emitter.key_memo += [index + 1 for index in indices[0::2]]
+        emitter.count = count
+        emitter.memo.update(zip(ids, indices, strict=True))
+        emitter.alive += batch
+        return True
 
     def write_tensor(self, tensor: Tensor) -> bool:
         plain = not (tensor.is_parameter or tensor._attrs or tensor._conj or tensor._neg)
@@ -81,15 +117,17 @@ class Templates:
         emitter = self._emitter
         if key < len(emitter.key_memo):  # a shared storage
             return False
-        _, head, constant, ones, length, puts = template
-        first, digits = emitter.count, b"%d" % key
-        tail = (constant + first * ones).to_bytes(length, "little")
-        emitter.out += b"%b%c\0\0\0%b%b" % (head, len(digits), digits, tail)
-        emitter.key_memo.append(first)
-        emitter.count = first + puts
-        emitter.memo[id(value)] = first + puts - 1
+        emitter.out += template.spell(key, emitter.count)
+        emitter.key_memo.append(emitter.count)
+        emitter.count += template.puts
+        emitter.memo[id(value)] = emitter.count - 1
         emitter.alive.append(value)
         return True
+
+    def _for_array(self, array: Array) -> _Template | None:
+        if not is_flat(array):
+            return None
+        return self._make(_FORM(array), lay_out(array)[0], array.nbytes, "cpu", False)
 
     def _make(
         self, form: tuple[Any, ...], view: View, nbytes: int, device: str, requires_grad: bool

@@ -32,6 +32,27 @@ def test_runs_of_tensors(torch, members):
     assert saved(ptfmt.open(expected).tree) == expected
 
 
+@pytest.mark.parametrize("owned", [True, False])
+def test_long_state_dicts(torch, owned):
+    """Batches of 1000 arrays are written in one step, and must leave the memo right."""
+    arrays = [random_array((n % 3, n % 5)[: n % 4], "float32", n) for n in range(4100)]
+    arrays = arrays if owned else [array[...] for array in arrays]
+    state = {f"é{n}": array for n, array in enumerate(arrays)}
+    state["é3500"] = arrays[1500]
+    obj = [state, list(state)[1700], arrays[2999], arrays[4099]]
+    assert saved(obj) == torch_saved(torch, to_torch(torch, obj))
+
+
+@pytest.mark.parametrize("pair", [(5, 1500), (1400, 1500), (1500, 2500)])
+def test_ties_in_long_state_dicts(torch, pair):
+    arrays = [np.full(2, n) for n in range(3000)]
+    tensors = list(map(torch.from_numpy, arrays))
+    arrays[pair[1]], tensors[pair[1]] = arrays[pair[0]][:], tensors[pair[0]].detach()
+    names = [f"w{n}" for n in range(3000)]
+    expected = torch_saved(torch, dict(zip(names, tensors, strict=True)))
+    assert saved(dict(zip(names, arrays, strict=True))) == expected
+
+
 @pytest.mark.parametrize("count", [0, 1, 2, 999, 1000, 1001, 2000, 2001])
 def test_batch_edges(torch, count):
     table = dict.fromkeys(range(count))
