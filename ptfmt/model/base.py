@@ -11,10 +11,10 @@ import numpy as np
 
 from ..errors import CorruptError, Error, UnsupportedError
 from ..limits import Budget
-from ..text import escape, quote
+from ..text import escape
 from .dtypes import Array, DType
 from .marks import Mark, read_marks
-from .opaque import Global, Opaque
+from .opaque import Opaque
 from .view import Shape
 
 if TYPE_CHECKING:
@@ -101,10 +101,8 @@ class BaseTensor:
     def subclass(self, name: str | None) -> None:
         if name is None:
             self._class, self._custom_state, self._empty_state = None, None, False
-        elif isinstance(name, str) and "." in name and all(map(str.isidentifier, name.split("."))):
-            self._class = Opaque(Global(*name.rsplit(".", 1)))
         else:
-            raise UnsupportedError(f"{quote(name)} is not a name such as 'package.module.Class'")
+            self._class = Opaque(name)
 
     @property
     def state(self) -> Any:

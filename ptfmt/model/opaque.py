@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
+from ..errors import UnsupportedError
 from ..text import escape, quote
 
 if TYPE_CHECKING:
@@ -26,6 +27,12 @@ class Global(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.module}.{self.qualname}"
+
+    @staticmethod
+    def named(name: object) -> Global:
+        if isinstance(name, str) and "." in name and all(map(str.isidentifier, name.split("."))):
+            return Global(*name.rsplit(".", 1))
+        raise UnsupportedError(f"{quote(name)} is not a name such as 'package.module.Class'")
 
 
 GETATTR = Global("builtins", "getattr")
@@ -54,7 +61,7 @@ class Opaque:
     what would have been put into it.
 
     What it holds reads as attributes and as items, so `args.lr` and `cfg["model"]["depth"]`
-    work. A field that is itself called `name`, `args` or `state` reads only as an item.
+    work, and can be assigned to. A field called `name`, `args` or `state` is only an item.
     """
 
     args: tuple[Any, ...] = ()
@@ -65,11 +72,14 @@ class Opaque:
 
     _making: Making = "reference"
     _callee: Opaque | None = None  # what was called to make this
-    _has_state = False  # None is a state too
+    _has_state: bool = False  # None is a state too
     _origins: Origins | None = None  # of the numpy values in the same file
 
-    def __init__(self, name: Global) -> None:
-        self._global = name
+    _global: Global
+
+    def __init__(self, name: str | Global) -> None:
+        """A reference to the class or function with that dotted name."""
+        vars(self)["_global"] = name if isinstance(name, Global) else Global.named(name)
 
     @property
     def name(self) -> str:
@@ -93,7 +103,7 @@ class Opaque:
 
     def _called(self, making: Making, args: tuple[Any, ...]) -> Opaque:
         result = Opaque(self._global)
-        result._making, result._callee, result.args = making, self, args
+        vars(result).update(_making=making, _callee=self, args=args)
         return result
 
     @property
@@ -154,6 +164,36 @@ class Opaque:
             return getattr({key: self[key] for key in self}, name)
         raise AttributeError(f"this {escape(self.name)} has no attribute {name!r}")
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """What reads as an attribute is assigned as one, or the change would not be saved."""
+        if name in _OWN_FIELDS:
+            vars(self)[name] = value
+        elif hasattr(Opaque, name):
+            raise AttributeError(f"a field called {name!r} is assigned only as an item")
+        else:
+            self[name] = value
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if self._wrapped() is not _NOTHING:
+            raise UnsupportedError(
+                f"a {escape(self.name)} keeps its values in objects of its own; "
+                "change its .state, or use .to_plain()"
+            )
+        if self.list_items is not None and not isinstance(key, str):
+            self.list_items[key] = value
+            return
+        tables: list[Any] = [table for table in self._tables() if key in table]
+        if not tables and self.dict_items is not None:
+            tables = [self.dict_items]
+        elif not tables and self._fields() and isinstance(key, str):
+            tables = [self._fields()]
+        if not tables:
+            raise UnsupportedError(
+                f"this {escape(self.name)} has no table of fields; change its .args or .state"
+            )
+        for table in tables:  # a dict whose items read as attributes has them twice
+            table[key] = value
+
     def __getitem__(self, key: Any) -> Any:
         contents = self._contents()
         if isinstance(key, slice) and not isinstance(contents, Mapping):
@@ -191,6 +231,9 @@ class Opaque:
         opening, closing = "{}" if isinstance(contents, Mapping) else "()"
         inside = f" {opening}{', '.join(shown)}{closing}" if shown else ""
         return f"<Opaque {escape(self.name)}{inside}>"
+
+
+_OWN_FIELDS = frozenset(Opaque.__annotations__)
 
 
 def unwrapped(value: Any) -> Any:

@@ -6,10 +6,12 @@ import copy
 import dataclasses
 import datetime
 import enum
+import io
 import pathlib
 import pickle
 import sys
 import types
+import zipfile
 
 import numpy as np
 import pytest
@@ -264,3 +266,32 @@ class TestBesideTorch:
         data = torch_saved(torch, {"args": args, "model": model, "optimizer": optimizer})
         with ptfmt.open(data) as checkpoint:
             assert saved(checkpoint.tree, allow_globals=checkpoint.foreign_globals) == data
+
+
+def test_an_assignment_to_an_opaque_is_saved():
+    objects = [argparse.Namespace(lr=1, name="a"), EasyDict(lr=1), collections.deque([1, 2])]
+    with ptfmt.open(pickle.dumps(objects, 2)) as checkpoint:
+        args, easy, queue = checkpoint.tree
+        args.lr, args.added, args["name"], easy.lr, easy["added"], queue[1] = 2, 3, "b", 4, 5, 6
+        data = saved(checkpoint.tree, allow_globals=checkpoint.foreign_globals)
+    args, easy, queue = pickle.loads(zipfile.ZipFile(io.BytesIO(data)).read("archive/data.pkl"))
+    assert vars(args) == {"lr": 2, "name": "b", "added": 3}
+    assert (easy, easy.lr, list(queue)) == ({"lr": 4, "added": 5}, 4, [1, 6])
+
+
+def test_an_assignment_that_has_no_place_is_refused():
+    args, point, wrapped = ptfmt.load(
+        pickle.dumps([argparse.Namespace(name="a"), Point(1, 2), collections.UserDict(a=1)], 2)
+    )
+    with pytest.raises(AttributeError, match="as an item"):
+        args.name = "b"
+    for opaque in (point, wrapped):
+        with pytest.raises(ptfmt.UnsupportedError, match=r"\.state"):
+            opaque.a = 2
+
+
+def test_an_opaque_made_from_a_name_is_a_reference():
+    data = saved(ptfmt.Opaque("argparse.Namespace"), allow_globals=["argparse.Namespace"])
+    assert b"cargparse\nNamespace\n" in data
+    with pytest.raises(ptfmt.UnsupportedError, match="not a name"):
+        ptfmt.Opaque("Namespace")
