@@ -81,6 +81,8 @@ def open(
     """Open a checkpoint as a mapping from names to lazy tensors, reading no tensor's data.
 
     The keywords are those of `load`; `progress` is never called, as opening moves no bulk data.
+    With `mmap=True` the tensors' arrays are views of one private map: a change to one shows in
+    later reads, but `save` streams a lazy tensor from its file, so put the array in the tree.
     Mode "r+" opens a skeleton so that its tensors can be assigned to.
     """
     _check_map_location(map_location)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from .archive.planner import DEFAULT_NAME, Plan, default_name, leading_records
 from .archive.writer import ArchiveWriter, Payload, close_plan
 from .checkpoint import Checkpoint
-from .errors import Error, UnsupportedError
+from .errors import Error, LimitError, UnsupportedError
 from .files.opening import Output, display_name, open_sink, path_of
 from .files.sink import Sink
 from .files.transfer import Meter, Progress
@@ -81,12 +81,11 @@ class Draft:
         *,
         allow_reserved: bool,
     ) -> None:
-        if sys.byteorder != "little":
-            raise UnsupportedError("ptfmt runs only on little-endian machines")
         if isinstance(obj, Checkpoint):
             raise UnsupportedError("save a checkpoint's .tree, or dict() of it for flat names")
         self.plan = Plan(name, alignment)
-        survey = Survey(obj, unfold=False)
+        with _fixed_limits():
+            survey = Survey(obj, unfold=False)
         self.keys = StorageKeys(allow_reserved=allow_reserved)
         pickle = Emitter(self.keys, allowed_names(allow_globals)).dump(obj)
         self._leading = leading_records(pickle, self.plan.alignment)
@@ -94,7 +93,8 @@ class Draft:
         self.plan.add([f"data/{key}" for key in range(len(self.keys.sizes))], self.keys.sizes)
         close_plan(self.plan)
         budget = Budget(input_bytes=len(pickle))
-        self._named = name_tensors(survey, budget, (BaseTensor, np.ndarray))
+        with _fixed_limits():
+            self._named = name_tensors(survey, budget, (BaseTensor, np.ndarray))
         places = places_by_name(self._named, self.keys)
         self.layout = Layout(self.plan, len(self._leading), places, self._named)
 
@@ -119,6 +119,16 @@ class Draft:
             if any(storage._identity == error._storage for storage in storages_of(tensor)):
                 return name
         return None
+
+
+@contextmanager
+def _fixed_limits() -> Iterator[None]:
+    """`save` takes no `limits=`, so its messages must not advise one."""
+    try:
+        yield
+    except LimitError as error:
+        advice = "nest the containers less deeply, or refer to the same ones less often"
+        raise LimitError(f"{error.cause.partition(';')[0]}; {advice}") from None
 
 
 def allowed_names(allow_globals: Iterable[str]) -> frozenset[str]:

@@ -202,3 +202,11 @@ def test_torchs_own_objects_are_refused_with_what_to_use_instead(torch):
     for value, words in advice:
         with pytest.raises(ptfmt.UnsupportedError, match=words):
             saved([value])
+
+
+def test_a_limit_on_saving_advises_no_argument_that_save_lacks():
+    deep = []
+    for _ in range(600):
+        deep = [deep]
+    with pytest.raises(ptfmt.LimitError, match=r"depth of nesting[^;]*; nest the containers less"):
+        saved(deep)
