@@ -152,7 +152,8 @@ class Calls:
         tensor = self.call(function, args)
         if _is_foreign(tensor) or _is_foreign(cls):
             return tensor  # A subclass may take any state.
-        require(isinstance(tensor, Tensor), "its function makes no tensor")
+        if not isinstance(tensor, Tensor):
+            raise BadArguments("its function makes no tensor")
         require(cls.name in _TENSOR_TYPES, "its class is not a tensor's")
         return _with_state(tensor, state)
 
@@ -189,8 +190,9 @@ class Calls:
         if layout.name != "torch.sparse_coo" or len(parts) == 4:
             self._findings.need("value", rules.SPARSE)
         if layout.name == "torch.sparse_coo":
-            indices, values, size, coalesced = parts if len(parts) != 3 else (*parts, None)
-            require(coalesced is None or type(coalesced) is bool, "is_coalesced is not a boolean")
+            indices, values, size, *flag = parts[:5]
+            kinds = [type(coalesced) for coalesced in flag]
+            require(kinds in ([], [bool], [type(None)]), "is_coalesced is not a boolean")
             shape = self._integers(size)
             rank, count = indices.shape
             require(values.shape[:1] == (count,), "its indices and values differ in number")
@@ -281,8 +283,9 @@ class Calls:
 
 
 def _is_foreign(value: object) -> bool:
-    named = isinstance(value, Named | Made)
-    return named and value.name not in rules.RULE_FOR and value.name not in _LAYOUTS
+    if not isinstance(value, Named | Made):
+        return False
+    return value.name not in rules.RULE_FOR and value.name not in _LAYOUTS
 
 
 def _from_foreign(first: Any, *rest: Any) -> Tensor:
