@@ -1,7 +1,6 @@
 """Which dimensions of an exported program's inputs are dynamic, and within what range.
 
-A dynamic size is sympy's text for an expression. It is matched against the few forms that an
-input's dimension can take, and is never evaluated.
+A dynamic size is sympy's text for an expression. It is rewritten as text, and is never evaluated.
 """
 
 from __future__ import annotations
@@ -15,8 +14,11 @@ from ..text import quote
 from .json_fields import field
 
 _SYMBOL = re.compile(r"Symbol\('(\w{1,99})'(?:, \w{1,30}=(?:True|False)){0,30}\)")
-_SCALED = re.compile(r"Mul\(Integer\((\d{1,19})\), (\w{1,99})\)")
-_SHIFTED = re.compile(r"Add\(([\w*]{1,120}), Integer\((-?)(\d{1,19})\)\)")
+_INTEGER = re.compile(r"Integer\((-?\d{1,19})\)")
+# An operation with none inside it. Brackets stand for parentheses until all are rewritten.
+_INNERMOST = re.compile(r"(Add|Mul|Pow|FloorDiv)\(([^()]*)\)")
+_LONGEST_EXPRESSION = 2000
+_DEEPEST_EXPRESSION = 6
 _UNBOUNDED = (1 << 63) - 2  # how releases up to 2.4 say that there is no bound
 
 
@@ -43,7 +45,7 @@ def dynamic_dimensions(program: Any, limits: Limits) -> dict[str, dict[int, dict
         for axis, size in enumerate(sizes):
             if (expression := variant(size, "as_expr")) is not None:
                 symbol = _as_printed(field(expression, "expr_str", str))
-                if not re.fullmatch(r"\d+|Integer\(\d+\)", symbol):  # specialised after all
+                if not symbol.isdigit():  # specialised after all
                     bounds = field(ranges, symbol, dict, {})
                     low, high = _bound(bounds, "min_val"), _bound(bounds, "max_val")
                     inputs[name][axis] = {"symbol": symbol, "min": low, "max": high}
@@ -60,8 +62,27 @@ def _user_inputs(signature: dict[str, Any]) -> list[Any]:
 
 def _as_printed(text: str) -> str:
     """`2*s0 + 1` for sympy's long form of it. The short form is the key of its range."""
-    text = _SCALED.sub(r"\1*\2", _SYMBOL.sub(r"\1", text))
-    return _SHIFTED.sub(lambda match: f"{match[1]} {match[2] or '+'} {match[3]}", text)
+    if len(text) > _LONGEST_EXPRESSION:
+        return text
+    short = _INTEGER.sub(r"\1", _SYMBOL.sub(r"\1", text))
+    for _ in range(_DEEPEST_EXPRESSION):
+        short = _INNERMOST.sub(_infix, short)
+    return short.replace("[", "(").replace("]", ")")
+
+
+def _infix(call: re.Match[str]) -> str:
+    operation, operands = call[1], call[2].split(", ")
+    if operation == "Add":
+        return " + ".join(operands).replace("+ -", "- ")
+    if operation == "Mul":
+        return re.sub(r"^-1\*", "-", "*".join(_grouped(text, " ") for text in operands))
+    tight = [_grouped(text, " *") for text in operands]
+    return "**".join(tight) if operation == "Pow" else f"[{'//'.join(tight)}]"
+
+
+def _grouped(text: str, looser: str) -> str:
+    """`looser` has the marks of the operators that bind less tightly. A sum has spaces."""
+    return f"[{text}]" if any(mark in text for mark in looser) else text
 
 
 def _bound(bounds: dict[str, Any], key: str) -> int | None:

@@ -183,3 +183,28 @@ def test_what_torch_exports(torch):
         (key, axis): (d["min"], d["max"]) for key in dynamic for axis, d in dynamic[key].items()
     }
     assert found == {("x", 0): (2, 64), ("y", 0): (5, 129), ("y", 1): (3, None)}
+
+
+@pytest.mark.torch
+def test_a_size_made_of_several_others_has_its_range(torch):
+    class Joined(torch.nn.Module):
+        def forward(self, x, y, square, total, product, mixed, squared, halved):
+            both = torch.cat([x, y])
+            return (
+                both + total,
+                torch.outer(x, y).flatten() + product,
+                torch.cat([torch.outer(both, x).flatten(), y, y])[1:] + mixed,
+                (square @ square).flatten() + squared,
+                x[::2] + halved,
+            )
+
+    inputs = tuple(map(torch.ones, (6, 4, (5, 5), 10, 24, 67, 25, 3)))
+    shapes = [dict.fromkeys(range(t.ndim), torch.export.Dim.AUTO) for t in inputs]
+    exported, file = torch.export.export(Joined(), inputs, dynamic_shapes=shapes), io.BytesIO()
+    torch.export.save(exported, file)
+    with ptfmt.open(file.getvalue()) as checkpoint:
+        found = checkpoint.details["dynamic_dimensions"]
+    for node in exported.graph.find_nodes(op="placeholder"):
+        size = node.meta["val"].shape[0].node.expr
+        axis = found[node.name][0]
+        assert (axis["symbol"], axis["min"]) == (str(size), exported.range_constraints[size].lower)
