@@ -194,6 +194,11 @@ def _reader(kind: str) -> Callable[[Bundle, Reading], Contents]:
         from .distributed import read_distributed
 
         return read_distributed
+    if kind == "package":
+        raise UnsupportedError(
+            "this is a torch.package archive, whose own code builds its objects. If you trust "
+            "it, load it with torch.package.PackageImporter, and save the model's state_dict"
+        )
     return read_torch_zip
 
 

@@ -52,4 +52,6 @@ def kind_of_bundle(bundle: Bundle) -> str | None:
         return "torchscript"
     if any(name in bundle for name in DISTRIBUTED_INDEXES):
         return "distributed"
+    if ".data/extern_modules" in bundle:
+        return "package"
     return None

@@ -20,8 +20,10 @@ _LIKELY = re.compile(
     re.IGNORECASE,
 )
 _INDEX = re.compile(r"index(\.[\w-]{1,32})?\.json$", re.IGNORECASE)  # with a variant, such as .fp16
-# What Hugging Face's Trainer saves beside a model.
-_COMPANION = re.compile(r"(training_args\.bin|(optimizer|scheduler|scaler)\.pt|rng_state\w*\.pth)")
+_SHARD = re.compile(r"-\d{1,9}-of-0*([2-9]|[1-9]\d{1,8})(\.\w{1,32}){1,2}$")  # one of several
+# What Hugging Face's Trainer saves beside a model. Its arguments hold no tensors.
+_COMPANION = re.compile(r"(optimizer|scheduler|scaler)\.(pt|bin)|rng_state\w*\.pth")
+_ARGUMENTS = "training_args.bin"
 
 
 def is_litter(name: str) -> bool:
@@ -45,6 +47,12 @@ def only_candidate(bundle: Bundle) -> str:
         raise CorruptError(
             f"this {what} has the parts of a distributed checkpoint, but not its '.metadata'. "
             "Either the save never finished, or that hidden file was left behind in copying"
+        )
+    found = [name for name in found if name.rpartition("/")[2] != _ARGUMENTS] or found
+    if all(map(_SHARD.search, found)):
+        raise CorruptError(
+            f"this {what} has shards of a model, {quote_all(found)}, but no *.index.json that "
+            "lists them. Fetch that too, or read one shard by adding its name to the path"
         )
     if len(found) > 1:
         shown = [name.rstrip("/") for name in found]

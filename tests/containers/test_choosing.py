@@ -63,6 +63,7 @@ def test_choosing_what_is_not_there(tmp_path):
     [
         {"config.json": b"{}", "README.md": b"# A model", "tokenizer.model": b"\n\x0e\n\5<unk>"},
         {"model.pt.journal/header": OTHER, ".git/lfs/objects/ab/cd": OTHER, "._model.pt": b"\0\5"},
+        {"training_args.bin": OTHER},
         {"search.index.json": b"[]", "data.bin": b"\1\2\3", "labels.pkl": b"\x80\2]."},
     ],
 )
@@ -94,3 +95,22 @@ def test_a_stable_baselines_model(corpus):
     with pytest.raises(ptfmt.NotACheckpointError, match=r"'policy.optimizer.pth', 'policy.pth'"):
         ptfmt.open(path)
     assert ptfmt.load(path / "policy.pth")["action_net.bias"].shape == (2,)
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_shards_without_their_index_are_not_taken_for_the_model(count, tmp_path):
+    shards = dict(list(sharded().items())[:count])
+    with pytest.raises(ptfmt.CorruptError, match=r"00001-of-00003.* no \*\.index\.json"):
+        ptfmt.open(unzip(shards, tmp_path))
+    assert "embed.weight" in ptfmt.load(tmp_path / next(iter(shards)))
+
+
+def test_the_only_shard_needs_no_index(tmp_path):
+    check(unzip({"model-00001-of-00001.bin": CLEAN}, tmp_path))
+
+
+def test_a_torch_package_is_named():
+    package = {"p/.data/version": b"6", "p/.data/extern_modules": b"", "p/m/m.pkl": b"\x80\2]."}
+    for data in (zipped(package), zipped({"p.pt": zipped(package)})):
+        with pytest.raises(ptfmt.UnsupportedError, match=r"torch\.package"):
+            ptfmt.open(data)

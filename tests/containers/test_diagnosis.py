@@ -1,6 +1,7 @@
 """A bad download is called what it is."""
 
 import gzip
+import lzma
 import re
 
 import numpy as np
@@ -46,6 +47,9 @@ FILES = {
     "hdf5": (b"\x89HDF\r\n\x1a\n" + bytes(99), "HDF5.*h5py"),
     "npy": (b"\x93NUMPY\1\0v\0{'descr'", "numpy.load"),
     "zstd": (b"\x28\xb5\x2f\xfd\4X", "zstd -d"),
+    "lzma": (lzma.compress(CLEAN, lzma.FORMAT_ALONE), "xz -d"),
+    "with headers": (b"HTTP/2 200\r\n\r\n" + CLEAN, "reply with its headers"),
+    "after a log line": (b"Saving...\n" + CLEAN, "stray bytes and then one"),
     "zeros": (bytes(5000), "begins with zeros"),
     "empty zip": (b"PK\5\6" + bytes(18), "nothing in it"),
     "noise": (b"\xfa\xce\0\1", r"any format.*begins b'\\xfa\\xce"),
