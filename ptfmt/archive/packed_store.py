@@ -6,6 +6,8 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
+import numpy as np
+
 from ..errors import Error
 from ..files.spooling import Replayed
 from ..files.transfer import Job, Meter
@@ -126,9 +128,20 @@ class MixedStore(PackedStore):
         return self._home(storage, len(out)).read_jobs(storage, start, out)
 
     def read_many(self, storages: Sequence[Storage], meter: Meter) -> list[Placed]:
-        if any(map(self.is_sequential, storages)):
+        if not any(map(self.is_sequential, storages)):
+            return self._plain.read_many(storages, meter)
+        if not self.archive.source.remote:
             return super().read_many(storages, meter)
-        return self._plain.read_many(storages, meter)
+        # Small neighbours are fetched in one request, and unpacked while it is at hand.
+        starts, ends = self._plain.extents(storages, np.array([s.nbytes for s in storages]))
+        placed: dict[Storage, Placed] = {}
+        for members in self._plain.neighbours(starts, ends):
+            self.archive.source.prefetch(int(starts[members[0]]), int(ends[members[-1]]))
+            run = [storages[index] for index in members.tolist()]
+            placed.update(zip(run, super().read_many(run, meter), strict=True))
+        rest = [storage for storage in storages if storage not in placed]
+        placed.update(zip(rest, super().read_many(rest, meter), strict=True))
+        return [placed[storage] for storage in storages]
 
     def pieces(self, storage: Storage, start: int, stop: int) -> Iterator[memoryview]:
         return self._home(storage, stop - start).pieces(storage, start, stop)

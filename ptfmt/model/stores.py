@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import repeat
 from typing import Any
@@ -86,14 +86,18 @@ class SourceStore(Store):
         """
         return np.array([self.position(storage) for storage in storages], np.int64) - base
 
+    def neighbours(self, starts: Array, ends: Array) -> Iterator[Array]:
+        """The indices of the small extents, in groups that are each worth one read."""
+        small = np.flatnonzero(ends - starts <= self.piece // 8)
+        small = small[np.argsort(starts[small], kind="stable")]
+        return (small[a:b] for a, b in _runs(starts[small], ends[small], self.gap))
+
     def read_many(self, storages: Sequence[Storage], meter: Meter) -> list[Placed]:
         if len(storages) < 8:
             return super().read_many(storages, meter)
         placed: list[Any] = [None] * len(storages)
         sizes = np.array([storage.nbytes for storage in storages], np.int64)
         starts, ends = self.extents(storages, sizes)
-        small = np.flatnonzero(ends - starts <= self.piece // 8)
-        small = small[np.argsort(starts[small], kind="stable")]
 
         def read_block(members: Array) -> int:
             base, end = int(starts[members[0]]) & -64, int(ends[members[-1]])
@@ -103,8 +107,7 @@ class SourceStore(Store):
                 placed[index] = place
             return int(sizes[members].sum()) if found else 0
 
-        runs = _runs(starts[small], ends[small], self.gap)
-        jobs: list[Callable[[], int]] = [partial(read_block, small[a:b]) for a, b in runs]
+        jobs: list[Job] = [partial(read_block, run) for run in self.neighbours(starts, ends)]
         run_jobs(jobs, meter, parallel=self.source.remote and self.parallel)
         rest = [index for index, place in enumerate(placed) if place is None]
         alone = super().read_many([storages[index] for index in rest], meter)

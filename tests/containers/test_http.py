@@ -15,7 +15,7 @@ import pytest
 import ptfmt
 from tests.core.support import same_bits, saved
 
-from .server import Answer, Server, ranged, whole
+from .server import Answer, Server, etag, ranged, whole
 from .support import (
     ARRAYS,
     CLEAN,
@@ -91,6 +91,18 @@ def test_requests_for_other_forms(server, form):
         assert same_bits(ck["model.layers.999.weight"].numpy(), arrays["model.layers.999.weight"])
         count, sent = server.drain()
         assert count <= 2 and sent < 3 * KiB
+
+
+@pytest.mark.parametrize("validators", [etag, no_validators])
+def test_a_load_of_a_deflated_zip_is_batched(server, validators):
+    noise = np.random.default_rng(0).integers(0, 256, 5 << 20, np.uint8)
+    arrays = {**many_tensors(200), "noise": noise, "last": np.ones(3)}
+    server.validators = validators
+    data = zipped(records(saved(arrays)), zipfile.ZIP_DEFLATED)
+    loaded = ptfmt.load(server.url(data=data))
+    assert all(same_bits(loaded[name], array) for name, array in arrays.items())
+    count, sent = server.drain()
+    assert count < 15 and sent < len(data) + 200 * KiB
 
 
 def test_a_slice_fetches_only_itself_and_a_load_is_batched(server):
