@@ -123,7 +123,8 @@ def _opaque_members(node: Opaque) -> Iterator[tuple[Any, Any]]:
     tables = MODULE_TABLES if _has_module_tables(node) else ()
     for table in tables:
         yield from _dict_members(fields[table])
-    yield from enumerate(node.args if node.list_items is None else node.list_items)
+    args = (None, *node.args[1:]) if node._has_fields_in_args else node.args
+    yield from enumerate(args if node.list_items is None else node.list_items)
     if node.list_items is not None:
         yield "args", node.args
     yield from _dict_members(node.kwargs or {})
@@ -133,7 +134,10 @@ def _opaque_members(node: Opaque) -> Iterator[tuple[Any, Any]]:
         repeated = type(label) is str and (
             label in tables
             or (label in items and items[label] is value)
-            or (label == "_flat_weights" and tables and _are_among(value, fields[tables[0]]))
+            or (
+                label == "_flat_weights"
+                and _are_among(value, fields[tables[0]] if tables else fields)
+            )
         )
         yield label, None if repeated else value
     if not fields:
@@ -141,7 +145,7 @@ def _opaque_members(node: Opaque) -> Iterator[tuple[Any, Any]]:
     yield "callee", node._callee
 
 
-def _are_among(values: Any, table: dict[Any, Any]) -> bool:
+def _are_among(values: Any, table: Mapping[Any, Any]) -> bool:
     fits = type(values) is list and len(values) <= len(table)
     return fits and set(map(id, values)) <= set(map(id, table.values()))
 

@@ -48,6 +48,9 @@ _EMPTY_WITHOUT_ITEMS: dict[Global, type[dict[Any, Any] | list[Any]]] = {
     Global("collections", "defaultdict"): dict,
     Global("collections", "deque"): list,
 }
+# Modules that are pickled as a call: on their fields, and on the module that was compiled.
+_TRACED = Global("torch.fx.graph_module", "reduce_graph_module")
+_COMPILED = Global("torch._dynamo.eval_frame", "OptimizedModule")
 _NOTHING = object()
 _KEYS_IN_REPR = 6
 _LONGEST_ATTRIBUTE = 256
@@ -123,7 +126,16 @@ class Opaque:
         slotted = type(state) is tuple and len(state) == 2 and isinstance(state[1], dict)
         if slotted and (state[0] is None or isinstance(state[0], dict)):
             return ChainMap(state[1], state[0] or {})
-        return {}
+        if not self._has_fields_in_args:
+            return {}
+        return {"_orig_mod": self.args[0]} if self._global == _COMPILED else self.args[0]
+
+    @property
+    def _has_fields_in_args(self) -> bool:
+        """Whether the first argument stands for the state."""
+        if self.state is not None or not self.args:
+            return False
+        return self._global == _COMPILED or (self._global == _TRACED and type(self.args[0]) is dict)
 
     def _wrapped(self) -> Any:
         fields = self._fields()

@@ -6,6 +6,7 @@ import copy
 import dataclasses
 import datetime
 import enum
+import functools
 import io
 import pathlib
 import pickle
@@ -241,6 +242,20 @@ class TestBesideTorch:
             assert list(checkpoint) == [f"model.{key}" for key in model.state_dict()]
             for key, value in model.state_dict().items():
                 assert same(checkpoint[f"model.{key}"], value.numpy())
+
+    @pytest.mark.parametrize("how", ["traced", "compiled"])
+    def test_so_has_a_module_that_is_pickled_as_a_call(self, torch, how):
+        plain = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2))
+        if how == "traced":
+            model = torch.fx.symbolic_trace(plain)
+        else:
+            model = torch.compile(plain, backend="eager")
+        data = torch_saved(torch, model)
+        with ptfmt.open(data) as checkpoint:
+            assert list(checkpoint) == list(model.state_dict())
+        for key, value in model.state_dict().items():
+            found = functools.reduce(getattr, key.split("."), ptfmt.load(data))
+            assert same(found, value.numpy())
 
     def test_tensors_inside_objects_are_listed_once(self, torch):
         one = torch.ones(1)

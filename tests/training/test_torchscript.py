@@ -139,6 +139,12 @@ class TestBesideTorch:
             tree = checkpoint.tree
             assert (tree.mode.to_plain(), tree.sizes, tree.root) == (1, [1, 2], 1j)
 
+    def test_the_weights_of_an_rnn_are_listed_once(self, torch):
+        net, file = torch.nn.GRU(2, 2), io.BytesIO()
+        torch.jit.save(torch.jit.script(net), file)
+        with ptfmt.open(file.getvalue()) as checkpoint:
+            assert list(checkpoint) == list(net.state_dict())
+
     def test_a_frozen_module_for_mobile(self, torch):
         net = torch.nn.Linear(3, 2).eval()
         frozen = torch.jit.freeze(torch.jit.trace(net, torch.ones(3)))
