@@ -1,11 +1,13 @@
 """The folders of `torch.distributed.checkpoint`.
 
 `.metadata` is a pickle that says how each tensor was cut into chunks, and where in the `.distcp`
-files each chunk and each other value lies. Every one of those is a whole checkpoint.
+files each chunk and each other value lies. Every one of those is a whole checkpoint, unless
+safetensors was chosen as the format: then all the chunks in a file share one, at its end.
 """
 
 from __future__ import annotations
 
+import math
 import re
 from dataclasses import dataclass, field
 from functools import partial
@@ -48,6 +50,7 @@ class _Index:
     chunks: dict[str, dict[str, tuple[Shape, Shape]]] = field(default_factory=dict)
     locations: dict[tuple[str, str], _Location] = field(default_factory=dict)
     paths: dict[str, Any] = field(default_factory=dict)
+    shared: dict[tuple[str, int], Any] = field(default_factory=dict)  # by file and offset
 
     def location(self, name: str, offsets: Shape | None = None) -> _Location:
         if (name, str(offsets)) not in self.locations:
@@ -169,6 +172,17 @@ def _open_chunk(bundle: Bundle, location: _Location) -> Any:
     return bundle.reading.read_nested(_window(bundle, location))
 
 
+def _open_shared_chunk(bundle: Bundle, index: _Index, location: _Location, name: str) -> Any:
+    file, offset, _ = location
+    with bundle.reading.lock:
+        if (file, offset) not in index.shared:
+            rest = location._replace(length=bundle.size(file) - offset)
+            bundle.reading.budget.repeat(max(0, rest.length), "reading nested checkpoints")
+            index.shared[file, offset] = _open_chunk(bundle, rest)
+    tensors = index.shared[file, offset]
+    return tensors.get(name) if type(tensors) is dict else None
+
+
 def _value(bundle: Bundle, location: _Location) -> Any:
     window = _window(bundle, location)
     bundle.reading.budget.repeat(window.size, "reading nested checkpoints")
@@ -190,7 +204,10 @@ def _store(bundle: Bundle, index: _Index, name: str, view: View) -> ChunkStore:
         if not inside or any(map(int.__gt__, ends, view.shape)):
             raise CorruptError(f"its chunk at {quote(offsets)} lies outside {quote(view.shape)}")
         location = index.location(name, offsets)
-        chunks.append(Chunk(offsets, sizes, partial(_open_chunk, bundle, location)))
+        opener = partial(_open_chunk, bundle, location)
+        if location.length == math.prod(sizes) * view.dtype.itemsize:  # no room for a header
+            opener = partial(_open_shared_chunk, bundle, index, location, name)
+        chunks.append(Chunk(offsets, sizes, opener))
     store = ChunkStore(view, chunks, bundle.reading.limits)
     store.file = bundle.name
     return store

@@ -192,3 +192,18 @@ def test_what_torch_saves(torch, tmp_path):
     assert (tree["step"], tree["groups"], list(tree["model"])) == (7, groups, list(model))
     assert all(same(tree["model"][key], value.numpy()) for key, value in model.items())
     assert [array.tolist() for array in tree["odd"]] == [tensor.tolist() for tensor in odd]
+
+
+@pytest.mark.torch
+@pytest.mark.needs("safetensors")
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_chunks_saved_as_safetensors(torch, tmp_path):
+    import torch.distributed.checkpoint as dcp
+
+    model = torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.BatchNorm1d(2)).state_dict()
+    form = dcp.filesystem.SerializationFormat.SAFETENSORS
+    writer = dcp.FileSystemWriter(tmp_path, serialization_format=form)
+    dcp.save({"model": model, "step": 7}, storage_writer=writer)
+    tree = ptfmt.load(tmp_path)
+    assert tree["step"] == 7
+    assert all(same(tree["model"][key], value.numpy()) for key, value in model.items())
