@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..errors import CorruptError
+from ..files.opening import is_url
 from ..inspecting.listing import Branch, kind_of, name_tree, shape_text, sharing, ties
 from ..inspecting.lookup import matches
 from ..model.base import BaseTensor
@@ -46,21 +47,22 @@ def run(args: argparse.Namespace) -> int:
         if args.json and args.tree:
             output.print_json(_branches_json(name_tree(tensors), "", args.depth))
         elif args.json:
-            output.print_json([_entry(name, tensor, *links) for name, tensor in tensors.items()])
+            locate = args.offsets or not is_url(args.file)  # each offset may take a request
+            output.print_json([_entry(*named, *links, locate) for named in tensors.items()])
         else:
             _print(tensors, args, *links)
     return FINE
 
 
 def _entry(
-    name: str, tensor: BaseTensor, tied: dict[str, str], shared: dict[str, str]
+    name: str, tensor: BaseTensor, tied: dict[str, str], shared: dict[str, str], locate: bool
 ) -> dict[str, Any]:
     return {
         "name": name,
         "dtype": tensor.torch_dtype,
         "shape": tensor.shape,
         "nbytes": tensor.nbytes,
-        "offset": _offset(tensor),
+        "offset": _offset(tensor) if locate else None,
         "stride": tensor.stride if isinstance(tensor, Tensor) else None,
         "kind": kind_of(tensor),
         "device": tensor.device,

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import ptfmt
+from ptfmt.cli import main
 from tests.core.support import same_bits, saved
 
 from .server import Answer, Server, etag, ranged, whole
@@ -76,6 +77,18 @@ def test_requests_for_20_000_tensors(server, many, validators):
             assert same_bits(ck[name].numpy(), arrays[name])
             count, sent = server.drain()
             assert count <= 2 and sent < arrays[name].nbytes + 2 * KiB
+
+
+def test_the_command_that_lists_asks_for_offsets_only_if_told_to(server, capsys):
+    arrays = many_tensors(200)
+    data = saved(arrays)
+    assert main(["ls", server.url(data=data), "--json"]) == 0
+    listed = json.loads(capsys.readouterr().out)
+    assert [(entry["name"], entry["offset"]) for entry in listed] == [(k, None) for k in arrays]
+    assert server.drain()[0] <= 5
+    assert main(["ls", server.url(), "*.99.*", "--json", "--offsets"]) == 0
+    (entry,) = json.loads(capsys.readouterr().out)
+    assert entry["offset"] == data.index(arrays[entry["name"]].tobytes())
 
 
 @pytest.mark.parametrize("form", ["safetensors", "deflated", "outer zip"])
