@@ -28,7 +28,7 @@ HOLDERS = (BaseTensor, Storage, np.ndarray)
 """The leaves that have bulk data."""
 
 _SCALARS = frozenset({str, int, float, bool, bytes, type(None)})
-_FLAT_STEPS, _STEPS, _REFERENCE_STEPS = 10, 48, 3  # here and in the passes that follow
+_FLAT_STEPS, _STEPS, _REFERENCE_STEPS = 10, 36, 3  # here and in the passes that follow
 
 
 class Survey:

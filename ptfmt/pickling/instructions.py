@@ -224,7 +224,7 @@ def _python2_string(machine: Machine, data: bytes) -> str | bytes:
 
 
 def _quoted_string(machine: Machine, line: bytes) -> str | bytes:
-    machine.steps += 12
+    machine.steps += 20
     quoted = len(line) >= 2 and line[0] == line[-1] and line[0] in b"'\""
     # Python would only warn about an unknown escape.
     if not quoted or b"\\" in re.sub(rb"\\(?:[\\'\"abfnrtvx]|[0-3][0-7]{2})", b"", line[1:-1]):
@@ -271,6 +271,7 @@ def _short_tuple(machine: Machine, at: int) -> int:
     if len(stack) < length:
         raise IndexError
     stack[-length:] = (tuple(stack[-length:]),)
+    machine.steps += 4
     return at
 
 
@@ -299,7 +300,7 @@ def _dict(machine: Machine, at: int) -> int:
 @_opcode(b"\x8f")
 def _empty_set(machine: Machine, at: int) -> int:
     machine.context.budget.spend("object_bytes", _SET_BYTES, "the memory for objects")
-    machine.steps += 4
+    machine.steps += 8
     machine.stack.append(set())
     return at
 
@@ -423,7 +424,7 @@ def _stack_global(machine: Machine, at: int) -> int:
 
 def _call(machine: Machine, callee: Any, args: Any, making: Making) -> Any:
     result = machine.context.call(callee, args, making)
-    machine.steps += 10 if type(result) is Opaque else 32
+    machine.steps += 18 if type(result) is Opaque else 48
     machine.unbuilt += type(result) is Pending
     return result
 

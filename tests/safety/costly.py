@@ -141,7 +141,7 @@ case("many_globals", "steps", lambda: listed(b"", b"c\n\n"))
 case("many_foreign_names", "steps", _many_names)
 
 # Depth
-case("deep_tuple", "depth", lambda: fill(b"N", b"\x85"))
+case("deep_tuple", "steps", lambda: fill(b"N", b"\x85"))
 case("deep_tuple_as_key", "key_nodes", lambda: b"}N" + b"\x85" * 100_000 + b"Ns")
 case("deep_list", "depth", lambda: b"]" * 100_000 + b"a" * 99_999)
 case("deep_frozenset", "depth", lambda: b"(" * 100_000 + b"\x91" * 100_000)

@@ -1,5 +1,6 @@
 """Each limit beside a file just inside it, and small hostile files in a capped child process."""
 
+import argparse
 import dataclasses
 import gzip
 import os
@@ -122,6 +123,13 @@ def test_the_densest_honest_files_are_within_the_default_steps(label):
     file = zipped(records_of(pickle.dumps(plain, 2)))
     assert 0.6 < len(file) / (1 << 20) < 1
     assert ptfmt.load(file) == plain
+
+
+@pytest.mark.slow
+def test_so_is_a_list_of_the_smallest_objects():
+    file = zipped(records_of(pickle.dumps([argparse.Namespace(a=1) for _ in range(49_500)], 2)))
+    assert 0.98 < len(file) / (1 << 20) < 1
+    assert ptfmt.load(file)[-1].a == 1
 
 
 @pytest.fixture(scope="module")
