@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import UnsupportedError
+from ..errors import Error, UnsupportedError
 from ..files.transfer import SPAN
 from ..limits import Budget
 from ..text import quote
@@ -155,10 +155,13 @@ class Tensor(BaseTensor):
 
     def __setitem__(self, index: Any, value: Any) -> None:
         """Fill part of a skeleton that was opened with mode "r+"."""
-        with self._named_in_errors():
+        try:
             if self._conj or self._neg:
                 raise UnsupportedError("a conjugated or negated view cannot be assigned to")
             self.storage._store.assign(self.storage, self._view, index, value)
+        except Error:
+            with self._named_in_errors():  # entered late, since rows may come by the million
+                raise
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         shared = self.storage._store.map(self.storage) is not None

@@ -57,8 +57,13 @@ class View(NamedTuple):
     @property
     def is_contiguous(self) -> bool:
         """Whether the elements lie in C order with no gaps."""
-        steps = zip(self.shape, self.stride, c_strides(self.shape), strict=True)
-        return self.size == 0 or all(size == 1 or step == dense for size, step, dense in steps)
+        _, shape, stride, _ = self
+        dense = 1
+        for axis in range(len(shape) - 1, -1, -1):
+            if stride[axis] != dense and shape[axis] != 1:
+                return 0 in shape
+            dense *= shape[axis]
+        return True
 
     def on(self, buffer: Any, dtype: np.dtype[Any], start: int = 0) -> Array:
         """This view as an array, given a buffer in which the storage begins at `start`."""
@@ -143,38 +148,39 @@ def check_size(dtype: DType, shape: Shape) -> None:
 def select(view: View, index: Any) -> View | None:
     """The part of `view` that a basic index picks, as numpy would. None for other indices."""
     items = index if isinstance(index, tuple) else (index,)
-    if not all(map(_is_basic, items)):
-        return None
-    taken = sum(item is not None and item is not Ellipsis for item in items)
-    ellipses = sum(item is Ellipsis for item in items)
+    dtype, sizes, steps, offset = view
+    taken = ellipses = 0
+    for item in items:
+        if isinstance(item, (slice, int, np.integer)) and type(item) is not bool:
+            taken += 1
+        elif item is Ellipsis:
+            ellipses += 1
+        elif item is not None:
+            return None
     if ellipses > 1:
         raise IndexError("an index can have only one ellipsis")
-    if taken > len(view.shape):
-        raise IndexError(f"{taken} indices were given for {len(view.shape)} dimensions")
-    axes: list[tuple[int, int]] = []
-    offset, axis = view.offset, 0
-    for item in items if ellipses else (*items, Ellipsis):
+    if taken > len(sizes):
+        raise IndexError(f"{taken} indices were given for {len(sizes)} dimensions")
+    shape: Shape = ()
+    stride: Shape = ()
+    axis = 0
+    for item in items:
         if item is None:
-            axes.append((1, 0))
+            shape, stride = (*shape, 1), (*stride, 0)
         elif item is Ellipsis:
-            end = axis + len(view.shape) - taken
-            axes += zip(view.shape[axis:end], view.stride[axis:end], strict=True)
-            axis = end
+            end = axis + len(sizes) - taken
+            shape, stride, axis = shape + sizes[axis:end], stride + steps[axis:end], end
         else:
-            size, step = view.shape[axis], view.stride[axis]
+            size, step = sizes[axis], steps[axis]
             if isinstance(item, slice):
                 picked = range(size)[item]
-                axes.append((len(picked), step * picked.step if len(picked) > 1 else step))
-                offset += step * picked[0] if picked else 0
+                count = len(picked)
+                shape += (count,)
+                stride += (step * picked.step if count > 1 else step,)
+                offset += step * picked.start if count else 0
             elif -size <= int(item) < size:
                 offset += step * (int(item) % size)
             else:
                 raise IndexError(f"index {item} is out of range for axis {axis} of size {size}")
             axis += 1
-    return View(view.dtype, tuple(a[0] for a in axes), tuple(a[1] for a in axes), offset)
-
-
-def _is_basic(item: object) -> bool:
-    if item is None or item is Ellipsis or isinstance(item, slice):
-        return True
-    return isinstance(item, (int, np.integer)) and not isinstance(item, bool)
+    return View(dtype, shape + sizes[axis:], stride + steps[axis:], offset)
