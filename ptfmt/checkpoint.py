@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 from collections.abc import ItemsView, Iterator, KeysView, Mapping, ValuesView
-from typing import Any
+from typing import Any, NoReturn
 
+from .errors import UnsupportedError
 from .filling import Fills
 from .formats.reading import Contents, Reading
 from .model.base import BaseTensor
@@ -94,6 +95,13 @@ class Checkpoint(Mapping[str, Any]):
 
     def items(self) -> ItemsView[str, Any]:
         return self._tensors.items()
+
+    def __reduce__(self) -> NoReturn:
+        raise UnsupportedError(
+            "an open checkpoint cannot be copied or pickled, but its tensors can: send one of "
+            "them, or dict(checkpoint), or open the path in each process",
+            file=self._name,
+        )
 
     def __repr__(self) -> str:
         return f"<Checkpoint {quote(self._name)}: {self.format}, {len(self):,} tensors>"

@@ -6,7 +6,7 @@ import contextlib
 import errno
 import os
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from ..errors import CorruptError, UnsupportedError
@@ -62,12 +62,13 @@ class SharedFile(FileSource):
 
     def holds(self, offset: int, data: bytes) -> bool:
         """Whether these bytes are at `offset` now."""
-        found = bytearray(len(data))
+        # Every assignment asks twice, so the usual answer takes the shortest way.
+        if hasattr(os, "pread") and os.pread(self.fileno(), len(data), offset) == data:
+            return True
         try:
-            self.read_into(offset, memoryview(found))
+            return self.read(offset, len(data)) == data
         except CorruptError:  # it was cut short
             return False
-        return found == data
 
     def revalidate(self) -> None:
         """Opening a file makes a network file system drop the pages that are out of date."""
@@ -75,11 +76,12 @@ class SharedFile(FileSource):
             os.close(open_descriptor(str(self.path), os.O_RDONLY))
 
     def write_at(self, offset: int, data: bytes | memoryview) -> None:
-        write_fully(self.fileno(), offset, data, self._write_lock)
+        # Without pwrite, reads and writes share the descriptor's position, and so the lock.
+        write_fully(self.fileno(), offset, data, self._lock)
 
     def write_runs(self, offsets: Iterable[int], data: memoryview, run: int) -> None:
         """Write successive pieces of `data`, each `run` bytes long, at `offsets`."""
-        descriptor, lock = self.fileno(), self._write_lock
+        descriptor, lock = self.fileno(), self._lock
         pwrite = getattr(os, "pwrite", lambda *_: 0)
         for at, offset in zip(range(0, len(data), run), offsets, strict=True):
             done = pwrite(descriptor, data[at : at + run], offset)
@@ -88,10 +90,6 @@ class SharedFile(FileSource):
 
     def sync(self) -> None:
         sync_data(self.fileno())
-
-    @property
-    def _write_lock(self) -> Any:
-        return self._lock  # without pwrite, reads and writes share the descriptor's position
 
     def _reopen(self) -> int:
         try:
@@ -128,6 +126,13 @@ def written_anew(name: str) -> CorruptError:
         "the skeleton was finalized, replaced or written anew after it was opened; open it again",
         file=name,
     )
+
+
+def call_at_end(owner: object, action: Callable[[], None]) -> None:
+    """Call `action` when `owner` is collected, or else when this process ends in good order."""
+    from multiprocessing.util import Finalize  # a pool's workers run these, but not atexit's
+
+    Finalize(owner, action, exitpriority=0)
 
 
 def sync_data(descriptor: int) -> None:

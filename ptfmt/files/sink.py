@@ -219,7 +219,10 @@ def is_replaceable(path: str) -> bool:
 
 
 def write_fully(
-    descriptor: int, offset: int, data: bytes | memoryview, lock: threading.Lock
+    descriptor: int,
+    offset: int,
+    data: bytes | memoryview,
+    lock: contextlib.AbstractContextManager[Any],
 ) -> None:
     """A positioned write that goes on after short writes. `lock` stands in for `os.pwrite`."""
     while data:

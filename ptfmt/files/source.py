@@ -257,7 +257,10 @@ def open_descriptor(path: str, flags: int, mode: int = 0o666) -> int:
 
 
 def closed_error() -> ValueError:
-    return ValueError("the checkpoint is closed; read its tensors before closing it")
+    return ValueError(
+        "the checkpoint is closed; before closing it, finish with its tensors, and wait for any "
+        "pool or lazy computation that has them"
+    )
 
 
 def _not_picklable(name: str) -> UnsupportedError:

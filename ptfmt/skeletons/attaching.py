@@ -9,7 +9,7 @@ from ..archive.reader import Archive
 from ..archive.store import RecordStore
 from ..errors import UnsupportedError
 from ..files.crc import crc32
-from ..files.in_place import SharedFile, written_anew
+from ..files.in_place import SharedFile, call_at_end, written_anew
 from ..files.source import FileSource
 from ..files.transfer import PIECE
 from ..formats.reading import Contents
@@ -57,6 +57,8 @@ class SkeletonFills(Fills):
             crcs = {record: crc for record, crc in recorded if crc}
             new = SkeletonStore(session, old.limits, archive.locate, views, crcs, mmap=old.mmap)
             self._store, self.journalled = new, True
+            if session.file.writable:
+                call_at_end(new, session.flush_unclosed)
         new.tag = old.tag
         for storage in self._all:
             if storage._store is old:

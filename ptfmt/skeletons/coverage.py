@@ -28,7 +28,7 @@ class Coverage:
 
     def mark(self, region: Region, present: bool) -> None:
         """Add a region's bytes, or take them away."""
-        for hidden in self._hidden_by(region):
+        for hidden in self._hidden_by(region) if self._patches else ():
             del self._patches[hidden]
             self._gaps.discard(hidden)
         only_adding = present and not self._gaps
@@ -41,18 +41,20 @@ class Coverage:
             if not present:
                 self._gaps.add(region)
             return
-        first = bisect_left(self._edges, region.offset)
-        last = bisect_right(self._edges, region.end)
-        edges = [region.offset] if first % 2 != present else []
-        self._edges[first:last] = [*edges, region.end] if last % 2 != present else edges
+        low, high = region.offset, region.offset + region.run
+        first, last = bisect_left(self._edges, low), bisect_right(self._edges, high)
+        edges = [low] if first % 2 != present else []
+        self._edges[first:last] = [*edges, high] if last % 2 != present else edges
 
     def count(self, region: Region) -> int:
         """How many of a region's bytes are in the set."""
         low, high = region.offset, region.end
+        edges = self._edges_within(low, high)
+        if not (edges or self._patches):
+            return 0
         patches = [patch for patch in self._patches_within(low, high) if region.may_overlap(patch)]
         if patches and patches[-1] == region:
             return 0 if region in self._gaps else region.nbytes
-        edges = self._edges_within(low, high)
         if edges == [low, high] and self._gaps.isdisjoint(patches):
             return region.nbytes
         if not patches and not (edges and region.axes):

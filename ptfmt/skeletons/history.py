@@ -27,8 +27,12 @@ class History:
         self._latest = 0  # the highest clock among those
         self._latest_void = 0
 
+    def settled(self) -> Coverage | None:
+        """The coverage, if no change is waiting to be checked."""
+        return self._coverage if self._applied == len(self.changes) else None
+
     def coverage(self, holds: Check) -> Coverage:
-        if self._applied < len(self.changes):
+        if self.settled() is None:
             news = sorted(self.changes[self._applied :], key=_order)
             if self.doubted or not all(self._follows(change, holds) for change in news):
                 self.replay(holds)

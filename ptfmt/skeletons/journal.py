@@ -39,7 +39,7 @@ class Journal:
     def __init__(self, folder: JournalFolder, header: Header) -> None:
         self.folder = folder
         self.header = header
-        self.lock = threading.Condition()
+        self.lock = threading.RLock()
         self.histories: defaultdict[int, History] = defaultdict(History)
         self.clock = 0
         self.sealing = False
@@ -110,8 +110,10 @@ class Journal:
         return file.inode in self._inodes and (explained or not (file.writable or self.clock))
 
     def coverage(self, file: SharedFile, record: int) -> Coverage:
-        history, holds = self.histories[record], _check(file)
-        doubted = len(history.doubted)
+        history = self.histories[record]
+        if (known := history.settled()) is not None:
+            return known
+        holds, doubted = _check(file), len(history.doubted)
         history.coverage(holds)
         if len(history.doubted) > doubted:
             file.revalidate()

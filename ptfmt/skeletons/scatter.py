@@ -42,13 +42,15 @@ def scatter(file: SharedFile, region: Region, values: Array) -> Witness | None:
 def _witness(region: Region, flat: Array, done: int, itemsize: int) -> Witness | None:
     """`flat` holds the region's bytes from number `done` on."""
     at = len(flat) - itemsize
-    if not any(flat.data[at:]):
+    element = flat[at:].tobytes()
+    if not any(element):
         pieces = range(0, len(flat), PIECE)
         start = next((start for start in pieces if flat[start : start + PIECE].max()), None)
         if start is None:
             return None
         at = start + int((flat[start : start + PIECE] != 0).argmax()) // itemsize * itemsize
-    return Witness(_offset_of(region, done + at), bytes(flat.data[at : at + itemsize]))
+        element = flat[at : at + itemsize].tobytes()
+    return Witness(_offset_of(region, done + at), element)
 
 
 def _offset_of(region: Region, byte: int) -> int:

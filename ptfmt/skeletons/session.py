@@ -46,6 +46,7 @@ class Session:
         self._process = process_id()
         self._pending: dict[Change, None] = {}  # written, but not yet synced and logged
         self._writing: set[object] = set()  # assignments under way
+        self._closing: threading.Condition | None = None  # on which `close` waits for those
         self._lost = 0  # syncs that failed
         self._flushing = threading.Lock()
         self._current = False  # whether the last look found the file and the journal as they were
@@ -65,21 +66,8 @@ class Session:
 
     def look(self, *, force: bool = True) -> bool:
         """Catch up with the logs. False if the file has since been sealed or replaced."""
-        journal, file = self.journal, self.file
-        with journal.lock:
-            file.fileno()  # a pickled copy opens the file here, and a closed one raises
-            started = time.perf_counter()
-            due = force or started >= self._next_look
-            if due or not (journal.is_anchored(file) and file.holds(*self._identity)):
-                self._current, self._next_look = False, 0.0
-                borne_out = journal.update(file)
-                current = file.is_at_path() and file.holds(*self._identity) and journal.exists()
-                if not borne_out and (current or journal.clock):
-                    raise written_anew(file.name)
-                now = time.perf_counter()
-                self._current = current
-                self._next_look = now + min(_REST * (now - started), _LONGEST_REST)
-            return self._current
+        with self.journal.lock:
+            return self._look(force)
 
     def count(self, record: int, region: Region) -> int:
         """How many bytes of a region were filled at the last look."""
@@ -106,7 +94,8 @@ class Session:
         finally:
             with lock:
                 self._writing.discard(ticket)
-                lock.notify_all()
+                if self._closing is not None:
+                    self._closing.notify_all()
         if len(self._pending) >= _MOST_PENDING:
             self.flush()
 
@@ -132,23 +121,40 @@ class Session:
         if self.file.closed:
             return
         with self.journal.lock:
-            self._journal.lock.wait_for(lambda: not self._writing)
+            closing = self._closing = self._closing or threading.Condition(self._journal.lock)
+            closing.wait_for(lambda: not self._writing)
         try:
             self.flush()
         finally:
-            with self._journal.lock:
-                self._journal.lock.wait_for(lambda: not self._writing)
+            with closing:
+                closing.wait_for(lambda: not self._writing)
                 self.file.close()
+
+    def flush_unclosed(self) -> None:
+        """For a handle that nobody closed. If this fails, its work simply stays missing."""
+        with contextlib.suppress(OSError, ValueError):
+            self.flush()
 
     def __reduce__(self) -> tuple[Any, ...]:
         self.file.check_open()
         self.flush()  # so that the copy can see what this handle has filled
         return _resume, (self.file, self._journal.folder, self._journal.header, self._identity)
 
-    def __del__(self) -> None:
-        if self._pending:
-            with contextlib.suppress(OSError, ValueError):  # then it simply stays missing
-                self.close()
+    def _look(self, force: bool) -> bool:
+        journal, file = self._journal, self.file
+        started = time.perf_counter()
+        due = force or started >= self._next_look
+        if due or not (journal.is_anchored(file) and file.holds(*self._identity)):
+            file.fileno()  # a pickled copy opens the file here, and a closed one raises
+            self._current, self._next_look = False, 0.0
+            borne_out = journal.update(file)
+            current = file.is_at_path() and file.holds(*self._identity) and journal.exists()
+            if not borne_out and (current or journal.clock):
+                raise written_anew(file.name)
+            now = time.perf_counter()
+            self._current = current
+            self._next_look = now + min(_REST * (now - started), _LONGEST_REST)
+        return self._current
 
     def _prepare(self, record: int, region: Region) -> None:
         journal = self._journal
@@ -156,10 +162,14 @@ class Session:
         if not journal.writers:
             journal.append([State(True, self.file.inode)], sync=False)
         journal.writers.add(id(self))
-        self._void(record, region)
+        overwrites = journal.coverage(self.file, record).count(region) > 0
+        history = journal.histories[record]
+        if overwrites or history.doubted:  # a doubted fill is one that this write could revive
+            doubted = [change.region for change in history.doubted]
+            self._void(record, doubted + [region] * overwrites)
 
     def _check_writable(self, *, force: bool = True) -> None:
-        if not self.look(force=force or self._journal.sealing):
+        if not self._look(force or self._journal.sealing):
             raise written_anew(self.file.name)
         if self._journal.sealing:
             raise UnsupportedError(
@@ -168,20 +178,16 @@ class Session:
                 file=self.file.name,
             )
 
-    def _void(self, record: int, region: Region) -> None:
-        """Withdraw what this write would overwrite, and doubted fills that it could revive."""
+    def _void(self, record: int, regions: list[Region]) -> None:
         journal = self._journal
-        overwrites = journal.coverage(self.file, record).count(region) > 0
         history = journal.histories[record]
-        regions = [change.region for change in history.doubted] + [region] * overwrites
-        if regions:
-            self._check_writable()
-            voids = [Change(False, journal.tick(), record, region) for region in regions]
-            journal.append(voids, sync=True)
-            history.doubted = []
-            for void in voids:
-                history.add_own(void)
-            self._check_writable()
+        self._check_writable()
+        voids = [Change(False, journal.tick(), record, region) for region in regions]
+        journal.append(voids, sync=True)
+        history.doubted = []
+        for void in voids:
+            history.add_own(void)
+        self._check_writable()
 
     def _note(
         self, record: int, region: Region, witness: Witness | None, strides: Sequence[int]

@@ -123,7 +123,7 @@ class SkeletonStore(SourceStore):
         if not self.session.file.writable:
             raise UnsupportedError("the skeleton is open for reading; open it with mode 'r+'")
         picked, base = _picked(view, index), self.position(storage)
-        if picked.size and storage._slot not in self._reserved:
+        if storage._slot not in self._reserved and picked.size:
             raise UnsupportedError(
                 "it already has its data and its checksum; only a tensor that was reserved, "
                 "with ptfmt.empty or skip_data=True, can be filled"

@@ -115,7 +115,7 @@ def _from_python(value: Any, dtype: DType) -> Array:
 
 def in_file_order(view: View, values: Array, base: int) -> Iterator[tuple[Region, Array]]:
     """Regions, each with an array whose C order runs through its bytes one element at a time."""
-    if not view.size:
+    if not values.size:
         return
     itemsize = view.dtype.itemsize
     if view.is_contiguous:

@@ -24,6 +24,7 @@ ROOT = Path(__file__).parents[2]
 X = random_array((48, 40), "int32")
 BLOCKS = [np.s_[r : r + 6, c : c + 5] for r in range(0, 48, 6) for c in range(0, 40, 5)]
 random.Random(0).shuffle(BLOCKS)
+KEPT = []
 
 
 @pytest.fixture
@@ -125,6 +126,44 @@ def test_a_handle_that_is_dropped_is_flushed(path):
     ptfmt.open(path, "r+")["w"][...] = W
     gc.collect()
     assert missing(path) == ["b"]
+
+
+def test_a_handle_left_open_is_flushed_when_python_exits(path):
+    # The function ties the handle into a cycle, whose parts are destroyed in no set order.
+    script = f"import ptfmt\nck = ptfmt.open({str(path)!r}, 'r+')\ndef f(): ...\nck['w'] = 1"
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True, timeout=60)
+    assert missing(path) == ["b"]
+
+
+def test_a_handle_dropped_in_a_cycle_is_flushed(path):
+    cycle = [ptfmt.open(path, "r+")]
+    cycle[0]["w"] = W
+    cycle.append(cycle)
+    del cycle
+    gc.collect()
+    assert missing(path) == ["b"]
+
+
+def keep_open(path):
+    KEPT.append(ptfmt.open(path, "r+"))
+
+
+def fill_through_kept(row):
+    KEPT[0]["w"][row] = W[row]
+
+
+def test_a_handle_that_a_pools_initializer_opened_is_flushed_when_its_worker_ends(path):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), keep_open, [path]) as pool:
+        list(pool.map(fill_through_kept, range(len(W))))
+    assert missing(path) == ["b"]
+
+
+def test_a_whole_checkpoint_says_how_to_send_it(path):
+    with ptfmt.open(path, "r+") as ck:
+        with pytest.raises(ptfmt.UnsupportedError, match=r"model\.pt.*dict\(checkpoint\)"):
+            pickle.dumps(ck)
+        pickle.loads(pickle.dumps(dict(ck)))["w"][...] = W
+        assert ck.missing() == ["b"]
 
 
 @pytest.mark.needs("dask", "distributed")
