@@ -3,19 +3,27 @@
 from __future__ import annotations
 
 import threading
+import warnings
 import weakref
 from collections.abc import Iterable
 from types import TracebackType
-from typing import Any
+from typing import Any, NoReturn
 
 from .archive.planner import PICKLE, Plan, default_name, leading_records
 from .archive.writer import ArchiveWriter, Payload, close_plan
 from .errors import Error, UnsupportedError
+from .files.in_place import process_id
 from .files.opening import Output, display_name, open_sink, path_of
+from .files.sink import Sink
 from .model.walk import Survey
 from .pickling.appending import GrowingDict
 from .saving import allowed_names
-from .text import quote
+from .text import escape, quote
+
+_ONE_PROCESS = (
+    "a Writer works only in the process that made it; to write from several, make a skeleton "
+    "with ptfmt.create"
+)
 
 
 class Writer:
@@ -46,7 +54,8 @@ class Writer:
             self._sink = open_sink(f, fsync, storage_options)
         except Error as error:
             raise error.at(file=self._name) from None
-        self._discard = weakref.finalize(self, self._sink.discard)
+        self._process = process_id()
+        self._unclosed = weakref.finalize(self, _abandon, self._sink, self._name, self._process)
         self._archive = ArchiveWriter(self._sink.__enter__(), self._plan)
         leading = leading_records(b"", self._plan.alignment)
         del leading[PICKLE]  # it is known only at the end
@@ -54,6 +63,7 @@ class Writer:
 
     def __setitem__(self, name: str, value: Any) -> None:
         """Write one entry. If it is refused, nothing was written and the writer can go on."""
+        self._check_process()
         with self._lock:
             self._check_open()
             if not isinstance(name, str):
@@ -70,8 +80,9 @@ class Writer:
 
     def close(self) -> None:
         """Finish the file. A path gets it only now."""
+        self._check_process()
         with self._lock:
-            if self._discard.alive or self._failed:
+            if self._unclosed.alive or self._failed:
                 self._check_open()
                 pickle = self._pickle.finish()
                 self._write([PICKLE], [len(pickle)], [pickle], last=True)
@@ -87,12 +98,17 @@ class Writer:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
+        if self._process != process_id():  # a forked child is leaving its parent's block
+            return
         with self._lock:
             try:
                 if kind is None:
                     self.close()
             finally:
                 self._discard()
+
+    def __reduce__(self) -> NoReturn:
+        raise UnsupportedError(_ONE_PROCESS, file=self._name)
 
     def __repr__(self) -> str:
         return f"<Writer {quote(self._name)}: {len(self._names):,} entries>"
@@ -117,8 +133,24 @@ class Writer:
             self._discard()
             raise
 
+    def _discard(self) -> None:
+        if self._unclosed.detach():
+            self._sink.discard()
+
+    def _check_process(self) -> None:
+        if self._process != process_id():
+            raise UnsupportedError(_ONE_PROCESS, file=self._name)
+
     def _check_open(self) -> None:
         if self._failed:
             raise UnsupportedError("a write failed, so the file was discarded", file=self._name)
-        if not self._discard.alive:
+        if not self._unclosed.alive:
             raise ValueError("the writer is closed")
+
+
+def _abandon(sink: Sink, name: str, process: int) -> None:
+    if process == process_id():
+        sink.discard()
+        advice = "call close(), or use a with block"
+        message = f"the Writer of {escape(name)} was never closed, so nothing was saved; {advice}"
+        warnings.warn(message, stacklevel=1)

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import operator
 import os
+import sys
 from collections.abc import Iterable, Sequence
 
 from ..errors import UnsupportedError
@@ -30,6 +31,8 @@ class Plan:
     """The records of one archive, as parallel lists. Records can be added as they are written."""
 
     def __init__(self, name: str, alignment: int = 64) -> None:
+        if sys.byteorder != "little":
+            raise UnsupportedError("ptfmt runs only on little-endian machines")
         self.name = _checked_name(name)
         self.alignment = _checked_alignment(alignment)
         self.prefix = f"{name}/".encode()

@@ -3,6 +3,8 @@
 import gc
 import io
 import os
+import pickle
+import sys
 import weakref
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +15,7 @@ import pytest
 import ptfmt
 
 from ..core.support import CASES, random_array, same_bits
-from .support import BLANK, B, W
+from .support import BLANK, B, W, forks, in_child, status_of
 
 ARRAYS = {f"layer.{n}": random_array((n % 4, 3), "float32", n) for n in range(60)}
 ARRAYS |= {"large": random_array((3, 1 << 20), "int16"), "turned": W.T, "gaps": W[::2, ::3]}
@@ -116,7 +118,8 @@ def test_an_exception_discards_the_file(tmp_path):
         raise KeyboardInterrupt
     abandoned = ptfmt.Writer(path)
     abandoned["w"] = W
-    del abandoned
+    with pytest.warns(UserWarning, match=r"x\.pt was never closed"):
+        del abandoned
     assert os.listdir(tmp_path) == ["x.pt"] and path.read_bytes() == b"old"
 
 
@@ -147,3 +150,26 @@ def test_threads_can_share_a_writer(tmp_path):
         list(pool.map(writer.__setitem__, ARRAYS, ARRAYS.values()))
     loaded = ptfmt.load(tmp_path / "x.pt")
     assert all(same_bits(loaded[name], array) for name, array in ARRAYS.items())
+
+
+@forks
+def test_another_process_can_neither_write_nor_discard(tmp_path):
+    def meddle():
+        for use in (lambda: writer.__setitem__("b", B), writer.close):
+            with pytest.raises(ptfmt.UnsupportedError, match=r"ptfmt\.create"):
+                use()
+        writer.__exit__(SystemExit, None, None)
+
+    with ptfmt.Writer(tmp_path / "model.pt") as writer:
+        assert status_of(in_child(meddle)) == 0
+        with pytest.raises(ptfmt.UnsupportedError, match=r"ptfmt\.create"):
+            pickle.dumps(writer)
+        writer["w"] = W
+    assert same_bits(ptfmt.load(tmp_path / "model.pt")["w"], W)
+
+
+def test_a_big_endian_machine_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "byteorder", "big")
+    with pytest.raises(ptfmt.UnsupportedError, match="little-endian"):
+        ptfmt.Writer(tmp_path / "model.pt")
+    assert not os.listdir(tmp_path)
