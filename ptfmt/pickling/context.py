@@ -28,6 +28,7 @@ class Context:
         self.foreign: dict[str, None] = {}  # names, in order of first use
         self.origins = Origins()
         self.check_keys = KeyGuard(budget).check
+        self._inert: set[Global] = set()  # names whose calls were already let through
         self._calls = 0  # builders that are running
 
     def note_foreign(self, name: Global) -> None:
@@ -55,7 +56,7 @@ class Context:
             raise CorruptError(f"the pickle calls {quote(callee)}, which is not callable")
         if type(args) is not tuple:
             raise CorruptError(f"the arguments of {callee.name} are {quote(args)}, not a tuple")
-        if callee._making == "reference":
+        if callee._making == "reference" and callee._global not in self._inert:
             name = callee._global
             builder = look_up(BUILDERS, name)
             if builder is not None:
@@ -71,6 +72,7 @@ class Context:
             if name in SAFE and name not in INERT:
                 raise UnsupportedError(f"the pickle calls {name}, which no checkpoint does")
             self.note_foreign(name)
+            self._inert.add(name)
         made = callee._called(making, args)
         made._origins = self.origins
         return made

@@ -33,6 +33,7 @@ from .pickles import (
 from .samples import SAMPLES, index_of
 
 SECONDS, MIB = 2, 512
+YARDSTICK_SECONDS = 0.2  # for a million of the simplest opcodes
 QUICK = [label for label, (_, outcome, _) in COSTLY.items() if outcome not in ("steps", "ok")]
 QUICK += ["memo_index", "list_in_itself", "expanded_view", "crowded_dict", "many_lists"]
 
@@ -143,8 +144,15 @@ def assert_cheap(measure, operation, path, expected):
     field = re.search(r"Limits\((\w+)=", cost.message)
     assert (field[1] if field else cost.outcome) == expected, cost.message
     assert cost.mib < MIB
-    # Even CPU time swells while another process shares the core, so a slow run is tried again.
-    assert cost.seconds < SECONDS or any(measure(operation, path).seconds < SECONDS for _ in "12")
+    assert cost.seconds < SECONDS or any(is_quick(measure, operation, path) for _ in range(3))
+
+
+def is_quick(measure, operation, path):
+    """Even CPU time swells while a core is shared, so a slow run is tried beside a yardstick."""
+    yardstick = path.with_name("yardstick.pt")
+    yardstick.write_bytes(checkpoint(b"N" * 1_000_000))
+    slowdown = max(measure("load", yardstick).seconds / YARDSTICK_SECONDS, 1)
+    return measure(operation, path).seconds < SECONDS * slowdown
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs POSIX")
