@@ -12,6 +12,13 @@ from .opening import address_of, display_name, is_url, open_sink, path_of
 from .sink import AtomicFileSink, Sink, sync_folder
 
 
+def names_beside(path: str) -> list[str]:
+    """What is in the folder of a local path, as far as that can be known."""
+    with contextlib.suppress(OSError):
+        return [] if is_url(path) else os.listdir(os.path.dirname(path) or ".")
+    return []
+
+
 class Targets:
     def __init__(self, overwrite: bool, storage_options: dict[str, Any] | None = None) -> None:
         self._overwrite = overwrite

@@ -113,6 +113,10 @@ def convert(
             files = _write(outputs, index, path, Targets(overwrite, storage_options), progress)
         except Error as error:
             raise error.at(file=display_name(source)) from None
+    if rivals := shards.rivals(path, extension, files):
+        job.losses.other.append(
+            f"older files of this name remain, and may be loaded instead: {quote_all(rivals, 4)}"
+        )
     notes = list(job.losses.sentences())
     for note in notes:
         warnings.warn(note, stacklevel=2)

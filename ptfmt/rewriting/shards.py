@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from collections.abc import Mapping
 
+from ..files.targets import names_beside
 from ..inspecting.listing import sharing, ties
 from ..model.base import BaseTensor
 from ..model.rounding import Rounder
@@ -49,6 +51,13 @@ def parted(groups: list[Group]) -> list[str]:
 def paths(path: str, extension: str, count: int) -> list[str]:
     stem = path.removesuffix(extension)
     return [f"{stem}-{number:05d}-of-{count:05d}{extension}" for number in range(1, count + 1)]
+
+
+def rivals(path: str, extension: str, written: list[str]) -> list[str]:
+    """Other files that go by the name `path`, whole or in shards. A loader may prefer them."""
+    stem, ending = map(re.escape, (os.path.basename(path).removesuffix(extension), extension))
+    form = re.compile(rf"{stem}(-\d{{5}}-of-\d{{5}}{ending}|{ending}({re.escape(INDEX)})?)")
+    return sorted({*filter(form.fullmatch, names_beside(path))} - {*map(os.path.basename, written)})
 
 
 def index(groups: list[Group], paths: list[str], nbytes: int) -> bytes:

@@ -350,3 +350,13 @@ def test_a_real_model_makes_the_trip(cli, torch):
     for name, tensor in original.items():
         assert (back[name].dtype, back[name].shape) == (tensor.dtype, tensor.shape)
         assert back[name].numpy().tobytes() == tensor.numpy().tobytes()
+
+
+def test_older_files_of_the_same_name_are_reported(cli):
+    saved("m.pt", {"a": ramp(20), "b": ramp(20)})
+    convert = ["convert", "m.pt", "o.safetensors", "--force"]
+    assert not cli(*convert, "--max-shard-size", "100").err
+    assert not cli(*convert, "--max-shard-size", "100").err
+    assert "'o-00002-of-00002.safetensors'" in cli(*convert, "--max-shard-size", "1MB").err
+    assert "'o.safetensors.index.json'" in cli(*convert).err
+    assert "'o.safetensors'" in cli(*convert, "--max-shard-size", "100").err
