@@ -93,7 +93,8 @@ def _checking(contents: Contents) -> Iterator[Callable[[], None]]:
         def check() -> None:
             if not fills.journalled and (contents.unsealed or without_any_crcs):
                 raise NoDataError(
-                    "it has no journal, so nothing shows that it was filled; fill it with mode "
+                    "it has no journal, so nothing shows that it was filled. If it was moved or "
+                    "renamed, do the same to its .journal folder; otherwise fill it with mode "
                     "'r+', or if another program filled it, pass assume_filled=True"
                 )
             if missing := fills.missing(tensors):

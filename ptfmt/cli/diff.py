@@ -1,7 +1,8 @@
 """Compare the tensors of two checkpoints, which may be in different formats.
 
 Two values agree if they are equal, both NaN, or |a - b| <= atol + rtol * |b|. Without a
-tolerance, a change of dtype is a difference too. The exit status is 1 if there is any.
+tolerance, a change of dtype is a difference too. The exit status is 1 if there is any, or if a
+file is a skeleton that is not known to be filled.
 
 example:
   ptfmt diff model.pt model.safetensors --atol 1e-6
@@ -37,6 +38,7 @@ def run(args: argparse.Namespace) -> int:
     ):
         comparison = Comparison(a, b, args.atol, args.rtol)
         found = list(comparison.differences(progress))
+        unfinished = bool(a.missing() or b.missing())  # opening has warned of it
     same = len(set(comparison.common) - {difference.name for difference in found})
     if args.json:
         differences = list(map(dataclasses.asdict, found))
@@ -47,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
         alike = "within the tolerance" if args.atol or args.rtol else "the same"
         tally = ", ".join([*counts, f"{output.counted(same, 'tensor')} {alike}"])
         output.line(tally, "bold red" if found else "bold green")
-    return FOUND if found else FINE
+    return FOUND if found or unfinished else FINE
 
 
 def _detail(difference: Difference) -> str:

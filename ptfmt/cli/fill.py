@@ -28,7 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("file", metavar="FILE", help="a skeleton")
     add("name", metavar="NAME", help="the tensor to fill")
     add("array", metavar="ARRAY.npy", help="its values, as numpy.save writes them")
-    add("--at", type=_index, default=..., metavar="INDEX", help="fill only a part, as in :,0:512")
+    add("--at", type=_index, default=..., metavar="INDEX", help="a part, as in :,0:512 or --at=-8:")
     add("--round", action="store_true", help="round floats to the tensor's dtype, as torch does")
     options.add_json(parser)
     options.add_limit(parser)

@@ -98,3 +98,11 @@ def test_damage_is_an_error_not_a_difference(cli):
     flip("b.pt", ramp(50))
     assert "b.pt: tensor 'w'" in cli("diff", "a.pt", "b.pt", status=3).err
     cli("diff", "a.pt", "b.pt", "--no-verify", status=1)
+
+
+def test_a_skeletons_zeros_are_no_proof_of_equality(cli):
+    saved("a.pt", {"w": np.zeros(4)})
+    saved("b.pt", {"w": np.zeros(4)}, skip_data=True)
+    assert "never finalized" in cli("diff", "a.pt", "b.pt", status=1).err
+    cli("finalize", "b.pt", "--assume-filled")
+    cli("diff", "a.pt", "b.pt")

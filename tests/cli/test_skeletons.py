@@ -185,3 +185,21 @@ def test_fill_needs_a_skeleton_and_a_npy_file(cli):
     assert "not a .npy file" in cli("fill", "s.pt", "norm", "spec.json", status=3).err
     saved("s.pt", {"norm": ramp(4)})
     fill(cli, "norm", ramp(4), status=3)
+
+
+def test_advice_is_in_the_words_of_the_command_line(cli):
+    np.save("x.npy", ramp(4))
+    saved("whole.pt", {"x": ramp(4)})
+    cli("convert", "whole.pt", "whole.npz")
+    ptfmt.create({"x": ramp(4), "y": ptfmt.empty(4, "float32")}, "s.pt")
+    for words, status in [
+        (["fill", "whole.pt", "x", "x.npy"], 3),
+        (["fill", "whole.npz", "x", "x.npy"], 3),
+        (["fill", "s.pt", "x", "x.npy"], 3),
+        (["show", "s.pt", "y"], 1),
+        (["finalize", os.devnull], 3),
+    ]:
+        error = cli(*words, status=status).err
+        assert not any(python in error for python in ("ptfmt.", "r+", "()", "=True")), error
+    os.rename("s.pt", "moved.pt")
+    assert ".journal folder" in cli("finalize", "moved.pt", status=1).err
