@@ -7,15 +7,16 @@ import os
 import re
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from ..errors import UnsupportedError
 from .folders import Files
-from .remote import open_remote
-from .replies import Ask, WebServer, as_os_errors, ask_s3, ask_store
+from .remote import open_remote, replaced
+from .replies import Ask, WebServer, as_os_errors, ask_s3, ask_store, version_of
 from .sink import Sink
 from .source import Source
 from .uploads import StagedUpload, StreamedUpload
@@ -107,7 +108,11 @@ def _without_suffix(url: str) -> tuple[str, str]:
 
 
 class _UnlistedFiles(Files):
-    """A folder that can only be asked for each name, as over HTTP."""
+    """A folder that can only be asked for each name, as over HTTP.
+
+    A file that is replaced once `size` has seen it can no longer be opened, or a model could be
+    made of the shards of two versions.
+    """
 
     remote = True
 
@@ -115,6 +120,7 @@ class _UnlistedFiles(Files):
         self.name = folder.name
         self._folder = folder
         self._sizes: dict[str, int | None] = {}
+        self._versions: dict[str, Hashable] = {}
 
     def names(self, below: str) -> Iterator[str]:
         raise UnsupportedError("a folder cannot be listed over HTTP; give the URL of a file")
@@ -127,12 +133,13 @@ class _UnlistedFiles(Files):
     def _ask_size(self, name: str) -> int | None:
         try:
             with (self._folder / name).asker()(0, 1) as reply:
+                self._versions[name] = reply.version
                 return reply.size if reply.size is not None else sum(map(len, reply.chunks))
         except FileNotFoundError:
             return None
 
     def open(self, name: str) -> Source:
-        return (self._folder / name).open()
+        return open_remote(self._folder / name, self._versions.get(name))
 
 
 class _ListedFiles(_UnlistedFiles):
@@ -160,6 +167,28 @@ class _ListedFiles(_UnlistedFiles):
             return super().size(name)
         return None if entry is None or entry["type"] == "directory" else int(entry["size"])
 
+    def open(self, name: str) -> Source:
+        source = super().open(name)
+        if name in self._versions or self._folder.scheme == "hf":  # its API allows too few calls
+            return source
+        with ExitStack() as unless_sound:
+            unless_sound.callback(source.close)
+            self._check_unchanged(name)
+            unless_sound.pop_all()
+        return source
+
+    def _check_unchanged(self, name: str) -> None:
+        address, listed = self._folder / name, version_of(self._entry(name) or {})
+        filesystem, path = address.resolve()
+        filesystem.invalidate_cache(path)
+        with as_os_errors(address.name):
+            described = version_of(filesystem.info(path))
+        # Some stores spell a mark in two ways, so only a new listing can prove a change.
+        if described[:1] != listed[:1]:
+            folder, slash, base = name.rpartition("/")
+            if version_of(self._list(folder + slash).get(base, {})) != listed:
+                raise replaced(address.name)
+
     def _entry(self, name: str) -> dict[str, Any] | None:
         """Go down from the top, so as to ask for no subfolder that is not there."""
         *parts, base = name.split("/")
@@ -173,14 +202,17 @@ class _ListedFiles(_UnlistedFiles):
     def _listing(self, folder: str) -> dict[str, dict[str, Any]]:
         with self._lock:
             if folder not in self._listings:
-                filesystem, path = (self._folder / folder).resolve()
-                filesystem.invalidate_cache(path)
-                try:
-                    with as_os_errors(self.name):
-                        entries = filesystem.ls(path, detail=True)
-                except (FileNotFoundError, NotADirectoryError):
-                    entries = []
-                inside = (e for e in entries if e["name"].strip("/") != path.strip("/"))
-                named = {entry["name"].rstrip("/").rpartition("/")[2]: entry for entry in inside}
-                self._listings[folder] = dict(sorted(named.items()))
+                self._listings[folder] = self._list(folder)
             return self._listings[folder]
+
+    def _list(self, folder: str) -> dict[str, dict[str, Any]]:
+        filesystem, path = (self._folder / folder).resolve()
+        filesystem.invalidate_cache(path)
+        try:
+            with as_os_errors(self.name):
+                entries = filesystem.ls(path, detail=True)
+        except (FileNotFoundError, NotADirectoryError):
+            entries = []
+        inside = (entry for entry in entries if entry["name"].strip("/") != path.strip("/"))
+        named = {entry["name"].rstrip("/").rpartition("/")[2]: entry for entry in inside}
+        return dict(sorted(named.items()))

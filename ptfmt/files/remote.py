@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 import os
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -28,8 +28,14 @@ _RETRIES = 2
 _T = TypeVar("_T")
 
 
-def open_remote(address: Address) -> Source:
-    return _with_retries(lambda: _open(address))
+def open_remote(address: Address, version: Hashable = None) -> Source:
+    """`version` is that of an earlier reply, which the file must still have."""
+    return _with_retries(lambda: _open(address, version))
+
+
+def replaced(name: str) -> CorruptError:
+    cause = "the file was changed or replaced on the server after it was opened; open it again"
+    return CorruptError(cause, file=name)
 
 
 def _with_retries(attempt: Callable[[], _T]) -> _T:
@@ -39,10 +45,12 @@ def _with_retries(attempt: Callable[[], _T]) -> _T:
     return attempt()
 
 
-def _open(address: Address) -> Source:
+def _open(address: Address, version: Hashable) -> Source:
     """A server that will not serve ranges has its file copied, in the same request."""
     ask = address.asker()
     with ask(0, _HEAD) as reply:
+        if version not in (None, reply.version):
+            raise replaced(address.name)
         if reply.start == 0 and reply.length == reply.size:
             return spool(_all_of(reply, address.name), address.name)
         if reply.size is not None:
@@ -133,10 +141,7 @@ class RemoteSource(Source):
     def _take(self, reply: Reply, offset: int, out: memoryview) -> int:
         """Copy what a reply has of the bytes wanted. It may have more of them, or only some."""
         if reply.version != self._version or reply.size not in (None, self.size):
-            raise CorruptError(
-                "the file was changed or replaced on the server after it was opened; open it again",
-                file=self.name,
-            )
+            raise replaced(self.name)
         end = self.size if reply.length is None else reply.start + reply.length
         if not reply.start <= offset < end <= self.size:
             raise _wrong_range(self.name)

@@ -130,7 +130,7 @@ def ask_store(
             entry = filesystem.info(path)
         if entry["type"] == "directory":
             raise OSError(errno.EISDIR, os.strerror(errno.EISDIR), name)
-        return entry["size"], tuple(str(entry[key]) for key in _VERSION_KEYS if entry.get(key))
+        return entry["size"], version_of(entry)
 
     before = describe() if not start else None
     if before is not None and (stop is None or not before[0]):
@@ -148,6 +148,11 @@ def ask_store(
     if len(data) == size:  # all that there is, whatever was asked for
         start, end = 0, len(data)
     yield Reply(start, min(end, size or 0) - start, size, version, bool(version), iter([data]))
+
+
+def version_of(entry: Mapping[str, Any]) -> tuple[str, ...]:
+    """The marks in a store's description of a file that change with its bytes, the best first."""
+    return tuple(str(entry[key]) for key in _VERSION_KEYS if entry.get(key))
 
 
 def _read_range(filesystem: Any, path: str, start: int, stop: int) -> Any:

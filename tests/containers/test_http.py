@@ -297,6 +297,15 @@ def test_shards(server):
     assert "secret" not in str(caught.value)
 
 
+def test_shards_of_two_versions_are_not_mixed(server):
+    server.files.update(sharded(arrays=OLD))
+    with ptfmt.open(server.url("model.safetensors.index.json")) as ck:
+        assert same_bits(ck["a"].numpy(), OLD["a"])
+        server.files.update(sharded(arrays=NEW))
+        with pytest.raises(ptfmt.CorruptError, match=r"00002-of.*changed or replaced"):
+            ck["b"].numpy()
+
+
 def test_refusals(server):
     with pytest.raises(FileNotFoundError, match="404"):
         ptfmt.open(server.url())

@@ -133,6 +133,18 @@ def test_an_object_that_changes(store):
     check(store.url(), new, storage_options=store.options)
 
 
+def test_shards_of_two_versions_are_not_mixed(store):
+    old, new = ({name: np.full(3, n, np.float32) for name in "abc"} for n in (1, 2))
+    for name, data in sharded(arrays=old).items():
+        store.url(f"run/{name}", data)
+    with ptfmt.open(store.url("run"), storage_options=store.options) as ck:
+        assert same_bits(ck["a"].numpy(), old["a"])
+        for name, data in sharded(arrays=new).items():
+            store.url(f"run/{name}", data)
+        with pytest.raises(ptfmt.CorruptError, match=r"00002-of.*changed or replaced"):
+            ck["b"].numpy()
+
+
 @needs_s3
 def test_requests_for_20_000_tensors(s3, many):
     arrays, data = many
