@@ -340,7 +340,7 @@ def _distributed(change):
 def _long_path():
     text = value("x" * 100_000)
     entry = FOREIGN + b")R"
-    place = entry + value({"relative_path": "__0_0.distcp", "offset": 0, "length": 0}) + b"b"
+    place = entry + value({"relative_path": "__0_0.distcp", "offset": 1, "length": 8}) + b"b"
     index = entry + b"}" + value("fqn") + text + b"sb"
     return _distributed(
         value("state_dict_metadata") + b"}" + text + entry + b"s"

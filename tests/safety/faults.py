@@ -5,6 +5,7 @@ import errno
 import os
 import signal
 import threading
+import traceback
 import warnings
 from unittest import mock
 
@@ -83,6 +84,8 @@ def in_child(action):
         try:
             action()
             status = 0
+        except BaseException:
+            traceback.print_exc()
         finally:
             os._exit(status)
     return lambda: os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])

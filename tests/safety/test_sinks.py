@@ -272,8 +272,12 @@ def test_racing_savers_leave_one_whole_file(path):
     assert os.listdir(path.parent) == [path.name]
 
 
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_ctrl_c_at_every_line_of_the_sink(path):
+    # Raising inside a handler's last line can leave its exception set for the whole process.
+    assert in_child(lambda: interrupt_every_line(path))() == 0
+
+
+def interrupt_every_line(path):
     new = io.BytesIO()
     ptfmt.save(DATA["a"], new, name="model")
     for number in itertools.count():
