@@ -7,6 +7,7 @@ import io
 import os
 import re
 import stat
+from contextlib import suppress
 from typing import IO, TYPE_CHECKING, Any, Protocol
 
 from ..errors import NotACheckpointError, UnsupportedError
@@ -113,9 +114,24 @@ def _open_path(path: str) -> Source:
             os.close(descriptor)
 
 
-def _open_object(file: Any, name: str) -> Source:
+def position_of(f: Any) -> int | None:
+    """Where `f` stands, if it is a file object that can seek."""
     try:
-        start = file.tell() if getattr(file, "seekable", lambda: True)() else None
+        position: int | None = f.tell() if getattr(f, "seekable", lambda: True)() else None
+    except (AttributeError, OSError):
+        return None
+    return position
+
+
+def move_past(file: Any, start: int, source: Source) -> None:
+    """Leave a file object after the checkpoint in it if another may follow, or else at `start`."""
+    with suppress(AttributeError, OSError, ValueError):  # its owner may have closed it
+        file.seek(start + source.consumed)
+
+
+def _open_object(file: Any, name: str) -> Source:
+    start = position_of(file)
+    try:
         if start is not None:
             whole = _duplicate(file, name) or ObjectSource(file, name)
     except (AttributeError, OSError):

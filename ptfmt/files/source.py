@@ -25,6 +25,7 @@ class Source:
     pinned = True  # whether the bytes are sure to be those that were there when it was opened
     piece = PIECE  # the best size for one read
     gap = 1 * KiB  # unwanted bytes that cost less to read than a second call does
+    consumed = 0  # the length of the checkpoint at its start, in a format that others may follow
     closed = False
 
     def read(self, offset: int, size: int) -> bytes:

@@ -50,6 +50,7 @@ def read_legacy(source: Source, reading: Reading) -> Contents:
         position = unpickle(source, reading, start=position)[1]
         raise cut_short(source.size, position + data_bytes) from None
     table.lay_out(keys, position)
+    source.consumed = position + data_bytes
     return Contents(tree, "legacy")
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..archive.reader import Archive
 from ..errors import UnsupportedError
-from ..files.opening import open_source
+from ..files.opening import move_past, open_source, position_of
 from ..files.source import BytesSource, Source, closed_error
 from ..limits import Budget, KiB, Limits
 from ..model.storage import Storage
@@ -46,7 +46,11 @@ class Reading(Context):
 
     def open(self, f: Any) -> Source:
         """Open an input, which stays open until `close`."""
-        return self.admit(open_source(f, self.storage_options))
+        start = position_of(f)
+        source = self.admit(open_source(f, self.storage_options))
+        if start is not None:
+            self._resources.callback(move_past, f, start, source)
+        return source
 
     def admit(self, source: Source) -> Source:
         """Hold a source whose bytes count as input."""

@@ -9,8 +9,9 @@ import pytest
 
 import ptfmt
 from tests.core.support import same_bits
+from tests.training.support import dense, legacy, ramp, storage_id
 
-from .support import ARRAYS, CLEAN, as_safetensors
+from .support import ARRAYS, CLEAN, LEGACY, as_safetensors, put
 
 
 class Trickle:
@@ -54,3 +55,22 @@ def test_a_stream_that_stops_early():
 
 def test_a_gzip_file_object():
     check_once(gzip.open(io.BytesIO(gzip.compress(CLEAN))), mmap=True)  # noqa: SIM115
+
+
+@pytest.mark.parametrize("kind", ["file", "memory"])
+def test_legacy_streams_in_a_row_are_loaded_in_turn(kind, tmp_path):
+    ramps = [ramp(size) for size in (3, 9000, 5)]
+    streams = (legacy(dense(storage_id("0", a.size, None), a.shape, (1,)), {"0": a}) for a in ramps)
+    data = b"".join(streams)
+    with put(tmp_path, data).open("rb") if kind == "file" else io.BytesIO(data) as file:
+        for array, mmap in zip(ramps, (False, True, False), strict=True):
+            assert same_bits(ptfmt.load(file, mmap=mmap), array)
+        assert file.tell() == len(data)
+
+
+@pytest.mark.parametrize("data", [CLEAN, gzip.compress(LEGACY.read_bytes())], ids=len)
+def test_any_other_file_object_is_left_where_it_stood(data):
+    file = io.BytesIO(b"pad" + data)
+    file.seek(3)
+    assert list(ptfmt.load(file)) == list(ptfmt.load(file))
+    assert file.tell() == 3
