@@ -15,7 +15,7 @@ from typing import Any
 from ..archive.directory import MissingDirectory
 from ..archive.planner import PICKLE, SERIALIZATION_ID
 from ..archive.reader import Archive
-from ..errors import Error, NotACheckpointError, UnsupportedError
+from ..errors import CorruptError, Error, NotACheckpointError, UnsupportedError
 from ..files.opening import display_name, open_folder, path_of, split_member, split_name
 from ..files.source import Source
 from .bundle import Bundle
@@ -128,7 +128,10 @@ def _decompress(source: Source, kind: str, reading: Reading) -> Source:
             reading.budget.expand(len(piece), "the decompressed file")
             yield piece
 
-    return reading.hold(spool(pieces(), source.name, placed=False))
+    try:
+        return reading.hold(spool(pieces(), source.name, placed=False))
+    except CorruptError as error:
+        raise error.at(place=f"{source.size:,} bytes of {kind}") from None
 
 
 def _read_tar(source: Source, reading: Reading, member: str) -> Contents:

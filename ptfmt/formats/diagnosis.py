@@ -6,9 +6,11 @@ import re
 from typing import Any
 
 from ..errors import CorruptError, NotACheckpointError
+from ..files.source import Source
 from ..text import format_bytes, quote
 
 _AGAIN = "fetch or copy it again"
+_LONGEST_POINTER = 1024
 _UNPACK = "unpack it, and open what is inside"
 
 _SIGNATURES = {
@@ -63,6 +65,13 @@ def diagnose(head: bytes) -> NotACheckpointError:
             f"{quote(head[:16])}. If it should be one, {_AGAIN}"
         )
     return NotACheckpointError(f"this is not a checkpoint but {kind}")
+
+
+def refuse_pointer(source: Source) -> None:
+    """For one of the files of a checkpoint, which git-lfs may have left unfetched."""
+    head = source.read(0, source.size) if source.size <= _LONGEST_POINTER else b""
+    if _pointer(as_text(head)):
+        raise diagnose(head).at(file=source.name)
 
 
 def _pointer(text: str) -> str | None:

@@ -25,6 +25,7 @@ from ..pickling.context import Context
 from ..pickling.unpickler import unpickle
 from ..text import quote, quote_all
 from .bundle import Bundle
+from .diagnosis import cut_short, refuse_pointer
 from .folder import Folder
 from .reading import Contents, Reading
 from .unflatten import unflatten
@@ -165,7 +166,13 @@ def _check_files(bundle: Bundle, index: _Index) -> int:
 def _window(bundle: Bundle, location: _Location) -> Window:
     if not 0 <= location.offset < 1 << 63 or not 0 <= location.length < 1 << 63:
         raise CorruptError("the metadata gives it a place that no file has")
-    return Window(bundle.source(location.file), location.offset, location.length)
+    source = bundle.source(location.file)
+    if location.offset + location.length > source.size:
+        refuse_pointer(source)
+        raise cut_short(source.size, location.offset + location.length, "at least ").at(
+            file=source.name
+        )
+    return Window(source, location.offset, location.length)
 
 
 def _open_chunk(bundle: Bundle, location: _Location) -> Any:

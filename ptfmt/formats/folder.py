@@ -12,6 +12,7 @@ from ..model.dtypes import Bytes
 from ..model.storage import Storage, Store
 from ..model.stores import SourceStore
 from .bundle import Bundle
+from .diagnosis import refuse_pointer
 from .reading import Reading
 
 
@@ -31,6 +32,10 @@ class Folder(Bundle):
 
     def _open(self, path: str) -> Source:
         return self.reading.admit(self._files.open(path))
+
+    def _read(self, path: str, limit: str) -> bytes:
+        refuse_pointer(self._opened(path, pin=True))
+        return super()._read(path, limit)
 
     def _store(self) -> Store:
         return _WholeFiles(self.reading.limits, mmap=self.reading.mmap)

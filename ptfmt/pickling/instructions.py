@@ -489,7 +489,10 @@ def _build(machine: Machine, at: int) -> int:
 
 def _load_persistent(machine: Machine, identity: Any) -> Any:
     if machine.storages is None:
-        raise CorruptError("this pickle refers to storages, but nothing here holds them")
+        raise CorruptError(
+            "this pickle refers to storages, but nothing here holds them. If it is the data.pkl "
+            "of an unzipped checkpoint, open the whole folder that it came in"
+        )
     machine.steps += 14
     return machine.storages.load(identity)
 

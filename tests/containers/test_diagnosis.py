@@ -9,6 +9,7 @@ import pytest
 
 import ptfmt
 from tests.core.support import same_bits, saved
+from tests.training.test_distributed import QUARTERS, WHOLE, files
 
 from .support import (
     ARRAYS,
@@ -17,9 +18,11 @@ from .support import (
     flipped,
     many_tensors,
     put,
+    renamed,
     sharded,
     stored_entries,
     tarred,
+    unzip,
     zipped,
     zipped_by_hand,
 )
@@ -145,3 +148,18 @@ def test_a_tar_cut_between_its_members():
     data = tarred({"a.pt": CLEAN, "b.pt": CLEAN})
     with pytest.raises(ptfmt.CorruptError, match="cut short"):
         ptfmt.load(data[: data.index(b"b.pt\0")])
+
+
+@pytest.mark.parametrize("part", [".metadata", "__2_0.distcp", "data.pkl"])
+def test_a_pointer_among_the_files_of_a_checkpoint(part, tmp_path):
+    parts = files(WHOLE.shape, QUARTERS)
+    if part == "data.pkl":
+        parts = renamed(lambda name: name.removeprefix("model/"))
+    with pytest.raises(ptfmt.NotACheckpointError, match="git lfs pull") as caught:
+        ptfmt.load(unzip({**parts, part: POINTER}, tmp_path))
+    assert caught.value.file == str(tmp_path / part)
+
+
+def test_how_much_of_a_gzipped_file_is_there():
+    with pytest.raises(ptfmt.CorruptError, match=r"2,000 bytes of gzip.*cut short"):
+        ptfmt.load(gzip.compress(CLEAN)[:2000])
