@@ -17,7 +17,7 @@ from typing import Any
 
 from ..errors import CorruptError, Error
 from ..files.source import Source
-from ..limits import KiB
+from ..limits import KiB, MiB
 from ..model.opaque import Global, Opaque
 from .context import Context, Pending
 from .known import named_by
@@ -120,10 +120,12 @@ class Machine:
             available = self._source.size - self._start
             if end <= available:
                 self.limits.check("pickle_bytes", end, "the pickle")
-                size = min(max(end + _LOOKAHEAD, 2 * len(self.data), 32 * KiB), available)
-                if size > len(self.data):
-                    at = self._start + len(self.data)
-                    self.data += self._source.read(at, size - len(self.data))
+                # Tensor data may follow the pickle, so steps are small while copying is cheap.
+                held = len(self.data)
+                step = max(held // 8, _LOOKAHEAD + 4 * KiB) if held < 8 * MiB else held
+                size = min(max(end + _LOOKAHEAD, held + step), available)
+                if size > held:
+                    self.data += self._source.read(self._start + held, size - held)
         if end > len(self.data):
             raise truncated()
 

@@ -15,6 +15,7 @@ import pytest
 import ptfmt
 from ptfmt.cli import main
 from tests.core.support import same_bits, saved
+from tests.training.support import dense, legacy, storage_id
 
 from .server import Answer, Server, etag, ranged, whole
 from .support import (
@@ -178,6 +179,15 @@ def test_an_unzipped_folder_on_a_server_with_no_validators(server):
     with ptfmt.open(server.url("archive/data.pkl")) as ck:
         server.files.update(records(saved(NEW)))
         assert same_bits(ck["b"][200], OLD["b"][200])
+
+
+def test_requests_for_a_legacy_stream(server):
+    arrays = {str(n): np.full(64, n, np.float32) for n in range(20_000)}
+    tree = {key: dense(storage_id(key, 64, None), (64,), (1,)) for key in arrays}
+    with ptfmt.open(server.url(data=legacy(tree, arrays))) as ck:
+        assert server.drain()[0] <= 5
+        assert same_bits(ck["19000"].numpy(), arrays["19000"])
+        assert server.drain()[0] <= 2
 
 
 def test_a_legacy_stream_and_a_member_of_a_zip(server):

@@ -124,12 +124,14 @@ def test_one_damaged_count_leaves_the_rest_readable():
         assert same(checkpoint["t6"], storages["6"])
 
 
-def test_opening_a_stream_leaves_its_data_unread():
-    tree, storages = many(4, 1 << 18)
-    file = CountingFile(legacy(tree, storages))
+@pytest.mark.parametrize(("count", "size"), [(4, 1 << 18), (2000, 256)])
+def test_opening_a_stream_leaves_its_data_unread(count, size):
+    tree, storages = many(count, size)
+    data = legacy(tree, storages)
+    file, pickles = CountingFile(data), len(data) - sum(a.nbytes + 8 for a in storages.values())
     with ptfmt.open(file) as checkpoint:
         assert same(checkpoint["t2"][5:9], storages["2"][5:9])
-        assert file.bytes_read < 1 << 17
+        assert file.bytes_read < pickles * 9 // 8 + 40_000
 
 
 @pytest.mark.parametrize("mmap", [False, True])
