@@ -30,6 +30,8 @@ MAGIC = b"\x93NUMPY"
 _STEPS = 600  # for each array
 _USUAL_HEADER = 128
 _LONGEST_HEADER = 10_000  # numpy's own limit
+# numpy saves these two under codes that it cannot load again, and the others as bytes of no type.
+_FROM_ML_DTYPES = {"<f1": DTYPES["float8_e5m2"], "<c4": DTYPES["complex32"]}
 
 # The header is a Python literal. It is matched, never evaluated.
 _FIELDS = {
@@ -133,11 +135,13 @@ def _parse_header(raw: bytes, start: int) -> Header:
     if any(len(values) != 1 for values in found):
         raise CorruptError(f"its .npy header cannot be understood: {quote(text)}")
     (descr,), (order,), (shape,) = found
+    sizes = tuple(map(int, re.findall(r"\d+", shape)))
+    if (known := _FROM_ML_DTYPES.get(descr)) is not None:
+        return Header(known._raw, known, order == "True", sizes, raw)
     try:
         dtype = np.dtype("O" if "O" in descr else descr)
     except (TypeError, ValueError):
         raise UnsupportedError(f"numpy has no dtype {quote(descr)} on this machine") from None
-    sizes = tuple(map(int, re.findall(r"\d+", shape)))
     return Header(dtype, DTYPES.get(dtype.name), order == "True", sizes, raw)
 
 

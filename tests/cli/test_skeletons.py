@@ -203,3 +203,14 @@ def test_advice_is_in_the_words_of_the_command_line(cli):
         assert not any(python in error for python in ("ptfmt.", "r+", "()", "=True")), error
     os.rename("s.pt", "moved.pt")
     assert ".journal folder" in cli("finalize", "moved.pt", status=1).err
+
+
+def test_the_float8_that_numpy_saves_under_a_name_of_its_own(cli):
+    values = ramp(2, 3).astype(ml_dtypes.float8_e5m2)
+    np.save("x.npy", values)
+    blank = {name: ptfmt.empty((2, 3), f"float8_{name}") for name in ("e5m2", "e4m3fn")}
+    ptfmt.create(blank, "s.pt")
+    cli("fill", "s.pt", "e5m2", "x.npy")
+    assert "holds float8_e5m2" in cli("fill", "s.pt", "e4m3fn", "x.npy", status=2).err
+    with ptfmt.open("s.pt") as ck:
+        assert ck["e5m2"].numpy().tobytes() == values.tobytes()
