@@ -11,7 +11,7 @@ import numpy as np
 
 from ..errors import CorruptError, Error, UnsupportedError
 from ..limits import Budget
-from ..text import escape
+from ..text import escape, quote_all
 from .dtypes import Array, DType
 from .marks import Mark, read_marks
 from .opaque import Opaque
@@ -128,6 +128,11 @@ class BaseTensor:
         """Only a dense tensor is an array. The other kinds raise, and say what to call."""
         with self._named_in_errors():
             raise UnsupportedError(f"a {type(self).__name__} is not an array; {self._ADVICE}")
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        with self._named_in_errors():
+            parts = quote_all(self._parts())
+            raise UnsupportedError(f"a {type(self).__name__} is filled part by part: {parts}")
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return self.numpy()

@@ -75,6 +75,8 @@ class DType:
     def __new__(cls, dtype: object) -> DType:
         if isinstance(dtype, DType):
             return dtype
+        if is_torchs(dtype, "dtype"):
+            return _from_name(str(dtype))
         return _from_name(dtype) if isinstance(dtype, str) else _from_numpy(_as_numpy(dtype))
 
     @functools.cached_property
@@ -140,6 +142,11 @@ def _from_name(name: str) -> DType:
     raise UnsupportedError(
         f"{quote(name)} is not a dtype; use torch's own name, such as 'float32' or 'bfloat16'"
     )
+
+
+def is_torchs(value: object, kind: str) -> bool:
+    """Whether a caller who has torch passed one of its own values, which print as their names."""
+    return type(value).__module__ == "torch" and type(value).__name__ == kind
 
 
 def _as_numpy(dtype: Any) -> np.dtype[Any]:

@@ -19,7 +19,7 @@ from ..files.crc import crc_function, join_crcs
 from ..files.transfer import PIECE, SPAN, Job, Meter, ranges, run_jobs
 from ..limits import DEFAULT_LIMITS, KiB
 from ..text import escape, format_bytes, quote
-from .dtypes import Array, Bytes, DType
+from .dtypes import Array, Bytes, DType, is_torchs
 from .values import Device
 
 if TYPE_CHECKING:
@@ -117,6 +117,7 @@ class Storage:
 
 def device_tag(device: str | Device) -> str:
     """A checked device tag. It is interned, as torch's own are, so that it is pickled once."""
+    device = str(device) if is_torchs(device, "device") else device
     parsed = device if isinstance(device, Device) else Device(device)
     # torch drops the index of these two when it saves, and cannot load a tag that has one.
     return sys.intern(parsed.type if parsed.type in ("cpu", "meta") else str(parsed))

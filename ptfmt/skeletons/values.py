@@ -60,7 +60,7 @@ def _checked_array(view: View, value: Any) -> Array:
     elif isinstance(value, (list, tuple, *_PYTHON_RANKS)):
         array = _from_python(value, view.dtype)
     elif hasattr(value, "__array__"):
-        array = np.asarray(value)
+        array = _from_foreign(value)
     else:
         raise UnsupportedError(f"expected an array or a number, not {quote(value)}")
     if not view.dtype._has_numpy or array.dtype != view.dtype.numpy:  # a dtype's name is slow
@@ -69,6 +69,16 @@ def _checked_array(view: View, value: Any) -> Array:
         _check_shape(view, array.shape)
         return array
     return np.broadcast_to(array, view.shape)
+
+
+def _from_foreign(value: Any) -> Array:
+    try:
+        return np.asarray(value)
+    except TypeError as error:
+        raise UnsupportedError(
+            f"numpy cannot take these values ({error}); pass an array, which for torch's bfloat16 "
+            "is t.cpu().view(torch.int16).numpy().view(ml_dtypes.bfloat16)"
+        ) from None
 
 
 def _check_dtype(dtype: DType, given: str, *, raw: bool = False) -> None:

@@ -379,3 +379,23 @@ def test_preallocating_too_much_keeps_the_old_skeleton(path, monkeypatch):
     ptfmt.finalize(path)
     assert os.listdir(path.parent) == ["model.pt"]
     assert_sealed(path)
+
+
+def test_a_composite_tensor_names_the_parts_to_fill(path):
+    rows = ptfmt.JaggedTensor(ptfmt.empty(W.shape, W.dtype), np.array([0, 2, 6]))
+    ptfmt.create({"rows": rows}, path)
+    with ptfmt.open(path, "r+") as ck, pytest.raises(ptfmt.UnsupportedError, match="'values'"):
+        ck["rows"] = W
+
+
+@pytest.mark.torch
+def test_torchs_own_dtypes_devices_and_tensors(torch, path):
+    w = torch.arange(6, dtype=torch.bfloat16)
+    ptfmt.create({"w": ptfmt.empty(w.shape, w.dtype, device=torch.device("cuda", 1))}, path)
+    with ptfmt.open(path, "r+") as ck:
+        assert ck["w"].device == "cuda:1"
+        with pytest.raises(ptfmt.UnsupportedError, match=r"view\(torch\.int16\)"):
+            ck["w"] = w
+        ck["w"] = w.cpu().view(torch.int16).numpy().view(ck["w"].dtype)
+    ptfmt.finalize(path)
+    assert torch.equal(torch.load(path, "cpu")["w"], w)
