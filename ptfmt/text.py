@@ -1,10 +1,12 @@
-"""Making text from a file safe and short enough to show."""
+"""Making text from a file safe and short enough to show, and sizes as people write them."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 
 _UNITS = ("KiB", "MiB", "GiB", "TiB", "PiB", "EiB")
+_SIZE = r"(\d{1,30})(?:\.(\d{1,9}))? ?(?:([KMGTP])(I?))?B?"
 
 
 def escape(text: str, limit: int | None = 200) -> str:
@@ -46,3 +48,14 @@ def format_bytes(count: int) -> str:
     if power > len(_UNITS):
         return f"about 2^{count.bit_length()} B"
     return f"{count / 1024**power:.1f} {_UNITS[power - 1]}"
+
+
+def parse_bytes(text: str) -> int | None:
+    """A count of bytes, or None. 5GB is decimal, as Hugging Face has it, and 5GiB binary."""
+    match = re.fullmatch(_SIZE, text.strip().upper().replace("_", ""), re.ASCII)
+    if match is None:
+        return None
+    whole, fraction, prefix, binary = match.groups("")
+    unit: int = (1024 if binary else 1000) ** ("KMGTP".index(prefix) + 1 if prefix else 0)
+    scale: int = 10 ** len(fraction)
+    return int(whole + fraction) * unit // scale

@@ -9,21 +9,15 @@ import re
 from ..checkpoint import Checkpoint
 from ..limits import Limits
 from ..loading import open as open_file
-from ..text import quote
+from ..text import parse_bytes, quote
 from .failures import UsageError
-
-_SIZE = re.compile(r"(\d{1,30})(?:\.(\d{1,9}))? ?(?:([KMGTP])(I?))?B?", re.ASCII)
 
 
 def size(text: str) -> int:
-    """A count of bytes as people type it. 5GB is decimal, as Hugging Face has it; 5GiB binary."""
-    match = _SIZE.fullmatch(text.strip().upper().replace("_", ""))
-    if match is None:
+    found = parse_bytes(text)
+    if found is None:
         raise argparse.ArgumentTypeError(f"{quote(text)} is not a size such as 500MB or 2GiB")
-    whole, fraction, prefix, binary = match.groups("")
-    unit: int = (1024 if binary else 1000) ** ("KMGTP".index(prefix) + 1 if prefix else 0)
-    scale: int = 10 ** len(fraction)
-    return int(whole + fraction) * unit // scale
+    return found
 
 
 def count(text: str) -> int:

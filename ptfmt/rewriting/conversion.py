@@ -30,6 +30,7 @@ from .foreign import is_foreign, without_foreign
 from .losses import Losses
 from .pt_output import PtOutput, refuse_unfinished
 from .selection import Selection
+from .specs import dtype_named
 
 _FORMATS = {
     **dict.fromkeys((".pt", ".pth", ".bin", ".ckpt", ".pth.tar"), "zip"),
@@ -66,11 +67,11 @@ def convert(
     target: str | os.PathLike[str],
     *,
     key: str | None = None,
-    include: str | Iterable[str] = (),
-    exclude: str | Iterable[str] = (),
+    include: str | Iterable[str] | None = (),
+    exclude: str | Iterable[str] | None = (),
     strip_prefix: str = "",
     dtype: object = None,
-    max_shard_size: int | None = None,
+    max_shard_size: int | str | None = None,
     drop_tied: bool = False,
     overwrite: bool = True,
     verify: bool = True,
@@ -82,7 +83,8 @@ def convert(
 
     `key` picks a subtree by its dotted name, `include` and `exclude` pick names by shell pattern,
     and `strip_prefix` shortens them. `dtype` rounds the floats as torch would. `max_shard_size`,
-    in bytes, writes shards and an index. `drop_tied` writes tied weights to safetensors once.
+    in bytes or as "5GB", writes shards and an index. `drop_tied` writes tied weights to
+    safetensors once.
 
     A tensor that the target cannot hold raises before anything is written. All else that is lost
     gets a `UserWarning`, and is in the result.
@@ -93,19 +95,19 @@ def convert(
     format, extension = target_format(path)
     if drop_tied and format != "safetensors":
         raise RequestError("only safetensors can record the names of tied weights that it drops")
-    if max_shard_size is not None and (type(max_shard_size) is not int or max_shard_size < 1):
-        raise RequestError(f"a shard's size must be a count of bytes, not {quote(max_shard_size)}")
+    most = None if max_shard_size is None else shards.checked_size(max_shard_size)
+    dtype = dtype_named(dtype) if isinstance(dtype, str) else dtype
     rounder = None if dtype is None else Rounder(DType(dtype))
     with open(source, verify=verify, limits=limits, storage_options=storage_options) as checkpoint:
         try:
             refuse_unfinished(checkpoint)
-            selection = Selection(checkpoint, key, include, exclude, strip_prefix)
+            selection = Selection(checkpoint, key, include or (), exclude or (), strip_prefix)
             job = _Job(checkpoint, selection, format, rounder, drop_tied)
             index = None
-            if max_shard_size is None:
+            if most is None:
                 outputs = [job.whole(path)]
             else:
-                groups = shards.split(job.flat(), max_shard_size, rounder, tie=format == "zip")
+                groups = shards.split(job.flat(), most, rounder, tie=format == "zip")
                 job.losses.copied += shards.parted(groups)
                 paths = shards.paths(path, extension, len(groups))
                 outputs = list(map(job.part, groups, paths))

@@ -6,14 +6,24 @@ import json
 import os
 import re
 from collections.abc import Mapping
+from numbers import Integral
 
 from ..files.targets import names_beside
 from ..inspecting.listing import sharing, ties
+from ..inspecting.lookup import RequestError
 from ..model.base import BaseTensor
 from ..model.rounding import Rounder
+from ..text import parse_bytes, quote
 
 INDEX = ".index.json"
 Group = dict[str, BaseTensor]
+
+
+def checked_size(size: object) -> int:
+    count = parse_bytes(str(size)) if isinstance(size, (str, Integral)) else None
+    if not count:
+        raise RequestError(f"a shard's size must be a count of bytes, not {quote(size)}")
+    return count
 
 
 def split(

@@ -360,3 +360,12 @@ def test_older_files_of_the_same_name_are_reported(cli):
     assert "'o-00002-of-00002.safetensors'" in cli(*convert, "--max-shard-size", "1MB").err
     assert "'o.safetensors.index.json'" in cli(*convert).err
     assert "'o.safetensors'" in cli(*convert, "--max-shard-size", "100").err
+
+
+@pytest.mark.parametrize("size", ["40B", "0.04 kB", np.int64(40)])
+def test_the_function_takes_what_the_flags_take(tmp_path, size):
+    source = saved(tmp_path / "m.pt", {"a": ramp(20), "b": ramp(20)})
+    options = {"max_shard_size": size, "dtype": "BF16", "include": None, "exclude": None}
+    *files, _ = ptfmt.convert(source, tmp_path / "o.safetensors", **options).files
+    found = [entry[:2] for file in files for entry in safetensors(file)[1].values()]
+    assert len(files) == 2 and found == [("BF16", [20])] * 2
