@@ -149,16 +149,20 @@ def is_torchs(value: object, kind: str) -> bool:
     return type(value).__module__ == "torch" and type(value).__name__ == kind
 
 
+# Older numpy picks a width for these, with only a warning.
+_ABSTRACT = (
+    *(np.generic, np.number, np.integer, np.signedinteger, np.unsignedinteger),
+    *(np.inexact, np.floating, np.complexfloating, np.flexible, np.character),
+)
+
+
 def _as_numpy(dtype: Any) -> np.dtype[Any]:
     if isinstance(dtype, np.dtype):
         return dtype
     if dtype is float or dtype is int or dtype is complex or dtype is bool:
         return _from_name(dtype.__name__).numpy
-    if isinstance(dtype, type) and issubclass(dtype, np.generic):
-        try:
-            return np.dtype(dtype)
-        except TypeError:
-            pass  # an abstract one, such as np.floating
+    if isinstance(dtype, type) and issubclass(dtype, np.generic) and dtype not in _ABSTRACT:
+        return np.dtype(dtype)
     raise UnsupportedError(f"a dtype must be a numpy dtype or torch's name, not {quote(dtype)}")
 
 
