@@ -28,6 +28,7 @@ from .scatter import scatter
 _MOST_PENDING = 4096  # changes held back before a flush comes unasked
 _REST = 50  # looking at the logs unasked may take one part in so many of the time
 _LONGEST_REST = 1.0  # seconds
+_AFTER_FORK: dict[int, threading.Lock] = {}  # by process, as a lock that is inherited may be held
 
 
 class Session:
@@ -43,7 +44,6 @@ class Session:
 
     def _start(self, journal: Journal) -> None:
         self._journal = journal
-        self._process = process_id()
         self._pending: dict[Change, None] = {}  # written, but not yet synced and logged
         self._writing: set[object] = set()  # assignments under way
         self._closing: threading.Condition | None = None  # on which `close` waits for those
@@ -51,6 +51,7 @@ class Session:
         self._flushing = threading.Lock()
         self._current = False  # whether the last look found the file and the journal as they were
         self._next_look = 0.0
+        self._process = process_id()  # last: other threads take it to mean that all is ready
 
     @property
     def eager(self) -> bool:
@@ -60,8 +61,10 @@ class Session:
     @property
     def journal(self) -> Journal:
         if self._process != process_id():  # a forked child leaves its parent's work to its parent
-            self._eager = True
-            self._start(_shared_journal(self._journal.folder, self._journal.header))
+            with _AFTER_FORK.setdefault(process_id(), threading.Lock()):
+                if self._process != process_id():
+                    self._eager = True
+                    self._start(_shared_journal(self._journal.folder, self._journal.header))
         return self._journal
 
     def look(self, *, force: bool = True) -> bool:

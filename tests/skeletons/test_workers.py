@@ -8,6 +8,7 @@ import random
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from operator import setitem
 from pathlib import Path
@@ -78,6 +79,21 @@ def test_a_forked_child_flushes_its_own_work_only(path):
         assert missing(path) == ["b"]
     ptfmt.finalize(path)
     assert_sealed(path)
+
+
+@forks
+def test_threads_of_a_forked_child_may_all_start_at_once(path):
+    def child():
+        real, delays = os.urandom, iter([0.02, 0.06])
+        os.urandom = lambda size: time.sleep(next(delays, 0)) or real(size)  # naming the log
+        pwrite = os.pwrite
+        os.pwrite = lambda *args: time.sleep(0.1 * (len(args[1]) == W.nbytes)) or pwrite(*args)
+        with ThreadPoolExecutor(2) as pool:
+            list(pool.map(setitem, [ck, ck], "wb", [W, B]))
+
+    with ptfmt.open(path, "r+") as ck:
+        assert status_of(in_child(child)) == 0
+    assert missing(path) == []
 
 
 @forks
