@@ -40,7 +40,7 @@ class RecordStore(SourceStore):
 
     def portable(self, storage: Storage) -> tuple[Store, Any]:
         store = _OneRecord(self.source, self.limits, self.checksum(storage), self.mmap)
-        return store, self.position(storage)
+        return store.portable(Storage(store, self.position(storage), storage.nbytes))
 
     def extents(self, storages: Sequence[Storage], sizes: Array) -> tuple[Array, Array]:
         indices = _indices(storages)

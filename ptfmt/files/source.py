@@ -252,6 +252,12 @@ class Window(Source):
     def check_open(self) -> None:
         self._outer.check_open()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.placed:
+            return Window, (self._outer, self._offset, self.size, self.name)
+        # Decompressed bytes are in no file that another process could open.
+        return BytesSource, (self.read(0, self.size), self.name), {"placed": False}
+
 
 def open_descriptor(path: str, flags: int, mode: int = 0o666) -> int:
     return os.open(path, flags | getattr(os, "O_BINARY", 0), mode)

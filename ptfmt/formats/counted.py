@@ -73,7 +73,8 @@ class CountedStore(SourceStore):
         return f"storage {quote(_root(storage)._slot)}"
 
     def portable(self, storage: Storage) -> tuple[Store, Any]:
-        return SourceStore(self.source, self.limits, mmap=self.mmap), self.position(storage)
+        store = SourceStore(self.source, self.limits, mmap=self.mmap)
+        return store.portable(Storage(store, self.position(storage), storage.nbytes))
 
     def read_many(self, storages: Sequence[Storage], meter: Meter) -> list[Placed]:
         roots = list(dict.fromkeys(map(_root, storages)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import repeat
@@ -11,7 +12,7 @@ import numpy as np
 
 from ..errors import Error
 from ..files.crc import crc32
-from ..files.source import Source
+from ..files.source import Source, Window
 from ..files.transfer import Job, Meter, run_jobs
 from ..limits import Limits, MiB
 from .dtypes import Array, Bytes
@@ -73,6 +74,13 @@ class SourceStore(Store):
             return None
         self.source._check_range(position, storage.nbytes)
         return np.frombuffer(whole, np.uint8, storage.nbytes, position)
+
+    def portable(self, storage: Storage) -> tuple[Store, Any]:
+        if self.source.placed:
+            return self, storage._slot
+        narrowed = copy.copy(self)  # its bytes will be sent along, so they had better be few
+        narrowed.source = Window(self.source, storage._slot, storage.nbytes)
+        return narrowed, 0
 
     def extents(self, storages: Sequence[Storage], sizes: Array) -> tuple[Array, Array]:
         """Where the bytes needed for each storage start and end in the source."""

@@ -193,7 +193,7 @@ def test_file_offset_is_in_the_outermost_file_or_none(variant, tmp_path):
         assert ck["embed.weight"].file_offset == (None if compressed else found)
 
 
-@pytest.mark.parametrize("variant", ["deflate", "lzma", "outer zip", "unzipped"])
+@pytest.mark.parametrize("variant", [*VARIANTS, "unzipped"])
 def test_tensors_can_be_pickled(variant, tmp_path):
     if variant == "unzipped":
         path = unzip(records(), tmp_path)
@@ -202,7 +202,15 @@ def test_tensors_can_be_pickled(variant, tmp_path):
     with ptfmt.open(path) as ck:
         sent = pickle.dumps(ck["embed.weight"])
     assert same_bits(pickle.loads(sent).numpy(), ARRAYS["embed.weight"])
-    assert same_bits(pickle.loads(sent)[5], ARRAYS["embed.weight"][5])
+    again = pickle.loads(pickle.dumps(pickle.loads(sent)))
+    assert same_bits(again[5], ARRAYS["embed.weight"][5])
+
+
+@pytest.mark.parametrize("write", [saved, as_safetensors])
+def test_a_decompressed_tensor_takes_along_only_its_own_bytes(write, tmp_path):
+    with ptfmt.open(put(tmp_path, gzip.compress(write(ARRAYS)))) as ck:
+        sent = pickle.dumps(ck["codes"])
+    assert len(sent) < 4096 and same_bits(pickle.loads(sent).numpy(), ARRAYS["codes"])
 
 
 @pytest.mark.parametrize("variant", ["deflate", "finder last", "extra top folder", "gzip"])
