@@ -41,6 +41,11 @@ class Error(ValueError):
         self.place = place if self.place is None else self.place
         return self
 
+    def inside(self: _E, part: str) -> _E:
+        """Say which part of the file holds the place."""
+        self.place = f"{part}, {self.place}" if self.place else part
+        return self
+
     def __str__(self) -> str:
         tensor = self.tensor and f"tensor {quote(self.tensor)}"
         where = (escape(part, 400) for part in (self.file, tensor, self.place) if part)

@@ -140,7 +140,7 @@ def _read_tar(source: Source, reading: Reading, member: str) -> Contents:
 
     members = tar_members(source, reading.budget)
     if not member and ("sys_info" in members or members.keys() >= set(MEMBERS)):
-        return read_tar(source, reading)
+        return read_tar(members, reading)
     return _read_bundle(TarBundle(source, members, reading), reading, member)
 
 

@@ -71,8 +71,7 @@ def read_distributed(bundle: Bundle, reading: Reading) -> Contents:
         try:
             _add(index, unpickle(bundle.read(name, "pickle_bytes"), context)[0], context)
         except Error as error:
-            error.place = ", ".join(filter(None, (name, error.place)))
-            raise
+            raise error.inside(name) from None
     held = _check_files(bundle, index)
     values, readable = {}, 0
     for name, view in index.views.items():

@@ -10,7 +10,7 @@ import re
 import struct
 from typing import Any
 
-from ..errors import CorruptError, Error, NotACheckpointError
+from ..errors import CorruptError, Error
 from ..files.source import Source, Window
 from ..limits import Budget
 from ..model.storage import Storage
@@ -34,12 +34,12 @@ def is_tar(head: bytes) -> bool:
     return head[257:262] == b"ustar"
 
 
-def read_tar(source: Source, reading: Reading) -> Contents:
-    members = tar_members(source, reading.budget)
-    if not all(name in members for name in MEMBERS):
-        raise NotACheckpointError(
-            f"this tar archive holds {quote_all(members) or 'nothing'} and is not a checkpoint "
-            "itself; if one is among them, extract it first"
+def read_tar(members: dict[str, Source], reading: Reading) -> Contents:
+    missing = [name for name in MEMBERS if name not in members]
+    if missing:
+        raise CorruptError(
+            f"this checkpoint in torch's tar format lacks {quote_all(missing)}, so it was "
+            "probably cut short; fetch or copy it again"
         )
     table = _TarTable(members["storages"], reading)
     name = "storages"
@@ -48,8 +48,7 @@ def read_tar(source: Source, reading: Reading) -> Contents:
         table.read_tensors(members[name := "tensors"])
         return Contents(unpickle(members[name := "pickle"], reading, table)[0], "tar")
     except Error as error:
-        error.place = ", ".join(filter(None, (f"member '{name}'", error.place)))
-        raise
+        raise error.inside(f"member '{name}'") from None
 
 
 def tar_members(source: Source, budget: Budget) -> dict[str, Source]:

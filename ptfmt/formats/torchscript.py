@@ -62,8 +62,7 @@ class ScriptContext(Context):
         try:
             return unpickle(data, self, _ScriptTable(bundle, f"{name}/"), fast=False)[0]
         except Error as error:
-            error.place = ", ".join(filter(None, (f"{name}.pkl", error.place)))
-            raise
+            raise error.inside(f"{name}.pkl") from None
 
     def tensor(self, number: Any) -> Tensor:
         if type(number) is not int or not 0 <= number < len(self.tensors):
