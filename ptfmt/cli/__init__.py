@@ -108,7 +108,7 @@ def _overview() -> _Parser:
     parser = _parser("ptfmt", _OVERVIEW, f"commands:\n{listing}\n{_STATUSES}")
     parser.add_argument("--version", action="version", version=f"ptfmt {__version__}")
     parser.add_argument("command", metavar="COMMAND", choices=COMMANDS, help="each has a --help")
-    parser.add_argument("rest", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    parser.add_argument("rest", nargs=argparse.REMAINDER, help=argparse.SUPPRESS).required = False
     return parser
 
 

@@ -32,7 +32,10 @@ _PATIENCE = 0.3  # seconds of work before a progress bar is worth drawing
 
 
 def prepare_streams() -> None:
-    """A name that the terminal's encoding lacks is spelled out, not an error."""
+    """Neither a stream that was closed, as by `>&-`, nor a name that it cannot encode may fail."""
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:
+            setattr(sys, name, io.StringIO())
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
 

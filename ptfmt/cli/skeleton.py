@@ -15,6 +15,7 @@ import re
 import sys
 import warnings
 from contextlib import ExitStack, closing
+from os.path import realpath
 from typing import Any
 
 from ..creating import create
@@ -63,10 +64,11 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError("give either SPEC and OUT, or --like FILE and OUT")
     if args.like is not None and args.dim:
         raise UsageError("only a spec has named sizes, so --like takes no --dim")
-    if args.layout == args.target or (args.layout == "-" and args.json):
+    to_file = args.layout not in (None, "-")
+    over_target = to_file and realpath(args.layout) == realpath(args.target)
+    if over_target or (args.layout == "-" and args.json):
         raise UsageError("give --layout a file of its own")
     options.check_pt_name(args.target)
-    to_file = args.layout not in (None, "-")
     for path in [args.target, args.layout][: 1 + to_file]:
         Targets(args.force).check(path)
     with ExitStack() as stack:

@@ -185,3 +185,16 @@ def test_public_checkpoints_and_all_cases(cli, corpus):
     assert len(paths) >= 100
     for path in [*paths, *sorted(CASES.parent.glob("*/*/*.pt"))]:
         run_everything(cli, path)
+
+
+def test_no_command_at_all(cli):
+    assert "required: COMMAND;" in cli(status=2).err
+
+
+def test_closed_streams_leave_the_status_as_it_is(cli, monkeypatch):
+    saved("m.pt", {"w": ramp(2)})
+    for name, status in (("m.pt", 0), ("absent.pt", 3)):
+        with monkeypatch.context() as patch:
+            patch.setattr(sys, "stdout", None)
+            patch.setattr(sys, "stderr", None)
+            cli("info", name, status=status)

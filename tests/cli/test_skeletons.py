@@ -214,3 +214,9 @@ def test_the_float8_that_numpy_saves_under_a_name_of_its_own(cli):
     assert "holds float8_e5m2" in cli("fill", "s.pt", "e4m3fn", "x.npy", status=2).err
     with ptfmt.open("s.pt") as ck:
         assert ck["e5m2"].numpy().tobytes() == values.tobytes()
+
+
+def test_the_layout_cannot_replace_the_skeleton_under_another_spelling(cli):
+    Path("spec.json").write_text(SPEC)
+    cli("skeleton", "spec.json", "s.pt", "--layout", "./s.pt", status=2)
+    assert os.listdir() == ["spec.json"]
