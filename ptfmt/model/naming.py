@@ -163,6 +163,8 @@ def label_text(label: Any) -> str:
     """A dict key or an index as part of a name."""
     if isinstance(label, str):
         return label
+    if type(label) is int and 0 <= label < 1 << 64:
+        return str(label)
     if type(label) is Opaque:
         from .plain import simple_value
 

@@ -105,8 +105,12 @@ class Opaque:
         return to_plain(self)
 
     def _called(self, making: Making, args: tuple[Any, ...]) -> Opaque:
-        result = Opaque(self._global)
-        vars(result).update(_making=making, _callee=self, args=args)
+        # A file can ask for this with every fourth byte, so it avoids the slow `__setattr__`.
+        result, assign = object.__new__(Opaque), object.__setattr__
+        assign(result, "_global", self._global)
+        assign(result, "_making", making)
+        assign(result, "_callee", self)
+        assign(result, "args", args)
         return result
 
     @property

@@ -74,7 +74,7 @@ class Context:
             self.note_foreign(name)
             self._inert.add(name)
         made = callee._called(making, args)
-        vars(made)["_origins"] = self.origins  # past its __setattr__, which is slow
+        object.__setattr__(made, "_origins", self.origins)  # its own is slow
         return made
 
     def read_nested(self, data: bytes) -> Any:

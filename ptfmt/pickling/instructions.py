@@ -424,7 +424,7 @@ def _stack_global(machine: Machine, at: int) -> int:
 
 def _call(machine: Machine, callee: Any, args: Any, making: Making) -> Any:
     result = machine.context.call(callee, args, making)
-    machine.steps += 18 if type(result) is Opaque else 48
+    machine.steps += 18 if type(result) is Opaque else 64
     machine.unbuilt += type(result) is Pending
     return result
 

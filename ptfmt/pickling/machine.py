@@ -189,7 +189,8 @@ class Machine:
         return value
 
     def _key_in_progress(self) -> str | None:
-        """A guess at the name of the tensor being built: the keys that stand before a global."""
+        """A guess at the name of the tensor being built: the keys that stand before the dicts
+        that are being filled, and before a rebuild function."""
         keys = []
         for frame in [*self.frames[-64:], self.stack]:
             top = frame[-4:]
@@ -197,6 +198,9 @@ class Machine:
                 name = named_by(value)
                 if type(key) is str and name and name.qualname.startswith("_rebuild"):
                     keys.append(key)
+        if keys:
+            ends = (frame[-2:] for frame in self.frames[-64:] if len(frame) > 1)
+            keys[:0] = [key for key, last in ends if type(key) is str and isinstance(last, dict)]
         return ".".join(key[:200] for key in keys) or None
 
 

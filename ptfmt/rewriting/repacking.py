@@ -54,7 +54,12 @@ def open_damaged(path: str, limits: Limits | None) -> Checkpoint:
         refusal = error
     reading, name = Reading(limits=limits), display_name(path)
     try:
-        contents = recover(reading.open(path), reading)
+        source = reading.open(path)
+        if not source.size:  # or the first attempt would not have found damage
+            raise UnsupportedError(
+                "a pipe cannot be read twice; save it to a file first", file=name
+            )
+        contents = recover(source, reading)
         if contents is None:
             raise refusal
         tensors = listed(survey_of(contents.tree, reading), name, reading)

@@ -99,6 +99,15 @@ def test_a_closed_pipe_is_quiet(tmp_path):
         assert (child.stderr.read(), child.wait()) == (b"", 141)
 
 
+@posix
+def test_salvage_says_that_it_needs_a_file(tmp_path):
+    cut = saved(tmp_path / "m.pt", {"w": ramp(100)}).read_bytes()[:-100]
+    words = "repack", "/dev/stdin", tmp_path / "out.pt", "--salvage"
+    with start(*words, stdin=subprocess.PIPE, stderr=subprocess.PIPE) as child:
+        assert b"save it to a file first" in child.communicate(cut)[1]
+    assert child.returncode == 3
+
+
 def test_names_stay_text_in_a_pipe(cli):
     saved("m.pt", {HOSTILE: ramp(2), "v" + HOSTILE: HOSTILE})
     saved("other.pt", {"w": ramp(1)})

@@ -182,3 +182,11 @@ def test_a_dtype_that_ml_dtypes_lacks(monkeypatch, tmp_path):
 def test_errors_can_be_pickled():
     error = pickle.loads(pickle.dumps(ptfmt.CorruptError("bad", file="a\x1b.pt", tensor="w")))
     assert (type(error), str(error)) == (ptfmt.CorruptError, r"a\x1b.pt: tensor 'w': bad")
+
+
+def test_a_bad_view_is_named_with_its_outer_keys():
+    state = {"epoch": 1, "model": {"bias": np.ones(2), "weight": np.ones(77)}}
+    file = saved(state).replace(b"K\x00KM\x85", b"K\x01KM\x85")  # the offset of 77 elements
+    with pytest.raises(ptfmt.CorruptError, match="needs 624 bytes") as caught:
+        ptfmt.load(file, verify=False)
+    assert caught.value.tensor == "model.weight"
