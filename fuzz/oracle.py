@@ -46,6 +46,7 @@ def may_refuse():
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         warnings.simplefilter("ignore", ptfmt.UnsealedWarning)
+        warnings.filterwarnings("ignore", ".* which the index does not list")
         try:
             yield
         except ptfmt.Error as error:
