@@ -166,6 +166,8 @@ class Run:
         if not all(np.array_equal(take(), matrix[picked]) for take in slicers.values()):
             raise RuntimeError("a reader sliced wrong values")
         self._time("1/8 of a 512 MiB matrix's columns", slicers)
+        mapped = {"ptfmt": lambda: ptfmt.open(files.pt, mmap=True)["w"][picked].copy()}
+        self._time("the same, ptfmt with mmap=True", {**mapped, "torch": slicers["torch"]})
 
     def scaling(self) -> None:
         states = {str(self.folder / f"{n}.pt"): workloads.many(n) for n in (20_000, 200_000)}
@@ -225,8 +227,8 @@ class Run:
             for work, row in self.peaks.items()
         ]
         print_table(["Peak memory", *ONE_TENSOR], rows)
-        counts = ["20,000", "200,000", "ratio"]
-        print_table(["Tensors", *counts, *counts], self.growth)
+        times, peaks = ([f"{what}: 20,000", "200,000", "ratio"] for what in ("Time", "Memory"))
+        print_table(["Work", *times, *peaks], self.growth)
 
 
 def main() -> None:

@@ -1,8 +1,8 @@
 """Making a huge skeleton beside torch, and filling and sealing one beside plain system calls.
 
-    python benchmarks/skeletons.py [--folder DIR] [--small]
+    python benchmarks/skeletons.py [--folder DIR] [--count 20000] [--mib 256] [--rounds 3]
 
-The folder needs about 3 GiB of room, on a file system that has holes.
+The folder must be on a file system that has holes.
 """
 
 from __future__ import annotations
@@ -160,9 +160,11 @@ def memory(path: Path, rows: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--folder", help="where to write; by default, the temporary folder")
-    parser.add_argument("--small", action="store_true", help="a quick run, to see that it works")
+    parser.add_argument("--count", type=int, default=20_000, help="of the skeleton's tensors")
+    parser.add_argument("--mib", type=int, default=256, help="to fill: a multiple of 128")
+    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    count, rows, rounds = (1000, 2048, 1) if options.small else (20_000, 32_768, 5)
+    count, rows, rounds = options.count, options.mib * MiB // (4 * WIDTH), options.rounds
     print(describe_machine("torch"), end="\n\n")
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
         path = Path(folder, "model.pt")
