@@ -24,6 +24,7 @@ ID_LENGTH = 40
 VERSION = ("version", b"3\n")
 DEFAULT_NAME = "archive"
 _MOST_ALIGNMENT = 65536  # the padding's length is a 16-bit field
+_LARGEST_FILE = (1 << 63) - (1 << 32)  # an offset is signed, and the directory needs room
 _LONGEST_NAME = 400  # torch reads a record's whole name into 512 bytes
 
 
@@ -54,6 +55,8 @@ class Plan:
         for name, size in zip(full_names, sizes, strict=True):
             zip64, descriptor = 0, usual_descriptor
             if header >= SATURATED or size >= SATURATED:
+                if header + size >= _LARGEST_FILE:
+                    raise UnsupportedError("the file would be too large for any file system")
                 zip64, descriptor = len(records.zip64_extra(header, size, 0)), DESCRIPTOR64.size
                 zip64_total += zip64
             unpadded = header + fixed + len(name) + zip64
@@ -67,8 +70,6 @@ class Plan:
             headers.append(header)
             offsets.append(offset)
             header = offset + (size and size + descriptor)
-        if header >= 1 << 63:
-            raise UnsupportedError("the file would be too large for any file system")
         self.names += full_names
         self.sizes += sizes
         self.headers += headers

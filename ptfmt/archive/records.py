@@ -42,6 +42,7 @@ END64 = Struct("<4sQHHIIQQQQ")
 LOCATOR = Struct("<4sIQI")
 END = Struct("<4sHHHHIIH")
 EXTRA = Struct("<HH")  # kind, length
+_ZIP64 = [Struct(f"<HH{count}Q") for count in range(4)]
 _CENTRAL = Struct("<4s4xH6xIIIHH10xI")
 
 STORED = 0
@@ -62,9 +63,8 @@ Parts = Iterator[bytes]
 
 def zip64_extra(header: int, size: int, packed_size: int) -> bytes:
     """The zip64 field, or nothing. torch's local copy has 0 for the packed size."""
-    values = ([size, packed_size] if size >= SATURATED else []) + [header] * (header >= SATURATED)
-    body = b"".join(value.to_bytes(8, "little") for value in values)
-    return body and EXTRA.pack(ZIP64_EXTRA, len(body)) + body
+    values = ((size, packed_size) if size >= SATURATED else ()) + (header,) * (header >= SATURATED)
+    return _ZIP64[len(values)].pack(ZIP64_EXTRA, 8 * len(values), *values) if values else b""
 
 
 def local_headers(names: Sequence[bytes], headers: Ints, offsets: Ints, sizes: Ints) -> Parts:

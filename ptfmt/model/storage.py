@@ -117,6 +117,8 @@ class Storage:
 
 def device_tag(device: str | Device) -> str:
     """A checked device tag. It is interned, as torch's own are, so that it is pickled once."""
+    if type(device) is str and device == "cpu":
+        return "cpu"
     device = str(device) if is_torchs(device, "device") else device
     parsed = device if isinstance(device, Device) else Device(device)
     # torch drops the index of these two when it saves, and cannot load a tag that has one.

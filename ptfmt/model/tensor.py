@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -247,9 +248,14 @@ def empty(
     attrs: Mapping[str, Any] | None = None,
 ) -> Tensor:
     """A tensor with no data: reserved space in a skeleton, or meta with `device="meta"`."""
-    view = contiguous_view(_dense_dtype(dtype), as_shape(shape))
+    view = _empty_view(_dense_dtype(dtype), *as_shape(shape))
     storage = Storage.empty(view.nbytes, view.dtype, device=device)
     return _on_device(storage, view)._describe(requires_grad, parameter, attrs)
+
+
+@functools.lru_cache(maxsize=256, typed=True)  # a model repeats a few shapes many times
+def _empty_view(dtype: DType, *shape: int) -> View:
+    return contiguous_view(dtype, shape)
 
 
 def _on_device(storage: Storage, view: View) -> Tensor:
