@@ -7,11 +7,11 @@ import numpy as np
 
 import ptfmt
 from ptfmt.formats.reading import Reading
-from ptfmt.model.storage import Store
 from ptfmt.pickling.instructions import INSTRUCTIONS
 from ptfmt.pickling.machine import Machine, Skipped
 from ptfmt.pickling.persistent import StorageTable
 from ptfmt.pickling.tensor_runs import TensorRuns
+from ptfmt.storage.storage import Store
 from tests.safety.pickles import unzipped
 
 from .oracle import LIMITS, check_refusal

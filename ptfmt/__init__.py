@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from .checkpoint import Checkpoint
+from .dtypes import DType
 from .errors import (
     CorruptError,
     Error,
@@ -18,27 +19,26 @@ from .errors import (
 )
 from .limits import Limits
 from .loading import load, open
-from .model.base import BaseTensor
-from .model.dtypes import DType
-from .model.opaque import Opaque
-from .model.storage import Storage
-from .model.tensor import Tensor, empty, tensor
-from .model.values import Device, QScheme, Size, TensorLayout
+from .opaque import Opaque
+from .storage.storage import Storage
+from .tensors.base import BaseTensor
+from .tensors.dense import Tensor, empty, tensor
+from .values import Device, QScheme, Size, TensorLayout
 
 if TYPE_CHECKING:
     from .checking import Compatibility, check
-    from .creating import create
-    from .finalizing import finalize
     from .layout import Layout
     from .marking import dynamic_shapes, strip_marks
-    from .model.distributed import DTensor
-    from .model.jagged import JaggedTensor
-    from .model.nested import NestedTensor
-    from .model.quantized import QuantizedTensor
-    from .model.sparse import SparseTensor
-    from .model.wrappers import WrapperTensor
-    from .rewriting.conversion import Conversion, convert
+    from .rewrite.conversion import Conversion, convert
     from .saving import plan, save
+    from .skeleton.creating import create
+    from .skeleton.finalizing import finalize
+    from .tensors.dtensor import DTensor
+    from .tensors.jagged import JaggedTensor
+    from .tensors.nested import NestedTensor
+    from .tensors.quantized import QuantizedTensor
+    from .tensors.sparse import SparseTensor
+    from .tensors.wrapper import WrapperTensor
     from .verification import Report, verify
     from .writing import Writer
 
@@ -92,17 +92,17 @@ __all__ = [
 # Imported on first use, so that `import ptfmt` stays light.
 _LAZY = {
     "checking": ["Compatibility", "check"],
-    "creating": ["create"],
-    "finalizing": ["finalize"],
+    "skeleton.creating": ["create"],
+    "skeleton.finalizing": ["finalize"],
     "layout": ["Layout"],
     "marking": ["dynamic_shapes", "strip_marks"],
-    "model.distributed": ["DTensor"],
-    "model.jagged": ["JaggedTensor"],
-    "model.nested": ["NestedTensor"],
-    "model.quantized": ["QuantizedTensor"],
-    "model.sparse": ["SparseTensor"],
-    "model.wrappers": ["WrapperTensor"],
-    "rewriting.conversion": ["Conversion", "convert"],
+    "tensors.dtensor": ["DTensor"],
+    "tensors.jagged": ["JaggedTensor"],
+    "tensors.nested": ["NestedTensor"],
+    "tensors.quantized": ["QuantizedTensor"],
+    "tensors.sparse": ["SparseTensor"],
+    "tensors.wrapper": ["WrapperTensor"],
+    "rewrite.conversion": ["Conversion", "convert"],
     "saving": ["plan", "save"],
     "verification": ["Report", "verify"],
     "writing": ["Writer"],

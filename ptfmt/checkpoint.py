@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from .errors import UnsupportedError
 from .filling import Fills
 from .formats.reading import Contents, Reading
-from .model.base import BaseTensor
+from .tensors.base import BaseTensor
 from .text import escape, format_bytes, quote
 
 _ROWS_IN_NOTEBOOK = 200

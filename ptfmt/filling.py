@@ -6,7 +6,7 @@ import warnings
 
 from .errors import UnsealedWarning, UnsupportedError
 from .formats.reading import Contents
-from .skeletons.fills import Fills, lacks_crcs
+from .skeleton.fills import Fills, lacks_crcs
 from .text import escape
 
 __all__ = ["Fills", "attach_fills"]
@@ -24,7 +24,7 @@ def attach_fills(contents: Contents, name: str, *, writable: bool, warn: bool = 
         return Fills()
     if not (writable or lacks_crcs(archive)):
         return Fills()
-    from .skeletons.attaching import attach
+    from .skeleton.attaching import attach
 
     fills = attach(contents, archive, writable=writable)
     if warn and contents.unsealed and not fills.journalled:

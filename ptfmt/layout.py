@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from .archive.planner import Plan
-from .model.tensor import Tensor
-from .model.view import View
+from .storage.view import View
+from .tensors.dense import Tensor
 
 LAYOUT_VERSION = 1
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from .formats.reading import Reading
-from .model.base import BaseTensor
-from .model.naming import name_tensors
-from .model.walk import Survey
 from .pickling.known import named_by
+from .tensors.base import BaseTensor
+from .tree.names import name_tensors
+from .tree.survey import Survey
 
 
 def survey_of(tree: Any, reading: Reading) -> Survey:

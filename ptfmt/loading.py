@@ -14,9 +14,9 @@ from .formats.detect import read
 from .formats.reading import Reading
 from .limits import Limits
 from .listing import listed, survey_of
-from .model.materialize import materialize
-from .model.values import Device
 from .text import quote
+from .tree.materialize import materialize
+from .values import Device
 
 
 def load(

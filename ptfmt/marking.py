@@ -7,11 +7,11 @@ from typing import Any, TypeVar
 import numpy as np
 
 from .checkpoint import Checkpoint
-from .model.base import BaseTensor
-from .model.jagged import JaggedTensor
-from .model.marks import MARK_ATTRIBUTES
-from .model.substitution import substitute
-from .model.walk import Survey
+from .tensors.base import BaseTensor
+from .tensors.jagged import JaggedTensor
+from .tensors.marks import MARK_ATTRIBUTES
+from .tree.substitution import substitute
+from .tree.survey import Survey
 
 _T = TypeVar("_T")
 

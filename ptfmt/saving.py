@@ -17,14 +17,14 @@ from .files.sink import Sink
 from .files.transfer import Meter, Progress
 from .layout import Layout
 from .limits import Budget
-from .model.base import BaseTensor
-from .model.materialize import storages_of
-from .model.naming import name_tensors
-from .model.storage import Storage
-from .model.view import View
-from .model.walk import Survey
 from .pickling.emitter import Emitter
 from .pickling.keys import StorageKeys
+from .storage.storage import Storage
+from .storage.view import View
+from .tensors.base import BaseTensor
+from .tree.materialize import storages_of
+from .tree.names import name_tensors
+from .tree.survey import Survey
 
 
 def save(

@@ -12,7 +12,7 @@ from .filling import Fills, attach_fills
 from .formats.reading import Contents, Reading
 from .formats.shards import ShardIndex
 from .listing import listed, survey_of
-from .model.base import BaseTensor
+from .tensors.base import BaseTensor
 from .text import escape, quote_all
 
 

@@ -18,10 +18,10 @@ from .formats.detect import read
 from .formats.reading import Contents, Reading
 from .limits import KiB, Limits
 from .listing import survey_of
-from .model.base import BaseTensor
-from .model.materialize import storages_of
-from .model.naming import name_tensors
-from .model.storage import EmptyStore, Storage, Store
+from .storage.storage import EmptyStore, Storage, Store
+from .tensors.base import BaseTensor
+from .tree.materialize import storages_of
+from .tree.names import name_tensors
 
 if TYPE_CHECKING:
     from .formats.shards import ShardIndex

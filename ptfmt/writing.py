@@ -15,10 +15,10 @@ from .errors import Error, UnsupportedError
 from .files.in_place import process_id
 from .files.opening import Output, display_name, open_sink, path_of
 from .files.sink import Sink
-from .model.walk import Survey
 from .pickling.appending import GrowingDict
 from .saving import allowed_names
 from .text import escape, quote
+from .tree.survey import Survey
 
 _ONE_PROCESS = (
     "a Writer works only in the process that made it; to write from several, make a skeleton "

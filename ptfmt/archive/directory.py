@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from ..dtypes import Array
 from ..errors import CorruptError, UnsupportedError
 from ..files.source import Source
 from ..limits import KiB, Limits
-from ..model.dtypes import Array
 from ..text import quote
 from . import records
 from .records import CENTRAL_FIELDS, END, END64, EXTRA, LOCAL, LOCATOR, SATURATED

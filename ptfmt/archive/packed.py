@@ -11,7 +11,7 @@ from ..files.compression import Chunks
 from ..files.crc import crc_function
 from ..files.deflate64 import deflate64
 from ..files.source import Source
-from ..model.storage import crc_mismatch
+from ..storage.storage import crc_mismatch
 from .records import STORED
 
 

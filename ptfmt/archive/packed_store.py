@@ -8,12 +8,12 @@ from typing import Any, cast
 
 import numpy as np
 
+from ..dtypes import Bytes
 from ..errors import Error
 from ..files.spooling import Replayed
 from ..files.transfer import Job, Meter
 from ..limits import Limits
-from ..model.dtypes import Bytes
-from ..model.storage import Placed, Storage, Store
+from ..storage.storage import Placed, Storage, Store
 from .packed import Packed
 from .reader import Archive
 from .records import STORED

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ..dtypes import Array, Bytes
 from ..errors import CorruptError, Error
 from ..files.crc import crc32
 from ..files.source import Source, Window
 from ..limits import Budget, KiB, MiB
-from ..model.dtypes import Array, Bytes
-from ..model.storage import crc_mismatch
+from ..storage.storage import crc_mismatch
 from ..text import quote
 from . import records
 from .directory import Directory, windows, zip64_values

@@ -11,8 +11,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from ..dtypes import Array
 from ..errors import UnsupportedError
-from ..model.dtypes import Array
 from .records import DESCRIPTOR_SIGNATURE
 
 _SEED = np.uint64(0xC70F6907)

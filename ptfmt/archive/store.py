@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from ..dtypes import Array, Bytes
 from ..errors import Error
 from ..files.crc import crc_function
 from ..files.source import Source
 from ..limits import Limits
-from ..model.dtypes import Array, Bytes
-from ..model.storage import Storage, Store
-from ..model.stores import SourceStore
+from ..storage.sources import SourceStore
+from ..storage.storage import Storage, Store
 from .reader import Archive
 
 

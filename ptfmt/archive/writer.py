@@ -12,13 +12,13 @@ from functools import partial
 from itertools import compress, repeat
 from typing import Any
 
+from ..dtypes import Array
 from ..files.crc import crc_function, join_crcs
 from ..files.sink import Sink
 from ..files.transfer import PIECE, SPAN, Job, Meter, ranges, run_jobs
 from ..limits import KiB
-from ..model.arrays import bytes_of
-from ..model.dtypes import Array
-from ..model.storage import Storage, Store
+from ..storage.arrays import bytes_of
+from ..storage.storage import Storage, Store
 from . import records
 from .planner import ID_LENGTH, SERIALIZATION_ID, VERSION, Plan
 from .records import DESCRIPTOR_SIGNATURE

@@ -13,12 +13,12 @@ from typing import Any
 
 import numpy as np
 
+from ..dtypes import DTYPES, Array, DType
 from ..errors import LimitError
-from ..model.dtypes import DTYPES, Array, DType
-from ..model.quantized import PACKED_BITS
-from ..model.values import QScheme, TensorLayout
 from ..pickling import known
+from ..tensors.quantized import PACKED_BITS
 from ..text import quote
+from ..values import QScheme, TensorLayout
 from . import plain_calls, rules
 from .findings import Fault, Findings
 from .standins import BadArguments, Made, Named, Storage, Table, Tensor, require

@@ -14,8 +14,8 @@ from functools import partial
 from typing import Any
 
 from ..archive.records import END, END_SIGNATURE, LOCAL, LOCAL_SIGNATURE
+from ..dtypes import UINT8, DType
 from ..files.source import Source, Window
-from ..model.dtypes import UINT8, DType
 from ..text import quote
 from . import rules
 from .findings import Fault, Findings

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from encodings import aliases, normalize_encoding
 from typing import Any
 
-from ..model.values import Device
+from ..values import Device
 from .standins import Made, Table, is_hashable, require
 
 _WRONG = "its arguments are wrong"

@@ -7,9 +7,9 @@ import re
 from typing import NamedTuple
 
 from ..errors import UnsupportedError
-from ..model.values import QScheme
 from ..pickling import known
 from ..text import quote
+from ..values import QScheme
 
 Release = tuple[int, int]
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..model.dtypes import DType
+from ..dtypes import DType
 
 
 class BadArguments(Exception):

@@ -14,11 +14,11 @@ import argparse
 import dataclasses
 import warnings
 
+from ..dtypes import DType
 from ..errors import Error, UnsealedWarning
-from ..model.dtypes import DType
-from ..model.rounding import Rounder
-from ..rewriting.conversion import convert
-from ..rewriting.specs import dtype_named
+from ..rewrite.conversion import convert
+from ..skeleton.specs import dtype_named
+from ..tensors.rounding import Rounder
 from ..text import format_bytes
 from . import options, output
 from .failures import FINE

@@ -14,8 +14,8 @@ from typing import Any
 
 from ..errors import UnsealedWarning
 from ..loading import open as open_file
-from ..rewriting.losses import Losses
-from ..rewriting.templates import fill
+from ..rewrite.losses import Losses
+from ..skeleton.from_files import fill
 from ..text import quote
 from . import options, output
 from .failures import FINE

@@ -12,8 +12,8 @@ import argparse
 import warnings
 
 from ..errors import NoDataError, UnsealedWarning
-from ..finalizing import finalize
 from ..loading import open as open_file
+from ..skeleton.finalizing import finalize
 from . import options, output
 from .failures import FINE, FOUND, explain
 

@@ -15,8 +15,8 @@ from ..errors import CorruptError
 from ..files.opening import is_url
 from ..inspecting.listing import Branch, kind_of, name_tree, shape_text, sharing, ties
 from ..inspecting.lookup import matches
-from ..model.base import BaseTensor
-from ..model.tensor import Tensor
+from ..tensors.base import BaseTensor
+from ..tensors.dense import Tensor
 from ..text import format_bytes, quote
 from . import options, output
 from .failures import FINE, UsageError, explain

@@ -15,9 +15,9 @@ import warnings
 
 from ..errors import UnsealedWarning
 from ..files.targets import Targets
-from ..rewriting.losses import Losses
-from ..rewriting.pt_output import refuse_unfinished
-from ..rewriting.repacking import Salvage, open_damaged, repack, salvage
+from ..rewrite.losses import Losses
+from ..rewrite.pt_output import refuse_unfinished
+from ..rewrite.repacking import Salvage, open_damaged, repack, salvage
 from ..text import format_bytes
 from . import options, output
 from .failures import FINE, FOUND, UsageError

@@ -20,11 +20,11 @@ from ..inspecting import outline
 from ..inspecting.listing import kind_of
 from ..inspecting.lookup import as_tensor, find, fresh_budget
 from ..inspecting.statistics import EDGE, WHOLE, Statistics, corners, statistics
-from ..model.base import BaseTensor
-from ..model.storage import EmptyStore
-from ..model.streaming import Streamer, check_expansion
-from ..model.tensor import Tensor
-from ..model.tensor import tensor as wrap
+from ..storage.storage import EmptyStore
+from ..tensors.base import BaseTensor
+from ..tensors.dense import Tensor
+from ..tensors.dense import tensor as wrap
+from ..tensors.streaming import Streamer, check_expansion
 from . import options, output
 from .failures import FINE
 

@@ -18,15 +18,15 @@ from contextlib import ExitStack, closing
 from os.path import realpath
 from typing import Any
 
-from ..creating import create
 from ..errors import Error, UnsealedWarning
 from ..files.opening import open_sink, open_source
 from ..files.targets import Targets
 from ..layout import Layout
-from ..rewriting.losses import Losses
-from ..rewriting.repacking import savable
-from ..rewriting.specs import read_spec
-from ..rewriting.templates import reserve
+from ..rewrite.losses import Losses
+from ..rewrite.repacking import savable
+from ..skeleton.creating import create
+from ..skeleton.from_files import reserve
+from ..skeleton.specs import read_spec
 from ..text import format_bytes, quote
 from . import options, output
 from .failures import FINE, UsageError

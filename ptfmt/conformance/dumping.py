@@ -8,21 +8,21 @@ from typing import Any
 import numpy as np
 
 from ..checkpoint import Checkpoint
+from ..dtypes import UINT8, DType
 from ..limits import Budget, Limits
-from ..model.base import BaseTensor
-from ..model.distributed import DTensor
-from ..model.dtypes import UINT8, DType
-from ..model.jagged import JaggedTensor
-from ..model.materialize import storages_of
-from ..model.nested import NestedTensor
-from ..model.opaque import Opaque
-from ..model.quantized import QuantizedTensor
-from ..model.sparse import COO, SparseTensor
-from ..model.storage import Storage
-from ..model.streaming import Streamer
-from ..model.tensor import Tensor
-from ..model.values import Device, QScheme, Size, TensorLayout, set_order
-from ..model.wrappers import WrapperTensor
+from ..opaque import Opaque
+from ..storage.storage import Storage
+from ..tensors.base import BaseTensor
+from ..tensors.dense import Tensor
+from ..tensors.dtensor import DTensor
+from ..tensors.jagged import JaggedTensor
+from ..tensors.nested import NestedTensor
+from ..tensors.quantized import QuantizedTensor
+from ..tensors.sparse import COO, SparseTensor
+from ..tensors.streaming import Streamer
+from ..tensors.wrapper import WrapperTensor
+from ..tree.materialize import storages_of
+from ..values import Device, QScheme, Size, TensorLayout, set_order
 from .description import JAGGED_CLASS, Describer, Node, array_node, data_field, little_endian_bytes
 
 _CONSTANTS = {DType: "dtype", TensorLayout: "layout", QScheme: "qscheme"}

@@ -17,9 +17,9 @@ from .. import __version__
 from ..checking import check
 from ..checking.rules import release_number
 from ..errors import Error, UnsealedWarning
-from ..finalizing import finalize
 from ..loading import open as open_checkpoint
 from ..saving import save
+from ..skeleton.finalizing import finalize
 from .cases import Case
 from .comparison import MalformedError, difference, without_numpy
 from .description import Node

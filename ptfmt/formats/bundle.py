@@ -11,11 +11,11 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+from ..dtypes import DType
 from ..errors import CorruptError
 from ..files.source import Source
-from ..model.dtypes import DType
-from ..model.storage import Storage, Store
 from ..pickling.persistent import StorageTable
+from ..storage.storage import Storage, Store
 from ..text import quote
 
 if TYPE_CHECKING:

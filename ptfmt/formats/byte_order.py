@@ -11,10 +11,10 @@ import numpy as np
 from ..errors import Error
 from ..files.transfer import Job
 from ..limits import Limits
-from ..model.base import BaseTensor
-from ..model.storage import Storage, Store
-from ..model.tensor import Tensor
-from ..model.walk import Survey
+from ..storage.storage import Storage, Store
+from ..tensors.base import BaseTensor
+from ..tensors.dense import Tensor
+from ..tree.survey import Survey
 
 
 class SwappedStore(Store):

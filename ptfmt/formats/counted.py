@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..dtypes import UINT8, Array, Bytes
 from ..errors import CorruptError
 from ..files.source import Source
 from ..files.transfer import Meter
 from ..limits import Limits
-from ..model.dtypes import UINT8, Array, Bytes
-from ..model.storage import Placed, Storage, Store
-from ..model.stores import SourceStore
+from ..storage.sources import SourceStore
+from ..storage.storage import Placed, Storage, Store
 from ..text import quote
 
 COUNT_BYTES = 8

@@ -13,16 +13,16 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
+from ..dtypes import DType
 from ..errors import CorruptError, Error, NotACheckpointError, UnsupportedError
 from ..files.source import Window
-from ..model.chunks import Chunk, ChunkStore
-from ..model.dtypes import DType
-from ..model.opaque import Opaque
-from ..model.storage import Storage
-from ..model.tensor import Tensor
-from ..model.view import Shape, View, checked_counts, contiguous_view
+from ..opaque import Opaque
 from ..pickling.context import Context
 from ..pickling.unpickler import unpickle
+from ..storage.storage import Storage
+from ..storage.view import Shape, View, checked_counts, contiguous_view
+from ..tensors.chunks import Chunk, ChunkStore
+from ..tensors.dense import Tensor
 from ..text import quote, quote_all
 from .bundle import Bundle
 from .diagnosis import cut_short, refuse_pointer

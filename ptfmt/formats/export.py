@@ -10,13 +10,13 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from ..dtypes import DTYPES
 from ..errors import CorruptError, Error, UnsupportedError
-from ..model.dtypes import DTYPES
-from ..model.storage import Storage
-from ..model.tensor import Tensor
-from ..model.values import Device
 from ..pickling.tensors import build_dense, build_view
+from ..storage.storage import Storage
+from ..tensors.dense import Tensor
 from ..text import quote
+from ..values import Device
 from .bundle import Bundle
 from .export_dimensions import dynamic_dimensions, variant
 from .export_names import with_module_names

@@ -6,10 +6,10 @@ import math
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+from ..dtypes import DType
 from ..files.sink import Sink
 from ..files.transfer import PIECE
-from ..model.dtypes import DType
-from ..model.view import Shape
+from ..storage.view import Shape
 
 Pieces = Callable[[str], Iterable[memoryview]]
 """Gives the bytes of the tensor of a name, little-endian and in C order."""

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from ..dtypes import Bytes
 from ..errors import Error
 from ..files.folders import Files, stays_inside
 from ..files.source import Source
 from ..limits import Limits
-from ..model.dtypes import Bytes
-from ..model.storage import Storage, Store
-from ..model.stores import SourceStore
+from ..storage.sources import SourceStore
+from ..storage.storage import Storage, Store
 from .bundle import Bundle
 from .diagnosis import refuse_pointer
 from .reading import Reading

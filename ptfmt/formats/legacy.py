@@ -8,9 +8,9 @@ from typing import Any
 from ..errors import CorruptError, UnsupportedError
 from ..files.source import Source, Window
 from ..limits import KiB
-from ..model.storage import Storage
 from ..pickling.persistent import StorageTable, as_tuple
 from ..pickling.unpickler import unpickle
+from ..storage.storage import Storage
 from ..text import quote
 from .counted import COUNT_BYTES, CountedStore
 from .diagnosis import cut_short

@@ -12,15 +12,15 @@ import numpy as np
 
 from ..archive.reader import Archive
 from ..archive.store import record_store
+from ..dtypes import DTYPES, Bytes, DType
 from ..errors import CorruptError, Error, UnsupportedError
 from ..files.crc import crc32, join_crcs
 from ..files.source import Source
-from ..model.dtypes import DTYPES, Bytes, DType
-from ..model.storage import Storage, Store
-from ..model.stores import SourceStore
-from ..model.tensor import Tensor
-from ..model.view import View, c_strides, checked_counts, contiguous_view
 from ..pickling.unpickler import unpickle
+from ..storage.sources import SourceStore
+from ..storage.storage import Storage, Store
+from ..storage.view import View, c_strides, checked_counts, contiguous_view
+from ..tensors.dense import Tensor
 from ..text import quote
 from .byte_order import SwappedStore
 from .reading import Contents, Reading

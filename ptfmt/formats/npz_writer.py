@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from ..dtypes import DType
 from ..files.sink import Sink
-from ..model.dtypes import DType
-from ..model.view import Shape
+from ..storage.view import Shape
 from .flat import Appender, Entry, Pieces, is_unicode
 
 _LONGEST_NAME = 4000  # bytes: what ptfmt's own limits let it read back

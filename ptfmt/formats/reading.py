@@ -13,8 +13,8 @@ from ..errors import UnsupportedError
 from ..files.opening import move_past, open_source, position_of
 from ..files.source import BytesSource, Source, closed_error
 from ..limits import Budget, KiB, Limits
-from ..model.storage import Storage
 from ..pickling.context import Context
+from ..storage.storage import Storage
 
 if TYPE_CHECKING:
     from .shards import ShardIndex

@@ -22,9 +22,9 @@ from ..errors import CorruptError
 from ..files.source import Source
 from ..files.transfer import SPAN, ranges
 from ..limits import Budget, Limits
-from ..model.storage import Storage, Store
-from ..model.stores import SourceStore
 from ..pickling.persistent import StorageTable
+from ..storage.sources import SourceStore
+from ..storage.storage import Storage, Store
 from ..text import quote
 from .bundle import Bundle
 from .byte_order import settle_widths

@@ -5,14 +5,14 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
+from ..dtypes import DTYPES, DType
 from ..errors import CorruptError, Error, UnsupportedError
 from ..files.source import Source
 from ..limits import Limits
-from ..model.dtypes import DTYPES, DType
-from ..model.storage import Storage
-from ..model.stores import SourceStore
-from ..model.tensor import Tensor
-from ..model.view import View, checked_counts, contiguous_view
+from ..storage.sources import SourceStore
+from ..storage.storage import Storage
+from ..storage.view import View, checked_counts, contiguous_view
+from ..tensors.dense import Tensor
 from ..text import quote
 from .diagnosis import cut_short
 from .json_text import parse_json

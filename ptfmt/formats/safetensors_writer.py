@@ -5,10 +5,10 @@ from __future__ import annotations
 import json
 from collections.abc import Container
 
+from ..dtypes import DType
 from ..errors import UnsupportedError
 from ..files.sink import Sink
-from ..model.dtypes import DType
-from ..model.view import Shape
+from ..storage.view import Shape
 from .flat import Appender, Entry, Pieces, is_unicode
 from .safetensors import DTYPE_CODES
 

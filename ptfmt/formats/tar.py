@@ -13,11 +13,11 @@ from typing import Any
 from ..errors import CorruptError, Error
 from ..files.source import Source, Window
 from ..limits import Budget
-from ..model.storage import Storage
 from ..pickling.known import TENSOR_CLASSES, named_by
 from ..pickling.old_tensors import old_tensor
 from ..pickling.persistent import StorageTable
 from ..pickling.unpickler import unpickle
+from ..storage.storage import Storage
 from ..text import quote, quote_all
 from .counted import COUNT_BYTES, CountedStore, read_count
 from .reading import Contents, Reading

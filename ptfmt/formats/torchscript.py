@@ -7,17 +7,17 @@ from __future__ import annotations
 
 from typing import Any
 
+from ..dtypes import UINT8
 from ..errors import CorruptError, Error
-from ..model.dtypes import UINT8
-from ..model.opaque import Global, Making, Opaque
-from ..model.storage import Storage
-from ..model.tensor import Tensor
-from ..model.values import Size, TensorLayout
+from ..opaque import Global, Making, Opaque
 from ..pickling.context import Context
 from ..pickling.known import SPARSE_TENSOR, named_by
 from ..pickling.persistent import StorageTable, element_type
 from ..pickling.unpickler import unpickle
+from ..storage.storage import Storage
+from ..tensors.dense import Tensor
 from ..text import quote
+from ..values import Size, TensorLayout
 from .bundle import Bundle
 from .reading import Contents, Reading
 

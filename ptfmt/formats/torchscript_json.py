@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+from ..dtypes import DTYPES
 from ..errors import CorruptError, UnsupportedError
-from ..model.dtypes import DTYPES
-from ..model.tensor import Tensor
 from ..pickling.tensors import build_dense
+from ..tensors.dense import Tensor
 from ..text import quote
 from .bundle import Bundle
 from .json_fields import field, read_json

@@ -9,9 +9,9 @@ from ..archive.writer import close_plan
 from ..errors import Error
 from ..files.source import Source
 from ..limits import KiB, Limits
-from ..model.storage import EmptyStore
 from ..pickling.persistent import StorageTable
 from ..pickling.unpickler import unpickle
+from ..storage.storage import EmptyStore
 from .diagnosis import cut_short
 from .reading import Reading
 

@@ -11,7 +11,7 @@ from ..archive.reader import Archive
 from ..archive.store import record_store
 from ..errors import Error
 from ..files.source import Source, Window
-from ..model.storage import Store
+from ..storage.storage import Store
 from .bundle import Bundle
 from .kinds import HEAD, kind_of_head
 from .reading import Reading

@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 
 from ..checkpoint import Checkpoint
+from ..dtypes import Array
 from ..files.transfer import Meter, Progress, ranges
-from ..model.base import BaseTensor
-from ..model.distributed import DTensor
-from ..model.dtypes import Array
-from ..model.rounding import widened
-from ..model.storage import EmptyStore
-from ..model.streaming import Streamer, check_expansion, permuted, storage_order, with_view
-from ..model.tensor import Tensor, tensor
-from ..model.wrappers import WrapperTensor
+from ..storage.storage import EmptyStore
+from ..tensors.base import BaseTensor
+from ..tensors.dense import Tensor, tensor
+from ..tensors.dtensor import DTensor
+from ..tensors.rounding import widened
+from ..tensors.streaming import Streamer, check_expansion, permuted, storage_order, with_view
+from ..tensors.wrapper import WrapperTensor
 from .listing import kind_of, shape_text
 from .lookup import bulk_data
 

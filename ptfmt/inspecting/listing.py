@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 
-from ..model.base import BaseTensor
-from ..model.tensor import Tensor
+from ..tensors.base import BaseTensor
+from ..tensors.dense import Tensor
 
 _DEEPEST = 32  # dots past this many stay in the last part, so that the tree is never deep
 

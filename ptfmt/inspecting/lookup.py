@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 
 from ..checkpoint import Checkpoint
+from ..dtypes import DType
 from ..errors import UnsupportedError
 from ..limits import Budget
-from ..model.base import BaseTensor
-from ..model.dtypes import DType
-from ..model.naming import label_text, labelled_members, name_tensors
-from ..model.opaque import Opaque, unwrapped
-from ..model.storage import Storage
-from ..model.tensor import Tensor, tensor
-from ..model.walk import Survey, is_container
+from ..opaque import Opaque, unwrapped
+from ..storage.storage import Storage
+from ..tensors.base import BaseTensor
+from ..tensors.dense import Tensor, tensor
 from ..text import quote, quote_all
+from ..tree.names import label_text, labelled_members, name_tensors
+from ..tree.survey import Survey, is_container
 
 _MOST_CANDIDATES = 20_000  # for a suggestion: comparing names is slow
 

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from ..limits import Budget
-from ..model.base import BaseTensor
-from ..model.opaque import Opaque
-from ..model.plain import simple_value
-from ..model.walk import DICTS, Survey, is_container, is_holder
+from ..opaque import Opaque
+from ..tensors.base import BaseTensor
 from ..text import escape, format_bytes, quote
+from ..tree.plain import simple_value
+from ..tree.survey import DICTS, Survey, is_container, is_holder
 from .listing import kind_of, shape_text
 from .lookup import members
 

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from ..dtypes import Array
 from ..files.transfer import Meter, Progress
-from ..model.dtypes import Array
-from ..model.rounding import widened
-from ..model.streaming import Streamer, permuted, storage_order, with_view
-from ..model.tensor import Tensor
-from ..model.view import select
+from ..storage.view import select
+from ..tensors.dense import Tensor
+from ..tensors.rounding import widened
+from ..tensors.streaming import Streamer, permuted, storage_order, with_view
 
 WHOLE = 1000  # elements up to which all are shown, as in numpy
 EDGE = 3  # elements shown at each end of a longer axis

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from ..checkpoint import Checkpoint
-from ..model.base import BaseTensor
-from ..model.compaction import wasted_bytes
-from ..model.walk import Survey
-from ..model.wrappers import WrapperTensor
+from ..rewrite.compaction import wasted_bytes
+from ..tensors.base import BaseTensor
+from ..tensors.wrapper import WrapperTensor
+from ..tree.survey import Survey
 from .listing import kind_of, name_tree, ties
 
 

@@ -6,8 +6,8 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from ..model.dtypes import Array, DType
-from ..model.storage import Storage, Store
+from ..dtypes import Array, DType
+from ..storage.storage import Storage, Store
 from . import opcodes as op
 from .emitter import Emitter
 from .keys import StorageKeys

@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections import OrderedDict
 from typing import Any, TypeVar
 
+from ..dtypes import UINT8
 from ..errors import CorruptError, UnsupportedError
-from ..model.arrays import lay_out
-from ..model.composite import PART_COST, CompositeTensor, Part
-from ..model.dtypes import UINT8
-from ..model.nested import NESTED_PARTS, NestedTensor
-from ..model.quantized import INTEGERS, PACKED_BITS, QuantizedTensor, channel_parameters
-from ..model.sparse import COO, INDEX_NAMES, SparseTensor
-from ..model.storage import Storage
-from ..model.tensor import Tensor, tensor
-from ..model.values import QScheme, Size, TensorLayout
-from ..model.view import View, checked_counts
+from ..storage.arrays import lay_out
+from ..storage.storage import Storage
+from ..storage.view import View, checked_counts
+from ..tensors.composite import PART_COST, CompositeTensor, Part
+from ..tensors.dense import Tensor, tensor
+from ..tensors.nested import NESTED_PARTS, NestedTensor
+from ..tensors.quantized import INTEGERS, PACKED_BITS, QuantizedTensor, channel_parameters
+from ..tensors.sparse import COO, INDEX_NAMES, SparseTensor
 from ..text import quote
+from ..values import QScheme, Size, TensorLayout
 from . import known
 from .context import BadArguments, Context, expect
 from .keys import StorageOf

@@ -7,9 +7,9 @@ from typing import Any
 
 from ..errors import CorruptError, UnsupportedError
 from ..limits import Budget
-from ..model.opaque import Global, Making, Opaque
-from ..model.origins import Origins
+from ..opaque import Global, Making, Opaque
 from ..text import quote
+from ..tree.origins import Origins
 from .hashing import KeyGuard
 from .known import BUILDERS, INERT, SAFE, look_up
 

@@ -19,16 +19,16 @@ from typing import Any
 
 import numpy as np
 
+from ..dtypes import Array
 from ..errors import Error, UnsupportedError
-from ..model.base import BaseTensor
-from ..model.dtypes import Array
-from ..model.naming import place_of
-from ..model.opaque import GETATTR, Global, Opaque
-from ..model.origins import Origins
-from ..model.storage import Storage
-from ..model.tensor import Tensor
-from ..model.values import TensorLayout
+from ..opaque import GETATTR, Global, Opaque
+from ..storage.storage import Storage
+from ..tensors.base import BaseTensor
+from ..tensors.dense import Tensor
 from ..text import quote
+from ..tree.names import place_of
+from ..tree.origins import Origins
+from ..values import TensorLayout
 from . import opcodes as op
 from .keys import StorageKeys, StorageOf
 from .known import (

@@ -15,9 +15,9 @@ from struct import Struct
 from typing import Any
 
 from ..errors import CorruptError, UnsupportedError
-from ..model.opaque import Global, Making, Opaque
-from ..model.walk import DICTS
+from ..opaque import Global, Making, Opaque
 from ..text import quote
+from ..tree.survey import DICTS
 from .context import BadArguments, Pending
 from .known import BUILDERS, CONSTANTS, FROZENSET, HARMLESS, STORAGE_CLASSES, look_up
 from .machine import Instruction, Machine, Stop

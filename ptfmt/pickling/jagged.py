@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from ..errors import CorruptError, UnsupportedError
-from ..model.jagged import JaggedTensor, Spelling
-from ..model.tensor import Tensor
+from ..tensors.dense import Tensor
+from ..tensors.jagged import JaggedTensor, Spelling
 from ..text import quote
 from . import known
 from .composites import assemble, check_for_saving

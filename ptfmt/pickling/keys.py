@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
+from ..dtypes import UINT8, Array, DType
 from ..errors import NoDataError, UnsupportedError
-from ..model.arrays import ArrayStore, is_flat, lay_out, plain_array
-from ..model.dtypes import UINT8, Array, DType
-from ..model.storage import Storage
-from ..model.tensor import Tensor
-from ..model.view import View
+from ..storage.arrays import ArrayStore, is_flat, lay_out, plain_array
+from ..storage.storage import Storage
+from ..storage.view import View
+from ..tensors.dense import Tensor
 
 
 class StorageOf(NamedTuple):

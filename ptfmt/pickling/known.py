@@ -11,9 +11,9 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from ..model.dtypes import DTYPES, DType
-from ..model.opaque import Global, Opaque
-from ..model.values import QScheme
+from ..dtypes import DTYPES, DType
+from ..opaque import Global, Opaque
+from ..values import QScheme
 
 if TYPE_CHECKING:
     from .context import Context

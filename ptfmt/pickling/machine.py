@@ -18,7 +18,7 @@ from typing import Any
 from ..errors import CorruptError, Error
 from ..files.source import Source
 from ..limits import KiB, MiB
-from ..model.opaque import Global, Opaque
+from ..opaque import Global, Opaque
 from .context import Context, Pending
 from .known import named_by
 from .persistent import StorageTable

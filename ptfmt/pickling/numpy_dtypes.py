@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ..model.dtypes import DTYPES
-from ..model.opaque import Global
+from ..dtypes import DTYPES
+from ..opaque import Global
 from .known import named_by
 
 ML_DTYPES = {Global("ml_dtypes", name): dtype for name, dtype in DTYPES.items() if dtype._ml_dtypes}

@@ -12,10 +12,10 @@ from typing import Any, Literal
 
 import numpy as np
 
+from ..dtypes import Array
 from ..errors import CorruptError, UnsupportedError
-from ..model.dtypes import Array
-from ..model.opaque import Global, Opaque
-from ..model.view import checked_counts
+from ..opaque import Global, Opaque
+from ..storage.view import checked_counts
 from ..text import quote
 from .context import BadArguments, Context, Pending, expect
 from .known import builds, named_by

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..model.opaque import Global, Opaque
-from ..model.storage import Storage
+from ..opaque import Global, Opaque
+from ..storage.storage import Storage
 from ..text import quote
 from .context import BadArguments, Context, expect
 from .known import builds, named_by

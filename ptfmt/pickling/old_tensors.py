@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from ..dtypes import DType
 from ..errors import CorruptError
-from ..model.base import BaseTensor
-from ..model.dtypes import DType
-from ..model.opaque import Global
-from ..model.storage import Storage
-from ..model.tensor import Tensor, tensor
+from ..opaque import Global
+from ..storage.storage import Storage
+from ..tensors.base import BaseTensor
+from ..tensors.dense import Tensor, tensor
 from ..text import quote
 from . import known
 from .context import BadArguments, Context, Pending, expect

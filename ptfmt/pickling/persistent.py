@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from itertools import repeat
 from typing import Any
 
+from ..dtypes import UINT8, DType
 from ..errors import CorruptError, UnsupportedError
-from ..model.dtypes import UINT8, DType
-from ..model.opaque import Global, Opaque
-from ..model.storage import EmptyStore, Storage, Store
+from ..opaque import Global, Opaque
+from ..storage.storage import EmptyStore, Storage, Store
 from ..text import quote
 from .known import STORAGE_CLASSES, named_by
 

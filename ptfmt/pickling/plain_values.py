@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from ..dtypes import DType
 from ..errors import CorruptError, UnsupportedError
-from ..model.dtypes import DType
-from ..model.opaque import Global, Opaque
-from ..model.values import Device, OrderedSet, QScheme, Size, TensorLayout, set_order
+from ..opaque import Global, Opaque
 from ..text import quote
+from ..values import Device, OrderedSet, QScheme, Size, TensorLayout, set_order
 from . import known
 from .context import BadArguments, Context, expect
 from .known import Call, builds, reduces

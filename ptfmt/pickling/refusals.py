@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from ..dtypes import DType
 from ..errors import UnsupportedError
-from ..model.dtypes import DType
 from ..text import escape, quote
 
 _STAND_INS = {

@@ -15,12 +15,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ..model.arrays import is_flat, lay_out
-from ..model.base import check_differentiable
-from ..model.dtypes import Array, DType
-from ..model.opaque import Global
-from ..model.tensor import Tensor
-from ..model.view import Shape, View
+from ..dtypes import Array, DType
+from ..opaque import Global
+from ..storage.arrays import is_flat, lay_out
+from ..storage.view import Shape, View
+from ..tensors.base import check_differentiable
+from ..tensors.dense import Tensor
 from . import known
 from . import opcodes as op
 

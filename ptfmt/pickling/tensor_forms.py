@@ -7,10 +7,10 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
+from ..dtypes import UINT8, DType
 from ..errors import Error
-from ..model.base import check_differentiable
-from ..model.dtypes import UINT8, DType
-from ..model.view import Shape, View, check_fits, check_size
+from ..storage.view import Shape, View, check_fits, check_size
+from ..tensors.base import check_differentiable
 from . import known
 from .context import ITEM_COST
 from .known import named_by

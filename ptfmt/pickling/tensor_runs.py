@@ -17,9 +17,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..dtypes import UINT8
 from ..limits import KiB
-from ..model.dtypes import UINT8
-from ..model.tensor import Tensor
+from ..tensors.dense import Tensor
 from .machine import Machine, Skipped
 from .opcodes import SHORT_MEMO, fresh
 from .tensor_forms import Form, Forms

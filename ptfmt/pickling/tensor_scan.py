@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..model.dtypes import Array
+from ..dtypes import Array
 
 PUT = "\u0100\u0101\u0101\u0101\u0101"
 BYTE = r"[\0-\xff]"

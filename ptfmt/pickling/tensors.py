@@ -9,16 +9,16 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from ..dtypes import UINT8, Array, DType
 from ..errors import CorruptError, UnsupportedError
-from ..model.arrays import lay_out, plain_array
-from ..model.base import BaseTensor, check_differentiable
-from ..model.dtypes import UINT8, Array, DType
-from ..model.opaque import Global, Opaque
-from ..model.storage import EmptyStore, Storage
-from ..model.tensor import Tensor, tensor
-from ..model.values import Device
-from ..model.view import View, check_fits, checked_view
+from ..opaque import Global, Opaque
+from ..storage.arrays import lay_out, plain_array
+from ..storage.storage import EmptyStore, Storage
+from ..storage.view import View, check_fits, checked_view
+from ..tensors.base import BaseTensor, check_differentiable
+from ..tensors.dense import Tensor, tensor
 from ..text import quote
+from ..values import Device
 from . import known
 from .context import ITEM_COST, BadArguments, Context, expect
 from .keys import StorageOf

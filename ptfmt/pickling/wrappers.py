@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+from ..dtypes import DType
 from ..errors import UnsupportedError
-from ..model.composite import PART_COST
-from ..model.distributed import DTensor
-from ..model.dtypes import DType
-from ..model.opaque import Global, Opaque
-from ..model.values import Device, TensorLayout
-from ..model.wrappers import WrapperTensor
+from ..opaque import Global, Opaque
+from ..tensors.composite import PART_COST
+from ..tensors.dtensor import DTensor
+from ..tensors.wrapper import WrapperTensor
+from ..values import Device, TensorLayout
 from . import known
 from .context import BadArguments, Context, expect
 from .known import Call, builds, named_by, reduces_tensor

@@ -150,7 +150,7 @@ def test_long_work_draws_a_bar_on_standard_error(tmp_path):
 
 
 def test_one_large_strided_tensor_is_streamed(cli, monkeypatch):
-    monkeypatch.setattr("ptfmt.model.streaming._BLOCK", 2**21)
+    monkeypatch.setattr("ptfmt.tensors.streaming._BLOCK", 2**21)
     values = np.arange(2**23, dtype=np.float64).reshape(2**4, 2**19)
     saved("m.pt", {"w": values.T})
     for words in (

@@ -10,10 +10,10 @@ import zipfile
 from ptfmt import pickling
 from ptfmt.checking import rules
 from ptfmt.conformance.cases import TIERS
-from ptfmt.model.dtypes import DTYPES
-from ptfmt.model.opaque import Global
-from ptfmt.model.values import TensorLayout
+from ptfmt.dtypes import DTYPES
+from ptfmt.opaque import Global
 from ptfmt.pickling import known
+from ptfmt.values import TensorLayout
 
 from .support import BY_NAME, ROOT, VALID
 

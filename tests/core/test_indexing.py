@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import basic_indices
 
 import ptfmt
-from ptfmt.model.arrays import ArrayStore
+from ptfmt.storage.arrays import ArrayStore
 
 from .support import same_bits, saved
 

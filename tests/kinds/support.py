@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import ptfmt
-from ptfmt.model.opaque import Global, Opaque
+from ptfmt.opaque import Global, Opaque
 from tests.core.support import numpy_dtype, saved
 
 ROOT = Path(__file__).parents[2]

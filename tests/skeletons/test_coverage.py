@@ -7,10 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ptfmt import DType
-from ptfmt.model.view import View, contiguous_view, select
-from ptfmt.skeletons import coverage
-from ptfmt.skeletons.coverage import Coverage
-from ptfmt.skeletons.regions import joined, regions_of
+from ptfmt.skeleton import coverage
+from ptfmt.skeleton.coverage import Coverage
+from ptfmt.skeleton.regions import joined, regions_of
+from ptfmt.storage.view import View, contiguous_view, select
 
 SIZE = 2 * 120
 INT16 = DType("int16")

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ptfmt
-from ptfmt.skeletons.entries import format_log, parse_header, parse_log
+from ptfmt.skeleton.entries import format_log, parse_header, parse_log
 
 from .support import (
     BLANK,

@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ptfmt
-from ptfmt.skeletons import values
+from ptfmt.skeleton import values
 
 from ..core.support import CASES, random_array, saved, to_torch, torch_saved
 from .support import BLANK, DATA, B, W, assert_sealed, fill, journal_of, lines_of, logs_of, plain

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ptfmt
-from ptfmt.model.chunks import ChunkStore
+from ptfmt.tensors.chunks import ChunkStore
 
 from .support import Code, built, call, dumps, name, new, ramp, record, same, saved, spell, zipped
 

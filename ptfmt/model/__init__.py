@@ -1,1 +1,0 @@
-"""What a checkpoint holds, whatever its format: storages, tensors and other values."""

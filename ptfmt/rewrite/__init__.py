@@ -1,0 +1,1 @@
+"""Writing a checkpoint anew: converted, repacked or salvaged."""

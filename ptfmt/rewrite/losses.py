@@ -1,0 +1,68 @@
+"""The account of what a new file does not keep of the old one."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..tensors.base import BaseTensor
+from ..text import quote, quote_all
+
+_PROGRAM_FORMATS = ("torchscript", "pt2")
+_BOOKKEEPING = ("format", "total_size", "total_parameters")  # these describe only the old file
+
+
+@dataclass
+class Losses:
+    """Each list holds names. `sentences` puts them into words."""
+
+    dropped: list[str] = field(default_factory=list)
+    simplified: list[str] = field(default_factory=list)
+    arrays: list[str] = field(default_factory=list)
+    copied: list[str] = field(default_factory=list)
+    aliases: list[str] = field(default_factory=list)
+    separated: list[str] = field(default_factory=list)
+    flags: dict[str, list[str]] = field(default_factory=dict)
+    overflows: Counter[str] = field(default_factory=Counter)
+    other: list[str] = field(default_factory=list)
+
+    def note_format(self, format: str) -> None:
+        if format in _PROGRAM_FORMATS:
+            self.other.append(f"the program in this {format} file is not kept, only its data")
+
+    def note_metadata(self, details: Mapping[str, Any]) -> None:
+        """What a safetensors file or an index of shards keeps beside the tensors."""
+        names = (name for name in details.get("metadata") or () if name not in _BOOKKEEPING)
+        self.dropped += [f"__metadata__.{name}" for name in names]
+
+    def note_flags(self, tensors: Mapping[str, BaseTensor]) -> None:
+        """What only a .pt file can say of a tensor."""
+        for name, tensor in tensors.items():
+            traits = {
+                "being a Parameter": tensor.is_parameter,
+                "requires_grad": tensor.requires_grad and not tensor.is_parameter,
+                "the device tag": tensor.device != "cpu",
+                "the subclass": tensor.subclass is not None,
+            }
+            for trait in filter(traits.get, traits):
+                self.flags.setdefault(trait, []).append(name)
+
+    def sentences(self) -> Iterator[str]:
+        yield from self.other
+        for names, what in (
+            (self.dropped, "left out, as the target cannot hold them"),
+            (self.simplified, "foreign objects reduced to the data that they hold"),
+            (self.arrays, "numpy arrays written as tensors"),
+            (self.copied, "tensors that shared memory with another, written as copies"),
+            (self.aliases, "tied tensors left out, and named in the metadata"),
+            (self.separated, "views that lay across another, given storages of their own"),
+            *((names, f"{trait} is not kept") for trait, names in self.flags.items()),
+        ):
+            if names:
+                yield f"{what}: {quote_all(dict.fromkeys(names), 8)}"
+        counts = [f"{count:,} in {quote(name)}" for name, count in self.overflows.items() if count]
+        if counts:
+            more = f" and more in {len(counts) - 8:,} others" if len(counts) > 8 else ""
+            yield f"values beyond the range of the new dtype: {', '.join(counts[:8])}{more}"

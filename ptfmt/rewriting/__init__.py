@@ -1,1 +1,0 @@
-"""Writing a checkpoint anew: converted, repacked, salvaged, or as a skeleton from a spec."""

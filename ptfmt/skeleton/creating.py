@@ -1,0 +1,63 @@
+"""`create`."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterable
+from typing import Any
+
+from ..archive.planner import PICKLE, default_name
+from ..errors import Error
+from ..files.crc import crc32
+from ..files.in_place import SharedFile, claim_space, local_path
+from ..files.journal_folder import JournalFolder, remove_journal
+from ..files.opening import display_name
+from ..files.sink import AtomicFileSink
+from ..files.transfer import Progress
+from ..layout import Layout
+from ..saving import Draft
+from ..storage.storage import Storage
+from .frame import make_frame
+from .journal import start_journal
+
+
+def create(
+    obj: Any,
+    path: str | os.PathLike[str],
+    *,
+    preallocate: bool = False,
+    name: str | None = None,
+    alignment: int = 64,
+    allow_globals: Iterable[str] = (),
+    progress: Progress | None = None,
+) -> Layout:
+    """Write a skeleton of `obj`: arrays are written, and `empty` tensors get reserved space.
+
+    Fill it through `ptfmt.open(path, "r+")`, and seal it with `finalize`. What was at `path` is
+    replaced atomically, and its journal is void. Reserved space takes no disk until it is
+    filled, unless `preallocate` claims it now. The other keywords are those of `save`.
+    """
+    try:
+        target = local_path(path)
+        name = default_name(target) if name is None else name
+        draft = Draft(obj, name, alignment, allow_globals, allow_reserved=True)
+        plan, reserves = draft.plan, any(map(_is_reserved, draft.keys.payloads))
+        with AtomicFileSink(target, fsync=True) as sink:
+            if preallocate:
+                claim_space(sink.fileno(), plan.size)
+            draft.write(sink, progress, skip_data=False)
+        with contextlib.closing(SharedFile.open(target)) as file:
+            if reserves:
+                pickle_crc = crc32(draft._leading[PICKLE])
+                frame = make_frame(plan.size, plan.headers, plan.sizes, pickle_crc)
+                start_journal(JournalFolder.latest(str(file.path)), file, frame)
+            else:
+                remove_journal(str(file.path))
+    except Error as error:
+        raise error.at(file=display_name(path)) from None
+    return draft.layout
+
+
+def _is_reserved(payload: object) -> bool:
+    return type(payload) is Storage and payload.nbytes > 0 and not payload.has_data

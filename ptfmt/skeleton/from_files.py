@@ -1,0 +1,113 @@
+"""A skeleton with the shape of an existing checkpoint, and filling one from a .npy file."""
+
+from __future__ import annotations
+
+from contextlib import closing
+from functools import partial
+from typing import Any
+
+from ..checkpoint import Checkpoint
+from ..dtypes import DType
+from ..errors import Error, NotACheckpointError
+from ..files.source import Source
+from ..formats import npy
+from ..formats.reading import Reading
+from ..inspecting.listing import kind_of
+from ..inspecting.lookup import RequestError, unknown_name
+from ..limits import Limits
+from ..storage.gather import blocks
+from ..storage.sources import SourceStore
+from ..storage.storage import EmptyStore, Storage
+from ..storage.view import c_strides, select
+from ..tensors.dense import Tensor
+from ..tensors.rounding import Rounder
+from ..tensors.streaming import CHUNK, with_view
+from ..text import quote, quote_all
+from ..tree.materialize import storages_of
+from ..tree.survey import Survey
+
+
+def reserve(tree: Any, limits: Limits) -> None:
+    """Turn every storage in a structure into reserved space. Views and ties stay as they are."""
+    storages = {s for holder in Survey(tree, limits).holders for s in storages_of(holder)}
+    stores = {storage._identity: EmptyStore() for storage in storages}
+    for storage, store in [(storage, stores[storage._identity]) for storage in storages]:
+        storage._store, storage._slot = store, 0
+
+
+def fill(
+    skeleton: Checkpoint, name: str, path: str, index: Any, *, rounding: bool
+) -> Rounder | None:
+    """Write the array in a .npy file into a tensor, or the part of it that `index` picks."""
+    whole = _dense_tensor(skeleton, name)
+    try:
+        target = with_view(whole, select(whole._view, index) or whole._view)
+    except (IndexError, ValueError) as error:
+        raise RequestError(str(error), file=skeleton._name, tensor=name) from None
+    with closing(Reading(limits=skeleton._reading.limits)) as reading:
+        values = _read_array(path, target._dtype, reading)
+        if values.shape != target.shape:
+            raise RequestError(
+                f"its shape is {quote(values.shape)}, but {quote(target.shape)} is to be filled; "
+                "--at picks a part of the tensor",
+                file=path,
+            )
+        if values._dtype is target._dtype:
+            target[...] = values
+            return None
+        floats = values._dtype.kind == target._dtype.kind == "float"
+        if not (floats and rounding):
+            raise RequestError(
+                f"it holds {values.torch_dtype}, but {quote(name)} is {target.torch_dtype}; "
+                + ("pass --round to round it" if floats else "save it again with .astype()"),
+                file=path,
+            )
+        rounder = Rounder(target._dtype)
+        for block in blocks(target.shape, 16 * CHUNK) if target.size else ():
+            bits = with_view(values, select(values._view, block) or values._view).raw()
+            rounded = rounder.round(bits.reshape(-1), values._dtype, name)
+            target[block] = rounded.view(target.dtype).reshape(bits.shape)
+        return rounder
+
+
+def _dense_tensor(skeleton: Checkpoint, name: str) -> Tensor:
+    """A tensor, or a part of one under the name that its layout gives it."""
+    owner, _, label = name.rpartition(".")
+    found = skeleton.get(name)
+    if found is None and owner in skeleton:
+        found = skeleton[owner]._parts().get(label)
+    if found is None:
+        raise unknown_name(name, skeleton, skeleton)
+    if not isinstance(found, Tensor):
+        parts = quote_all(f"{name}.{part}" for part in found._parts())
+        cause = f"a {kind_of(found)} tensor is filled part by part: {parts}"
+        raise RequestError(cause, file=skeleton._name, tensor=name)
+    return found
+
+
+def _read_array(path: str, wanted: DType, reading: Reading) -> Tensor:
+    try:
+        source = reading.open(path)
+        if source.read(0, min(source.size, len(npy.MAGIC))) != npy.MAGIC:
+            raise NotACheckpointError("this is not a .npy file; make one with numpy.save")
+        header = npy.read_header(partial(source.read, 0), source.size)
+        if header.dtype.kind == "V" and _is_saved_as_void(wanted, header.dtype.itemsize):
+            return _untyped(source, header, wanted, reading)
+        values = npy.read_npy(source, reading)
+        if not isinstance(values, Tensor):
+            raise RequestError(f"it holds {header.dtype}, not {wanted.name}")
+    except Error as error:
+        raise error.at(file=path) from None
+    return values
+
+
+def _is_saved_as_void(dtype: DType, itemsize: int) -> bool:
+    """numpy saves bfloat16 and its like as bytes of no type."""
+    return dtype.itemsize == itemsize and not (dtype._has_numpy and dtype._ml_dtypes is None)
+
+
+def _untyped(source: Source, header: npy.Header, dtype: DType, reading: Reading) -> Tensor:
+    start = len(header.raw)
+    storage = Storage(SourceStore(source, reading.limits), start, source.size - start)
+    stride = c_strides(header.shape[::-1])[::-1] if header.fortran_order else None
+    return Tensor.from_storage(storage, dtype, header.shape, stride)

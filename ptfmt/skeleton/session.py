@@ -1,0 +1,255 @@
+"""One handle on a journalled skeleton: asking what is filled, writing, and flushing.
+
+The order of steps is what makes a kill harmless. Data is written, then synced, and only then
+logged as filled. Before a filled byte is overwritten, its region is logged as void. That also
+keeps writers and `finalize` apart with no lock: the writer logs and then looks for the mark,
+`finalize` sets the mark and then reads the logs, so at least one of them sees the other.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import functools
+import threading
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from ..dtypes import Array
+from ..errors import Error, UnsupportedError
+from ..files.in_place import SharedFile, process_id, written_anew
+from ..files.journal_folder import JournalFolder
+from .entries import Change, Header, State, Witness
+from .journal import Journal
+from .regions import Region, joined
+from .scatter import scatter
+
+_MOST_PENDING = 4096  # changes held back before a flush comes unasked
+_REST = 50  # looking at the logs unasked may take one part in so many of the time
+_LONGEST_REST = 1.0  # seconds
+_AFTER_FORK: dict[int, threading.Lock] = {}  # by process, as a lock that is inherited may be held
+
+
+class Session:
+    """It is safe on several threads. A copy in another process flushes after each assignment."""
+
+    def __init__(
+        self, file: SharedFile, journal: Journal, identity: Witness, *, eager: bool = False
+    ) -> None:
+        self.file = file
+        self._eager = eager
+        self._identity = identity
+        self._start(journal)
+
+    def _start(self, journal: Journal) -> None:
+        self._journal = journal
+        self._pending: dict[Change, None] = {}  # written, but not yet synced and logged
+        self._writing: set[object] = set()  # assignments under way
+        self._closing: threading.Condition | None = None  # on which `close` waits for those
+        self._lost = 0  # syncs that failed
+        self._flushing = threading.Lock()
+        self._current = False  # whether the last look found the file and the journal as they were
+        self._next_look = 0.0
+        self._process = process_id()  # last: other threads take it to mean that all is ready
+
+    @property
+    def eager(self) -> bool:
+        """Whether each assignment is to be flushed, since nobody will close this handle."""
+        return self._eager or self._process != process_id()
+
+    @property
+    def journal(self) -> Journal:
+        if self._process != process_id():  # a forked child leaves its parent's work to its parent
+            with _AFTER_FORK.setdefault(process_id(), threading.Lock()):
+                if self._process != process_id():
+                    self._eager = True
+                    self._start(_shared_journal(self._journal.folder, self._journal.header))
+        return self._journal
+
+    def look(self, *, force: bool = True) -> bool:
+        """Catch up with the logs. False if the file has since been sealed or replaced."""
+        with self.journal.lock:
+            return self._look(force)
+
+    def count(self, record: int, region: Region) -> int:
+        """How many bytes of a region were filled at the last look."""
+        with self.journal.lock:
+            return self._journal.coverage(self.file, record).count(region)
+
+    def is_untouched(self, record: int) -> bool:
+        history = self.journal.histories.get(record)
+        return history is None or not history.changes
+
+    def write(self, record: int, region: Region, values: Array, strides: Sequence[int]) -> None:
+        """`strides` are the tensor's, along which this may carry on from the last write."""
+        lock, ticket = self.journal.lock, object()
+        try:
+            with lock:
+                self._prepare(record, region)
+                self._writing.add(ticket)
+                lost = self._lost
+            witness = scatter(self.file, region, values)
+            with lock:
+                if lost != self._lost:
+                    raise OSError(errno.EIO, "a sync failed during this write", self.file.name)
+                self._note(record, region, witness, strides)
+        finally:
+            with lock:
+                self._writing.discard(ticket)
+                if self._closing is not None:
+                    self._closing.notify_all()
+        if len(self._pending) >= _MOST_PENDING:
+            self.flush()
+
+    def flush(self) -> None:
+        journal = self.journal
+        with self._flushing:
+            with journal.lock:
+                if id(self) not in journal.writers:
+                    return
+                batch, self._pending = self._pending, {}
+            self._sync(batch)
+            with journal.lock:
+                try:
+                    self._log(batch)
+                except BaseException as error:
+                    if self.eager or isinstance(error, Error):
+                        self._forget(batch)
+                    else:
+                        self._pending = batch | self._pending  # the next flush tries again
+                    raise
+
+    def close(self) -> None:
+        if self.file.closed:
+            return
+        with self.journal.lock:
+            closing = self._closing = self._closing or threading.Condition(self._journal.lock)
+            closing.wait_for(lambda: not self._writing)
+        try:
+            self.flush()
+        finally:
+            with closing:
+                closing.wait_for(lambda: not self._writing)
+                self.file.close()
+
+    def flush_unclosed(self) -> None:
+        """For a handle that nobody closed. If this fails, its work simply stays missing."""
+        with contextlib.suppress(OSError, ValueError):
+            self.flush()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self.file.check_open()
+        self.flush()  # so that the copy can see what this handle has filled
+        return _resume, (self.file, self._journal.folder, self._journal.header, self._identity)
+
+    def _look(self, force: bool) -> bool:
+        journal, file = self._journal, self.file
+        started = time.perf_counter()
+        due = force or started >= self._next_look
+        if due or not (journal.is_anchored(file) and file.holds(*self._identity)):
+            file.fileno()  # a pickled copy opens the file here, and a closed one raises
+            self._current, self._next_look = False, 0.0
+            borne_out = journal.update(file)
+            current = file.is_at_path() and file.holds(*self._identity) and journal.exists()
+            if not borne_out and (current or journal.clock):
+                raise written_anew(file.name)
+            now = time.perf_counter()
+            self._current = current
+            self._next_look = now + min(_REST * (now - started), _LONGEST_REST)
+        return self._current
+
+    def _prepare(self, record: int, region: Region) -> None:
+        journal = self._journal
+        self._check_writable(force=id(self) not in journal.writers)
+        if not journal.writers:
+            journal.append([State(True, self.file.inode)], sync=False)
+        journal.writers.add(id(self))
+        overwrites = journal.coverage(self.file, record).count(region) > 0
+        history = journal.histories[record]
+        if overwrites or history.doubted:  # a doubted fill is one that this write could revive
+            doubted = [change.region for change in history.doubted]
+            self._void(record, doubted + [region] * overwrites)
+
+    def _check_writable(self, *, force: bool = True) -> None:
+        if not self._look(force or self._journal.sealing):
+            raise written_anew(self.file.name)
+        if self._journal.sealing:
+            raise UnsupportedError(
+                "it is being finalized, so it takes no more data; if that was cut short, run "
+                "ptfmt.finalize again",
+                file=self.file.name,
+            )
+
+    def _void(self, record: int, regions: list[Region]) -> None:
+        journal = self._journal
+        history = journal.histories[record]
+        self._check_writable()
+        voids = [Change(False, journal.tick(), record, region) for region in regions]
+        journal.append(voids, sync=True)
+        history.doubted = []
+        for void in voids:
+            history.add_own(void)
+        self._check_writable()
+
+    def _note(
+        self, record: int, region: Region, witness: Witness | None, strides: Sequence[int]
+    ) -> None:
+        journal = self._journal
+        history = journal.histories[record]
+        last = history.changes[-1] if history.changes else None
+        union = joined(last.region, region, strides) if last and last in self._pending else None
+        if last is not None and union is not None:
+            history.widen_last(union, region)
+            witness = last.witness = last.witness or witness
+        else:
+            change = Change(True, journal.tick(), record, region, witness)
+            history.add_own(change)
+            self._pending[change] = None
+        if witness is not None:
+            journal.note_witness(record, witness)
+
+    def _sync(self, batch: dict[Change, None]) -> None:
+        try:
+            if batch:
+                self.file.sync()
+        except BaseException as error:
+            with self._journal.lock:
+                self._pending = batch | self._pending
+                # The system reports a lost page once, so a second sync would prove nothing.
+                if isinstance(error, OSError):
+                    self._lost += 1
+                    self._forget(self._pending)
+                    self._pending = {}
+            raise
+
+    def _log(self, batch: dict[Change, None]) -> None:
+        journal = self._journal
+        if batch:
+            self._check_writable()
+        done = not self._writing and not self._pending
+        entries: list[Change | State] = list(batch)
+        if done and journal.writers == {id(self)} and (batch or journal.exists()):
+            entries.append(State(False, self.file.modified()))
+        if entries:
+            journal.append(entries, sync=bool(batch))
+        if done:
+            journal.writers.discard(id(self))
+
+    def _forget(self, lost: dict[Change, None]) -> None:
+        for record in {change.record for change in lost}:
+            self._journal.histories[record].forget(lost)
+
+
+def _resume(file: SharedFile, folder: JournalFolder, header: Header, identity: Witness) -> Session:
+    return Session(file, _shared_journal(folder, header), identity, eager=True)
+
+
+def _shared_journal(folder: JournalFolder, header: Header) -> Journal:
+    """A worker gets a new copy of a tensor with each task, but keeps one log for them all."""
+    return _journal_of(process_id(), folder.skeleton, folder.number, header)
+
+
+@functools.lru_cache(maxsize=16)
+def _journal_of(process: int, skeleton: str, number: int, header: Header) -> Journal:
+    return Journal(JournalFolder(skeleton, number), header)

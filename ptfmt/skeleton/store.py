@@ -1,0 +1,190 @@
+"""The stores of a skeleton's storages, which keep unfilled bytes from passing as data."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..archive.store import RecordStore
+from ..dtypes import Array, Bytes
+from ..errors import Error, NoDataError, UnsupportedError
+from ..files.in_place import written_anew
+from ..files.transfer import Meter
+from ..limits import Limits
+from ..storage.gather import gather
+from ..storage.sources import SourceStore
+from ..storage.storage import Placed, Storage, Store
+from ..storage.view import View, select
+from .regions import Region, regions_of
+from .session import Session
+from .values import checked_parts, in_file_order
+
+
+class SkeletonStore(SourceStore):
+    """Storages in a skeleton that has a journal. A slot is the index of a record.
+
+    `reserved` gives each reserved record the views of it that the file saves. Once those are
+    filled the storage is complete, even if some bytes between them belong to no tensor.
+    """
+
+    def __init__(
+        self,
+        session: Session,
+        limits: Limits,
+        locate: Callable[[int], int],
+        reserved: Mapping[int, Sequence[View]],
+        crcs: Mapping[int, int],
+        *,
+        mmap: bool = False,
+    ) -> None:
+        super().__init__(session.file, limits, mmap=mmap and not session.file.writable)
+        self.session = session
+        self.gap = 0  # what lies between two rows may be another worker's, and unfilled
+        self._locate = locate
+        self._reserved = reserved
+        self._crcs = crcs
+
+    def position(self, storage: Storage) -> int:
+        try:
+            return self._locate(storage._slot)
+        except Error as error:
+            raise self.blame(storage, error) from None
+
+    def checksum(self, storage: Storage) -> int | None:
+        return self._crcs.get(storage._slot)
+
+    def portable(self, storage: Storage) -> tuple[Store, Any]:
+        record = storage._slot
+        locate = {record: self.position(storage)}.__getitem__
+        reserved = {record: self._reserved[record]} if record in self._reserved else {}
+        crcs = {record: self._crcs[record]} if record in self._crcs else {}
+        return SkeletonStore(self.session, self.limits, locate, reserved, crcs), record
+
+    def covers(self, storage: Storage, views: Iterable[View]) -> bool:
+        """Whether `views` were filled when the journal was last looked at."""
+        if storage._slot not in self._reserved:
+            return True
+        if self.session.is_untouched(storage._slot):
+            return not any(view.size for view in views)
+        base = self.position(storage)
+        regions = (region for view in views for region in regions_of(view, base))
+        return all(self._holds(storage, region) for region in regions)
+
+    def filled_bytes(self, storage: Storage) -> int:
+        if self.session.is_untouched(storage._slot):
+            return 0
+        if self._is_complete(storage):
+            return storage.nbytes
+        return self.session.count(storage._slot, Region(self.position(storage), storage.nbytes))
+
+    def is_filled(self, storage: Storage, view: View, index: Any) -> bool:
+        picked = _picked(view, index)
+        return self._settle(lambda: self.covers(storage, [picked]), force=True)
+
+    def has_data(self, storage: Storage) -> bool:
+        if self.source.closed:  # a repr must not raise
+            return storage._slot not in self._reserved
+        self.session.look(force=False)
+        return self._is_complete(storage)
+
+    def check_readable(self, storage: Storage, nbytes: int) -> None:
+        self.source.check_open()
+        if nbytes == storage.nbytes:
+            self._require(storage, lambda: self._is_complete(storage))
+
+    def read_into(self, storage: Storage, start: int, out: memoryview) -> None:
+        region = Region(self.position(storage) + start, len(out))
+        reserved = len(out) and storage._slot in self._reserved
+        self._require(
+            storage,
+            lambda: not reserved or self._holds(storage, region) or self._is_complete(storage),
+        )
+        super().read_into(storage, start, out)
+
+    def read_many(self, storages: Sequence[Storage], meter: Meter) -> list[Placed]:
+        for storage in storages:  # before any time or memory is spent on the others
+            self.check_readable(storage, storage.nbytes)
+        return Store.read_many(self, storages, meter)
+
+    def map(self, storage: Storage) -> Bytes | None:
+        return super().map(storage) if self.mmap and self.has_data(storage) else None
+
+    def gather(self, storage: Storage, view: View, dtype: np.dtype[Any]) -> Array | None:
+        if storage._slot not in self._reserved:
+            return None
+        self._require(storage, lambda: self.covers(storage, [view]))
+        plain = SourceStore(self.source, self.limits)
+        return gather(Storage(plain, self.position(storage), storage.nbytes), view, dtype)
+
+    def assign(self, storage: Storage, view: View, index: Any, value: Any) -> None:
+        self.source.check_open()
+        if not self.session.file.writable:
+            raise UnsupportedError("the skeleton is open for reading; open it with mode 'r+'")
+        picked, base = _picked(view, index), self.position(storage)
+        if storage._slot not in self._reserved and picked.size:
+            raise UnsupportedError(
+                "it already has its data and its checksum; only a tensor that was reserved, "
+                "with ptfmt.empty or skip_data=True, can be filled"
+            )
+        try:
+            for part, values in checked_parts(picked, value):
+                for region, ordered in in_file_order(part, values, base):
+                    self.session.write(storage._slot, region, ordered, view.byte_strides)
+        finally:
+            if self.session.eager:
+                self.session.flush()
+
+    def _holds(self, storage: Storage, region: Region) -> bool:
+        return self.session.count(storage._slot, region) == region.nbytes
+
+    def _is_complete(self, storage: Storage) -> bool:
+        return self.covers(storage, self._reserved.get(storage._slot, ()))
+
+    def _settle(self, filled: Callable[[], bool], *, force: bool) -> bool:
+        """Ask `filled`. It is never answered no from old knowledge."""
+        current = self.session.look(force=force)
+        if filled():
+            return True
+        if not (current if force else self.session.look()):
+            raise written_anew(self.source.name)
+        return not force and filled()
+
+    def _require(self, storage: Storage, filled: Callable[[], bool]) -> None:
+        if not self._settle(filled, force=False):
+            cause = (
+                "it is not wholly filled, or its writer has not flushed; missing() and "
+                "is_filled() show what is left. If another program filled it through its "
+                "offsets, run ptfmt.finalize with assume_filled=True"
+            )
+            raise self.blame(storage, NoDataError(cause))
+
+
+class UnjournalledStore(RecordStore):
+    """With no journal, reserved space is read as torch reads it, but is never saved as data."""
+
+    def has_data(self, storage: Storage) -> bool:
+        return not storage.nbytes or bool(self.archive.directory.crcs[storage._slot])
+
+    def is_filled(self, storage: Storage, view: View, index: Any) -> bool:
+        return not _picked(view, index).size or self.has_data(storage)
+
+    def portable(self, storage: Storage) -> tuple[Store, Any]:
+        if self.has_data(storage):
+            return super().portable(storage)
+        return _ReservedRecord(self.source, self.limits, mmap=self.mmap), self.position(storage)
+
+
+class _ReservedRecord(SourceStore):
+    def has_data(self, storage: Storage) -> bool:
+        return False
+
+
+def _picked(view: View, index: Any) -> View:
+    picked = select(view, index)
+    if picked is None:
+        raise UnsupportedError(
+            "a skeleton takes integers, slices and ... as indices; assign listed rows one by one"
+        )
+    return picked

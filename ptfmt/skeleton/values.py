@@ -1,0 +1,158 @@
+"""Checking what is assigned to a tensor, and putting it in the order in which it is written."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ..dtypes import Array, DType
+from ..errors import NoDataError, UnsupportedError
+from ..files.transfer import PIECE, SPAN
+from ..storage.arrays import plain_array
+from ..storage.gather import _in_storage_order, blocks
+from ..storage.view import View, select
+from ..tensors.base import BaseTensor
+from ..tensors.dense import Tensor
+from ..text import quote
+from .regions import Region, make_region
+
+_RANKS = {"bool": 0, "integer": 1, "float": 2, "complex": 3}
+_PYTHON_RANKS = {bool: 0, int: 1, float: 2, complex: 3}
+_LARGEST_READ = 8 * SPAN
+
+
+def checked_parts(view: View, value: Any) -> Iterator[tuple[View, Array]]:
+    """Parts of `view`, each with its values. Whatever is wrong raises before the first."""
+    if not isinstance(value, BaseTensor):
+        yield view, _checked_array(view, value)
+        return
+    if not isinstance(value, Tensor):
+        raise UnsupportedError(f"assign the parts of a {type(value).__name__} one by one")
+    _check_dtype(view.dtype, value._dtype.name)
+    _check_shape(view, value.shape)
+    storage = value.storage
+    if not (storage.has_data or value.is_filled()):
+        with value._named_in_errors():
+            storage._store.check_readable(storage, 0)
+            raise NoDataError("it is not known to be filled, so it cannot fill another tensor")
+    if view.nbytes <= _LARGEST_READ:
+        yield view, _read(value, ...)
+        return
+    if storage._store.is_checked(storage) and value.nbytes >= storage.nbytes:
+        with value._named_in_errors():
+            for _ in storage._stream():  # or damage would be sealed under a new, valid CRC
+                pass
+    for index in blocks(view.shape, _LARGEST_READ // view.dtype.itemsize):
+        yield select(view, index) or view, _read(value, index)
+
+
+def _read(tensor: Tensor, index: Any) -> Array:
+    if tensor._dtype._has_numpy:
+        return np.asarray(tensor[index])
+    return Tensor(tensor.storage, select(tensor._view, index) or tensor._view).raw()
+
+
+def _checked_array(view: View, value: Any) -> Array:
+    if isinstance(value, (np.ndarray, np.generic)):
+        array = plain_array(value)
+    elif isinstance(value, (list, tuple, *_PYTHON_RANKS)):
+        array = _from_python(value, view.dtype)
+    elif hasattr(value, "__array__"):
+        array = _from_foreign(value)
+    else:
+        raise UnsupportedError(f"expected an array or a number, not {quote(value)}")
+    if not view.dtype._has_numpy or array.dtype != view.dtype.numpy:  # a dtype's name is slow
+        _check_dtype(view.dtype, array.dtype.name, raw=True)
+    if array.shape:
+        _check_shape(view, array.shape)
+        return array
+    return np.broadcast_to(array, view.shape)
+
+
+def _from_foreign(value: Any) -> Array:
+    try:
+        return np.asarray(value)
+    except TypeError as error:
+        raise UnsupportedError(
+            f"numpy cannot take these values ({error}); pass an array, which for torch's bfloat16 "
+            "is t.cpu().view(torch.int16).numpy().view(ml_dtypes.bfloat16)"
+        ) from None
+
+
+def _check_dtype(dtype: DType, given: str, *, raw: bool = False) -> None:
+    wanted = dtype._raw.name if raw and not dtype._has_numpy else dtype.name
+    if given != wanted:
+        raise UnsupportedError(
+            f"it takes {wanted} values, not {quote(given)}; nothing is cast, so convert them "
+            "with .astype() first"
+        )
+
+
+def _check_shape(view: View, shape: tuple[int, ...]) -> None:
+    if tuple(shape) != view.shape:
+        raise UnsupportedError(
+            f"the index picks a shape of {quote(view.shape)}, but the values have "
+            f"{quote(tuple(shape))}; only a single number is broadcast"
+        )
+
+
+def _from_python(value: Any, dtype: DType) -> Array:
+    """Python's numbers have no width, so they take the tensor's, if they fit it."""
+    try:
+        numbers = np.array(value, object)
+    except ValueError:  # arrays of different shapes
+        numbers = np.array(None)
+    kinds = set(map(type, numbers.flat))
+    if not kinds <= _PYTHON_RANKS.keys():
+        raise UnsupportedError("a list must be regular and hold Python numbers; pass an array")
+    target = dtype.numpy if dtype._has_numpy else dtype._raw
+    rank = _RANKS.get(dtype.kind, 1)
+    fits = all(_PYTHON_RANKS[kind] <= rank for kind in kinds)
+    if fits and rank <= 1:
+        bounds = (0, 1) if rank == 0 else (np.iinfo(target).min, np.iinfo(target).max)
+        if all(bounds[0] <= number <= bounds[1] for number in numbers.flat):
+            return numbers.astype(target)
+    elif fits and all(type(n) is not int or n.bit_length() < 1024 for n in numbers.flat):
+        wide = numbers.astype(np.complex128 if rank == 3 else np.float64)
+        with np.errstate(all="ignore"):
+            narrow = wide.astype(target)
+        if (np.isfinite(narrow.astype(wide.dtype)) == np.isfinite(wide)).all():
+            return narrow
+    raise UnsupportedError(f"{dtype.name} cannot hold {quote(value)}")
+
+
+def in_file_order(view: View, values: Array, base: int) -> Iterator[tuple[Region, Array]]:
+    """Regions, each with an array whose C order runs through its bytes one element at a time."""
+    if not values.size:
+        return
+    itemsize = view.dtype.itemsize
+    if view.is_contiguous:
+        yield Region(base + view.offset * itemsize, values.nbytes), values
+        return
+    view, values = _in_storage_order(view, values)
+    while view.stride and not view.stride[-1]:  # an expanded axis has room for one value
+        _check_repeats(values)
+        view, values = (
+            View(view.dtype, view.shape[:-1], view.stride[:-1], view.offset),
+            values[..., 0],
+        )
+    axes = zip(view.shape, view.byte_strides, strict=True)
+    region = make_region(base + view.offset * itemsize, itemsize, axes)
+    if region is not None and region.nbytes == view.nbytes:
+        yield region, values
+        return
+    for row in range(view.shape[0]):  # elements that share bytes: the last stands, as in numpy
+        yield from in_file_order(select(view, row) or view, values[row, ...], base)
+
+
+def _check_repeats(values: Array) -> None:
+    if not values.strides[-1]:
+        return
+    first = np.broadcast_to(values[..., :1], values.shape)
+    for index in blocks(values.shape, PIECE):
+        if values[index].tobytes() != first[index].tobytes():
+            raise UnsupportedError(
+                "it is expanded, so its repeats share their bytes and cannot take different values"
+            )

@@ -1,1 +1,0 @@
-"""Filling a skeleton in place, and keeping account of what is filled."""

@@ -1,0 +1,1 @@
+"""Storages, and the stores that supply and check their bytes."""

@@ -1,0 +1,151 @@
+"""Stores whose bytes lie in a source."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import repeat
+from typing import Any
+
+import numpy as np
+
+from ..dtypes import Array, Bytes
+from ..errors import Error
+from ..files.crc import crc32
+from ..files.source import Source, Window
+from ..files.transfer import Job, Meter, run_jobs
+from ..limits import Limits, MiB
+from .storage import Placed, Storage, Store
+
+_BLOCK = 4 * MiB  # the least for which numpy asks for huge pages
+_SLACK = 192  # unused bytes per storage that a shared block may keep: a zip record's framing
+_ALIGNMENT = 16  # enough for every dtype
+
+
+class SourceStore(Store):
+    """Storages that lie plainly in a source. A slot is the offset of the first byte.
+
+    Small neighbours are read together, and then share one block of memory.
+    """
+
+    def __init__(self, source: Source, limits: Limits, *, mmap: bool = False) -> None:
+        self.source = source
+        self.limits = limits
+        self.mmap = mmap
+        self.file = source.name
+        self.parallel, self.piece, self.gap = source.parallel, source.piece, source.gap
+
+    def position(self, storage: Storage) -> int:
+        """The offset in the source of the storage's first byte."""
+        position: int = storage._slot
+        return position
+
+    def read_into(self, storage: Storage, start: int, out: memoryview) -> None:
+        try:
+            self.source.read_into(self.position(storage) + start, out)
+        except Error as error:
+            raise self.blame(storage, error) from None
+
+    def read_jobs(self, storage: Storage, start: int, out: memoryview) -> list[Job]:
+        if not self.source.remote:
+            return super().read_jobs(storage, start, out)
+
+        def fetch() -> int:  # in one request, however large
+            self.read_into(storage, start, out)
+            if len(out) == storage.nbytes and self.checksum(storage) is not None:
+                self.confirm(storage, crc32(out))
+            return len(out)
+
+        return [fetch]
+
+    def check_readable(self, storage: Storage, nbytes: int) -> None:
+        self.source.check_open()
+
+    def file_offset(self, storage: Storage) -> int | None:
+        return self.source.start + self.position(storage) if self.source.placed else None
+
+    def map(self, storage: Storage) -> Bytes | None:
+        whole = self.source.map() if self.mmap and storage.nbytes else None
+        if whole is None:
+            return None
+        position = self.position(storage)
+        if (self.source.start + position) % (storage.dtype.itemsize if storage.dtype else 8):
+            return None
+        self.source._check_range(position, storage.nbytes)
+        return np.frombuffer(whole, np.uint8, storage.nbytes, position)
+
+    def portable(self, storage: Storage) -> tuple[Store, Any]:
+        if self.source.placed:
+            return self, storage._slot
+        narrowed = copy.copy(self)  # its bytes will be sent along, so they had better be few
+        narrowed.source = Window(self.source, storage._slot, storage.nbytes)
+        return narrowed, 0
+
+    def extents(self, storages: Sequence[Storage], sizes: Array) -> tuple[Array, Array]:
+        """Where the bytes needed for each storage start and end in the source."""
+        starts = np.array([self.position(storage) for storage in storages], np.int64)
+        return starts, starts + sizes
+
+    def find_in_block(self, storages: Sequence[Storage], block: Bytes, base: int) -> Array | None:
+        """Check storages in a block read from `base`, and give their offsets in it.
+
+        None sends them down the plain path, which says what is wrong.
+        """
+        return np.array([self.position(storage) for storage in storages], np.int64) - base
+
+    def neighbours(self, starts: Array, ends: Array) -> Iterator[Array]:
+        """The indices of the small extents, in groups that are each worth one read."""
+        small = np.flatnonzero(ends - starts <= self.piece // 8)
+        small = small[np.argsort(starts[small], kind="stable")]
+        return (small[a:b] for a, b in _runs(starts[small], ends[small], self.gap))
+
+    def read_many(self, storages: Sequence[Storage], meter: Meter) -> list[Placed]:
+        if len(storages) < 8:
+            return super().read_many(storages, meter)
+        placed: list[Any] = [None] * len(storages)
+        sizes = np.array([storage.nbytes for storage in storages], np.int64)
+        starts, ends = self.extents(storages, sizes)
+
+        def read_block(members: Array) -> int:
+            base, end = int(starts[members[0]]) & -64, int(ends[members[-1]])
+            indices = members.tolist()
+            found = self._read_block([storages[i] for i in indices], sizes[members], base, end)
+            for index, place in zip(indices, found, strict=False):
+                placed[index] = place
+            return int(sizes[members].sum()) if found else 0
+
+        jobs: list[Job] = [partial(read_block, run) for run in self.neighbours(starts, ends)]
+        run_jobs(jobs, meter, parallel=self.source.remote and self.parallel)
+        rest = [index for index, place in enumerate(placed) if place is None]
+        alone = super().read_many([storages[index] for index in rest], meter)
+        for index, place in zip(rest, alone, strict=True):
+            placed[index] = place
+        return placed
+
+    def _read_block(
+        self, storages: list[Storage], sizes: Array, base: int, end: int
+    ) -> list[Placed]:
+        if end > self.source.size:
+            return []
+        block = np.empty(end - base, np.uint8)
+        self.source.read_into(base, block.data)
+        offsets = self.find_in_block(storages, block, base)
+        if offsets is None:
+            return []
+        if len(block) <= sizes.sum() + _SLACK * len(sizes) and not (offsets % _ALIGNMENT).any():
+            return list(zip(repeat(block), offsets.tolist()))
+        bounds = zip(offsets.tolist(), (offsets + sizes).tolist(), strict=True)
+        return [(block[low:high].copy(), 0) for low, high in bounds]
+
+
+def _runs(starts: Array, ends: Array, gap: int) -> Iterator[tuple[int, int]]:
+    """Cut sorted extents into runs of about a block, at wide gaps and at overlaps too."""
+    between = starts[1:] - ends[:-1]
+    breaks = np.flatnonzero((between > gap) | (between < 0)) + 1
+    first = 0
+    for last in [*breaks.tolist(), len(starts)]:
+        while first < last:
+            count = int(np.searchsorted(ends[first:last], starts[first] + _BLOCK)) + 1
+            yield first, min(first + count, last)
+            first = min(first + count, last)

@@ -1,0 +1,1 @@
+"""The saved structure: surveying it, naming its tensors, and rebuilding it."""

@@ -1,0 +1,201 @@
+"""Dotted names for the tensors in a structure."""
+
+from __future__ import annotations
+
+from collections import OrderedDict, deque
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from ..dtypes import DType
+from ..limits import Budget
+from ..opaque import MODULE_TABLES, Opaque
+from ..tensors.base import BaseTensor
+from ..tensors.dense import Tensor
+from ..text import quote
+from ..values import Device, set_order
+from .survey import DICTS, SETS, Survey, is_container
+
+_NAME_COST = 128  # about the bytes that one listed name takes, besides its text
+
+
+def name_tensors(
+    survey: Survey, budget: Budget, kinds: type | tuple[type, ...] = BaseTensor
+) -> dict[str, Any]:
+    """Every value of one of `kinds`, under each name that leads to it, in order.
+
+    Cycles are not followed. A shared Opaque other than a module is entered once, since objects
+    such as callbacks all point at each other.
+    """
+    root = survey.root
+    named: dict[str, Any] = {"": root} if isinstance(root, kinds) else {}
+    repeats: dict[str, int] = {}
+    entered = {id(root)}
+    stack: list[tuple[str, int, Iterator[tuple[Any, Any]]]] = []
+
+    def enter(prefix: str, node: Any) -> None:
+        flat = _flat_names(prefix, node, kinds, budget)
+        if flat is not None and named.keys().isdisjoint(flat):
+            named.update(flat)
+        else:
+            stack.append((prefix, survey.rank[id(node)], iter(labelled_members(node))))
+
+    if id(root) in survey.holding:
+        enter("", root)
+    while stack:
+        prefix, rank, members = stack[-1]
+        for label, value in members:
+            listed = isinstance(value, kinds)
+            inside = id(value) in survey.holding and survey.rank[id(value)] < rank
+            if not (listed or inside):
+                budget.repeat(_NAME_COST // 8, "listing the tensors")
+                continue
+            name = prefix + label_text(label)
+            budget.repeat(_NAME_COST + len(name), "listing the tensors")
+            if listed:
+                named[_unused(name, named, repeats)] = value
+            if inside and type(value) is Opaque and not _is_module(value):
+                inside = id(value) not in entered
+                entered.add(id(value))
+            if inside:
+                enter(name + ".", value)
+                break
+        else:
+            stack.pop()
+    return named
+
+
+def _flat_names(
+    prefix: str, node: Any, kinds: type | tuple[type, ...], budget: Budget
+) -> dict[str, Any] | None:
+    """All the names at once, if `node` is a state_dict: strings to plain tensors."""
+    if type(node) not in DICTS or len(node) < 16 or set(map(type, node)) != {str}:
+        return None
+    budget.repeat(len(node) * _NAME_COST // 8, "listing the tensors")
+    values = list(node.values())
+    kind = type(values[0])
+    if kind not in (Tensor, np.ndarray) or not issubclass(kind, kinds):
+        return None
+    if set(map(type, values)) != {kind} or set(getattr(node, "__dict__", ())) - {"_metadata"}:
+        return None
+    if kind is Tensor and any(value._attrs or value._class is not None for value in values):
+        return None
+    metadata = getattr(node, "_metadata", None)
+    if metadata is not None and Survey(metadata, budget.limits, unfold=False).holders:
+        return None
+    cost = len(node) * (_NAME_COST + len(prefix)) + sum(map(len, node))
+    budget.repeat(cost, "listing the tensors")
+    return dict(zip(map(prefix.__add__, node) if prefix else node, values, strict=True))
+
+
+def _unused(name: str, named: dict[str, Any], repeats: dict[str, int]) -> str:
+    candidate = name
+    while candidate in named:
+        repeats[name] = repeats.get(name, 1) + 1
+        candidate = f"{name}#{repeats[name]}"
+    return candidate
+
+
+def labelled_members(node: Any) -> Iterable[tuple[Any, Any]]:
+    """(label, member) for what a container holds. A module shows as its `state_dict` would."""
+    kind = type(node)
+    if kind in DICTS:
+        return _dict_members(node)
+    if kind is Opaque:
+        return _opaque_members(node)
+    if isinstance(node, BaseTensor):
+        return [*(node._attrs or {}).items(), ("state", node._custom_state)]
+    return enumerate(set_order(node) if kind in SETS else node)
+
+
+def _dict_members(table: Mapping[Any, Any]) -> Iterator[tuple[Any, Any]]:
+    for key, value in table.items():
+        if type(key) is not str:
+            yield "key", key
+        yield key, value
+    if type(table) is OrderedDict:
+        yield from vars(table).items()
+
+
+def _opaque_members(node: Opaque) -> Iterator[tuple[Any, Any]]:
+    fields, items = node._fields(), node.dict_items or {}
+    tables = MODULE_TABLES if _has_module_tables(node) else ()
+    for table in tables:
+        yield from _dict_members(fields[table])
+    args = (None, *node.args[1:]) if node._has_fields_in_args else node.args
+    yield from enumerate(args if node.list_items is None else node.list_items)
+    if node.list_items is not None:
+        yield "args", node.args
+    yield from _dict_members(node.kwargs or {})
+    yield from _dict_members(items)
+    for label, value in _dict_members(fields):
+        # A dict whose items read as attributes has them twice, and so has an RNN its weights.
+        repeated = type(label) is str and (
+            label in tables
+            or (label in items and items[label] is value)
+            or (
+                label == "_flat_weights"
+                and _are_among(value, fields[tables[0]] if tables else fields)
+            )
+        )
+        yield label, None if repeated else value
+    if not fields:
+        yield "state", node.state
+    yield "callee", node._callee
+
+
+def _are_among(values: Any, table: Mapping[Any, Any]) -> bool:
+    fits = type(values) is list and len(values) <= len(table)
+    return fits and set(map(id, values)) <= set(map(id, table.values()))
+
+
+def _has_module_tables(node: Opaque) -> bool:
+    fields = node._fields()
+    return all(type(fields.get(table)) in DICTS for table in MODULE_TABLES)
+
+
+def _is_module(node: Opaque) -> bool:
+    return node._global.module.startswith("__torch__") or _has_module_tables(node)
+
+
+def label_text(label: Any) -> str:
+    """A dict key or an index as part of a name."""
+    if isinstance(label, str):
+        return label
+    if type(label) is int and 0 <= label < 1 << 64:
+        return str(label)
+    if type(label) is Opaque:
+        from .plain import simple_value
+
+        simple = simple_value(label)
+        return "<Opaque>" if simple is label else label_text(simple)
+    if isinstance(label, (Device, DType, np.number)):
+        return str(label)
+    if type(label) is tuple and len(label) <= 16 and all(type(part) is str for part in label):
+        return f"({', '.join(map(quote, label))})"
+    plain = label is None or isinstance(label, (int, float, complex, bytes))
+    numbers = isinstance(label, tuple) and all(type(part) is int for part in label[:17])
+    return quote(label) if plain or numbers else f"<{type(label).__name__}>"
+
+
+def place_of(root: Any, suspects: Iterable[Any]) -> str:
+    """The path, as in `obj['a'][0]`, of the first of `suspects` that `root` leads to."""
+    parents: dict[int, tuple[Any, Any] | None] = {id(root): None}
+    queue = deque([root] if is_container(root) else [])
+    while queue:
+        node = queue.popleft()
+        for label, value in labelled_members(node):
+            if id(value) not in parents:
+                parents[id(value)] = node, label
+                if is_container(value):
+                    queue.append(value)
+    steps = []
+    link = next((parents[id(s)] for s in suspects if id(s) in parents), None)
+    while link is not None:
+        node, label = link
+        dotted = type(label) is str and (type(node) is Opaque or isinstance(node, BaseTensor))
+        text = quote(label) if isinstance(label, str) else label_text(label)
+        steps.append(f".{label}" if dotted else f"[{text}]")
+        link = parents[id(node)]
+    return "obj" + "".join(reversed(steps))
