@@ -85,7 +85,7 @@ def _fuzz(corpus, target, seconds):
 
 
 def _known_names():
-    from ptfmt.pickling.known import BUILDERS, import_rare_families
+    from ptfmt.pickling.globals.known import BUILDERS, import_rare_families
 
     import_rare_families()
     names = (f"c{name.module}\n{name.qualname}\n".encode() for name in BUILDERS)

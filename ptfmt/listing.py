@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from .formats.reading import Reading
-from .pickling.known import named_by
+from .pickling.globals.known import named_by
 from .tensors.base import BaseTensor
 from .tree.names import name_tensors
 from .tree.survey import Survey

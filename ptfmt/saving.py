@@ -17,8 +17,8 @@ from .files.sink import Sink
 from .files.transfer import Meter, Progress
 from .layout import Layout
 from .limits import Budget
-from .pickling.emitter import Emitter
-from .pickling.keys import StorageKeys
+from .pickling.write.emitter import Emitter
+from .pickling.write.keys import StorageKeys
 from .storage.storage import Storage
 from .storage.view import View
 from .tensors.base import BaseTensor

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from .archive.store import record_store
+from .archive.stores import record_store
 from .checkpoint import Checkpoint
 from .errors import CorruptError, Error, LimitError, NoDataError
 from .files.opening import Input, display_name

@@ -15,7 +15,7 @@ from .errors import Error, UnsupportedError
 from .files.in_place import process_id
 from .files.opening import Output, display_name, open_sink, path_of
 from .files.sink import Sink
-from .pickling.appending import GrowingDict
+from .pickling.write.appending import GrowingDict
 from .saving import allowed_names
 from .text import escape, quote
 from .tree.survey import Survey

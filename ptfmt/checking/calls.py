@@ -15,7 +15,7 @@ import numpy as np
 
 from ..dtypes import DTYPES, Array, DType
 from ..errors import LimitError
-from ..pickling import known
+from ..pickling.globals import known
 from ..tensors.quantized import PACKED_BITS
 from ..text import quote
 from ..values import QScheme, TensorLayout

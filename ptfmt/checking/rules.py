@@ -7,7 +7,7 @@ import re
 from typing import NamedTuple
 
 from ..errors import UnsupportedError
-from ..pickling import known
+from ..pickling.globals import known
 from ..text import quote
 from ..values import QScheme
 

@@ -15,14 +15,14 @@ from typing import Any
 from ..archive.directory import MissingDirectory
 from ..archive.planner import PICKLE, SERIALIZATION_ID
 from ..archive.reader import Archive
+from ..containers.bundle import Bundle
+from ..containers.zip import ZipBundle
 from ..errors import CorruptError, Error, NotACheckpointError, UnsupportedError
 from ..files.opening import display_name, open_folder, path_of, split_member, split_name
 from ..files.source import Source
-from .bundle import Bundle
 from .kinds import COMPRESSED, DISTRIBUTED_INDEXES, HEAD, kind_of_bundle, kind_of_head
 from .reading import Contents, Reading
 from .torch_zip import read_torch_zip
-from .zip_bundle import ZipBundle
 
 _PIECE_STEPS = 200
 _USUAL_RECORDS = {
@@ -66,7 +66,7 @@ def _read_path(path: str, reading: Reading) -> Contents:
 
 
 def _folder(path: str, reading: Reading) -> Bundle:
-    from .folder import Folder
+    from ..containers.folder import Folder
 
     return Folder(open_folder(path, reading.storage_options), reading)
 
@@ -135,8 +135,8 @@ def _decompress(source: Source, kind: str, reading: Reading) -> Source:
 
 
 def _read_tar(source: Source, reading: Reading, member: str) -> Contents:
+    from ..containers.tar import TarBundle
     from .tar import MEMBERS, read_tar, tar_members
-    from .tar_bundle import TarBundle
 
     members = tar_members(source, reading.budget)
     if not member and ("sys_info" in members or members.keys() >= set(MEMBERS)):
@@ -170,7 +170,7 @@ def _read_zip(source: Source, reading: Reading, member: str) -> Contents:
 def _read_bundle(bundle: Bundle, reading: Reading, member: str = "") -> Contents:
     kind = None if member else kind_of_bundle(bundle)
     if kind is None:
-        from .searching import follow, only_candidate
+        from ..containers.searching import follow, only_candidate
 
         name, rest = follow(bundle, member) if member else (only_candidate(bundle), "")
         return _read_member(bundle, name, rest, reading)

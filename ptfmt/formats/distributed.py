@@ -13,20 +13,20 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
+from ..containers.bundle import Bundle
+from ..containers.folder import Folder
 from ..dtypes import DType
 from ..errors import CorruptError, Error, NotACheckpointError, UnsupportedError
 from ..files.source import Window
 from ..opaque import Opaque
-from ..pickling.context import Context
-from ..pickling.unpickler import unpickle
+from ..pickling.read.context import Context
+from ..pickling.read.unpickler import unpickle
 from ..storage.storage import Storage
 from ..storage.view import Shape, View, checked_counts, contiguous_view
 from ..tensors.chunks import Chunk, ChunkStore
 from ..tensors.dense import Tensor
 from ..text import quote, quote_all
-from .bundle import Bundle
 from .diagnosis import cut_short, refuse_pointer
-from .folder import Folder
 from .reading import Contents, Reading
 from .unflatten import unflatten
 

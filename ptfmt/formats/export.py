@@ -10,14 +10,14 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from ..containers.bundle import Bundle
 from ..dtypes import DTYPES
 from ..errors import CorruptError, Error, UnsupportedError
-from ..pickling.tensors import build_dense, build_view
+from ..pickling.globals.tensors import build_dense, build_view
 from ..storage.storage import Storage
 from ..tensors.dense import Tensor
 from ..text import quote
 from ..values import Device
-from .bundle import Bundle
 from .export_dimensions import dynamic_dimensions, variant
 from .export_names import with_module_names
 from .json_fields import field, read_json

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any, TypeVar
 
+from ..containers.bundle import Bundle
 from ..errors import CorruptError
 from ..text import quote
-from .bundle import Bundle
 from .json_text import parse_json
 
 _T = TypeVar("_T")

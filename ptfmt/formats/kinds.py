@@ -6,7 +6,7 @@ import re
 
 from ..archive.planner import PICKLE
 from ..archive.records import LOCAL_SIGNATURE
-from .bundle import Bundle
+from ..containers.bundle import Bundle
 
 HEAD = 1024  # enough for a tar header, and for the title of most error pages
 

@@ -8,11 +8,11 @@ from typing import Any
 from ..errors import CorruptError, UnsupportedError
 from ..files.source import Source, Window
 from ..limits import KiB
-from ..pickling.persistent import StorageTable, as_tuple
-from ..pickling.unpickler import unpickle
+from ..pickling.read.persistent import StorageTable, as_tuple
+from ..pickling.read.unpickler import unpickle
+from ..storage.counted import COUNT_BYTES, CountedStore
 from ..storage.storage import Storage
 from ..text import quote
-from .counted import COUNT_BYTES, CountedStore
 from .diagnosis import cut_short
 from .reading import Contents, Reading
 

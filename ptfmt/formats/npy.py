@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..archive.reader import Archive
-from ..archive.store import record_store
+from ..archive.stores import record_store
+from ..containers.searching import is_litter
 from ..dtypes import DTYPES, Bytes, DType
 from ..errors import CorruptError, Error, UnsupportedError
 from ..files.crc import crc32, join_crcs
 from ..files.source import Source
-from ..pickling.unpickler import unpickle
+from ..pickling.read.unpickler import unpickle
 from ..storage.sources import SourceStore
 from ..storage.storage import Storage, Store
 from ..storage.view import View, c_strides, checked_counts, contiguous_view
@@ -24,7 +25,6 @@ from ..tensors.dense import Tensor
 from ..text import quote
 from .byte_order import SwappedStore
 from .reading import Contents, Reading
-from .searching import is_litter
 
 MAGIC = b"\x93NUMPY"
 _STEPS = 600  # for each array

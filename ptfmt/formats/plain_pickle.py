@@ -6,7 +6,7 @@ import re
 
 from ..errors import UnsupportedError
 from ..files.source import Source
-from ..pickling.unpickler import unpickle
+from ..pickling.read.unpickler import unpickle
 from .reading import Contents, Reading
 
 # Protocols 0 and 1 have no signature, so they are known by how a container or an object opens.

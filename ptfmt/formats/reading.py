@@ -13,7 +13,7 @@ from ..errors import UnsupportedError
 from ..files.opening import move_past, open_source, position_of
 from ..files.source import BytesSource, Source, closed_error
 from ..limits import Budget, KiB, Limits
-from ..pickling.context import Context
+from ..pickling.read.context import Context
 from ..storage.storage import Storage
 
 if TYPE_CHECKING:

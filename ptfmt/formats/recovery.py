@@ -18,15 +18,15 @@ from ..archive import records
 from ..archive.directory import fold, zip64_values
 from ..archive.planner import PICKLE
 from ..archive.records import DESCRIPTOR, DESCRIPTOR64, LOCAL, SATURATED
+from ..containers.bundle import Bundle
 from ..errors import CorruptError
 from ..files.source import Source
 from ..files.transfer import SPAN, ranges
 from ..limits import Budget, Limits
-from ..pickling.persistent import StorageTable
+from ..pickling.read.persistent import StorageTable
 from ..storage.sources import SourceStore
 from ..storage.storage import Storage, Store
 from ..text import quote
-from .bundle import Bundle
 from .byte_order import settle_widths
 from .legacy import is_legacy, read_legacy
 from .reading import Contents, Reading

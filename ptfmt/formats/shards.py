@@ -6,12 +6,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from ..containers.bundle import Bundle
 from ..errors import CorruptError, Error, NotACheckpointError
 from ..files.folders import stays_inside
 from ..files.source import Source
 from ..files.transfer import run_jobs
 from ..text import quote, quote_all
-from .bundle import Bundle
 from .diagnosis import other_json
 from .json_text import parse_json
 from .reading import Contents, Reading

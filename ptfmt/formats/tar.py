@@ -13,13 +13,13 @@ from typing import Any
 from ..errors import CorruptError, Error
 from ..files.source import Source, Window
 from ..limits import Budget
-from ..pickling.known import TENSOR_CLASSES, named_by
-from ..pickling.old_tensors import old_tensor
-from ..pickling.persistent import StorageTable
-from ..pickling.unpickler import unpickle
+from ..pickling.globals.known import TENSOR_CLASSES, named_by
+from ..pickling.globals.old_tensors import old_tensor
+from ..pickling.read.persistent import StorageTable
+from ..pickling.read.unpickler import unpickle
+from ..storage.counted import COUNT_BYTES, CountedStore, read_count
 from ..storage.storage import Storage
 from ..text import quote, quote_all
-from .counted import COUNT_BYTES, CountedStore, read_count
 from .reading import Contents, Reading
 
 _BLOCK = 512

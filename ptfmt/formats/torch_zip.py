@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from ..archive.planner import PICKLE
-from ..pickling.unpickler import unpickle
-from .bundle import Bundle
+from ..containers.bundle import Bundle
+from ..containers.zip import ZipBundle
+from ..pickling.read.unpickler import unpickle
 from .reading import Contents, Reading
-from .zip_bundle import ZipBundle
 
 
 def read_torch_zip(bundle: Bundle, reading: Reading) -> Contents:

@@ -7,18 +7,18 @@ from __future__ import annotations
 
 from typing import Any
 
+from ..containers.bundle import Bundle
 from ..dtypes import UINT8
 from ..errors import CorruptError, Error
 from ..opaque import Global, Making, Opaque
-from ..pickling.context import Context
-from ..pickling.known import SPARSE_TENSOR, named_by
-from ..pickling.persistent import StorageTable, element_type
-from ..pickling.unpickler import unpickle
+from ..pickling.globals.known import SPARSE_TENSOR, named_by
+from ..pickling.read.context import Context
+from ..pickling.read.persistent import StorageTable, element_type
+from ..pickling.read.unpickler import unpickle
 from ..storage.storage import Storage
 from ..tensors.dense import Tensor
 from ..text import quote
 from ..values import Size, TensorLayout
-from .bundle import Bundle
 from .reading import Contents, Reading
 
 CONSTANTS = "CONSTANTS"  # the code calls its constants CONSTANTS.c0, CONSTANTS.c1 and so on

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
+from ..containers.bundle import Bundle
 from ..dtypes import DTYPES
 from ..errors import CorruptError, UnsupportedError
-from ..pickling.tensors import build_dense
+from ..pickling.globals.tensors import build_dense
 from ..tensors.dense import Tensor
 from ..text import quote
-from .bundle import Bundle
 from .json_fields import field, read_json
 from .torchscript import CONSTANTS, ScriptContext
 

@@ -9,8 +9,8 @@ from ..archive.writer import close_plan
 from ..errors import Error
 from ..files.source import Source
 from ..limits import KiB, Limits
-from ..pickling.persistent import StorageTable
-from ..pickling.unpickler import unpickle
+from ..pickling.read.persistent import StorageTable
+from ..pickling.read.unpickler import unpickle
 from ..storage.storage import EmptyStore
 from .diagnosis import cut_short
 from .reading import Reading

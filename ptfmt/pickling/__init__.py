@@ -2,6 +2,6 @@
 
 # Importing a module of builders and reducers fills the tables in `known`, which imports the rarer
 # ones itself.
-from . import known, plain_values, tensors  # noqa: F401
+from .globals import known, plain_values, tensors  # noqa: F401
 
 known.COMMON.update(known.BUILDERS, known.REDUCERS, known.TENSOR_REDUCERS)

@@ -13,9 +13,9 @@ from ..inspecting.listing import tie_of
 from ..inspecting.lookup import is_numeric_array, members
 from ..limits import Budget
 from ..opaque import Opaque, unwrapped
-from ..pickling.emitter import Emitter
-from ..pickling.keys import StorageKeys
-from ..pickling.known import SAFE
+from ..pickling.globals.known import SAFE
+from ..pickling.write.emitter import Emitter
+from ..pickling.write.keys import StorageKeys
 from ..tensors.base import BaseTensor
 from ..tensors.dense import Tensor
 from ..tensors.wrapper import WrapperTensor

@@ -20,7 +20,7 @@ from ..listing import listed, survey_of
 from ..loading import open
 from ..marking import strip_marks as remove_marks
 from ..opaque import Opaque
-from ..pickling.known import ELLIPSIS, FROZENSET, RANGE, SAFE, SLICE
+from ..pickling.globals.known import ELLIPSIS, FROZENSET, RANGE, SAFE, SLICE
 from ..storage.storage import Storage
 from ..tensors.base import BaseTensor
 from ..text import quote_all

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ..archive.reader import Archive
-from ..archive.store import RecordStore
+from ..archive.stores import RecordStore
 from ..dtypes import UINT8
 from ..errors import UnsupportedError
 from ..files.crc import crc32

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..archive.store import RecordStore
+from ..archive.stores import RecordStore
 from ..dtypes import Array, Bytes
 from ..errors import Error, NoDataError, UnsupportedError
 from ..files.in_place import written_anew

@@ -12,7 +12,7 @@ from ptfmt.checking import rules
 from ptfmt.conformance.cases import TIERS
 from ptfmt.dtypes import DTYPES
 from ptfmt.opaque import Global
-from ptfmt.pickling import known
+from ptfmt.pickling.globals import known
 from ptfmt.values import TensorLayout
 
 from .support import BY_NAME, ROOT, VALID

@@ -11,9 +11,9 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import ptfmt
-from ptfmt.pickling.machine import Machine
-from ptfmt.pickling.templates import Templates
-from ptfmt.pickling.tensor_runs import TensorRuns
+from ptfmt.pickling.read.machine import Machine
+from ptfmt.pickling.read.tensor_runs import TensorRuns
+from ptfmt.pickling.write.templates import Templates
 
 from .support import FULL_MEMO, random_array, saved
 
@@ -72,11 +72,11 @@ def plain_outcome(file):
 def test_the_fast_paths_are_taken():
     state = {f"w{n}": np.ones((n % 3 + 1,) * (n % 5), np.float32) for n in range(3000)}
     with mock.patch(
-        "ptfmt.pickling.tensors.StorageOf", wraps=ptfmt.pickling.keys.StorageOf
+        "ptfmt.pickling.globals.tensors.StorageOf", wraps=ptfmt.pickling.keys.StorageOf
     ) as slow:
         file = saved(state)
     assert 0 < slow.call_count < 50
-    with mock.patch("ptfmt.pickling.tensors.check_fits") as slow:
+    with mock.patch("ptfmt.pickling.globals.tensors.check_fits") as slow:
         assert len(ptfmt.open(file)) == 3000
     assert 0 < slow.call_count < 50
 
@@ -86,7 +86,7 @@ def test_the_fast_paths_are_taken():
 )
 def test_tensors_between_other_values_take_the_fast_path(wrap):
     file = saved({n: wrap(np.ones(n % 7)) for n in range(1000)})
-    with mock.patch("ptfmt.pickling.tensors.check_fits") as slow:
+    with mock.patch("ptfmt.pickling.globals.tensors.check_fits") as slow:
         assert len(ptfmt.open(file)) == 1000
     assert 0 < slow.call_count < 50
 

@@ -7,7 +7,7 @@ import zipfile
 import pytest
 
 import ptfmt
-from ptfmt.pickling import known
+from ptfmt.pickling.globals import known
 from tests.conformance.support import with_pickle
 from tests.core.support import saved
 

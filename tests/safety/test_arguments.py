@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import ptfmt
 from fuzz.oracle import LIMITS, may_refuse
-from ptfmt.pickling.context import Context
+from ptfmt.pickling.read.context import Context
 
 from .costly import HUGE, ZERO, expanded, size, sparse
 from .pickles import SIX_FLOATS, call, checkpoint, dense, storage, tuple_of, value

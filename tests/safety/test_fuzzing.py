@@ -12,8 +12,8 @@ import ptfmt
 from fuzz import fast_path
 from fuzz.oracle import use
 from fuzz.targets import TARGETS
-from ptfmt.pickling import known
-from ptfmt.pickling.tensor_runs import TensorRuns
+from ptfmt.pickling.globals import known
+from ptfmt.pickling.read.tensor_runs import TensorRuns
 
 from . import capped
 from .samples import CASES, MODEL

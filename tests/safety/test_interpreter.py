@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import ptfmt
 from ptfmt.limits import Budget
-from ptfmt.pickling import hashing
+from ptfmt.pickling.read import hashing
 
 from .pickles import (
     CANARY,

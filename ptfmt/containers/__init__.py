@@ -1,0 +1,1 @@
+"""Things that hold files: folders, zip and tar archives, and searching them."""

@@ -1,0 +1,203 @@
+"""Builders and reducers for values that are not tensors."""
+
+from __future__ import annotations
+
+from collections import Counter, OrderedDict
+from typing import Any
+
+import numpy as np
+
+from ...dtypes import DType
+from ...errors import CorruptError, UnsupportedError
+from ...opaque import Global, Opaque
+from ...text import quote
+from ...values import Device, OrderedSet, QScheme, Size, TensorLayout, set_order
+from ..opcodes import fresh
+from ..read.context import BadArguments, Context, expect
+from . import known
+from .known import Call, builds, reduces
+from .objects import inert
+
+Args = tuple[Any, ...]
+_NUMBER = (float, int)
+_BOUND = (int, type(None))
+
+
+@builds(known.ORDERED_DICT)
+def _build_ordered_dict(context: Context, args: Args) -> OrderedDict[Any, Any]:
+    if not args:
+        return OrderedDict()
+    (pairs,) = expect(args, (list, tuple, dict))  # Python 2 passes the items as an argument
+    context.charge_copy(pairs)
+    if type(pairs) is not dict:
+        if not all(type(pair) in (list, tuple) and len(pair) == 2 for pair in pairs):
+            raise BadArguments("needs a list of pairs")
+        context.check_keys([key for key, _ in pairs])
+    else:
+        context.check_keys(pairs)
+    return OrderedDict(pairs)
+
+
+@builds(known.COUNTER)
+def _build_counter(context: Context, args: Args) -> Counter[Any]:
+    counts = expect(args, dict, optional=1)[0] or {}
+    context.charge_copy(counts)
+    return Counter(counts)
+
+
+@reduces(Counter)
+def _reduce_counter(counts: Counter[Any]) -> Call:
+    return Call(known.COUNTER, (dict(counts),))
+
+
+def _set_items(context: Context, args: Args) -> list[Any]:
+    items = list(expect(args, (list, tuple), optional=1)[0] or ())
+    context.charge_copy(items)
+    context.check_keys(items, set())
+    return items
+
+
+@builds(known.SET)
+def _build_set(context: Context, args: Args) -> set[Any]:
+    items = _set_items(context, args)
+    return OrderedSet.of(items) if context.lossless else set(items)
+
+
+@builds(known.FROZENSET)
+def _build_frozenset(context: Context, args: Args) -> frozenset[Any]:
+    return frozenset(_set_items(context, args))
+
+
+@reduces(set, OrderedSet, frozenset)
+def _reduce_set(items: set[Any] | frozenset[Any]) -> Call:
+    return Call(known.FROZENSET if type(items) is frozenset else known.SET, (set_order(items),))
+
+
+def _latin1(context: Context, text: str, encoding: str) -> bytes:
+    if encoding not in ("latin1", "latin-1"):
+        raise BadArguments(f"is only ever used with latin1, not {quote(encoding)}")
+    context.budget.repeat(len(text), "copying bytes")
+    try:
+        return text.encode("latin-1")
+    except UnicodeEncodeError:
+        raise BadArguments("is given text that is not latin1") from None
+
+
+@builds(known.ENCODE)
+def _build_bytes(context: Context, args: Args) -> bytes:
+    return _latin1(context, *expect(args, str, str))
+
+
+@builds(known.BYTES)
+def _build_empty_bytes(context: Context, args: Args) -> bytes:
+    expect(args)
+    return b""
+
+
+@reduces(bytes)
+def _reduce_bytes(data: bytes) -> Call:
+    # pickle spells b"" as bytes(), which weights_only refuses. This form serves for it too.
+    return Call(known.ENCODE, (data.decode("latin-1"), "latin1"))
+
+
+@builds(known.BYTEARRAY)
+def _build_bytearray(context: Context, args: Args) -> bytearray:
+    if len(args) == 2:  # Python 2
+        return bytearray(_latin1(context, *expect(args, str, str)))
+    data = expect(args, bytes, optional=1)[0] or b""
+    context.budget.repeat(len(data), "copying bytes")
+    return bytearray(data)
+
+
+@reduces(bytearray)
+def _reduce_bytearray(data: bytearray) -> Call:
+    return Call(known.BYTEARRAY, (bytes(data),) if data else ())
+
+
+@builds(known.COMPLEX)
+def _build_complex(context: Context, args: Args) -> complex:
+    real, imaginary = expect(args, _NUMBER, _NUMBER, optional=1)
+    try:
+        return complex(real, 0 if imaginary is None else imaginary)
+    except OverflowError:
+        raise BadArguments("is given a number too large for a float") from None
+
+
+@reduces(complex)
+def _reduce_complex(number: complex) -> Call:
+    return Call(known.COMPLEX, (number.real, number.imag))
+
+
+@builds(known.RANGE)
+def _build_range(context: Context, args: Args) -> range:
+    if expect(args, int, int, int)[2] == 0:
+        raise BadArguments("is given a step of 0")
+    return range(*args)
+
+
+@builds(known.SLICE)
+def _build_slice(context: Context, args: Args) -> slice | Opaque:
+    bounds = expect(args, object, object, object)
+    if all(bound is None or isinstance(bound, (int, float, str, np.number)) for bound in bounds):
+        return slice(*bounds)
+    return inert(context, known.SLICE, args)  # nothing looks inside a slice for tensors
+
+
+@reduces(range, slice)
+def _reduce_range(value: range | slice) -> Call:
+    kind = known.RANGE if type(value) is range else known.SLICE
+    return Call(kind, (value.start, value.stop, value.step))
+
+
+@reduces(type(...))
+def _reduce_ellipsis(value: object) -> Global:
+    return known.ELLIPSIS
+
+
+@builds(known.SIZE)
+def _build_size(context: Context, args: Args) -> Size:
+    sizes = expect(args, (tuple, list, Size), optional=1)[0] or ()
+    context.charge_copy(sizes)
+    if not all(type(size) is int for size in sizes):
+        raise BadArguments("needs integers")
+    return Size(sizes)
+
+
+@reduces(Size)
+def _reduce_size(size: Size) -> Call:
+    return Call(known.SIZE, ((*size,),))
+
+
+@builds(known.DEVICE)
+def _build_device(context: Context, args: Args) -> Device:
+    try:
+        return Device(*expect(args, str, _BOUND, optional=1))
+    except UnsupportedError as error:
+        raise CorruptError(error.cause) from None
+
+
+@reduces(Device)
+def _reduce_device(device: Device) -> Call:
+    index = () if device.index is None else (device.index,)
+    return Call(known.DEVICE, (fresh(device.type), *index))
+
+
+_LAYOUTS = {f"torch.{name}": TensorLayout(name) for name in TensorLayout.NAMES}
+
+
+@builds(known.GET_LAYOUT)
+def _build_layout(context: Context, args: Args) -> TensorLayout:
+    (name,) = expect(args, str)
+    if name not in _LAYOUTS:
+        raise BadArguments(f"is given {quote(name)}, which is not a layout")
+    return _LAYOUTS[name]
+
+
+@reduces(TensorLayout)
+def _reduce_layout(layout: TensorLayout) -> Call:
+    return Call(known.GET_LAYOUT, (f"torch.{layout.name}",))
+
+
+@reduces(DType, QScheme)
+def _reduce_constant(value: DType | QScheme) -> Global:
+    return Global("torch", value.name)

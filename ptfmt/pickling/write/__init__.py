@@ -1,0 +1,1 @@
+"""Writing the pickle that torch would write."""

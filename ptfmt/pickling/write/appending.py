@@ -1,0 +1,89 @@
+"""Pickling a dict one entry at a time, keeping none of its values alive."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+from ...dtypes import Array, DType
+from ...storage.storage import Storage, Store
+from .. import opcodes as op
+from .emitter import Emitter
+from .keys import StorageKeys
+
+_Earlier = WeakKeyDictionary[Store, dict[Any, tuple[int, DType | None]]]
+
+
+class NewStorages(NamedTuple):
+    keys: range
+    sizes: list[int]
+    payloads: list[Array | Storage]
+
+
+class GrowingDict:
+    """Each entry gets an emitter of its own, which carries on the memo and the storage keys.
+
+    So an array that is assigned twice is written twice: it may be a buffer that was used again.
+    Only storages in a file stay shared from one entry to the next.
+    """
+
+    def __init__(self, allow_globals: Collection[str]) -> None:
+        self._allowed = allow_globals
+        self._out = bytearray(op.PROTO + b"\x02" + op.EMPTY_DICT + op.put(0))
+        self._count = 1
+        self._once: dict[Any, int] = {}
+        self._key_memo: list[int] = []
+        self._sizes: list[int] = []
+        self._earlier: _Earlier = WeakKeyDictionary()
+
+    def add(self, name: str, value: Any) -> NewStorages:
+        """Add an entry. If it is refused, the pickle is left as it was."""
+        first = len(self._sizes)
+        keys = _ContinuedKeys(self._sizes, self._earlier)
+        emitter = Emitter(keys, self._allowed)
+        emitter.count, emitter.once, emitter.key_memo = (
+            self._count,
+            dict(self._once),
+            self._key_memo,
+        )
+        emitter.out[:] = op.text(name)
+        try:
+            entry = emitter.dump(value)
+        except BaseException:
+            del self._sizes[first:], self._key_memo[first:]
+            raise
+        finally:  # an emitter is part of a cycle, so would hold the arrays until a collection
+            emitter.alive.clear()
+            del emitter.keys
+        self._out += entry.removesuffix(op.STOP) + op.SETITEM
+        self._count, self._once = emitter.count, emitter.once
+        keys.remember()
+        return NewStorages(range(first, len(self._sizes)), self._sizes[first:], keys.payloads)
+
+    def finish(self) -> bytes:
+        return bytes(self._out + op.STOP)
+
+
+class _ContinuedKeys(StorageKeys):
+    def __init__(self, sizes: list[int], earlier: _Earlier) -> None:
+        super().__init__(allow_reserved=False)
+        self.sizes = sizes
+        self._earlier = earlier
+        self._in_files: list[tuple[Storage, int]] = []
+
+    def remember(self) -> None:
+        for storage, key in self._in_files:
+            slots = self._earlier.setdefault(storage._store, {})
+            slots[storage._slot] = key, self._classes.get(key)
+
+    def _key_for_storage(self, storage: Storage, dtype: DType | None) -> int:
+        known = self._earlier.get(storage._store, {}).get(storage._slot)
+        if known is not None:
+            self._by_identity[storage._identity] = known[0]
+            if known[1] is not None:
+                self._classes[known[0]] = known[1]
+        key = super()._key_for_storage(storage, dtype)
+        if storage._store.file is not None:
+            self._in_files.append((storage, key))
+        return key

@@ -1,0 +1,350 @@
+"""Writing the pickle that `torch.save` would, without torch's classes to hand.
+
+The bytes of a pickle depend on more than the values. CPython's C pickler numbers every string,
+tuple, container, global and call result in a memo, and writes a second use of the same *object*
+as that number. It also batches items in its own way. This module does both exactly alike.
+
+It never calls an object's own `__reduce__`: each type has a writer here or a reducer in `known`.
+A writer for a container is a generator that yields its members, so depth uses no Python stack.
+"""
+
+from __future__ import annotations
+
+import struct
+from _compat_pickle import REVERSE_IMPORT_MAPPING, REVERSE_NAME_MAPPING
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from ...dtypes import Array
+from ...errors import Error, UnsupportedError
+from ...opaque import GETATTR, Global, Opaque
+from ...storage.storage import Storage
+from ...tensors.base import BaseTensor
+from ...tensors.dense import Tensor
+from ...text import quote
+from ...tree.names import place_of
+from ...tree.origins import Origins
+from ...values import TensorLayout
+from .. import opcodes as op
+from ..globals.known import (
+    BUILDERS,
+    CONSTANTS,
+    ORDERED_DICT,
+    REDUCERS,
+    SAFE,
+    TENSOR_REDUCERS,
+    Call,
+    look_up,
+    storage_class,
+)
+from ..globals.tensors import reduce_array, reduce_tensor
+from .keys import StorageKeys, StorageOf
+from .refusals import as_plain_value, check_attribute_name
+from .templates import SHARED_LOCATIONS, Templates
+
+Members = Iterator[Any]
+_BATCH = 1000
+_WORTH_BULK = 16
+_FLOAT = struct.Struct(">cd").pack
+
+
+class Emitter:
+    """Writes one pickle, and collects in `keys` the storages that it refers to."""
+
+    def __init__(self, keys: StorageKeys, allow_globals: Collection[str] = ()) -> None:
+        self.keys = keys
+        self.out = bytearray(op.PROTO + b"\x02")
+        self.count = 0  # of memo entries
+        self.memo: dict[int, int] = {}  # by identity
+        self.once: dict[Any, int] = {}  # by value, for what torch has only one object of
+        self.key_memo: list[int] = []
+        self.alive: list[Any] = []  # an id is only an identity while its object lives
+        self._allowed = allow_globals
+        self._origins: Origins | None = None  # set while inside a foreign object
+        self._unfinished: set[int] = set()
+        self._templates = Templates(self)
+
+    def dump(self, root: Any) -> bytes:
+        out, memo, writers = self.out, self.memo, _WRITERS
+        stack: list[Members] = [iter((root,))]
+        owners: list[Any] = [root]
+        value = root
+        try:
+            while stack:
+                for value in stack[-1]:
+                    if id(value) in memo:
+                        out += op.get(memo[id(value)])
+                        continue
+                    members = writers.get(type(value), Emitter._other)(self, value)
+                    if members is not None:
+                        stack.append(members)
+                        owners.append(value)
+                        value = self  # no suspect until the new generator yields one
+                        break
+                else:
+                    stack.pop()
+                    value = owners.pop()
+        except Error as error:
+            raise error.at(place=place_of(root, [value, *reversed(owners)])) from None
+        return bytes(out + op.STOP)
+
+    def _put(self) -> int:
+        self.out += op.put(self.count)
+        self.count += 1
+        return self.count - 1
+
+    def _remember(self, value: Any) -> None:
+        self.memo[id(value)] = count = self.count
+        self.alive.append(value)
+        self.out += op.put(count)
+        self.count = count + 1
+
+    def _begin(self, value: Any) -> None:
+        """Mark a value that is numbered only after its members, so cannot be one of them."""
+        if id(value) in self._unfinished:
+            raise UnsupportedError(
+                "it contains itself, and weights_only=True can load a cycle only if it is "
+                "entered at a list or a dict"
+            )
+        self._unfinished.add(id(value))
+
+    def _end(self, value: Any) -> None:
+        self._unfinished.remove(id(value))
+        self._remember(value)
+
+    def _constant(self, value: bool | None) -> None:
+        self.out += op.NONE if value is None else op.NEWTRUE if value else op.NEWFALSE
+
+    def _int(self, value: int) -> None:
+        if value.bit_length() > 2039 and value != -(1 << 2039):
+            raise UnsupportedError(f"weights_only=True cannot load {quote(value)}")
+        self.out += op.integer(value)
+
+    def _float(self, value: float) -> None:
+        self.out += _FLOAT(op.BINFLOAT, value)
+
+    def _str(self, value: str) -> None:
+        try:
+            self.out += op.text(value)
+        except struct.error:
+            raise UnsupportedError("it is 4 GiB or longer; save it as a uint8 array") from None
+        self._remember(value)
+
+    def _tuple(self, items: tuple[Any, ...]) -> Members | None:
+        if not items:
+            self.out += op.EMPTY_TUPLE
+            return None
+        return self._filled_tuple(items)
+
+    def _filled_tuple(self, items: tuple[Any, ...]) -> Members:
+        self._begin(items)
+        self.out += op.MARK if len(items) > 3 else b""
+        yield from items
+        self.out += op.TUPLE if len(items) > 3 else op.SHORT_TUPLES[len(items)]
+        self._end(items)
+
+    def _list(self, items: list[Any]) -> Members:
+        self.out += op.EMPTY_LIST
+        self._remember(items)
+        return self._batches(items[:], 1, exact=True)
+
+    def _dict(self, table: dict[Any, Any]) -> Members:
+        self.out += op.EMPTY_DICT
+        self._remember(table)
+        return self._batches(list(chain.from_iterable(table.items())), 2, exact=True)
+
+    def _batches(self, members: Sequence[Any], width: int, *, exact: bool) -> Members:
+        """List items (`width` 1) or keys and values (2). The C pickler has one loop for exact
+        lists and dicts and another for the rest, and they differ at the edges."""
+        one, many = (op.APPEND, op.APPENDS) if width == 1 else (op.SETITEM, op.SETITEMS)
+        extra = exact and width == 2 and len(members) > 0  # a full last batch gets an empty one
+        for start in range(0, len(members) + extra, _BATCH * width):
+            batch = members[start : start + _BATCH * width]
+            alone = len(members if exact else batch) == width
+            self.out += b"" if alone else op.MARK
+            many_items = width == 2 and len(batch) >= _WORTH_BULK and self._origins is None
+            if not (many_items and self._templates.write_items(batch)):
+                yield from batch
+            self.out += one if alone else many
+
+    def _ordered_dict(self, table: OrderedDict[Any, Any]) -> Members:
+        self._global(ORDERED_DICT)
+        self.out += op.EMPTY_TUPLE + op.REDUCE
+        self._remember(table)
+        yield from self._batches(list(chain.from_iterable(table.items())), 2, exact=False)
+        if vars(table):
+            for name in vars(table):
+                check_attribute_name(name)
+            yield dict(vars(table))
+            self.out += op.BUILD
+
+    def _opaque(self, value: Opaque) -> Members:
+        if value._making == "reference":
+            self._global(value._global)
+            return
+        if value.kwargs:
+            raise UnsupportedError(f"protocol 2 cannot pass keywords to {quote(value.name)}")
+        self._begin(value)
+        yield value._callee
+        outer = self._origins
+        if value._origins is not None and value._global not in SAFE:
+            self._origins = value._origins
+        yield tuple(value.args)
+        self.out += op.NEWOBJ if value._making == "new" else op.REDUCE
+        self._end(value)
+        yield from self._batches(list(value.list_items or ()), 1, exact=False)
+        pairs = chain.from_iterable((value.dict_items or {}).items())
+        yield from self._batches(list(pairs), 2, exact=False)
+        if value._has_state or value.state is not None:
+            yield value.state
+            self.out += op.BUILD
+        self._origins = outer
+
+    def _as_it_came(self, value: Any) -> Members | None:
+        """Inside a foreign object, a numpy value from the file stays one: its class expects it."""
+        form = None if self._origins is None else self._origins.form_of(value)
+        return None if form is None else self._standing_for(form, value)
+
+    def _standing_for(self, form: Opaque, value: Any) -> Members:
+        yield form
+        self.memo[id(value)] = self.memo[id(form)]
+
+    def _global(self, name: Global) -> None:
+        if name in self.once:
+            self.out += op.get(self.once[name])
+            return
+        # Allowing a class allows the numpy values and builtins that ptfmt rebuilt inside it.
+        rebuilt = self._origins is not None and (name in CONSTANTS or bool(look_up(BUILDERS, name)))
+        if name not in SAFE and str(name) not in self._allowed and not rebuilt:
+            raise UnsupportedError(
+                f"it needs {quote(str(name))}, which torch.load(weights_only=True) refuses; "
+                f"remove it, or pass allow_globals=[{quote(str(name))}]"
+            )
+        self._spell_global(name)
+
+    def _spell_global(self, name: Global) -> None:
+        if not (str(name).isprintable() and name.module and name.qualname):
+            raise UnsupportedError(f"{quote(str(name))} cannot be written as a global's name")
+        outer, *inner = name.qualname.split(".")
+        for _ in inner:  # protocol 2 reaches a nested class through getattr
+            self._spell_once(GETATTR)
+        self._spell_once(Global(name.module, outer))
+        for attribute in inner:
+            self.out += op.text(attribute) + op.SHORT_TUPLES[2] + op.REDUCE
+        if inner:
+            self.once[name] = self._put()
+
+    def _spell_once(self, name: Global) -> None:
+        if name in self.once:
+            self.out += op.get(self.once[name])
+            return
+        # Protocol 2 uses the names of Python 2.
+        module = REVERSE_IMPORT_MAPPING.get(name.module, name.module)
+        module, qualname = REVERSE_NAME_MAPPING.get(name, (module, name.qualname))
+        self.out += op.GLOBAL + f"{module}\n{qualname}\n".encode()
+        self.once[name] = self._put()
+
+    def _call(self, call: Call, value: Any = None) -> Members:
+        """`value` is the object that the call stands for, if the structure can refer to it."""
+        value = call if value is None else value
+        self._begin(value)
+        yield from call
+        self.out += op.REDUCE
+        self._end(value)
+
+    def _layout(self, layout: TensorLayout) -> Members:
+        if layout in self.once:
+            self.out += op.get(self.once[layout])
+        else:
+            yield REDUCERS[TensorLayout](layout)
+            self.once[layout] = self.count - 1
+
+    def _array(self, array: Array) -> Members | None:
+        if self._origins is not None and (members := self._as_it_came(array)):
+            return members
+        if self._templates.write_array(array):
+            return None
+        return self._call(reduce_array(array), array)
+
+    def _tensor(self, tensor: Tensor) -> Members | None:
+        if self._templates.write_tensor(tensor):
+            return None
+        return self._any_tensor(tensor)
+
+    def _any_tensor(self, tensor: BaseTensor) -> Members:
+        return self._call(reduce_tensor(tensor), tensor)
+
+    def _storage(self, storage: Storage) -> None:
+        self._persistent_id(StorageOf(storage, storage.dtype))
+
+    def _persistent_id(self, reference: StorageOf) -> None:
+        holder, dtype = reference
+        key = self.keys.key_for(holder, dtype)
+        self.alive.append(holder)
+        storage = holder.storage if isinstance(holder, Tensor) else holder
+        tag, device = "storage", "cpu"
+        if isinstance(storage, Storage):
+            tag, device = storage._store.tag, storage.device
+        self.out += op.MARK
+        self._literal(tag)
+        self._global(storage_class(dtype))
+        if key < len(self.key_memo):
+            self.out += op.get(self.key_memo[key])
+        else:
+            self.out += op.text(str(key))
+            self.key_memo.append(self._put())
+        if device in SHARED_LOCATIONS:
+            self._literal(device)
+        else:
+            self.out += op.text(device)
+            self._put()
+        itemsize = dtype.itemsize if dtype is not None and dtype._storage_class else 1
+        self.out += op.integer(self.keys.sizes[key] // itemsize) + op.TUPLE
+        self._put()
+        self.out += op.BINPERSID
+
+    def _literal(self, text: str) -> None:
+        """A constant in torch's source, which user data may happen to share."""
+        index = self.once.get(text, self.memo.get(id(text)))
+        if index is None:
+            self._str(text)
+        else:
+            self.out += op.get(index)
+        self.once[text] = self.count - 1 if index is None else index
+
+    def _other(self, value: Any) -> Members | None:
+        if members := self._as_it_came(value):
+            return members
+        if look_up(TENSOR_REDUCERS, type(value)):
+            return self._any_tensor(value)
+        if type(value) in REDUCERS:
+            reduced = REDUCERS[type(value)](value)
+            return self._call(reduced, value) if isinstance(reduced, Call) else iter((reduced,))
+        if isinstance(value, np.ndarray):
+            return self._call(reduce_array(value), value)
+        return iter((as_plain_value(value),))
+
+
+_WRITERS: dict[type, Callable[[Emitter, Any], Members | None]] = {
+    type(None): Emitter._constant,
+    bool: Emitter._constant,
+    int: Emitter._int,
+    float: Emitter._float,
+    str: Emitter._str,
+    tuple: Emitter._tuple,
+    list: Emitter._list,
+    dict: Emitter._dict,
+    OrderedDict: Emitter._ordered_dict,
+    Opaque: Emitter._opaque,
+    Global: Emitter._global,
+    Call: Emitter._call,
+    TensorLayout: Emitter._layout,
+    np.ndarray: Emitter._array,
+    Tensor: Emitter._tensor,
+    Storage: Emitter._storage,
+    StorageOf: Emitter._persistent_id,
+}

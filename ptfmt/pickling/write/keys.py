@@ -1,0 +1,131 @@
+"""Deciding, while a pickle is written, which storages there are and which key each gets."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Sequence
+from typing import NamedTuple
+
+from ...dtypes import UINT8, Array, DType
+from ...errors import NoDataError, UnsupportedError
+from ...storage.arrays import ArrayStore, is_flat, lay_out, plain_array
+from ...storage.storage import Storage
+from ...storage.view import View
+from ...tensors.dense import Tensor
+
+
+class StorageOf(NamedTuple):
+    """In a reducer's result: the persistent id of `holder`'s storage, seen as `dtype`."""
+
+    holder: Tensor | Array | Storage
+    dtype: DType | None
+
+
+class StorageKeys:
+    """The storages of one file. A key is an index into the lists, in order of first use."""
+
+    def __init__(self, *, allow_reserved: bool) -> None:
+        self.payloads: list[Array | Storage] = []
+        self.sizes: list[int] = []
+        self.placed: dict[int, tuple[int, View]] = {}  # id of a tensor or array -> key and view
+        self._allow_reserved = allow_reserved
+        self._by_identity: dict[Hashable, int] = {}
+        self._classes: dict[int, DType] = {}
+        self._owners: list[tuple[Array, int]] | None = []  # whose addresses were not looked up
+
+    def key_for(self, holder: Tensor | Array | Storage, dtype: DType | None) -> int:
+        if isinstance(holder, (Tensor, Storage)):
+            storage = holder.storage if isinstance(holder, Tensor) else holder
+            key = self._key_for_storage(storage, dtype)
+            if isinstance(holder, Tensor):
+                self.placed[id(holder)] = key, holder._view
+            return key
+        view, in_order = lay_out(plain_array(holder))
+        if dtype is not None and dtype.kind == "quantized":
+            storage = Storage(ArrayStore(in_order, holder), 0, holder.nbytes)
+            self.placed[id(holder)] = self._key_for_storage(storage, dtype), view
+            return self.placed[id(holder)][0]
+        if is_flat(in_order):
+            return self.key_for_array(holder, view, in_order)
+        return self.key_for_array(holder, view, Storage(ArrayStore(in_order), 0, holder.nbytes))
+
+    def key_for_array(self, array: Array, view: View, payload: Array | Storage) -> int:
+        key = len(self.sizes)
+        if self._owners is not None and array.base is None:
+            # Arrays that own their memory cannot be tied to each other, and addresses are slow.
+            self._owners.append((array, key))
+        else:
+            key = self._tie(array, "cpu", key)
+        if key == len(self.sizes):
+            self.payloads.append(payload)
+            self.sizes.append(array.nbytes)
+        self.placed[id(array)] = key, view
+        return key
+
+    def add_arrays(self, arrays: Sequence[Array], views: Iterable[View]) -> range | None:
+        """New keys for distinct flat arrays, or None, with no key given out, if any is tied."""
+        keys = range(len(self.sizes), len(self.sizes) + len(arrays))
+        if self._owners is not None and all(array.base is None for array in arrays):
+            self._owners += zip(arrays, keys, strict=True)
+        else:
+            self._look_up_owners()
+            found = dict(zip(map(_identity, arrays), keys, strict=True))
+            if len(found) < len(keys) or not self._by_identity.keys().isdisjoint(found):
+                return None
+            self._by_identity.update(found)
+        self.payloads += arrays
+        self.sizes += [array.nbytes for array in arrays]
+        self.placed.update(zip(map(id, arrays), zip(keys, views, strict=True), strict=True))
+        return keys
+
+    def _tie(self, array: Array, label: str, unused_key: int) -> int:
+        """The key of an earlier array that is this one in all but identity, if there is one."""
+        self._look_up_owners()
+        if not array.size:
+            return unused_key
+        return self._by_identity.setdefault(_identity(array, label), unused_key)
+
+    def _look_up_owners(self) -> None:
+        owners, self._owners = self._owners or (), None
+        for owner, key in owners:
+            self._tie(owner, "cpu", key)
+
+    def _key_for_storage(self, storage: Storage, dtype: DType | None) -> int:
+        store, key = storage._store, len(self.sizes)
+        element = dtype if dtype is not None and dtype._storage_class else UINT8
+        if isinstance(store, ArrayStore) and store.wrapped is not None and storage.nbytes:
+            # A storage's class is its tensors' dtype, so quantized ones cannot share with others.
+            quantized = element.name if element.kind == "quantized" else ""
+            key = self._tie(store.wrapped, storage.device + quantized, key)
+            if key < len(self.sizes) and key not in self._classes:
+                own = DType(store.wrapped.dtype)
+                self._classes[key] = own if own._storage_class else UINT8
+        else:
+            key = self._by_identity.setdefault(storage._identity, key)
+        if key == len(self.sizes):
+            self._check_has_data(storage)
+            self.payloads.append(storage)
+            self.sizes.append(storage.nbytes)
+        if storage.nbytes and self._classes.setdefault(key, element) is not element:
+            raise UnsupportedError(
+                f"one storage is viewed both as {self._classes[key].name} and as "
+                f"{dtype.name if dtype else 'bytes'}, which torch would load wrongly; "
+                "copy one of the two"
+            )
+        if storage.nbytes % element.itemsize:
+            raise UnsupportedError(f"{storage.nbytes:,} bytes are not whole {element.name} values")
+        return key
+
+    def _check_has_data(self, storage: Storage) -> None:
+        if self._allow_reserved or storage.has_data:
+            return
+        if storage.device == "meta":
+            raise NoDataError("a bare meta storage has no data, so it needs skip_data=True")
+        if storage.nbytes:
+            raise NoDataError(
+                "this tensor is reserved space with no data; fill it first, or write a skeleton "
+                "with skip_data=True or ptfmt.create"
+            )
+
+
+def _identity(array: Array, label: str = "cpu") -> Hashable:
+    return array.__array_interface__["data"][0], array.dtype, array.shape, array.strides, label

@@ -1,0 +1,189 @@
+"""The emitter's fast path: a plain tensor's whole record in one step.
+
+Once every global is in the memo and memo indices take four bytes, two tensors of one shape differ
+only in their key and in their PUT indices, which all rise by the same amount. So the bytes after
+the key are kept as one large integer, with a second that has a 1 at each index, and a record is
+`constant + first_index * ones`. Anything else is left to the emitter, which writes the same bytes.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from ...dtypes import Array, DType
+from ...opaque import Global
+from ...storage.arrays import is_flat, lay_out
+from ...storage.view import Shape, View
+from ...tensors.base import check_differentiable
+from ...tensors.dense import Tensor
+from .. import opcodes as op
+from ..globals import known
+
+if TYPE_CHECKING:
+    from .emitter import Emitter
+
+SHARED_LOCATIONS = ("cpu", "meta", "mps")
+"""torch returns these as literals. It builds the others, such as "cuda:0", anew for each use."""
+
+_FORM = attrgetter("dtype", "shape", "strides")
+_ROOM_FOR_PUT = bytes(5)
+
+
+class _Frame(NamedTuple):
+    """The opcodes that do not depend on the shape."""
+
+    head: bytes
+    device: tuple[bytes, ...]  # with a PUT between, if there are two
+    flags: bytes
+    closing: bytes
+
+
+class _Template(NamedTuple):
+    view: View
+    head: bytes  # up to the key
+    constant: int
+    ones: int
+    length: int
+    puts: int
+
+    def spell(self, key: int, first_put: int) -> bytes:
+        _, head, constant, ones, length, _ = self
+        digits, tail = b"%d" % key, (constant + first_put * ones).to_bytes(length, "little")
+        return b"%b%c\0\0\0%b%b" % (head, len(digits), digits, tail)
+
+
+class Templates:
+    def __init__(self, emitter: Emitter) -> None:
+        self._emitter = emitter
+        self._known: dict[tuple[Any, ...], _Template] = {}
+        self._frames: dict[tuple[DType, str, bool], _Frame] = {}
+
+    def write_array(self, array: Array) -> bool:
+        """Write `array` if a template can, and say whether it did."""
+        template = self._known.get(_FORM(array)) or self._for_array(array)
+        if template is None:
+            return False
+        key = self._emitter.keys.key_for_array(array, template.view, array)
+        return self._write(template, key, array)
+
+    def write_items(self, batch: Sequence[Any]) -> bool:
+        """The same for a dict's keys and values in turn, if they are new strings and new arrays."""
+        emitter, names, arrays = self._emitter, batch[0::2], batch[1::2]
+        if not self._known:  # none can be made until some tensors have been written
+            return False
+        if set(map(type, names)) != {str} or set(map(type, arrays)) != {np.ndarray}:
+            return False
+        ids = list(map(id, batch))
+        if len(set(ids)) < len(ids) or not emitter.memo.keys().isdisjoint(ids):
+            return False
+        known = self._known.get
+        templates: list[Any] = [known(_FORM(array)) or self._for_array(array) for array in arrays]
+        if not all(templates) or max(map(len, names)) >= 1 << 30:
+            return False
+        keys = emitter.keys.add_arrays(arrays, [template.view for template in templates])
+        if keys is None:
+            return False
+        parts: list[bytes] = []
+        indices: list[int] = []
+        count = emitter.count
+        for name, key, template in zip(names, keys, templates, strict=True):
+            parts += op.text(name), op.put(count), template.spell(key, count + 1)
+            indices += count, count + template.puts
+            count += 1 + template.puts
+        emitter.out += b"".join(parts)
+        emitter.key_memo += [index + 1 for index in indices[0::2]]
+        emitter.count = count
+        emitter.memo.update(zip(ids, indices, strict=True))
+        emitter.alive += batch
+        return True
+
+    def write_tensor(self, tensor: Tensor) -> bool:
+        plain = not (tensor.is_parameter or tensor._attrs or tensor._conj or tensor._neg)
+        storage, view = tensor.storage, tensor._view
+        if not plain or tensor._class is not None or tensor._host_copy_of:
+            return False
+        form = view, storage.nbytes, storage.device, bool(tensor.requires_grad)
+        template = self._known.get(form) or self._make(form, *form)
+        if template is None:
+            return False
+        return self._write(template, self._emitter.keys.key_for(tensor, view.dtype), tensor)
+
+    def _write(self, template: _Template, key: int, value: Any) -> bool:
+        emitter = self._emitter
+        if key < len(emitter.key_memo):  # a shared storage
+            return False
+        emitter.out += template.spell(key, emitter.count)
+        emitter.key_memo.append(emitter.count)
+        emitter.count += template.puts
+        emitter.memo[id(value)] = emitter.count - 1
+        emitter.alive.append(value)
+        return True
+
+    def _for_array(self, array: Array) -> _Template | None:
+        if not is_flat(array):
+            return None
+        return self._make(_FORM(array), lay_out(array)[0], array.nbytes, "cpu", False)
+
+    def _make(
+        self, form: tuple[Any, ...], view: View, nbytes: int, device: str, requires_grad: bool
+    ) -> _Template | None:
+        kind = view.dtype, device, requires_grad
+        frame = self._frames.get(kind) or self._make_frame(*kind)
+        if frame is None:
+            return None
+        count = nbytes // view.dtype.itemsize if view.dtype._storage_class else nbytes
+        *device_put, before = frame.device
+        segments = [b"", *device_put, before + op.integer(count) + op.TUPLE]
+        geometry = op.BINPERSID + op.integer(view.offset)
+        if view.shape:
+            segments += geometry + _tuple(view.shape), _tuple(view.stride), frame.flags
+        else:  # an empty tuple gets no PUT
+            segments.append(geometry + 2 * op.EMPTY_TUPLE + frame.flags)
+        segments += frame.closing, op.REDUCE
+        puts, ones, length = _numbering(*map(len, segments))
+        constant = int.from_bytes(_ROOM_FOR_PUT.join(segments), "little") + puts
+        template = _Template(view, frame.head, constant, ones, length, len(segments))
+        self._known[form] = template
+        return template
+
+    def _make_frame(self, dtype: DType, device: str, requires_grad: bool) -> _Frame | None:
+        once, typed = self._emitter.once, dtype._storage_class is not None
+        needed: list[Any] = [known.TENSOR_V2 if typed else known.TENSOR_V3, "storage"]
+        needed += [known.storage_class(dtype), known.ORDERED_DICT]
+        needed += [] if typed else [Global("torch", dtype.name)]
+        needed += [device] if device in SHARED_LOCATIONS else []
+        if self._emitter.count < op.SHORT_MEMO or device == "meta" or set(needed) - once.keys():
+            return None
+        if requires_grad:
+            check_differentiable(dtype)
+        function, tag, storage_class, hooks, *rest = [op.get(once[name]) for name in needed]
+        frame = self._frames[dtype, device, requires_grad] = _Frame(
+            function + op.MARK + op.MARK + tag + storage_class + op.BINUNICODE,
+            (rest.pop(),) if device in SHARED_LOCATIONS else (op.text(device), b""),
+            (op.NEWTRUE if requires_grad else op.NEWFALSE) + hooks + op.EMPTY_TUPLE + op.REDUCE,
+            b"".join(rest) + op.TUPLE,
+        )
+        return frame
+
+
+@functools.lru_cache(maxsize=256)
+def _numbering(*lengths: int) -> tuple[int, int, int]:
+    """For a PUT after each segment: the PUTs counting from 0, a 1 at each index, the length."""
+    puts = ones = at = 0
+    for number, length in enumerate(lengths):
+        at += length
+        puts += (number << 8 | ord(op.LONG_BINPUT)) << 8 * at
+        ones += 1 << 8 * (at + 1)
+        at += len(_ROOM_FOR_PUT)
+    return puts, ones, at
+
+
+@functools.lru_cache(maxsize=1024)
+def _tuple(counts: Shape) -> bytes:
+    items = b"".join(map(op.integer, counts))
+    return op.MARK + items + op.TUPLE if len(counts) > 3 else items + op.SHORT_TUPLES[len(counts)]
