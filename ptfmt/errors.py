@@ -74,3 +74,7 @@ class NoDataError(Error):
 
 class UnsealedWarning(UserWarning):
     """The file is a skeleton that was never finalized, so parts of it may be unfilled zeros."""
+
+
+class RequestError(UnsupportedError):
+    """The file is fine, but what was asked does not fit it."""

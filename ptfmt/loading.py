@@ -6,12 +6,13 @@ from contextlib import closing
 from typing import Any
 
 from .checkpoint import Checkpoint
-from .errors import Error, UnsupportedError
+from .errors import CorruptError, Error, UnsupportedError
 from .files.opening import Input, display_name
 from .files.transfer import Progress
-from .filling import attach_fills
+from .filling import Fills, attach_fills
 from .formats.detect import read
 from .formats.reading import Reading
+from .formats.recovery import recover
 from .limits import Limits
 from .listing import listed, survey_of
 from .text import quote
@@ -120,3 +121,29 @@ def _check_map_location(map_location: object) -> None:
             f"map_location must be None or 'cpu', not {quote(map_location)}: arrays are always "
             "in memory. For shapes and offsets without data, use ptfmt.open"
         )
+
+
+def open_damaged(path: str, limits: Limits | None) -> Checkpoint:
+    """Open a checkpoint even if it is cut short. Reading a tensor that is gone raises."""
+    try:
+        return open(path, limits=limits)
+    except CorruptError as error:
+        refusal = error
+    reading, name = Reading(limits=limits), display_name(path)
+    try:
+        source = reading.open(path)
+        if not source.size:  # or the first attempt would not have found damage
+            raise UnsupportedError(
+                "a pipe cannot be read twice; save it to a file first", file=name
+            )
+        contents = recover(source, reading)
+        if contents is None:
+            raise refusal
+        tensors = listed(survey_of(contents.tree, reading), name, reading)
+        return Checkpoint(name, reading, contents, tensors, Fills())
+    except BaseException as error:
+        reading.close()
+        if isinstance(error, CorruptError):
+            cause = f"nothing can be salvaged, as its structure is not whole: {refusal.cause}"
+            raise CorruptError(cause, file=name, place=refusal.place) from None
+        raise refusal if isinstance(error, IsADirectoryError) else error from None

@@ -59,3 +59,18 @@ def parse_bytes(text: str) -> int | None:
     unit: int = (1024 if binary else 1000) ** ("KMGTP".index(prefix) + 1 if prefix else 0)
     scale: int = 10 ** len(fraction)
     return int(whole + fraction) * unit // scale
+
+
+_MOST_CANDIDATES = 20_000  # for a suggestion: comparing names is slow
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """What to try in place of a word that is not among `known`."""
+    from difflib import get_close_matches
+
+    choices = list(dict.fromkeys(known))
+    short = [choice for choice in choices[:_MOST_CANDIDATES] if len(choice) <= 200]
+    close = get_close_matches(word[:200], short, n=1)
+    if close:
+        return f"did you mean {quote(close[0])}?"
+    return f"the choices are {quote_all(choices, 6)}" if choices else "there are no names at all"

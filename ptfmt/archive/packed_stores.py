@@ -10,11 +10,11 @@ import numpy as np
 
 from ..dtypes import Bytes
 from ..errors import Error
-from ..files.spooling import Replayed
+from ..files.temporary import Replayed
 from ..files.transfer import Job, Meter
 from ..limits import Limits
 from ..storage.storage import Placed, Storage, Store
-from .packed import Packed
+from .compressed import Packed
 from .reader import Archive
 from .records import STORED
 from .stores import RecordStore

@@ -23,7 +23,7 @@ from .directory import Directory, windows, zip64_values
 from .records import DESCRIPTOR, DESCRIPTOR64, HAS_DESCRIPTOR, LOCAL, SATURATED, STORED
 
 if TYPE_CHECKING:
-    from .packed import Packed
+    from .compressed import Packed
 
 _BZIP2 = 12
 _DIGIT, _BEFORE_DIGIT = np.zeros((2, 256), bool)
@@ -67,7 +67,7 @@ class Archive:
         """The first `size` bytes of a record that has that many, unchecked."""
         if self.directory.methods[index] == STORED:
             return self.source.read(self.locate(index), size)
-        from ..files.spooling import Replayed
+        from ..files.temporary import Replayed
 
         packed = self.packed(index, verify=False)
         # bzip2 gives nothing until it has a whole block.
@@ -85,7 +85,7 @@ class Archive:
         name = f"{self.source.name}/{self.directory.names[index]}"
         if self.directory.methods[index] == STORED and self.source.pinned:
             return Window(self.source, self.locate(index), int(self.directory.sizes[index]), name)
-        from ..files.spooling import spool
+        from ..files.temporary import spool
 
         try:
             return spool(self.packed(index, verify=verify).pieces(), name, placed=False)
@@ -93,7 +93,7 @@ class Archive:
             raise error.at(file=self.source.name, place=self.place(index)) from None
 
     def packed(self, index: int, *, verify: bool) -> Packed:
-        from .packed import Packed
+        from .compressed import Packed
 
         entries = self.directory
         payload = Window(self.source, self.locate(index), int(entries.packed_sizes[index]))
@@ -142,7 +142,7 @@ class Archive:
         if method != entries.methods[index] or flags & records.ENCRYPTED:
             raise _disagreement("method")
         if method != STORED:
-            from .packed import check_method
+            from .compressed import check_method
 
             check_method(method, *listed)
             self.budget.expand(listed[1], "the decompressed data")

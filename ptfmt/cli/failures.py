@@ -5,8 +5,7 @@ from __future__ import annotations
 import errno
 import re
 
-from ..errors import NoDataError
-from ..inspecting.lookup import RequestError
+from ..errors import NoDataError, RequestError
 from ..text import escape
 
 FINE = 0

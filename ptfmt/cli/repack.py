@@ -15,9 +15,10 @@ import warnings
 
 from ..errors import UnsealedWarning
 from ..files.targets import Targets
+from ..loading import open_damaged
 from ..rewrite.losses import Losses
 from ..rewrite.pt_output import refuse_unfinished
-from ..rewrite.repacking import Salvage, open_damaged, repack, salvage
+from ..rewrite.repacking import Salvage, repack, salvage
 from ..text import format_bytes
 from . import options, output
 from .failures import FINE, FOUND, UsageError

@@ -16,8 +16,8 @@ from .sink import AtomicFileSink, Sink, StreamSink, is_replaceable
 from .source import BytesSource, FileSource, ObjectSource, Source, Window, open_descriptor
 
 if TYPE_CHECKING:
-    from .addresses import Address
     from .folders import Files
+    from .urls import Address
 
 
 class _Writable(Protocol):
@@ -72,7 +72,7 @@ def split_name(path: str) -> tuple[str, str]:
     if not is_url(path):
         folder, name = os.path.split(path)
         return folder or os.curdir, name
-    from .addresses import split_url
+    from .urls import split_url
 
     return split_url(path)
 
@@ -90,7 +90,7 @@ def split_member(path: str) -> tuple[str, str] | None:
 
 
 def address_of(url: str, storage_options: dict[str, Any] | None) -> Address:
-    from .addresses import Address
+    from .urls import Address
 
     return Address(url, display_name(url), storage_options or {})
 
@@ -144,7 +144,7 @@ def _open_object(file: Any, name: str) -> Source:
 
 
 def _spooled(stream: Any, name: str) -> Source:
-    from .spooling import pieces_of, spool
+    from .temporary import pieces_of, spool
 
     return spool(pieces_of(stream, name), name)
 

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..errors import CorruptError
 from ..limits import KiB, MiB
-from .replies import Ask, BrokenOff, Reply
+from .range_requests import Ask, BrokenOff, Reply
 from .source import Source
-from .spooling import spool
+from .temporary import spool
 
 if TYPE_CHECKING:
-    from .addresses import Address
+    from .urls import Address
 
 _HEAD = 32 * KiB
 _SLACK = 1 * KiB  # after a small read: a zip header is read in parts

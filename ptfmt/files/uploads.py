@@ -7,7 +7,7 @@ import os
 import tempfile
 from typing import Any
 
-from .replies import as_os_errors
+from .range_requests import as_os_errors
 from .sink import AtomicFileSink, StreamSink
 
 

@@ -120,7 +120,7 @@ def _read_flat(
 
 def _decompress(source: Source, kind: str, reading: Reading) -> Source:
     from ..files.compression import chunks_of, whole_file
-    from ..files.spooling import spool
+    from ..files.temporary import spool
 
     def pieces() -> Iterator[bytes]:
         for piece in whole_file(kind, chunks_of(source)):

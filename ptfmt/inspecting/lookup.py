@@ -11,21 +11,15 @@ import numpy as np
 
 from ..checkpoint import Checkpoint
 from ..dtypes import DType
-from ..errors import UnsupportedError
+from ..errors import RequestError, UnsupportedError
 from ..limits import Budget
 from ..opaque import Opaque, unwrapped
 from ..storage.storage import Storage
 from ..tensors.base import BaseTensor
 from ..tensors.dense import Tensor, tensor
-from ..text import quote, quote_all
+from ..text import quote, suggestion
 from ..tree.names import label_text, labelled_members, name_tensors
 from ..tree.survey import Survey, is_container
-
-_MOST_CANDIDATES = 20_000  # for a suggestion: comparing names is slow
-
-
-class RequestError(UnsupportedError):
-    """The file is fine, but what was asked does not fit it."""
 
 
 def fresh_budget(checkpoint: Checkpoint) -> Budget:
@@ -117,18 +111,6 @@ def find(checkpoint: Checkpoint, name: str) -> Any:
 def unknown_name(name: str, known: Iterable[str], checkpoint: Checkpoint) -> RequestError:
     cause = f"nothing is named {quote(name)}; {suggestion(name, known)}"
     return RequestError(cause, file=checkpoint._name)
-
-
-def suggestion(word: str, known: Iterable[str]) -> str:
-    """What to try in place of a word that is not among `known`."""
-    from difflib import get_close_matches
-
-    choices = list(dict.fromkeys(known))
-    short = [choice for choice in choices[:_MOST_CANDIDATES] if len(choice) <= 200]
-    close = get_close_matches(word[:200], short, n=1)
-    if close:
-        return f"did you mean {quote(close[0])}?"
-    return f"the choices are {quote_all(choices, 6)}" if choices else "there are no names at all"
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:

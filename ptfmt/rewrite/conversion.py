@@ -10,13 +10,13 @@ from typing import Any, Protocol
 
 from ..checkpoint import Checkpoint
 from ..dtypes import DType
-from ..errors import Error, UnsupportedError
+from ..errors import Error, RequestError, UnsupportedError
 from ..files.opening import Input, display_name, path_of
 from ..files.sink import Sink
 from ..files.targets import Targets
 from ..files.transfer import Meter, Progress
 from ..inspecting.listing import kind_of, sharing, ties
-from ..inspecting.lookup import RequestError, bulk_data, fresh_budget
+from ..inspecting.lookup import bulk_data, fresh_budget
 from ..limits import Limits
 from ..loading import open
 from ..skeleton.specs import dtype_named

@@ -8,16 +8,9 @@ from typing import Any
 
 from ..checkpoint import Checkpoint
 from ..errors import CorruptError, Error, UnsupportedError
-from ..files.opening import display_name
 from ..files.targets import Targets
 from ..files.transfer import Meter, Progress
-from ..filling import Fills
-from ..formats.reading import Reading
-from ..formats.recovery import recover
 from ..inspecting.lookup import fresh_budget, matches
-from ..limits import Limits
-from ..listing import listed, survey_of
-from ..loading import open
 from ..marking import strip_marks as remove_marks
 from ..opaque import Opaque
 from ..pickling.globals.known import ELLIPSIS, FROZENSET, RANGE, SAFE, SLICE
@@ -44,32 +37,6 @@ class Salvage:
     tree: Any
     lost: list[Error]
     unverified: list[str]
-
-
-def open_damaged(path: str, limits: Limits | None) -> Checkpoint:
-    """Open a checkpoint even if it is cut short. Reading a tensor that is gone raises."""
-    try:
-        return open(path, limits=limits)
-    except CorruptError as error:
-        refusal = error
-    reading, name = Reading(limits=limits), display_name(path)
-    try:
-        source = reading.open(path)
-        if not source.size:  # or the first attempt would not have found damage
-            raise UnsupportedError(
-                "a pipe cannot be read twice; save it to a file first", file=name
-            )
-        contents = recover(source, reading)
-        if contents is None:
-            raise refusal
-        tensors = listed(survey_of(contents.tree, reading), name, reading)
-        return Checkpoint(name, reading, contents, tensors, Fills())
-    except BaseException as error:
-        reading.close()
-        if isinstance(error, CorruptError):
-            cause = f"nothing can be salvaged, as its structure is not whole: {refusal.cause}"
-            raise CorruptError(cause, file=name, place=refusal.place) from None
-        raise refusal if isinstance(error, IsADirectoryError) else error from None
 
 
 def salvage(checkpoint: Checkpoint, progress: Progress | None = None) -> Salvage:

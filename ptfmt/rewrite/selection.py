@@ -7,19 +7,10 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ..checkpoint import Checkpoint
-from ..inspecting.lookup import (
-    RequestError,
-    as_tensor,
-    bulk_data,
-    find,
-    fresh_budget,
-    is_empty,
-    matches,
-    members,
-    suggestion,
-)
+from ..errors import RequestError
+from ..inspecting.lookup import as_tensor, bulk_data, find, fresh_budget, is_empty, matches, members
 from ..tensors.base import BaseTensor
-from ..text import quote, quote_all
+from ..text import quote, quote_all, suggestion
 from ..tree.editing import DROP, KEY, Whole, edited
 from ..tree.survey import DICTS, Survey, is_container, is_holder
 

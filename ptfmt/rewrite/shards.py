@@ -8,9 +8,9 @@ import re
 from collections.abc import Mapping
 from numbers import Integral
 
+from ..errors import RequestError
 from ..files.targets import names_beside
 from ..inspecting.listing import sharing, ties
-from ..inspecting.lookup import RequestError
 from ..tensors.base import BaseTensor
 from ..tensors.rounding import Rounder
 from ..text import parse_bytes, quote

@@ -8,12 +8,12 @@ from typing import Any
 
 from ..checkpoint import Checkpoint
 from ..dtypes import DType
-from ..errors import Error, NotACheckpointError
+from ..errors import Error, NotACheckpointError, RequestError
 from ..files.source import Source
 from ..formats import npy
 from ..formats.reading import Reading
 from ..inspecting.listing import kind_of
-from ..inspecting.lookup import RequestError, unknown_name
+from ..inspecting.lookup import unknown_name
 from ..limits import Limits
 from ..storage.gather import blocks
 from ..storage.sources import SourceStore

@@ -16,11 +16,10 @@ from contextlib import contextmanager
 from typing import Any
 
 from ..dtypes import DTYPES, DType
-from ..errors import CorruptError, Error, UnsupportedError
+from ..errors import CorruptError, Error, RequestError, UnsupportedError
 from ..formats.safetensors import DTYPE_CODES
-from ..inspecting.lookup import RequestError, suggestion
 from ..tensors.dense import Tensor, empty
-from ..text import quote
+from ..text import quote, suggestion
 
 VERSION = 1
 _FIELDS = ("version", "dims", "tensors")

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..dtypes import Array
-from ..files.scratch import Scratch
+from ..files.temporary import Scratch
 from ..limits import Budget, Limits, MiB
 from ..storage.arrays import bytes_of
 from ..storage.gather import blocks, gather

@@ -10,6 +10,7 @@ from typing import Any
 
 from ..errors import UnsupportedError
 from ..limits import KiB
+from .sink import write_fully
 from .source import BytesSource, FileSource, Source
 from .transfer import PIECE
 
@@ -98,3 +99,21 @@ class Replayed(Source):
 
     def _rewind(self) -> None:
         self._pieces, self._piece, self._offset = None, memoryview(b""), 0
+
+
+class Scratch(FileSource):
+    """A source that grows, for one thread. It is gone once it is closed or collected."""
+
+    def __init__(self) -> None:
+        import tempfile
+
+        with tempfile.TemporaryFile() as file:
+            super().__init__(os.dup(file.fileno()), "a temporary file")
+
+    def append(self, pieces: Iterable[memoryview]) -> int:
+        """Add bytes at the end, and give the offset of the first."""
+        start = self.size
+        for piece in pieces:
+            write_fully(self.fileno(), self.size, piece, threading.Lock())
+            self.size += len(piece)
+        return start

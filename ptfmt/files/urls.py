@@ -15,8 +15,8 @@ from urllib.parse import quote
 
 from ..errors import UnsupportedError
 from .folders import Files
+from .range_requests import Ask, WebServer, as_os_errors, ask_s3, ask_store, version_of
 from .remote import open_remote, replaced
-from .replies import Ask, WebServer, as_os_errors, ask_s3, ask_store, version_of
 from .sink import Sink
 from .source import Source
 from .uploads import StagedUpload, StreamedUpload
