@@ -2,18 +2,45 @@
 
 from __future__ import annotations
 
-from typing import TypeVar
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple, TypeVar
 
 from .text import escape, quote
 
 _E = TypeVar("_E", bound="Error")
 
 
+class Advice(NamedTuple):
+    """What to do about an error, for a caller in Python and for a user of the command."""
+
+    python: str
+    command: str
+
+    @staticmethod
+    def naming(template: str, *terms: tuple[str, str]) -> Advice:
+        """Advice whose two forms differ only in `terms`, each given as (Python, command)."""
+        python, command = zip(*terms, strict=True)
+        return Advice(template.format(*python), template.format(*command))
+
+
+def option(name: str) -> tuple[str, str]:
+    """A keyword argument and the flag of the same name, as a term for `Advice.naming`."""
+    return f"{name}=...", "--" + name.replace("_", "-")
+
+
+CREATE = "ptfmt.create", "'ptfmt skeleton'"
+FINALIZE = "ptfmt.finalize", "'ptfmt finalize'"
+ASSUME_FILLED = "assume_filled=True", "--assume-filled"
+FILL_MODE = "mode 'r+'", "'ptfmt fill'"
+
+
 class Error(ValueError):
     """The base of ptfmt's errors.
 
-    `cause` says what is wrong. `file`, `tensor` and `place` (a record, a byte offset or a path
-    into a structure) say where, and are None when they do not apply.
+    `cause` says what is wrong, and often what to do about it. `file`, `tensor` and `place` (a
+    record, a byte offset or a path into a structure) say where, and are None when they do not
+    apply.
     """
 
     _storage: object = None  # the identity of the storage at fault
@@ -25,17 +52,20 @@ class Error(ValueError):
         file: str | None = None,
         tensor: str | None = None,
         place: str | None = None,
+        advice: Advice | str | None = None,
     ) -> None:
-        super().__init__(cause)
-        self.cause = cause
+        self._problem = cause
+        self._advice = Advice(advice, advice) if isinstance(advice, str) else advice
+        self.cause = cause if self._advice is None else f"{cause}; {self._advice.python}"
         self.file = file
         self.tensor = tensor
         self.place = place
+        super().__init__(self.cause)
 
     def at(
         self: _E, *, file: str | None = None, tensor: str | None = None, place: str | None = None
     ) -> _E:
-        """Add what an outer layer knows about the place. The innermost word stands."""
+        """Add what an outer layer knows about the place. What was already set is kept."""
         self.file = file if self.file is None else self.file
         self.tensor = tensor if self.tensor is None else self.tensor
         self.place = place if self.place is None else self.place
@@ -46,10 +76,29 @@ class Error(ValueError):
         self.place = f"{part}, {self.place}" if self.place else part
         return self
 
-    def __str__(self) -> str:
+    @property
+    def _command_cause(self) -> str:
+        """`cause`, with advice that names flags and commands."""
+        return self.cause if self._advice is None else f"{self._problem}; {self._advice.command}"
+
+    def _message(self, cause: str) -> str:
         tensor = self.tensor and f"tensor {quote(self.tensor)}"
         where = (escape(part, 400) for part in (self.file, tensor, self.place) if part)
-        return ": ".join([*where, escape(self.cause, None)])
+        return ": ".join([*where, escape(cause, None)])
+
+    def __str__(self) -> str:
+        return self._message(self.cause)
+
+
+@contextmanager
+def located(
+    *, file: str | None = None, tensor: str | None = None, place: str | None = None
+) -> Iterator[None]:
+    """Add a place to any `Error` that the block raises. Hot loops call `Error.at` themselves."""
+    try:
+        yield
+    except Error as error:
+        raise error.at(file=file, tensor=tensor, place=place) from None
 
 
 class NotACheckpointError(Error):
@@ -74,6 +123,8 @@ class NoDataError(Error):
 
 class UnsealedWarning(UserWarning):
     """The file is a skeleton that was never finalized, so parts of it may be unfilled zeros."""
+
+    _command_text: str | None = None  # the message, with advice that names flags and commands
 
 
 class RequestError(UnsupportedError):

@@ -4,7 +4,15 @@ from __future__ import annotations
 
 import warnings
 
-from .errors import UnsealedWarning, UnsupportedError
+from .errors import (
+    ASSUME_FILLED,
+    CREATE,
+    FILL_MODE,
+    FINALIZE,
+    Advice,
+    UnsealedWarning,
+    UnsupportedError,
+)
 from .formats.reading import Contents
 from .skeleton.fills import Fills, lacks_crcs
 from .text import escape
@@ -18,8 +26,8 @@ def attach_fills(contents: Contents, name: str, *, writable: bool, warn: bool = 
     if archive is None:
         if writable:
             raise UnsupportedError(
-                "only a skeleton, in one local .pt file, can be opened with mode 'r+'; make one "
-                "with ptfmt.create"
+                "only a skeleton, in one local .pt file, can be filled",
+                advice=Advice.naming("make one with {} and fill it with {}", CREATE, FILL_MODE),
             )
         return Fills()
     if not (writable or lacks_crcs(archive)):
@@ -28,10 +36,13 @@ def attach_fills(contents: Contents, name: str, *, writable: bool, warn: bool = 
 
     fills = attach(contents, archive, writable=writable)
     if warn and contents.unsealed and not fills.journalled:
-        warnings.warn(
-            f"{escape(name)} is a skeleton that was never finalized: unfilled parts read as "
-            "zeros. If it is wholly filled, run ptfmt.finalize with assume_filled=True",
-            UnsealedWarning,
-            stacklevel=3,
-        )
+        warnings.warn(_unsealed(name), stacklevel=3)
     return fills
+
+
+def _unsealed(name: str) -> UnsealedWarning:
+    problem = f"{escape(name)} is a skeleton that was never finalized: unfilled parts read as zeros"
+    advice = Advice.naming("If it is wholly filled, run {} with {}", FINALIZE, ASSUME_FILLED)
+    warning = UnsealedWarning(f"{problem}. {advice.python}")
+    warning._command_text = f"{problem}. {advice.command}"
+    return warning

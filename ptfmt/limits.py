@@ -4,7 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from .errors import LimitError, UnsupportedError
+from .errors import (
+    Advice,
+    LimitError,
+    UnsupportedError,
+)
 from .text import format_bytes, quote
 
 KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
@@ -112,6 +116,9 @@ def _too_much(field: str, amount: int, limit: int, what: str) -> LimitError:
     if field == "steps":
         what = f"with {what}, the work"
     return LimitError(
-        f"{what} comes to {show(amount)}, past the limit of {show(limit)}; "
-        f"if you trust the input, pass limits=ptfmt.Limits({field}=...) with a higher value"
+        f"{what} comes to {show(amount)}, past the limit of {show(limit)}",
+        advice=Advice.naming(
+            "if you trust the input, pass {} with a higher value",
+            (f"limits=ptfmt.Limits({field}=...)", f"--limit {field}=N"),
+        ),
     )

@@ -22,7 +22,7 @@ from .pickling.write.keys import StorageKeys
 from .storage.storage import Storage
 from .storage.view import View
 from .tensors.base import BaseTensor
-from .tree.materialize import storages_of
+from .tensors.dense import storages_of
 from .tree.names import name_tensors
 from .tree.survey import Survey
 
@@ -128,7 +128,7 @@ def _fixed_limits() -> Iterator[None]:
         yield
     except LimitError as error:
         advice = "nest the containers less deeply, or refer to the same ones less often"
-        raise LimitError(f"{error.cause.partition(';')[0]}; {advice}") from None
+        raise LimitError(error._problem, advice=advice) from None
 
 
 def allowed_names(allow_globals: Iterable[str]) -> frozenset[str]:

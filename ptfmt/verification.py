@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -10,7 +11,14 @@ from typing import TYPE_CHECKING, Any
 
 from .archive.stores import record_store
 from .checkpoint import Checkpoint
-from .errors import CorruptError, Error, LimitError, NoDataError
+from .errors import (
+    FINALIZE,
+    Advice,
+    CorruptError,
+    Error,
+    LimitError,
+    NoDataError,
+)
 from .files.opening import Input, display_name
 from .files.transfer import SPAN, Job, Meter, Progress, run_jobs
 from .filling import Fills, attach_fills
@@ -20,7 +28,7 @@ from .limits import KiB, Limits
 from .listing import survey_of
 from .storage.storage import EmptyStore, Storage, Store
 from .tensors.base import BaseTensor
-from .tree.materialize import storages_of
+from .tensors.dense import storages_of
 from .tree.names import name_tensors
 
 if TYPE_CHECKING:
@@ -147,8 +155,8 @@ class _File:
         if not (blamed and self._contents.format == "distributed"):  # its records hold chunks
             report.problems += [fault for fault in others if fault and fault.place not in blamed]
         if unsealed and not self._missing:
-            cause = "this skeleton was never finalized; run ptfmt.finalize"
-            report.problems.append(NoDataError(cause, file=self._name))
+            cause, advice = "this skeleton was never finalized", Advice.naming("run {}", FINALIZE)
+            report.problems.append(NoDataError(cause, file=self._name, advice=advice))
 
 
 def _shards(index: ShardIndex, reading: Reading, report: Report) -> Iterator[_File]:
@@ -171,7 +179,9 @@ def _shards(index: ShardIndex, reading: Reading, report: Report) -> Iterator[_Fi
 
 def _about(tensor: str, fault: Error, file: str) -> Error:
     """A copy of `fault` for one of the tensors that it touches."""
-    return type(fault)(fault.cause, file=fault.file or file, tensor=tensor, place=fault.place)
+    problem = copy.copy(fault).at(file=file)
+    problem.tensor = tensor
+    return problem
 
 
 def _stored_parts(holder: BaseTensor | Storage) -> list[Storage]:

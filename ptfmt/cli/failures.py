@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import errno
-import re
 
-from ..errors import NoDataError, RequestError
+from ..errors import Error, NoDataError, RequestError, UnsealedWarning
 from ..text import escape
 
 FINE = 0
@@ -14,24 +13,6 @@ USAGE = 2
 FAILED = 3  # the input is unreadable or the output unwritable
 INTERRUPTED = 130  # these two are what a shell reports for the signal
 CLOSED_PIPE = 141
-
-# The library's advice names Python arguments. Each has a flag that does the same.
-_FLAGS = {
-    r"limits=ptfmt\.Limits\((\w+)=\.\.\.\)": r"--limit \1=N",
-    r"verify=False": "--no-verify",
-    r"allow_globals=\[('[^']*')\]": r"--allow-global \1 or --drop-foreign",
-    r"assume_filled=True": "--assume-filled",
-    r"\bptfmt\.finalize\b": "'ptfmt finalize'",
-    r"\bptfmt\.create\b": "'ptfmt skeleton'",
-    r"with mode 'r\+',": "with 'ptfmt fill',",
-    r"opened with mode 'r\+'(; to change it, .*)?": "filled",
-    r"missing\(\) and is_filled\(\) show": "'ptfmt verify' shows",
-    r"with ptfmt\.empty or skip_data=True, ": "as by 'ptfmt skeleton', ",
-    r"; for a stream or a URL, use ptfmt\.Writer": "",
-    r"\bmax_shard_size=\.\.\.": "--max-shard-size",
-    r"\b(include|exclude|key|dtype)=\.\.\.": r"--\1",
-    r"\bstrip_prefix=\.\.\.": "--strip-prefix",
-}
 
 _NEXT_STEPS = {
     errno.ENOENT: "check the path",
@@ -59,10 +40,11 @@ def explain(problem: BaseException | str) -> str:
         return "out of memory"
     if isinstance(problem, OSError):
         return escape(_explain_system(problem), None)
-    text = str(problem)
-    for pattern, flag in _FLAGS.items():
-        text = re.sub(pattern, flag, text)
-    return escape(text, None)
+    if isinstance(problem, Error):
+        return problem._message(problem._command_cause)
+    if isinstance(problem, UnsealedWarning) and problem._command_text is not None:
+        return escape(problem._command_text, None)
+    return escape(str(problem), None)
 
 
 def _explain_system(error: OSError) -> str:

@@ -20,7 +20,6 @@ from ..inspecting import outline
 from ..inspecting.listing import kind_of
 from ..inspecting.lookup import as_tensor, find, fresh_budget
 from ..inspecting.statistics import EDGE, WHOLE, Statistics, corners, statistics
-from ..storage.storage import EmptyStore
 from ..tensors.base import BaseTensor
 from ..tensors.dense import Tensor
 from ..tensors.dense import tensor as wrap
@@ -75,7 +74,7 @@ def _examine(name: str, tensor: BaseTensor, file: Checkpoint, quiet: bool) -> di
                 output.line()
             held = part if isinstance(part, Tensor) else wrap(part)
             facts["parts"][label] = _examine(f"{name}.{label}".lstrip("."), held, file, quiet)
-    elif type(tensor.storage._store) is not EmptyStore:
+    elif not tensor.storage._is_empty:
         facts |= _examine_values(tensor, quiet)
     elif not quiet:
         output.line("it has no data")

@@ -43,8 +43,10 @@ def problem_line(problem: Error) -> str:
 
 
 def _cause(problem: Error) -> str:
-    """Without the advice for one who was reading it, which would be the same on every line."""
-    return explain(problem.cause.partition(". Fetch it again")[0])
+    """Advice on damage is left out, since it would be the same on every line."""
+    return explain(
+        problem._problem if isinstance(problem, CorruptError) else problem._command_cause
+    )
 
 
 def _print(report: Report) -> None:

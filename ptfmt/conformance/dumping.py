@@ -13,7 +13,7 @@ from ..limits import Budget, Limits
 from ..opaque import Opaque
 from ..storage.storage import Storage
 from ..tensors.base import BaseTensor
-from ..tensors.dense import Tensor
+from ..tensors.dense import Tensor, storages_of
 from ..tensors.dtensor import DTensor
 from ..tensors.jagged import JaggedTensor
 from ..tensors.nested import NestedTensor
@@ -21,7 +21,6 @@ from ..tensors.quantized import QuantizedTensor
 from ..tensors.sparse import COO, SparseTensor
 from ..tensors.streaming import Streamer
 from ..tensors.wrapper import WrapperTensor
-from ..tree.materialize import storages_of
 from ..values import Device, QScheme, Size, TensorLayout, set_order
 from .description import JAGGED_CLASS, Describer, Node, array_node, data_field, little_endian_bytes
 

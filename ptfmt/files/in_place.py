@@ -9,7 +9,11 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from ..errors import CorruptError, UnsupportedError
+from ..errors import (
+    Advice,
+    CorruptError,
+    UnsupportedError,
+)
 from .opening import path_of
 from .sink import is_replaceable, write_fully
 from .source import FileSource, open_descriptor
@@ -115,8 +119,8 @@ def local_path(f: object) -> str:
         raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
     if path is None or "://" in path or not is_replaceable(path):
         raise UnsupportedError(
-            "a skeleton is filled in place, so it needs the path of a local file; for a stream "
-            "or a URL, use ptfmt.Writer"
+            "a skeleton is filled in place, so it needs the path of a local file",
+            advice=Advice("for a stream or a URL, use ptfmt.Writer", "copy it when it is sealed"),
         )
     return path
 

@@ -6,7 +6,7 @@ import json
 from collections.abc import Container
 
 from ..dtypes import DType
-from ..errors import UnsupportedError
+from ..errors import Advice, UnsupportedError, option
 from ..files.sink import Sink
 from ..storage.view import Shape
 from .flat import Appender, Entry, Pieces, is_unicode
@@ -42,8 +42,8 @@ class Writer:
         self._header = text + b" " * (-len(text) % 8)
         if len(self._header) > _LONGEST_HEADER:
             raise UnsupportedError(
-                f"{len(entries):,} tensors need a longer header than safetensors allows; write "
-                "shards, with max_shard_size=..."
+                f"{len(entries):,} tensors need a longer header than safetensors allows",
+                advice=Advice.naming("write shards, with {}", option("max_shard_size")),
             )
 
     def write(self, sink: Sink, pieces: Pieces) -> None:

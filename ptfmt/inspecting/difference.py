@@ -12,7 +12,6 @@ import numpy as np
 from ..checkpoint import Checkpoint
 from ..dtypes import Array
 from ..files.transfer import Meter, Progress, ranges
-from ..storage.storage import EmptyStore
 from ..tensors.base import BaseTensor
 from ..tensors.dense import Tensor, tensor
 from ..tensors.dtensor import DTensor
@@ -81,7 +80,7 @@ class Comparison:
                 return Difference(name, "changed", f"{label} {shape_text(a)} -> {shape_text(b)}")
             if a._dtype is not b._dtype and not (a._dtype._has_numpy and b._dtype._has_numpy):
                 return Difference(name, "retyped", retyped)
-            if type(a.storage._store) is not EmptyStore:
+            if not a.storage._is_empty:
                 self._compare_values(a, b, found, exact=a._dtype is not old._dtype)
         if found.count:
             return found
@@ -154,7 +153,7 @@ def _parts(whole: BaseTensor) -> dict[str, Tensor]:
 def _form(whole: BaseTensor) -> str:
     """All that gives a tensor's parts their meaning."""
     if isinstance(whole, Tensor):
-        return "no data" if type(whole.storage._store) is EmptyStore else "dense"
+        return "no data" if whole.storage._is_empty else "dense"
     settings = {name: getattr(whole, name, None) for name in _SETTINGS}
     if isinstance(whole, WrapperTensor):
         settings["subclass"] = whole.subclass

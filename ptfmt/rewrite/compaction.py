@@ -19,7 +19,7 @@ from ..storage.arrays import bytes_of
 from ..storage.storage import EmptyStore, Storage, Store
 from ..storage.view import View, c_strides
 from ..tensors.base import BaseTensor
-from ..tensors.dense import Tensor
+from ..tensors.dense import Tensor, dense_parts
 from ..tensors.rounding import Rounder
 from ..tensors.streaming import Streamer, check_expansion, permuted, storage_order, with_view
 
@@ -40,14 +40,6 @@ def wasted_bytes(holders: Iterable[Any]) -> int:
         if type(part.storage._store) is not EmptyStore and part.storage._identity not in whole:
             groups.setdefault(part.storage._identity, []).append(part)
     return sum(group[0].storage.nbytes - _size(_cuts(group)) for group in groups.values())
-
-
-def dense_parts(holder: Any) -> list[Tensor]:
-    """The lazy dense tensors that hold the data of a tensor of any kind."""
-    if isinstance(holder, Tensor):
-        return [holder]
-    parts = holder._parts().values() if isinstance(holder, BaseTensor) else ()
-    return [part for part in parts if isinstance(part, Tensor)]
 
 
 def _held_whole(holders: list[Any]) -> set[Hashable]:

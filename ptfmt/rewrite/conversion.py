@@ -10,7 +10,13 @@ from typing import Any, Protocol
 
 from ..checkpoint import Checkpoint
 from ..dtypes import DType
-from ..errors import Error, RequestError, UnsupportedError
+from ..errors import (
+    Advice,
+    Error,
+    RequestError,
+    UnsupportedError,
+    option,
+)
 from ..files.opening import Input, display_name, path_of
 from ..files.sink import Sink
 from ..files.targets import Targets
@@ -232,7 +238,9 @@ def _check_wrappers(tensors: dict[str, BaseTensor], rounder: Rounder | None) -> 
         if isinstance(tensor, WrapperTensor) and (is_foreign(tensor) or rounder is not None):
             task = "be made a plain tensor" if is_foreign(tensor) else "be rounded"
             raise UnsupportedError(
-                f"a {kind_of(tensor)} of the class {quote(tensor.subclass)} cannot {task}; leave "
-                "it out with exclude=..., which keeps the tensors inside it",
+                f"a {kind_of(tensor)} of the class {quote(tensor.subclass)} cannot {task}",
+                advice=Advice.naming(
+                    "leave it out with {}, which keeps the tensors inside it", option("exclude")
+                ),
                 tensor=name,
             )

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ..dtypes import DType
-from ..errors import UnsupportedError
+from ..errors import Advice, UnsupportedError, option
 from ..files.sink import Sink
 from ..files.transfer import Meter
 from ..formats import npz_writer, safetensors_writer
@@ -45,10 +45,11 @@ def check_holdable(tensors: Mapping[str, BaseTensor], format: str, rounder: Roun
         found = " or ".join(
             f"{reason} ({quote_all(names, 4)})" for reason, names in refused.items()
         )
-        widen = "widen them with dtype=..., " if roundable else ""
-        raise UnsupportedError(
-            f"{format} cannot hold {found}; {widen}leave them out with exclude=..., or write a .pt"
-        )
+        template, terms = "leave them out with {}, or write a .pt", [option("exclude")]
+        if roundable:
+            template, terms = "widen them with {}, " + template, [option("dtype"), *terms]
+        advice = Advice.naming(template, *terms)
+        raise UnsupportedError(f"{format} cannot hold {found}", advice=advice)
 
 
 def _written_dtype(tensor: BaseTensor, rounder: Rounder | None) -> DType:

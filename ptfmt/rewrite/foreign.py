@@ -8,7 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import Error, UnsupportedError
+from ..errors import (
+    Advice,
+    Error,
+    UnsupportedError,
+    option,
+)
 from ..inspecting.listing import tie_of
 from ..inspecting.lookup import is_numeric_array, members
 from ..limits import Budget
@@ -42,8 +47,10 @@ def without_foreign(tree: Any, allowed: Collection[str], budget: Budget, losses:
     for identity, name in _data_in(survey, budget).items():
         if identity not in after:
             raise UnsupportedError(
-                "it cannot be parted from the foreign object that it is in; choose the tensors "
-                "with include=... to get them under flat names",
+                "it cannot be parted from the foreign object that it is in",
+                advice=Advice.naming(
+                    "choose the tensors with {} to get them under flat names", option("include")
+                ),
                 tensor=name,
             )
     return result

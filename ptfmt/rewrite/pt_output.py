@@ -7,7 +7,7 @@ from typing import Any
 
 from ..archive.planner import default_name
 from ..checkpoint import Checkpoint
-from ..errors import NoDataError
+from ..errors import ASSUME_FILLED, FINALIZE, Advice, NoDataError
 from ..files.sink import Sink
 from ..files.transfer import Meter
 from ..inspecting.lookup import is_numeric_array
@@ -82,7 +82,9 @@ def refuse_unfinished(checkpoint: Checkpoint) -> None:
     missing = checkpoint.missing()
     if missing:
         raise NoDataError(
-            f"this skeleton is not known to be filled at {quote_all(missing, 3)}; fill it and run "
-            "ptfmt.finalize, with assume_filled=True if another program filled it",
+            f"this skeleton is not known to be filled at {quote_all(missing, 3)}",
+            advice=Advice.naming(
+                "fill it and run {}, with {} if another program filled it", FINALIZE, ASSUME_FILLED
+            ),
             file=checkpoint._name,
         )

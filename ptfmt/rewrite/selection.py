@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ..checkpoint import Checkpoint
-from ..errors import RequestError
+from ..errors import Advice, RequestError, option
 from ..inspecting.lookup import as_tensor, bulk_data, find, fresh_budget, is_empty, matches, members
 from ..tensors.base import BaseTensor
 from ..text import quote, quote_all, suggestion
@@ -67,8 +67,8 @@ class Selection:
             earlier = old_names.setdefault(name.removeprefix(prefix), name)
             if earlier != name:
                 raise RequestError(
-                    f"without the prefix, {quote(earlier)} and {quote(name)} would have one name; "
-                    "leave one out with exclude=...",
+                    f"without the prefix, {quote(earlier)} and {quote(name)} would have one name",
+                    advice=Advice.naming("leave one out with {}", option("exclude")),
                     file=self._checkpoint._name,
                 )
         return {new: chosen[old] for new, old in old_names.items()}

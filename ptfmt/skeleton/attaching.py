@@ -8,7 +8,7 @@ from typing import Any
 from ..archive.reader import Archive
 from ..archive.stores import RecordStore
 from ..dtypes import UINT8
-from ..errors import UnsupportedError
+from ..errors import Advice, UnsupportedError
 from ..files.crc import crc32
 from ..files.in_place import SharedFile, call_at_end, written_anew
 from ..files.source import FileSource
@@ -161,6 +161,9 @@ def _views_of(holder: Any) -> Iterator[tuple[Storage, View]]:
 
 def _sealed() -> UnsupportedError:
     return UnsupportedError(
-        "this file is complete, and only a skeleton can be opened with mode 'r+'; to change it, "
-        "save an edited copy of ptfmt.open(...).tree"
+        "this file is complete, and only a skeleton can be filled",
+        advice=Advice(
+            "mode 'r+' cannot change it, so save an edited copy of ptfmt.open(...).tree",
+            "make one with 'ptfmt skeleton --like'",
+        ),
     )

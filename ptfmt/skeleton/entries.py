@@ -8,7 +8,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..errors import CorruptError, UnsupportedError
+from ..errors import (
+    ASSUME_FILLED,
+    Advice,
+    CorruptError,
+    UnsupportedError,
+)
 from ..files.crc import crc32
 from ..text import quote
 from .regions import Region, make_region
@@ -81,8 +86,10 @@ def parse_header(data: bytes) -> Header:
         if type(token) is str and all(type(number) is int for number in numbers):
             return Header._make([token, *numbers])
     raise CorruptError(
-        "the journal's header is damaged, so what is filled cannot be known; delete the "
-        "journal's folder and fill again, or finalize with assume_filled=True"
+        "the journal's header is damaged, so what is filled cannot be known",
+        advice=Advice.naming(
+            "delete the journal's folder and fill again, or finalize with {}", ASSUME_FILLED
+        ),
     )
 
 

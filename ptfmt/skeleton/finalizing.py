@@ -7,7 +7,14 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, nullcontext
 
 from ..archive.reader import Archive
-from ..errors import CorruptError, Error, NoDataError
+from ..errors import (
+    ASSUME_FILLED,
+    FILL_MODE,
+    Advice,
+    CorruptError,
+    Error,
+    NoDataError,
+)
 from ..files.in_place import SharedFile, local_path
 from ..files.journal_folder import JournalFolder, remove_journal
 from ..files.opening import display_name
@@ -93,15 +100,21 @@ def _checking(contents: Contents) -> Iterator[Callable[[], None]]:
         def check() -> None:
             if not fills.journalled and (contents.unsealed or without_any_crcs):
                 raise NoDataError(
-                    "it has no journal, so nothing shows that it was filled. If it was moved or "
-                    "renamed, do the same to its .journal folder; otherwise fill it with mode "
-                    "'r+', or if another program filled it, pass assume_filled=True"
+                    "it has no journal, so nothing shows that it was filled",
+                    advice=Advice.naming(
+                        "if it was moved or renamed, do the same to its .journal folder; "
+                        "otherwise fill it with {}, or if another program filled it, pass {}",
+                        FILL_MODE,
+                        ASSUME_FILLED,
+                    ),
                 )
             if missing := fills.missing(tensors):
                 raise NoDataError(
                     f"it cannot be finalized until {quote_all(missing, 5)} "
-                    f"{'is' if len(missing) == 1 else 'are'} wholly filled and flushed; if "
-                    "another program filled it through its offsets, pass assume_filled=True"
+                    f"{'is' if len(missing) == 1 else 'are'} wholly filled and flushed",
+                    advice=Advice.naming(
+                        "if another program filled it through its offsets, pass {}", ASSUME_FILLED
+                    ),
                 )
 
         yield check

@@ -11,7 +11,7 @@ from ..archive.planner import ID_LENGTH, PICKLE, SERIALIZATION_ID
 from ..archive.reader import Archive
 from ..archive.records import STORED
 from ..dtypes import Array
-from ..errors import UnsupportedError
+from ..errors import CREATE, Advice, UnsupportedError
 from ..files.crc import crc32
 from ..files.source import FileSource
 from .entries import Witness
@@ -65,7 +65,8 @@ def local_source(archive: Archive) -> FileSource | None:
 def not_fillable() -> UnsupportedError:
     return UnsupportedError(
         "only a skeleton as torch or ptfmt wrote it, in a local file given by its path, can be "
-        "filled or finalized; make one with ptfmt.create"
+        "filled or finalized",
+        advice=Advice.naming("make one with {}", CREATE),
     )
 
 

@@ -19,11 +19,10 @@ from ..storage.gather import blocks
 from ..storage.sources import SourceStore
 from ..storage.storage import EmptyStore, Storage
 from ..storage.view import c_strides, select
-from ..tensors.dense import Tensor
+from ..tensors.dense import Tensor, storages_of
 from ..tensors.rounding import Rounder
 from ..tensors.streaming import CHUNK, with_view
 from ..text import quote, quote_all
-from ..tree.materialize import storages_of
 from ..tree.survey import Survey
 
 

@@ -17,7 +17,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..dtypes import Array
-from ..errors import Error, UnsupportedError
+from ..errors import (
+    FINALIZE,
+    Advice,
+    Error,
+    UnsupportedError,
+)
 from ..files.in_place import SharedFile, process_id, written_anew
 from ..files.journal_folder import JournalFolder
 from .entries import Change, Header, State, Witness
@@ -176,8 +181,8 @@ class Session:
             raise written_anew(self.file.name)
         if self._journal.sealing:
             raise UnsupportedError(
-                "it is being finalized, so it takes no more data; if that was cut short, run "
-                "ptfmt.finalize again",
+                "it is being finalized, so it takes no more data",
+                advice=Advice.naming("if that was cut short, run {} again", FINALIZE),
                 file=self.file.name,
             )
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..archive.stores import RecordStore
 from ..dtypes import Array, Bytes
-from ..errors import Error, NoDataError, UnsupportedError
+from ..errors import ASSUME_FILLED, FINALIZE, Advice, Error, NoDataError, UnsupportedError
 from ..files.in_place import written_anew
 from ..files.transfer import Meter
 from ..limits import Limits
@@ -125,8 +125,11 @@ class SkeletonStore(SourceStore):
         picked, base = _picked(view, index), self.position(storage)
         if storage._slot not in self._reserved and picked.size:
             raise UnsupportedError(
-                "it already has its data and its checksum; only a tensor that was reserved, "
-                "with ptfmt.empty or skip_data=True, can be filled"
+                "it already has its data and its checksum",
+                advice=Advice.naming(
+                    "only a tensor that was reserved, {}, can be filled",
+                    ("with ptfmt.empty or skip_data=True", "as by 'ptfmt skeleton'"),
+                ),
             )
         try:
             for part, values in checked_parts(picked, value):
@@ -153,12 +156,14 @@ class SkeletonStore(SourceStore):
 
     def _require(self, storage: Storage, filled: Callable[[], bool]) -> None:
         if not self._settle(filled, force=False):
-            cause = (
-                "it is not wholly filled, or its writer has not flushed; missing() and "
-                "is_filled() show what is left. If another program filled it through its "
-                "offsets, run ptfmt.finalize with assume_filled=True"
+            cause = "it is not wholly filled, or its writer has not flushed"
+            advice = Advice.naming(
+                "{} what is left. If another program filled it through its offsets, run {} with {}",
+                ("missing() and is_filled() show", "'ptfmt verify' shows"),
+                FINALIZE,
+                ASSUME_FILLED,
             )
-            raise self.blame(storage, NoDataError(cause))
+            raise self.blame(storage, NoDataError(cause, advice=advice))
 
 
 class UnjournalledStore(RecordStore):

@@ -10,12 +10,13 @@ from __future__ import annotations
 import sys
 from collections.abc import Hashable, Iterator, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from ..dtypes import Array, Bytes, DType, is_torchs
-from ..errors import CorruptError, Error, NoDataError, UnsupportedError
+from ..errors import Advice, CorruptError, Error, NoDataError, UnsupportedError
 from ..files.crc import crc_function, join_crcs
 from ..files.transfer import PIECE, SPAN, Job, Meter, ranges, run_jobs
 from ..limits import DEFAULT_LIMITS, KiB
@@ -25,6 +26,7 @@ from ..values import Device
 if TYPE_CHECKING:
     from .view import View
 
+_V = TypeVar("_V")
 Placed = tuple[Bytes, int]
 """A buffer, and the offset in it at which a storage's bytes begin."""
 
@@ -66,7 +68,11 @@ class Storage:
             raise UnsupportedError(f"a storage cannot have {quote(nbytes)} bytes")
         if element is not None and nbytes % element.itemsize:
             raise UnsupportedError(f"{nbytes:,} bytes are not whole {element.name} elements")
-        return Storage(EmptyStore(), 0, nbytes, element, device_tag(device))
+        return Storage._without_data(nbytes, element, device_tag(device))
+
+    @staticmethod
+    def _without_data(nbytes: int, dtype: DType | None, device: str) -> Storage:
+        return Storage(EmptyStore(), 0, nbytes, dtype, device)
 
     @property
     def has_data(self) -> bool:
@@ -81,6 +87,15 @@ class Storage:
     def read(self) -> bytes:
         """All the bytes, little-endian, checked against their CRC if one is recorded."""
         return self._read(0, self.nbytes).tobytes()
+
+    @property
+    def _tag(self) -> str:
+        return self._store.tag
+
+    @property
+    def _is_empty(self) -> bool:
+        """Whether it is meta, or reserved space in no file yet."""
+        return type(self._store) is EmptyStore
 
     @property
     def _identity(self) -> Hashable:
@@ -250,8 +265,12 @@ def _copy_stream(storage: Storage, out: memoryview) -> int:
 
 def crc_mismatch(computed: int, recorded: int) -> CorruptError:
     return CorruptError(
-        f"the bytes have CRC-32 {computed:08x}, but {recorded:08x} was recorded: the file is "
-        "damaged. Fetch it again, or pass verify=False to take the bytes as they are"
+        f"the bytes have CRC-32 {computed:08x}, but {recorded:08x} was recorded: "
+        "the file is damaged",
+        advice=Advice.naming(
+            "fetch it again, or pass {} to take the bytes as they are",
+            ("verify=False", "--no-verify"),
+        ),
     )
 
 
@@ -273,3 +292,18 @@ class EmptyStore(Store):
 
     def read_into(self, storage: Storage, start: int, out: memoryview) -> None:
         self.check_readable(storage, len(out))
+
+
+class FileStorageMap(Generic[_V]):
+    """Values for storages that lie in files. It keeps no storage alive, and no file open."""
+
+    def __init__(self) -> None:
+        self._by_store: WeakKeyDictionary[Store, dict[Any, _V]] = WeakKeyDictionary()
+
+    def get(self, storage: Storage) -> _V | None:
+        return self._by_store.get(storage._store, {}).get(storage._slot)
+
+    def set(self, storage: Storage, value: _V) -> None:
+        """A storage in memory is passed over, since its bytes may change."""
+        if storage._store.file is not None:
+            self._by_store.setdefault(storage._store, {})[storage._slot] = value

@@ -270,3 +270,18 @@ def _dense_dtype(dtype: object) -> DType:
     if found.kind == "quantized":
         raise UnsupportedError(f"{found.name} needs a scale: use ptfmt.QuantizedTensor")
     return found
+
+
+def dense_parts(value: Any) -> list[Tensor]:
+    """The lazy dense tensors that hold the data of a tensor of any kind. Other values have none."""
+    if isinstance(value, Tensor):
+        return [value]
+    parts = value._parts().values() if isinstance(value, BaseTensor) else ()
+    return [part for part in parts if isinstance(part, Tensor)]
+
+
+def storages_of(value: Any) -> list[Storage]:
+    """The storages behind a tensor of any kind, or a bare storage itself."""
+    if isinstance(value, Storage):
+        return [value]
+    return [part.storage for part in dense_parts(value)]

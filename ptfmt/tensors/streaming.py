@@ -15,9 +15,8 @@ from ..storage.gather import blocks, gather
 from ..storage.sources import SourceStore
 from ..storage.storage import Storage
 from ..storage.view import View, select
-from ..tree.materialize import storages_of
 from .base import BaseTensor
-from .dense import Tensor
+from .dense import Tensor, storages_of
 from .signs import resolve_signs
 
 CHUNK = 1 << 18  # elements: a few temporary arrays of this length stay in the processor's cache

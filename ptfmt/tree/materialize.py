@@ -17,7 +17,7 @@ from ..storage.arrays import ArrayStore
 from ..storage.storage import EmptyStore, Placed, Storage, Store
 from ..storage.view import View
 from ..tensors.base import BaseTensor
-from ..tensors.dense import Tensor
+from ..tensors.dense import Tensor, storages_of
 from ..tensors.signs import resolve_signs
 from .names import name_tensors
 from .substitution import substitute
@@ -54,14 +54,6 @@ def materialize(
         for storage in storages:
             maker.keep_in_memory(storage)
     return substitute(survey, replacements, in_place=True)
-
-
-def storages_of(holder: Any) -> list[Storage]:
-    """The storages behind a tensor of any kind, or a bare storage itself."""
-    if isinstance(holder, Storage):
-        return [holder]
-    parts = [holder] if isinstance(holder, (Tensor, np.ndarray)) else holder._parts().values()
-    return [part.storage for part in parts if isinstance(part, Tensor)]
 
 
 def _fetch(

@@ -13,7 +13,7 @@ from ...dtypes import UINT8, Array, DType
 from ...errors import CorruptError, UnsupportedError
 from ...opaque import Global, Opaque
 from ...storage.arrays import lay_out, plain_array
-from ...storage.storage import EmptyStore, Storage
+from ...storage.storage import Storage
 from ...storage.view import View, check_fits, checked_view
 from ...tensors.base import BaseTensor, check_differentiable
 from ...tensors.dense import Tensor, tensor
@@ -86,7 +86,7 @@ def _build_v3(context: Context, args: Args) -> Tensor:
 def _build_meta(context: Context, args: Args) -> Tensor:
     dtype, shape, stride, requires_grad = expect(args, DType, object, object, FLAG)
     view = build_view(context, dtype, shape, stride, 0)
-    storage = Storage(EmptyStore(), 0, view.byte_range[1], dtype, "meta")
+    storage = Storage._without_data(view.byte_range[1], dtype, "meta")
     return Tensor(storage, view)._describe(requires_grad, False, None)
 
 

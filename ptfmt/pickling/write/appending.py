@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 from ...dtypes import Array, DType
-from ...storage.storage import Storage, Store
+from ...storage.storage import FileStorageMap, Storage
 from .. import opcodes as op
 from .emitter import Emitter
 from .keys import StorageKeys
 
-_Earlier = WeakKeyDictionary[Store, dict[Any, tuple[int, DType | None]]]
+_Earlier = FileStorageMap[tuple[int, DType | None]]
 
 
 class NewStorages(NamedTuple):
@@ -35,7 +34,7 @@ class GrowingDict:
         self._once: dict[Any, int] = {}
         self._key_memo: list[int] = []
         self._sizes: list[int] = []
-        self._earlier: _Earlier = WeakKeyDictionary()
+        self._earlier: _Earlier = FileStorageMap()
 
     def add(self, name: str, value: Any) -> NewStorages:
         """Add an entry. If it is refused, the pickle is left as it was."""
@@ -70,20 +69,18 @@ class _ContinuedKeys(StorageKeys):
         super().__init__(allow_reserved=False)
         self.sizes = sizes
         self._earlier = earlier
-        self._in_files: list[tuple[Storage, int]] = []
+        self._used: list[tuple[Storage, int]] = []
 
     def remember(self) -> None:
-        for storage, key in self._in_files:
-            slots = self._earlier.setdefault(storage._store, {})
-            slots[storage._slot] = key, self._classes.get(key)
+        for storage, key in self._used:
+            self._earlier.set(storage, (key, self._classes.get(key)))
 
     def _key_for_storage(self, storage: Storage, dtype: DType | None) -> int:
-        known = self._earlier.get(storage._store, {}).get(storage._slot)
+        known = self._earlier.get(storage)
         if known is not None:
             self._by_identity[storage._identity] = known[0]
             if known[1] is not None:
                 self._classes[known[0]] = known[1]
         key = super()._key_for_storage(storage, dtype)
-        if storage._store.file is not None:
-            self._in_files.append((storage, key))
+        self._used.append((storage, key))
         return key

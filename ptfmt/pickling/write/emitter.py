@@ -20,7 +20,11 @@ from typing import Any
 import numpy as np
 
 from ...dtypes import Array
-from ...errors import Error, UnsupportedError
+from ...errors import (
+    Advice,
+    Error,
+    UnsupportedError,
+)
 from ...opaque import GETATTR, Global, Opaque
 from ...storage.storage import Storage
 from ...tensors.base import BaseTensor
@@ -221,8 +225,11 @@ class Emitter:
         rebuilt = self._origins is not None and (name in CONSTANTS or bool(look_up(BUILDERS, name)))
         if name not in SAFE and str(name) not in self._allowed and not rebuilt:
             raise UnsupportedError(
-                f"it needs {quote(str(name))}, which torch.load(weights_only=True) refuses; "
-                f"remove it, or pass allow_globals=[{quote(str(name))}]"
+                f"it needs {quote(str(name))}, which torch.load(weights_only=True) refuses",
+                advice=Advice(
+                    f"remove it, or pass allow_globals=[{quote(str(name))}]",
+                    f"remove it, or pass --allow-global {quote(str(name))} or --drop-foreign",
+                ),
             )
         self._spell_global(name)
 
@@ -288,7 +295,7 @@ class Emitter:
         storage = holder.storage if isinstance(holder, Tensor) else holder
         tag, device = "storage", "cpu"
         if isinstance(storage, Storage):
-            tag, device = storage._store.tag, storage.device
+            tag, device = storage._tag, storage.device
         self.out += op.MARK
         self._literal(tag)
         self._global(storage_class(dtype))

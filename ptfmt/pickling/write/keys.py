@@ -6,7 +6,12 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from ...dtypes import UINT8, Array, DType
-from ...errors import NoDataError, UnsupportedError
+from ...errors import (
+    CREATE,
+    Advice,
+    NoDataError,
+    UnsupportedError,
+)
 from ...storage.arrays import ArrayStore, is_flat, lay_out, plain_array
 from ...storage.storage import Storage
 from ...storage.view import View
@@ -122,8 +127,11 @@ class StorageKeys:
             raise NoDataError("a bare meta storage has no data, so it needs skip_data=True")
         if storage.nbytes:
             raise NoDataError(
-                "this tensor is reserved space with no data; fill it first, or write a skeleton "
-                "with skip_data=True or ptfmt.create"
+                "this tensor is reserved space with no data",
+                advice=Advice.naming(
+                    "fill it first, or write a skeleton with {}",
+                    ("skip_data=True or ptfmt.create", CREATE[1]),
+                ),
             )
 
 
