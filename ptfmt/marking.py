@@ -23,7 +23,9 @@ def dynamic_shapes(tree: Any) -> Any:
     `ptfmt.open(f).tree`: the arrays that `load` returns have no marks, so are wholly static.
     """
     survey = Survey(dict(tree) if isinstance(tree, Checkpoint) else tree, unfold=False)
-    tensors = [holder for holder in survey.holders if isinstance(holder, (BaseTensor, np.ndarray))]
+    tensors = [
+        value for value in survey.tensor_likes if isinstance(value, (BaseTensor, np.ndarray))
+    ]
     return substitute(survey, {id(tensor): _dimensions(tensor) for tensor in tensors})
 
 
@@ -42,10 +44,10 @@ def strip_marks(tree: _T) -> _T:
     Saved afterwards, it loads without `import torch._dynamo`, and in other torch releases.
     """
     survey = Survey(tree.tree if isinstance(tree, Checkpoint) else tree, unfold=False)
-    for holder in survey.holders:
-        if isinstance(holder, JaggedTensor):
-            holder._spelling = None  # torch's own spelling marks the cached lengths
-        for tensor in (holder, *holder._parts().values()) if isinstance(holder, BaseTensor) else ():
+    for value in survey.tensor_likes:
+        if isinstance(value, JaggedTensor):
+            value._spelling = None  # torch's own spelling marks the cached lengths
+        for tensor in (value, *value._parts().values()) if isinstance(value, BaseTensor) else ():
             if isinstance(tensor, BaseTensor):
                 for name in MARK_ATTRIBUTES.intersection(tensor._attrs or ()):
                     del tensor.attrs[name]

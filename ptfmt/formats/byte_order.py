@@ -94,7 +94,7 @@ def settle_widths(tree: Any, limits: Limits) -> None:
     """
     settled: dict[Storage, dict[int, Storage]] = {}
     stores: dict[tuple[Store, int], Store] = {}
-    for tensor in _dense_tensors(Survey(tree, limits).holders):
+    for tensor in _dense_tensors(Survey(tree, limits).tensor_likes):
         storage, store, width = tensor.storage, tensor.storage._store, tensor._dtype._swap_width
         if not isinstance(store, SwappedStore):
             continue

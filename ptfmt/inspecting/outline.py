@@ -15,7 +15,7 @@ from ..opaque import Opaque
 from ..tensors.base import BaseTensor
 from ..text import escape, format_bytes, quote
 from ..tree.plain import simple_value
-from ..tree.survey import DICTS, Survey, is_container, is_holder
+from ..tree.survey import DICTS, Survey, is_container, is_tensor_like
 from .listing import kind_of, shape_text
 from .lookup import members
 
@@ -26,7 +26,7 @@ _DEEPEST = 100  # levels: no reader, human or JSON, takes many more
 
 def lines(root: Any, budget: Budget, *, whole: bool = False) -> Iterator[str]:
     """One indented line for each value. Unless `whole`, long runs and strings are cut short."""
-    holding = Survey(root, budget.limits).holding
+    with_tensors = Survey(root, budget.limits).with_tensors
     seen: dict[int, str] = {}
 
     def visit(label: str, value: Any, name: str, depth: int) -> Iterator[str]:
@@ -35,7 +35,7 @@ def lines(root: Any, budget: Budget, *, whole: bool = False) -> Iterator[str]:
             yield f"{start}the same as {seen[id(value)]}"
             return
         inside = list(members(value)) if _has_members(value) else []
-        if _is_sequence(value) and not any(is_container(v) or is_holder(v) for _, v in inside):
+        if _is_sequence(value) and not any(is_container(v) or is_tensor_like(v) for _, v in inside):
             yield start + _inline(value, [v for _, v in inside], whole)
             return
         yield start + describe(value, whole)
@@ -45,7 +45,7 @@ def lines(root: Any, budget: Budget, *, whole: bool = False) -> Iterator[str]:
         seen[id(value)] = quote(name[:-1]) if depth else "the whole"
         bulky = 0
         for label, member in inside:
-            if not whole and (is_holder(member) or id(member) in holding):
+            if not whole and (is_tensor_like(member) or id(member) in with_tensors):
                 bulky += 1
                 if bulky > _MOST_TENSORS:
                     continue

@@ -50,7 +50,7 @@ class Summary:
 def summarize(checkpoint: Checkpoint) -> Summary:
     tied = ties(checkpoint)
     distinct = {name: tensor for name, tensor in checkpoint.items() if name not in tied}
-    holders = Survey(checkpoint.tree, checkpoint._reading.limits).holders
+    tensor_likes = Survey(checkpoint.tree, checkpoint._reading.limits).tensor_likes
     by_dtype: Counter[str] = Counter()
     for tensor in distinct.values():
         by_dtype[tensor.torch_dtype] += tensor.nbytes
@@ -61,8 +61,8 @@ def summarize(checkpoint: Checkpoint) -> Summary:
         # A wrapper's elements are those of the tensors inside it, which are counted themselves.
         parameters=sum(t.size for t in distinct.values() if not isinstance(t, WrapperTensor)),
         nbytes=by_dtype.total(),
-        wasted_bytes=wasted_bytes(holders),
-        numpy_arrays=len({id(holder) for holder in holders if isinstance(holder, np.ndarray)}),
+        wasted_bytes=wasted_bytes(tensor_likes),
+        numpy_arrays=len({id(value) for value in tensor_likes if isinstance(value, np.ndarray)}),
         foreign_globals=checkpoint.foreign_globals,
         kinds=dict(Counter(map(kind_of, checkpoint.values())).most_common()),
         devices=dict(Counter(tensor.device for tensor in checkpoint.values()).most_common()),

@@ -27,7 +27,7 @@ from ..tensors.wrapper import WrapperTensor
 from ..tree.editing import DROP, KEY, Whole, edited
 from ..tree.names import _is_module, name_tensors
 from ..tree.plain import _reading, simple_value
-from ..tree.survey import HOLDERS, Survey, is_container, is_holder
+from ..tree.survey import TENSOR_LIKE, Survey, is_container, is_tensor_like
 from .losses import Losses
 
 _ALWAYS_WRITABLE = (str, float, bool, type(None))
@@ -65,7 +65,7 @@ class _Rule:
     def __init__(
         self, survey: Survey, allowed: Collection[str], budget: Budget, losses: Losses
     ) -> None:
-        self._holding = survey.holding
+        self._with_tensors = survey.with_tensors
         self._allowed = allowed
         self._budget = budget
         self._losses = losses
@@ -100,25 +100,25 @@ class _Rule:
             return self._entered[id(value)]
         plain = self._container_for(value)
         # Objects all point at each other, so as dicts they would give a tensor countless names.
-        once = id(value) in self._holding and not _is_module(value)
+        once = id(value) in self._with_tensors and not _is_module(value)
         self._entered[id(value)] = DROP if once else plain
         return plain
 
     def _container_for(self, value: Opaque) -> Any:
         if _is_module(value):
             survey = Survey(value, self._budget.limits)
-            return OrderedDict(name_tensors(survey, self._budget, HOLDERS))
+            return OrderedDict(name_tensors(survey, self._budget, TENSOR_LIKE))
         contents = _reading(value)
         if contents is not value and not self._holds_more(value, contents):
             return dict(contents) if isinstance(contents, Mapping) else contents
-        return dict(members(value)) if id(value) in self._holding else DROP
+        return dict(members(value)) if id(value) in self._with_tensors else DROP
 
     def _holds_more(self, value: Opaque, contents: Any) -> bool:
         """Whether the object has tensors besides those among its contents."""
         inside = contents.values() if isinstance(contents, Mapping) else contents
         seen = {id(contents), *map(id, inside)}
         others = (member for _, member in members(value) if id(member) not in seen)
-        return any(is_holder(member) or id(member) in self._holding for member in others)
+        return any(is_tensor_like(member) or id(member) in self._with_tensors for member in others)
 
     def _plain_tensor(self, name: str, tensor: BaseTensor) -> Any:
         self._losses.simplified.append(name)
@@ -132,7 +132,7 @@ class _Rule:
 
 
 def _is_writable(value: Any) -> bool:
-    if type(value) in _ALWAYS_WRITABLE or is_holder(value):
+    if type(value) in _ALWAYS_WRITABLE or is_tensor_like(value):
         return not isinstance(value, np.ndarray) or is_numeric_array(value)
     if type(value) is int and value.bit_length() < 64:
         return True

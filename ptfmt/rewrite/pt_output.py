@@ -40,9 +40,9 @@ class PtOutput:
         self.path = path
         self._compactor = Compactor(budget.limits, rounder)
         survey = Survey(tree, budget.limits)
-        if any(map(is_numeric_array, survey.holders)):
+        if any(map(is_numeric_array, survey.tensor_likes)):
             survey = Survey(_arrays_as_tensors(tree, budget, losses), budget.limits)
-        replacements = self._compactor.replacements(survey.holders)
+        replacements = self._compactor.replacements(survey.tensor_likes)
         losses.separated += self._compactor.separated
         tree = substitute(survey, replacements) if replacements else survey.root
         self._draft = Draft(tree, default_name(path), alignment, allowed, allow_reserved=False)

@@ -94,7 +94,7 @@ def repack(
         losses.note_metadata(checkpoint.details)
         tree = remove_marks(tree) if strip_marks else tree
         tree, allowed = savable(checkpoint, tree, list(allow_globals), drop_foreign, losses)
-        freed = wasted_bytes(Survey(tree, budget.limits).holders)
+        freed = wasted_bytes(Survey(tree, budget.limits).tensor_likes)
         output = PtOutput(tree, path, budget, losses, alignment=alignment, allowed=allowed)
         with targets.writing([path]) as open_target, open_target(path) as sink:
             output.write(sink, Meter(progress, output.nbytes))

@@ -12,7 +12,7 @@ from ..inspecting.lookup import as_tensor, bulk_data, find, fresh_budget, is_emp
 from ..tensors.base import BaseTensor
 from ..text import quote, quote_all, suggestion
 from ..tree.editing import DROP, KEY, Whole, edited
-from ..tree.survey import DICTS, Survey, is_container, is_holder
+from ..tree.survey import DICTS, Survey, is_container, is_tensor_like
 
 
 class Selection:
@@ -30,7 +30,7 @@ class Selection:
         self._include = [include] if isinstance(include, str) else list(include)
         self._exclude = [exclude] if isinstance(exclude, str) else list(exclude)
         self.root = checkpoint.tree if key is None else find(checkpoint, key)
-        if key is not None and is_holder(self.root):
+        if key is not None and is_tensor_like(self.root):
             self.root = {key.rpartition(".")[2]: self.root}
         self._survey = Survey(self.root, checkpoint._reading.limits)
         self.found = bulk_data(self.root, checkpoint)
@@ -80,9 +80,9 @@ class Selection:
         return edited(self.root, self._decide, fresh_budget(self._checkpoint))
 
     def _decide(self, name: str, value: Any, owner: Any) -> Any:
-        if is_holder(value):
+        if is_tensor_like(value):
             return value if self.passes(name) else DROP
-        if owner is None or id(value) in self._survey.holding:
+        if owner is None or id(value) in self._survey.with_tensors:
             return value
         attribute = type(owner) is OrderedDict and value is vars(owner).get("_metadata")
         if attribute or owner is KEY or isinstance(owner, BaseTensor):
@@ -98,8 +98,8 @@ class Selection:
         while waiting:
             name, value = waiting.pop()
             budget.repeat(len(name), "naming the values")
-            is_tensor = is_holder(value) and as_tensor(value) is not None
-            if not (is_tensor or id(value) in self._survey.holding or value is self.root):
+            is_tensor = is_tensor_like(value) and as_tensor(value) is not None
+            if not (is_tensor or id(value) in self._survey.with_tensors or value is self.root):
                 unwanted = is_empty(value) or matches(name + ".", self._exclude)
                 if not unwanted and self.passes(name):
                     yield name

@@ -37,13 +37,15 @@ class SkeletonFills(Fills):
         self._storages = set(reserved)
         self._views: dict[int, dict[View, None]] = {record: {} for record in self._reserved}
         self._all = set(contents.storages)
-        for holder in {id(holder): holder for holder in survey.holders}.values():
+        for holder in {id(holder): holder for holder in survey.tensor_likes}.values():
             for storage, view in _views_of(holder):
                 self._all.add(storage)
                 if storage in self._storages:
                     self._views[storage._slot][view] = None
         self._bare: dict[str, Storage] = {}  # saved as storages, so not listed by a checkpoint
-        if any(holder in self._storages for holder in survey.holders if type(holder) is Storage):
+        if any(
+            holder in self._storages for holder in survey.tensor_likes if type(holder) is Storage
+        ):
             self._bare = name_tensors(survey, archive.budget, Storage)
         self._store: SkeletonStore | None = None
 

@@ -28,7 +28,7 @@ from ..tree.survey import Survey
 
 def reserve(tree: Any, limits: Limits) -> None:
     """Turn every storage in a structure into reserved space. Views and ties stay as they are."""
-    storages = {s for holder in Survey(tree, limits).holders for s in storages_of(holder)}
+    storages = {s for holder in Survey(tree, limits).tensor_likes for s in storages_of(holder)}
     stores = {storage._identity: EmptyStore() for storage in storages}
     for storage, store in [(storage, stores[storage._identity]) for storage in storages]:
         storage._store, storage._slot = store, 0

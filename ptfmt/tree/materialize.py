@@ -28,7 +28,7 @@ def materialize(
     survey: Survey, budget: Budget, progress: Progress | None, *, mmap: bool, validate: bool = True
 ) -> Any:
     """Read every storage once and put arrays in the tensors' places. The structure is used up."""
-    holders = dict(zip(map(id, survey.holders), survey.holders, strict=True)).values()
+    holders = dict(zip(map(id, survey.tensor_likes), survey.tensor_likes, strict=True)).values()
     dense = [holder for holder in holders if type(holder) is Tensor]
     others = [h for h in holders if type(h) is not Tensor and not isinstance(h, np.ndarray)]
     storages = [tensor.storage for tensor in dense]

@@ -41,13 +41,13 @@ def name_tensors(
         else:
             stack.append((prefix, survey.rank[id(node)], iter(labelled_members(node))))
 
-    if id(root) in survey.holding:
+    if id(root) in survey.with_tensors:
         enter("", root)
     while stack:
         prefix, rank, members = stack[-1]
         for label, value in members:
             listed = isinstance(value, kinds)
-            inside = id(value) in survey.holding and survey.rank[id(value)] < rank
+            inside = id(value) in survey.with_tensors and survey.rank[id(value)] < rank
             if not (listed or inside):
                 budget.repeat(_NAME_COST // 8, "listing the tensors")
                 continue
@@ -82,7 +82,7 @@ def _flat_names(
     if kind is Tensor and any(value._attrs or value._class is not None for value in values):
         return None
     metadata = getattr(node, "_metadata", None)
-    if metadata is not None and Survey(metadata, budget.limits, unfold=False).holders:
+    if metadata is not None and Survey(metadata, budget.limits, unfold=False).tensor_likes:
         return None
     cost = len(node) * (_NAME_COST + len(prefix)) + sum(map(len, node))
     budget.repeat(cost, "listing the tensors")

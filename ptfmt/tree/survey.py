@@ -24,8 +24,8 @@ from ..values import OrderedSet
 DICTS = frozenset({dict, OrderedDict, Counter})
 SETS = frozenset({set, OrderedSet, frozenset})
 CONTAINERS = DICTS | SETS | {list, tuple, Opaque}
-HOLDERS = (BaseTensor, Storage, np.ndarray)
-"""The leaves that have bulk data."""
+TENSOR_LIKE = (BaseTensor, Storage, np.ndarray)
+"""The values that have bulk data."""
 
 _SCALARS = frozenset({str, int, float, bool, bytes, type(None)})
 _FLAT_STEPS, _STEPS, _REFERENCE_STEPS = 10, 36, 3  # here and in the passes that follow
@@ -45,9 +45,9 @@ class Survey:
         self.root = root
         self.containers: list[Any] = []  # members before their owners, but for cycles
         self.rank: dict[int, int] = {}  # id -> place in `containers`
-        self.holding: set[int] = set()  # ids of containers with a holder somewhere below
+        self.with_tensors: set[int] = set()  # ids of containers with a tensor-like below
         self.flat: set[int] = set()  # ids of containers that were seen to hold only scalars
-        self.holders: list[Any] = []  # one entry for each place that refers to one
+        self.tensor_likes: list[Any] = []  # one entry for each place that refers to one
         self.has_odd_keys = False  # whether some dict key or set item is not a scalar
         self._walk(limits, unfold, budget)
 
@@ -81,14 +81,14 @@ class Survey:
             else:
                 stack.pop()
                 if node is top:
-                    self.holding.discard(id(top))
+                    self.with_tensors.discard(id(top))
                     return
                 height, size = 1, 1 + count - len(nested)
                 for child in nested:
                     below, inside = measures[id(child)]
                     height, size = max(height, below + 1), size + inside
-                    if id(child) in self.holding and id(child) in self.rank:
-                        self.holding.add(id(node))
+                    if id(child) in self.with_tensors and id(child) in self.rank:
+                        self.with_tensors.add(id(node))
                 if height > limits.depth:
                     limits.check("depth", height, "the depth of nesting")
                 if unfold and size > limits.unfolded_nodes:
@@ -100,10 +100,10 @@ class Survey:
     def _enter(self, node: Any) -> tuple[Any, int, list[Any], Iterator[Any]]:
         found = self._members(node)
         kinds = set(map(type, found)) - _SCALARS
-        held = {kind for kind in kinds if issubclass(kind, HOLDERS)}
+        held = {kind for kind in kinds if issubclass(kind, TENSOR_LIKE)}
         if held:
-            self.holding.add(id(node))
-            self.holders += [member for member in found if type(member) in held]
+            self.with_tensors.add(id(node))
+            self.tensor_likes += [member for member in found if type(member) in held]
         nested = []
         if kinds == {Tensor}:
             nested = [m for m in found if type(m) is Tensor and (m._attrs or m._class is not None)]
@@ -123,7 +123,9 @@ class Survey:
                 found += node
             return found
         if kind is Opaque:
-            return [part for part in vars(node).values() if is_container(part) or is_holder(part)]
+            return [
+                part for part in vars(node).values() if is_container(part) or is_tensor_like(part)
+            ]
         if isinstance(node, BaseTensor):
             return [*(node._attrs or {}).values(), node._custom_state, node._class]
         if kind in SETS and not _SCALARS.issuperset(map(type, node)):
@@ -139,8 +141,8 @@ def _is_flat(node: Any) -> bool:
     return (kind is list or kind is tuple or kind is dict) and _SCALARS.issuperset(map(type, node))
 
 
-def is_holder(value: Any) -> bool:
-    return isinstance(value, HOLDERS)
+def is_tensor_like(value: Any) -> bool:
+    return isinstance(value, TENSOR_LIKE)
 
 
 def is_container(value: Any) -> bool:
