@@ -8,8 +8,8 @@ from harness import describe_machine, print_table
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from tests.safety import capped
 from tests.safety.costly import COSTLY
+from tests.support import capped
 
 OPERATIONS = ("load", "open", "verify")
 

@@ -12,7 +12,7 @@ from ptfmt.pickling.read.machine import Machine, Skipped
 from ptfmt.pickling.read.persistent import StorageTable
 from ptfmt.pickling.read.tensor_runs import TensorRuns
 from ptfmt.storage.storage import Store
-from tests.safety.pickles import unzipped
+from tests.support.opcodes import unzipped
 
 from .oracle import LIMITS, check_refusal
 

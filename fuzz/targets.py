@@ -18,8 +18,8 @@ from typing import NamedTuple
 import numpy as np
 
 import ptfmt
-from tests.safety import samples
-from tests.safety.pickles import records_of, unzipped, zipped
+from tests.support import samples
+from tests.support.opcodes import records_of, unzipped, zipped
 
 from . import fast_path
 from .oracle import LIMITS, may_refuse, use

@@ -1,11 +1,16 @@
-"""Marks for tests that need more than ptfmt, and seeded settings for the properties."""
+"""Marks for tests that need more than ptfmt, seeded properties, and the shared fixtures."""
 
 import importlib.util
+import json
 import os
+import socket
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+from ptfmt.cli import main
 
 settings.register_profile(
     "seeded",
@@ -53,3 +58,43 @@ def torch():
 @pytest.fixture(scope="session")
 def corpus():
     return Path(os.environ["PTFMT_CORPUS"])
+
+
+@pytest.fixture(autouse=True)
+def loopback_only(monkeypatch):
+    """A client library that falls back on its default host must fail the test, not reach it."""
+    resolve = socket.getaddrinfo
+
+    def guarded(host, *args, **options):
+        assert host == "127.0.0.1", f"a test looked up {host}"
+        return resolve(host, *args, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", guarded)
+
+
+class Result(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out, parse_constant=pytest.fail)
+
+    @property
+    def rows(self):
+        return [line.split() for line in self.out.splitlines()]
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    """Runs a command line in a fresh folder, and checks its status."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*words, status=0):
+        capsys.readouterr()
+        result = Result(main(list(map(str, words))), *capsys.readouterr())
+        assert status is None or result.status == status, result
+        return result
+
+    return run

@@ -7,8 +7,7 @@ import pytest
 
 from ptfmt.conformance.cases import TIERS
 from ptfmt.conformance.comparison import MalformedError, difference
-
-from .support import BY_NAME, VALID
+from tests.support.conformance import BY_NAME, VALID
 
 
 def value_of(name):

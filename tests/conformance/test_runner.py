@@ -10,9 +10,18 @@ from ptfmt.cli import main
 from ptfmt.conformance import programs
 from ptfmt.conformance.runner import run_reader
 from ptfmt.conformance.verdicts import Refused
+from tests.support.conformance import (
+    BY_NAME,
+    ROOT,
+    VALID,
+    conformance,
+    python,
+    selecting,
+    toy,
+    verdicts,
+)
 
 from . import toy_reader
-from .support import BY_NAME, ROOT, VALID, conformance, python, selecting, toy, verdicts
 
 VECTOR, MATRIX = "valid/dense/vector", "valid/dense/matrix"
 TRANSPOSED, OVERRUN = "valid/views/transposed", "invalid/views/size_overrun"

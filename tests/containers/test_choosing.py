@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 
 import ptfmt
-from tests.core.support import saved
-
-from .support import CLEAN, check, put, records, renamed, sharded, tarred, unzip, zipped
+from tests.support.arrays import saved
+from tests.support.model import CLEAN, check, put, records, renamed, sharded, tarred, unzip, zipped
 
 OTHER = saved({"w": np.ones(2)}, name="other")
 SEVERAL = {

@@ -9,7 +9,7 @@ import struct
 import zipfile
 import zlib
 
-from .pickles import (
+from tests.support.opcodes import (
     CANARY,
     LOAD_FROM_BYTES,
     call,
@@ -29,7 +29,7 @@ from .pickles import (
     whole,
     zipped,
 )
-from .samples import DISTRIBUTED, SAMPLES
+from tests.support.samples import DISTRIBUTED, SAMPLES
 
 ROOM = (1 << 20) - 2048
 COSTLY = {}

@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 
 import ptfmt
-
-from .marks import slow_unless
-from .samples import CASES, DISTRIBUTED, SAMPLES, STATE
+from tests.support.marks import slow_unless
+from tests.support.samples import CASES, DISTRIBUTED, SAMPLES, STATE
 
 UNCHECKED = {"legacy", "tar", "pickle", "safetensors"}
 """Formats with no checksums: damage to these may give other values, but only that."""

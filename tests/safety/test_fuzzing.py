@@ -14,9 +14,8 @@ from fuzz.oracle import use
 from fuzz.targets import TARGETS
 from ptfmt.pickling.globals import known
 from ptfmt.pickling.read.tensor_runs import TensorRuns
-
-from . import capped
-from .samples import CASES, MODEL
+from tests.support import capped
+from tests.support.samples import CASES, MODEL
 
 FINDINGS = sorted((capped.ROOT / "fuzz" / "findings").glob("*/*"))
 

@@ -12,11 +12,9 @@ import numpy as np
 import pytest
 
 import ptfmt
-
-from . import capped
-from .costly import COSTLY, MERSENNE, doubled
-from .marks import slow_unless
-from .pickles import (
+from tests.support import capped
+from tests.support.marks import slow_unless
+from tests.support.opcodes import (
     CANARY,
     LOAD_FROM_BYTES,
     call,
@@ -30,7 +28,9 @@ from .pickles import (
     value,
     zipped,
 )
-from .samples import SAMPLES, index_of
+from tests.support.samples import SAMPLES, index_of
+
+from .costly import COSTLY, MERSENNE, doubled
 
 SECONDS, MIB = 2, 512
 YARDSTICK_SECONDS = 0.2  # for a million of the simplest opcodes

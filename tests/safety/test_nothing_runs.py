@@ -13,9 +13,8 @@ import numpy as np
 import pytest
 
 import ptfmt
-
-from .capped import ROOT
-from .pickles import (
+from tests.support.capped import ROOT
+from tests.support.opcodes import (
     CANARY,
     LOAD_FROM_BYTES,
     call,
@@ -29,7 +28,7 @@ from .pickles import (
     whole,
     zipped,
 )
-from .samples import CASES, DISTRIBUTED, SAMPLES, TAR, index_of, npy, tarred, untarred
+from tests.support.samples import CASES, DISTRIBUTED, SAMPLES, TAR, index_of, npy, tarred, untarred
 
 SING = f"{CANARY}.sing"
 CALL = call(SING, "tweet")

@@ -1,0 +1,83 @@
+"""Reading the .npz files that numpy writes."""
+
+import io
+import pickle
+
+import numpy as np
+import pytest
+
+import ptfmt
+from tests.support.arrays import NUMPY_NAMES, random_array, same_bits
+from tests.support.model import Counting, check, flipped, put, records, zipped
+
+SAVERS = [np.savez, np.savez_compressed]
+PAIR = {"a": random_array((400, 9), "float32"), "b": np.arange(5)}
+
+
+def npz(arrays, save=np.savez):
+    save(file := io.BytesIO(), **arrays)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("save", SAVERS)
+def test_every_dtype_and_order(save, tmp_path):
+    arrays = {name: random_array((4, 5), name) for name in NUMPY_NAMES}
+    arrays |= {"A": np.asfortranarray(random_array((3, 4, 5), "int16")), "a": np.array(2.5)}
+    arrays |= {"in/folder.npy": np.zeros((0, 2)), "large": random_array((700, 500), "float32")}
+    check(put(tmp_path, npz(arrays, save)), arrays)
+    swapped = {name: a.byteswap().view(a.dtype.newbyteorder()) for name, a in arrays.items()}
+    check(put(tmp_path, npz(swapped, save)), arrays)
+
+
+@pytest.mark.parametrize("save", SAVERS)
+def test_values_that_are_not_tensors(save):
+    values = {"labels": np.array(["cat", "émeu"]), "day": np.array(["2020-02-29"], "M8[D]")}
+    data = npz({**values, "options": np.array({"lr": 0.1}), **PAIR}, save)
+    loaded = ptfmt.load(data)
+    assert all(same_bits(loaded[name], array) for name, array in {**values, **PAIR}.items())
+    assert "options" in loaded
+    with ptfmt.open(data) as ck:
+        assert (ck.format, list(ck)) == ("npz", ["a", "b"])
+
+
+def test_opening_is_lazy_and_offsets_are_true(tmp_path):
+    data = npz(PAIR)
+    with ptfmt.open(file := Counting(data)) as ck:
+        assert file.taken < 3000
+        assert ck["a"].file_offset == data.index(PAIR["a"].tobytes())
+
+
+@pytest.mark.parametrize("save", SAVERS)
+def test_tensors_can_be_pickled(save, tmp_path):
+    with ptfmt.open(put(tmp_path, npz(PAIR, save))) as ck:
+        assert same_bits(pickle.loads(pickle.dumps(ck["a"])).numpy(), PAIR["a"])
+
+
+@pytest.mark.parametrize("save", SAVERS)
+def test_one_damaged_array_spares_the_other(save):
+    data = npz(PAIR, save)
+    assert ptfmt.verify(data).verified == ["a", "b"]
+    data = flipped(data, data[9000:9100])
+    with ptfmt.open(data) as ck:
+        assert same_bits(ck["b"].numpy(), PAIR["b"])
+        with pytest.raises(ptfmt.CorruptError, match=r"tensor 'a': record 'a.npy'"):
+            ck["a"].numpy()
+    assert [problem.tensor for problem in ptfmt.verify(data).problems] == ["a"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        (b"(5,)", b"(6,)", "take 48 bytes, but it has 40"),
+        (b"(5,)", b"(-5)", "cannot be understood"),
+        (b"False", b"1 + 1", "cannot be understood"),
+        (b"'<i8'", b"'<i7'", "numpy has no dtype"),
+        (b"'<i8'", b"[(1)]", "structured"),
+        (b"NUMPY", b"NUMBY", "does not begin"),
+        (b"\1\0v\0", b"\1\0v\1", "claims to be 384"),
+    ],
+)
+def test_a_bad_header(old, new, message):
+    member = records(npz({"b": np.arange(5, dtype="<i8")}))["b.npy"]
+    with pytest.raises(ptfmt.Error, match=f"tensor 'b'.*{message}"):
+        ptfmt.open(zipped({"b.npy": member.replace(old, new)}))

@@ -1,0 +1,142 @@
+"""Each fast path gives what the plain path gives."""
+
+import io
+import struct
+import zipfile
+from unittest import mock
+
+import numpy as np
+import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+import ptfmt
+from ptfmt.pickling.read.machine import Machine
+from ptfmt.pickling.read.tensor_runs import TensorRuns
+from ptfmt.pickling.write.templates import Templates
+from tests.support.arrays import FULL_MEMO, random_array, saved
+
+kinds = st.tuples(
+    st.lists(st.sampled_from([0, 1, 2, 3]), max_size=5),
+    st.sampled_from(["float32", "float32", "bfloat16", "float8_e5m2"]),
+    st.sampled_from(["cpu", "cpu", "cuda:0"]),
+    st.booleans(),
+)
+
+
+def tensors_of(specs):
+    return [
+        ptfmt.tensor(random_array(shape, name, seed), device=device, requires_grad=flag)
+        for seed, (shape, name, device, flag) in enumerate(specs * 3)
+    ]
+
+
+@st.composite
+def states(draw):
+    tensors = tensors_of(draw(st.lists(kinds, min_size=2, max_size=5)))
+    names = [f"{draw(st.text(max_size=3))}r{n}" for n in range(len(tensors))]
+    again = [names[-1], tensors[-2], ptfmt.Tensor.from_storage(tensors[-1].storage, "uint8", 0)]
+    for tensor in draw(st.lists(st.sampled_from(tensors), max_size=3)):
+        tensor.is_parameter = True
+    members = [draw(st.sampled_from([t, t, t, {"step": t}, (t, 1)])) for t in tensors]
+    table = dict(zip(names, members, strict=True)) if draw(st.booleans()) else members
+    return [FULL_MEMO, table, again[: draw(st.integers(0, 2))]]
+
+
+def with_pickle(file, change):
+    source, result = zipfile.ZipFile(io.BytesIO(file)), io.BytesIO()
+    with zipfile.ZipFile(result, "w") as target:
+        for name in source.namelist():
+            data = source.read(name)
+            target.writestr(name, change(data) if name.endswith(".pkl") else data)
+    return result.getvalue()
+
+
+def outcome(file):
+    """All that can be seen of a file: saving it again shows values, flags and sharing."""
+    opcodes, account = [], Machine.account
+    with mock.patch.object(Machine, "account", lambda m, n: opcodes.append(n) or account(m, n)):
+        try:
+            ck = ptfmt.open(file)
+            return saved(ck.tree, allow_globals=ck.foreign_globals, skip_data=True), sum(opcodes)
+        except ptfmt.Error as error:
+            return type(error), str(error)
+
+
+def plain_outcome(file):
+    with mock.patch.object(TensorRuns, "__call__", lambda self, position: position):
+        return outcome(file)
+
+
+def test_the_fast_paths_are_taken():
+    state = {f"w{n}": np.ones((n % 3 + 1,) * (n % 5), np.float32) for n in range(3000)}
+    with mock.patch(
+        "ptfmt.pickling.globals.tensors.StorageOf", wraps=ptfmt.pickling.write.keys.StorageOf
+    ) as slow:
+        file = saved(state)
+    assert 0 < slow.call_count < 50
+    with mock.patch("ptfmt.pickling.globals.tensors.check_fits") as slow:
+        assert len(ptfmt.open(file)) == 3000
+    assert 0 < slow.call_count < 50
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda a: ptfmt.tensor(a, parameter=True), lambda a: {"lr": 0.1, "exp_avg": a}]
+)
+def test_tensors_between_other_values_take_the_fast_path(wrap):
+    file = saved({n: wrap(np.ones(n % 7)) for n in range(1000)})
+    with mock.patch("ptfmt.pickling.globals.tensors.check_fits") as slow:
+        assert len(ptfmt.open(file)) == 1000
+    assert 0 < slow.call_count < 50
+
+
+def test_bytes_that_only_look_like_tensors_or_puts():
+    arrays = [np.ones(n % 3 + 1, np.uint8) for n in range(20)]
+    opcodes = zipfile.ZipFile(io.BytesIO(saved([FULL_MEMO, arrays]))).read("archive/data.pkl")
+    # In these, the byte 'r' comes before the index of a memo entry that is about due.
+    offsets = [ord("r") | index << 8 | 1 << 40 for index in range(300, 1500, 7)]
+    views = [ptfmt.Tensor.from_storage(ptfmt.Storage.empty(0), "uint8", 0, 1, n) for n in offsets]
+    names = ["latin1", "r", "é", "éé", "x" * 114, "x" * 300, "a\0r\x90\x01\0\0", "rr"]
+    named = {name: np.ones(2) for name in ["one", "two", *names, "end"]}
+    file = saved([FULL_MEMO, arrays, "mark", views, named])
+    inside = b"B" + struct.pack("<I", len(opcodes)) + opcodes
+    for variant in (file, with_pickle(file, lambda p: p.replace(b"X\4\0\0\0mark", inside))):
+        assert outcome(variant) == plain_outcome(variant)
+        *_, found, table = ptfmt.open(variant).tree
+        assert [view.storage_offset for view in found] == offsets
+        assert list(table) == list(named)
+
+
+@given(states())
+def test_templates(state):
+    with mock.patch.object(Templates, "_make", return_value=None):
+        plain = saved(state)
+    assert saved(state) == plain
+
+
+@given(states())
+def test_runs(state):
+    file = saved(state)
+    assert outcome(file) == plain_outcome(file)
+    assert saved(ptfmt.open(file).tree) == file
+
+
+@given(states(), st.lists(st.tuples(st.integers(0, 400), st.integers(0, 255)), min_size=1))
+@example([FULL_MEMO, tensors_of([([2], "float32", "cpu", False)] * 3)], [(9, 0)])
+def test_runs_with_damage(state, changes):
+    file = saved(state)
+    for back, byte in changes[:6]:
+        damaged = with_pickle(file, lambda p, n=back + 2, b=byte: p[:-n] + bytes([b]) + p[1 - n :])
+        assert outcome(damaged) == plain_outcome(damaged)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda:0"])
+@pytest.mark.parametrize("dtype", ["float32", "float8_e5m2"])
+def test_every_memo_entry_of_a_run(device, dtype):
+    tensors = tensors_of([([2, 3], dtype, device, True), ([], dtype, device, False)])
+    file = saved([FULL_MEMO, {f"w{n}": tensor for n, tensor in enumerate(tensors)}])
+    last = struct.unpack("<I", zipfile.ZipFile(io.BytesIO(file)).read("archive/data.pkl")[-7:-3])[0]
+    gets = b"".join(b"j" + struct.pack("<I", index) for index in range(last + 1))
+    recalling = with_pickle(file, lambda pickle: pickle[:-1] + b"(" + gets + b"e.")
+    assert type(outcome(recalling)[0]) is bytes
+    assert outcome(recalling) == plain_outcome(recalling)

@@ -1,0 +1,343 @@
+"""A half-filled file never passes as complete, whatever happens to its journal or its path."""
+
+import io
+import json
+import os
+import pickle
+import shutil
+import time
+import warnings
+import zlib
+
+import numpy as np
+import pytest
+
+import ptfmt
+from tests.support.arrays import CASES, saved, to_torch
+from tests.support.skeletons import (
+    BLANK,
+    DATA,
+    B,
+    W,
+    assert_sealed,
+    fill,
+    journal_of,
+    missing,
+    plain,
+    resume,
+)
+
+ZEROS = {"w": np.zeros_like(W), "b": np.zeros_like(B), "step": 3}
+
+
+def write_entries(tree, target):
+    with ptfmt.Writer(target) as writer:
+        writer["all"] = tree
+
+
+@pytest.fixture
+def nearly(path):
+    """Everything but the last element is filled."""
+    with ptfmt.open(path, "r+") as ck:
+        ck["b"], ck["w"][:5], ck["w"][5, :7] = B, W[:5], W[5, :7]
+    return path
+
+
+@pytest.mark.parametrize("mmap", [False, True])
+def test_no_read_gives_what_is_unfilled(nearly, mmap):
+    with pytest.raises(ptfmt.NoDataError, match=r"model\.pt: tensor 'w'.*not wholly filled"):
+        ptfmt.load(nearly, mmap=mmap, verify=False)
+    with ptfmt.open(nearly, mmap=mmap) as ck:
+        for w in (ck["w"], pickle.loads(pickle.dumps(ck["w"]))):
+            reads = [w.numpy, w.raw, w.storage.read, lambda w=w: w.read_into(np.empty_like(W))]
+            reads += [lambda w=w: np.asarray(w), lambda w=w: w[:, 7], lambda w=w: w[[0, 5]]]
+            for read in reads:
+                with pytest.raises(ptfmt.NoDataError):
+                    read()
+            assert np.array_equal(w[:, :7], W[:, :7])
+        assert np.array_equal(ck["b"], B)
+    assert not ptfmt.verify(nearly).ok
+
+
+@pytest.mark.filterwarnings("ignore::ptfmt.UnsealedWarning")
+@pytest.mark.parametrize("journalled", [True, False])
+def test_nothing_turns_it_into_a_sealed_file(nearly, tmp_path, journalled):
+    if not journalled:
+        shutil.rmtree(journal_of(nearly))
+    for suffix in (".pt", ".safetensors", ".npz"):
+        with pytest.raises(ptfmt.NoDataError):
+            ptfmt.convert(nearly, tmp_path / f"out{suffix}")
+    with pytest.raises(ptfmt.NoDataError, match="assume_filled"):
+        ptfmt.finalize(nearly)
+    ptfmt.create(BLANK, tmp_path / "other.pt")
+    for mmap in (False, True):
+        with ptfmt.open(nearly, mmap=mmap) as ck, ptfmt.open(tmp_path / "other.pt", "r+") as other:
+            for w in (ck["w"], pickle.loads(pickle.dumps(ck["w"]))):
+                for write in (ptfmt.save, write_entries):
+                    with pytest.raises(ptfmt.NoDataError):
+                        write({"w": w}, tmp_path / "out.pt")
+                with pytest.raises(ptfmt.NoDataError):
+                    other["w"] = w
+            ptfmt.create(ck.tree, tmp_path / "again.pt")
+            assert "w" in missing(tmp_path / "again.pt")
+    assert not list(tmp_path.glob("*out*"))
+
+
+def test_a_half_filled_shard_is_guarded_too(nearly, tmp_path):
+    index = tmp_path / "pytorch_model.bin.index.json"
+    index.write_text(json.dumps({"weight_map": {"w": "model.pt", "b": "model.pt"}}))
+    with ptfmt.open(index) as ck:
+        assert ck.missing() == ["w"]
+    for read in (ptfmt.load, lambda f: ptfmt.convert(f, tmp_path / "out.pt")):
+        with pytest.raises(ptfmt.NoDataError):
+            read(index)
+
+
+def test_a_folder_with_one_skeleton_opens_as_that_skeleton(nearly):
+    with pytest.raises(ptfmt.NoDataError):
+        ptfmt.load(nearly.parent)
+
+
+def test_a_full_skeleton_loads_before_it_is_sealed(nearly):
+    fill(nearly, "w", (5, 7))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert np.array_equal(ptfmt.load(nearly, mmap=True)["w"], W)
+        with ptfmt.open(nearly) as ck:
+            assert plain(ck.tree) == plain()
+
+
+def test_true_zeros_count_as_filled(path):
+    resume(path, ZEROS)
+    assert_sealed(path, ZEROS)
+
+
+def test_without_a_journal_it_loads_as_in_torch_with_a_warning(nearly):
+    with open(nearly, "rb") as file, pytest.warns(ptfmt.UnsealedWarning, match="zeros") as caught:
+        assert ptfmt.load(file)["w"][5].tolist() == [*W[5, :7], 0]
+    assert caught[0].filename == __file__
+    shutil.rmtree(journal_of(nearly))
+    with pytest.warns(ptfmt.UnsealedWarning), ptfmt.open(nearly) as ck:
+        assert ck.missing() == ["w", "b"] and not ck["b"].is_filled()
+    assert not journal_of(nearly).exists()
+
+
+@pytest.mark.torch
+def test_a_file_saved_without_crcs_is_no_skeleton(torch, path):
+    from torch.utils.serialization import config
+
+    fill(path, "w")  # this journal stays behind
+    with config.patch({"save.compute_crc32": False}):
+        torch.save(to_torch(torch, DATA), path)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        with ptfmt.open(path) as ck:
+            assert ck.missing() == [] and plain(ck.tree) == plain()
+    with pytest.raises(ptfmt.UnsupportedError, match="complete"):
+        ptfmt.open(path, "r+")
+    ptfmt.finalize(path, assume_filled=True)
+    assert_sealed(path)
+
+
+@pytest.mark.filterwarnings("error")
+def test_data_whose_crc_is_zero_is_still_data(tmp_path):
+    data = {"x": np.frombuffer(b"\x9d\x0a\xd9\x6d", np.uint8), "b": B}
+    assert zlib.crc32(data["x"]) == 0
+    ptfmt.save(data, path := tmp_path / "model.pt", skip_data=True)
+    resume(path, data)
+    ptfmt.finalize(path)
+    assert_sealed(path, data)
+    with ptfmt.open(path) as ck:
+        assert ck.missing() == []
+
+
+def test_finalize_does_not_bless_damage(tmp_path):
+    ptfmt.create({**BLANK, "b": B}, path := tmp_path / "model.pt")
+    fill(path, "w")
+    with open(path, "r+b") as file:
+        file.seek(path.read_bytes().index(B.tobytes()))
+        file.write(b"\xff")
+    with pytest.raises(ptfmt.CorruptError, match=r"data/1.*CRC"):
+        ptfmt.finalize(path)
+
+
+def test_finalize_refuses_other_formats(tmp_path):
+    shutil.copy(min(CASES.glob("*/*legacy*.pt")), tmp_path / "old.pt")
+    with pytest.raises(ptfmt.UnsupportedError, match=r"old\.pt.*only a skeleton"):
+        ptfmt.finalize(tmp_path / "old.pt")
+    with pytest.raises(ptfmt.UnsupportedError, match="local file"):
+        ptfmt.finalize(io.BytesIO())
+
+
+def in_place(path):
+    time.sleep(0.02)  # past one tick of the file system's clock
+    path.write_bytes(saved(BLANK, name="model", skip_data=True))
+
+
+def unlinked_first(path):  # which tends to give the same inode again
+    path.unlink()
+    in_place(path)
+
+
+REWRITERS = {
+    "create": lambda path: ptfmt.create(BLANK, path),
+    "save": lambda path: ptfmt.save(BLANK, path, skip_data=True),
+    "in place": in_place,
+    "unlinked first": unlinked_first,
+}
+rewriters = pytest.mark.parametrize("rewrite", REWRITERS.values(), ids=REWRITERS)
+
+
+@rewriters
+@pytest.mark.parametrize("data", [DATA, ZEROS], ids=["values", "zeros"])
+def test_writing_the_same_skeleton_anew_voids_the_journal(path, rewrite, data):
+    fill(path, "w", data=data)
+    fill(path, "b", data=data)
+    rewrite(path)
+    assert missing(path) == ["w", "b"]
+    with pytest.raises(ptfmt.NoDataError):
+        ptfmt.finalize(path)
+    fill(path, "w", -1)  # brings back the very element that the old journal knew the file by
+    assert missing(path) == ["w", "b"]
+    resume(path)
+    assert_sealed(path)
+
+
+@pytest.mark.torch
+def test_torch_writing_it_anew_voids_the_journal(torch, path):
+    fill(path, "w")
+    with torch.serialization.skip_data():
+        torch.save(to_torch(torch, DATA), path)
+    with pytest.warns(ptfmt.UnsealedWarning):
+        assert not ptfmt.load(path)["w"].any()
+    resume(path)
+    assert_sealed(path)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_journal_beside_a_sealed_file_is_ignored(path):
+    fill(path, "w", 0)
+    path.write_bytes(plain())
+    assert np.array_equal(ptfmt.load(path)["w"], W)
+    ptfmt.finalize(path)
+    assert_sealed(path)
+
+
+@rewriters
+@pytest.mark.parametrize("used", [False, True])
+@pytest.mark.parametrize("pickled", [False, True])
+def test_a_handle_on_the_old_skeleton_cannot_fill_the_new(path, rewrite, used, pickled):
+    with ptfmt.open(path, "r+") as ck:
+        stale = pickle.dumps(ck["w"])
+        handle = (lambda: pickle.loads(stale)) if pickled else (lambda: ck["w"])
+        if used:
+            handle()[0] = W[0]
+            ck.flush()
+        rewrite(path)
+        fresh = path.read_bytes()
+        with pytest.raises(ptfmt.CorruptError, match="written anew"):
+            handle()[1] = W[1]
+    assert path.read_bytes() == fresh and missing(path) == ["w", "b"]
+
+
+@pytest.mark.parametrize("rewrite", [*REWRITERS.values(), lambda p: p.write_bytes(plain(ZEROS))])
+def test_unflushed_work_is_not_claimed_for_the_new_file(path, rewrite):
+    ck = ptfmt.open(path, "r+")
+    ck["w"][0] = W[0]
+    rewrite(path)
+    fresh = path.read_bytes()
+    with pytest.raises(ptfmt.CorruptError, match="written anew"), ck:
+        ck["w"][1:] = W[1:]
+    assert path.read_bytes() == fresh
+
+
+def test_a_skeleton_copied_with_its_journal_keeps_its_progress(nearly, tmp_path_factory):
+    copy = shutil.copytree(nearly.parent, tmp_path_factory.mktemp("copy") / "run") / "model.pt"
+    assert missing(copy) == ["w"]
+    with ptfmt.open(copy, "r+") as ck:
+        ck["b"], ck["w"] = ZEROS["b"], ZEROS["w"]  # no witness is left
+    ptfmt.finalize(copy)
+    assert_sealed(copy, ZEROS)
+
+
+def test_an_older_copy_of_the_file_loses_only_the_later_fills(path):
+    fill(path, "b")
+    backup = path.read_bytes()
+    fill(path, "w")
+    path.write_bytes(backup)
+    assert missing(path) == ["w"]
+    fill(path, "w", -1)  # restores the lost fill's witness, but not the rest of it
+    assert missing(path) == ["w"]
+    resume(path)
+    assert_sealed(path)
+
+
+def test_touching_the_file_loses_nothing(nearly):
+    os.utime(nearly, (2e9, 2e9))
+    assert missing(nearly) == ["w"]
+
+
+def test_another_program_can_fill_through_the_offsets(path):
+    layout = ptfmt.plan(BLANK, name="model")
+    with open(path, "r+b") as file:
+        file.seek(layout.tensors["w"].offset)
+        file.write(W.tobytes())
+    with pytest.raises(ptfmt.NoDataError, match="assume_filled=True"):
+        ptfmt.load(path)
+    fill(path, "b")
+    ptfmt.finalize(path, assume_filled=True)
+    assert_sealed(path)
+
+
+def test_nothing_can_be_assigned_after_finalize(path):
+    with ptfmt.open(path, "r+") as ck:
+        ck["w"], ck["b"] = W, B
+        stale = pickle.dumps(ck["w"])
+        ptfmt.finalize(path)
+        for w in (ck["w"], pickle.loads(stale)):
+            with pytest.raises(ptfmt.CorruptError, match="finalized"):
+                w[0] = 0
+        assert ck.missing() == [] and np.array_equal(ck["w"], W)
+    assert_sealed(path)
+
+
+def test_nothing_can_be_assigned_during_finalize(path):
+    refusals = []
+
+    def meddle(done, total):
+        with pytest.raises(ptfmt.UnsupportedError, match="being finalized") as caught:
+            ck["w"][0] = 0
+        refusals.append(caught)
+
+    with ptfmt.open(path, "r+") as ck:
+        ck["w"], ck["b"] = W, B
+        ck.flush()
+        ptfmt.finalize(path, progress=meddle)
+    assert refusals
+    assert_sealed(path)
+
+
+def test_finalize_waits_for_an_overwrite_to_be_flushed(path):
+    with ptfmt.open(path, "r+") as ck:
+        ck["w"], ck["b"] = ZEROS["w"], B
+        ck.flush()
+        ck["w"] = W
+        with pytest.raises(ptfmt.NoDataError, match="'w' is wholly filled and flushed"):
+            ptfmt.finalize(path)
+    ptfmt.finalize(path)
+    assert_sealed(path)
+
+
+def test_finalize_notices_another_program_still_writing(path):
+    offset = ptfmt.plan(BLANK, name="model").tensors["w"].offset
+
+    def meddle(done, total):
+        if done == total:
+            with open(path, "r+b") as file:
+                file.seek(offset)
+                file.write(os.urandom(4))
+            os.utime(path, ns=(0, path.stat().st_mtime_ns + time.perf_counter_ns()))
+
+    with pytest.raises(ptfmt.NoDataError, match="still being written"):
+        ptfmt.finalize(path, assume_filled=True, progress=meddle)
+    assert missing(path) == ["w", "b"]
