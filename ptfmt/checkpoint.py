@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 from .errors import UnsupportedError
 from .filling import Fills
 from .formats.reading import Contents, Reading
+from .limits import Budget
 from .tensors.base import BaseTensor
 from .text import escape, format_bytes, quote
 
@@ -120,3 +121,9 @@ class Checkpoint(Mapping[str, Any]):
         if len(self) > _ROWS_IN_NOTEBOOK:
             rows.append(row("td", f"and {len(self) - _ROWS_IN_NOTEBOOK:,} more", "", "", ""))
         return f"<table><caption>{html.escape(repr(self)[1:-1])}</caption>{''.join(rows)}</table>"
+
+
+def fresh_budget(checkpoint: Checkpoint) -> Budget:
+    """An account for one more pass over the structure, as large as opening had."""
+    budget = checkpoint._reading.budget
+    return Budget(budget.limits, budget.input_bytes)

@@ -10,7 +10,7 @@ from .checkpoint import Checkpoint
 from .tensors.base import BaseTensor
 from .tensors.jagged import JaggedTensor
 from .tensors.marks import MARK_ATTRIBUTES
-from .tree.substitution import substitute
+from .tree.rebuild import substitute
 from .tree.survey import Survey
 
 _T = TypeVar("_T")

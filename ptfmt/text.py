@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
+from fnmatch import fnmatchcase
 
 _UNITS = ("KiB", "MiB", "GiB", "TiB", "PiB", "EiB")
 _SIZE = r"(\d{1,30})(?:\.(\d{1,9}))? ?(?:([KMGTP])(I?))?B?"
@@ -74,3 +75,8 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     if close:
         return f"did you mean {quote(close[0])}?"
     return f"the choices are {quote_all(choices, 6)}" if choices else "there are no names at all"
+
+
+def matches(name: str, patterns: Iterable[str]) -> bool:
+    """Whether a name fits a shell pattern, or is that very text: names may hold brackets."""
+    return any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 import re
+from collections import Counter, OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -110,3 +111,10 @@ def set_order(items: set[Any] | frozenset[Any]) -> list[Any]:
     """A set's items: in the file's order, unless it has been changed since."""
     order = getattr(items, "_order", ())
     return list(order if len(order) == len(items) and items.issuperset(order) else items)
+
+
+# Exact types: any subclass is foreign, and only ever reaches the emitter, which refuses it.
+DICTS = frozenset({dict, OrderedDict, Counter})
+
+
+SETS = frozenset({set, OrderedSet, frozenset})

@@ -13,11 +13,11 @@ from typing import Any
 
 from ..errors import CorruptError
 from ..files.opening import is_url
-from ..inspecting.listing import Branch, kind_of, name_tree, shape_text, sharing, ties
-from ..inspecting.lookup import matches
-from ..tensors.base import BaseTensor
+from ..inspecting.listing import Branch, name_tree, shape_text
+from ..tensors.base import BaseTensor, kind_of
 from ..tensors.dense import Tensor
-from ..text import format_bytes, quote
+from ..tensors.ties import sharing, ties
+from ..text import format_bytes, matches, quote
 from . import options, output
 from .failures import FINE, UsageError, explain
 

@@ -15,15 +15,15 @@ from typing import Any
 
 import numpy as np
 
-from ..checkpoint import Checkpoint
+from ..checkpoint import Checkpoint, fresh_budget
 from ..inspecting import outline
-from ..inspecting.listing import kind_of
-from ..inspecting.lookup import as_tensor, find, fresh_budget
 from ..inspecting.statistics import EDGE, WHOLE, Statistics, corners, statistics
-from ..tensors.base import BaseTensor
+from ..lookup import find
+from ..tensors.base import BaseTensor, kind_of
 from ..tensors.dense import Tensor
 from ..tensors.dense import tensor as wrap
 from ..tensors.streaming import Streamer, check_expansion
+from ..tensors.tensor_like import as_tensor
 from . import options, output
 from .failures import FINE
 

@@ -12,14 +12,14 @@ import numpy as np
 from ..checkpoint import Checkpoint
 from ..dtypes import Array
 from ..files.transfer import Meter, Progress, ranges
-from ..tensors.base import BaseTensor
+from ..lookup import bulk_data
+from ..tensors.base import BaseTensor, kind_of
 from ..tensors.dense import Tensor, tensor
 from ..tensors.dtensor import DTensor
 from ..tensors.rounding import widened
 from ..tensors.streaming import Streamer, check_expansion, permuted, storage_order, with_view
 from ..tensors.wrapper import WrapperTensor
-from .listing import kind_of, shape_text
-from .lookup import bulk_data
+from .listing import shape_text
 
 _SETTINGS = ("layout", "ragged_idx", "scale", "zero_point", "axis")
 _STEP = 1 << 13  # values measured at a time: the float64 steps then stay in the cache

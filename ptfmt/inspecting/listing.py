@@ -2,41 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from ..tensors.base import BaseTensor
-from ..tensors.dense import Tensor
+from ..tensors.ties import ties
 
 _DEEPEST = 32  # dots past this many stay in the last part, so that the tree is never deep
-
-
-def tie_of(tensor: BaseTensor) -> Hashable:
-    """Equal for tensors that are the same elements of the same storage."""
-    if isinstance(tensor, Tensor) and tensor.size:
-        return tensor.storage._identity, tensor._view, tensor._conj, tensor._neg
-    return id(tensor)
-
-
-def ties(tensors: Mapping[str, BaseTensor]) -> dict[str, str]:
-    """For each name of a tensor that was listed before, the first name that it had."""
-    first: dict[Hashable, str] = {}
-    found = {name: first.setdefault(tie_of(tensor), name) for name, tensor in tensors.items()}
-    return {name: earlier for name, earlier in found.items() if earlier != name}
-
-
-def sharing(tensors: Mapping[str, BaseTensor]) -> dict[str, str]:
-    """For each dense tensor on a storage that was listed before, the first name on it."""
-    first: dict[Hashable, str] = {}
-    dense = {name: t.storage._identity for name, t in tensors.items() if isinstance(t, Tensor)}
-    found = {name: first.setdefault(identity, name) for name, identity in dense.items()}
-    return {name: earlier for name, earlier in found.items() if earlier != name}
-
-
-def kind_of(tensor: BaseTensor) -> str:
-    """One of dense, sparse, quantized, nested, jagged, wrapper and dtensor."""
-    word = type(tensor).__name__.removesuffix("Tensor").lower()
-    return {"": "dense", "d": "dtensor"}.get(word, word)
 
 
 def shape_text(tensor: BaseTensor) -> str:

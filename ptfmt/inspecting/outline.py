@@ -11,13 +11,14 @@ from typing import Any
 import numpy as np
 
 from ..limits import Budget
-from ..opaque import Opaque
-from ..tensors.base import BaseTensor
+from ..opaque import Opaque, simple_value
+from ..tensors.base import BaseTensor, kind_of
+from ..tensors.tensor_like import is_tensor_like
 from ..text import escape, format_bytes, quote
-from ..tree.plain import simple_value
-from ..tree.survey import DICTS, Survey, is_container, is_tensor_like
-from .listing import kind_of, shape_text
-from .lookup import members
+from ..tree.children import is_container, members
+from ..tree.survey import Survey
+from ..values import DICTS
+from .listing import shape_text
 
 _MOST_TENSORS = 24  # members with tensors shown in one container: `ls` is for the rest
 _MOST_ITEMS = 16  # of a list of plain values

@@ -11,10 +11,11 @@ import numpy as np
 
 from ..checkpoint import Checkpoint
 from ..rewrite.compaction import wasted_bytes
-from ..tensors.base import BaseTensor
+from ..tensors.base import BaseTensor, kind_of
+from ..tensors.ties import ties
 from ..tensors.wrapper import WrapperTensor
 from ..tree.survey import Survey
-from .listing import kind_of, name_tree, ties
+from .listing import name_tree
 
 
 @dataclass

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from ..checkpoint import Checkpoint
+from ..checkpoint import Checkpoint, fresh_budget
 from ..dtypes import DType
 from ..errors import (
     Advice,
@@ -21,14 +21,14 @@ from ..files.opening import Input, display_name, path_of
 from ..files.sink import Sink
 from ..files.targets import Targets
 from ..files.transfer import Meter, Progress
-from ..inspecting.listing import kind_of, sharing, ties
-from ..inspecting.lookup import bulk_data, fresh_budget
 from ..limits import Limits
 from ..loading import open
+from ..lookup import bulk_data
 from ..skeleton.specs import dtype_named
-from ..tensors.base import BaseTensor
+from ..tensors.base import BaseTensor, kind_of
 from ..tensors.rounding import Rounder
 from ..tensors.streaming import check_expansion
+from ..tensors.ties import sharing, ties
 from ..tensors.wrapper import WrapperTensor
 from ..text import quote, quote_all
 from . import shards

@@ -11,10 +11,9 @@ from ..files.sink import Sink
 from ..files.transfer import Meter
 from ..formats import npz_writer, safetensors_writer
 from ..formats.flat import Entry
-from ..inspecting.listing import kind_of
 from ..storage.arrays import bytes_of
 from ..storage.storage import EmptyStore
-from ..tensors.base import BaseTensor
+from ..tensors.base import BaseTensor, kind_of
 from ..tensors.dense import Tensor
 from ..tensors.rounding import Rounder
 from ..tensors.streaming import Streamer

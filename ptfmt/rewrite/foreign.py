@@ -14,20 +14,20 @@ from ..errors import (
     UnsupportedError,
     option,
 )
-from ..inspecting.listing import tie_of
-from ..inspecting.lookup import is_numeric_array, members
 from ..limits import Budget
-from ..opaque import Opaque, unwrapped
+from ..opaque import Opaque, plain_contents, simple_value, unwrapped
 from ..pickling.globals.known import SAFE
 from ..pickling.write.emitter import Emitter
 from ..pickling.write.keys import StorageKeys
 from ..tensors.base import BaseTensor
 from ..tensors.dense import Tensor
+from ..tensors.tensor_like import TENSOR_LIKE, is_numeric_array, is_tensor_like
+from ..tensors.ties import tie_of
 from ..tensors.wrapper import WrapperTensor
-from ..tree.editing import DROP, KEY, Whole, edited
-from ..tree.names import _is_module, name_tensors
-from ..tree.plain import _reading, simple_value
-from ..tree.survey import TENSOR_LIKE, Survey, is_container, is_tensor_like
+from ..tree.children import is_container, is_module, members
+from ..tree.names import name_tensors
+from ..tree.rebuild import DROP, KEY, Whole, rebuild
+from ..tree.survey import Survey
 from .losses import Losses
 
 _ALWAYS_WRITABLE = (str, float, bool, type(None))
@@ -42,7 +42,7 @@ def is_foreign(tensor: BaseTensor, allowed: Collection[str] = ()) -> bool:
 def without_foreign(tree: Any, allowed: Collection[str], budget: Budget, losses: Losses) -> Any:
     """`tree` with each foreign object reduced to the data that it holds, or else left out."""
     survey = Survey(tree, budget.limits)
-    result = edited(tree, _Rule(survey, allowed, budget, losses).decide, budget)
+    result = rebuild(tree, _Rule(survey, allowed, budget, losses).decide, budget)
     after = _data_in(Survey(result, budget.limits), budget)
     for identity, name in _data_in(survey, budget).items():
         if identity not in after:
@@ -100,15 +100,15 @@ class _Rule:
             return self._entered[id(value)]
         plain = self._container_for(value)
         # Objects all point at each other, so as dicts they would give a tensor countless names.
-        once = id(value) in self._with_tensors and not _is_module(value)
+        once = id(value) in self._with_tensors and not is_module(value)
         self._entered[id(value)] = DROP if once else plain
         return plain
 
     def _container_for(self, value: Opaque) -> Any:
-        if _is_module(value):
+        if is_module(value):
             survey = Survey(value, self._budget.limits)
             return OrderedDict(name_tensors(survey, self._budget, TENSOR_LIKE))
-        contents = _reading(value)
+        contents = plain_contents(value)
         if contents is not value and not self._holds_more(value, contents):
             return dict(contents) if isinstance(contents, Mapping) else contents
         return dict(members(value)) if id(value) in self._with_tensors else DROP

@@ -10,14 +10,13 @@ from ..checkpoint import Checkpoint
 from ..errors import ASSUME_FILLED, FINALIZE, Advice, NoDataError
 from ..files.sink import Sink
 from ..files.transfer import Meter
-from ..inspecting.lookup import is_numeric_array
 from ..limits import Budget
 from ..saving import Draft
 from ..tensors.dense import Tensor, tensor
 from ..tensors.rounding import Rounder
+from ..tensors.tensor_like import is_numeric_array
 from ..text import quote_all
-from ..tree.editing import edited
-from ..tree.substitution import substitute
+from ..tree.rebuild import rebuild, substitute
 from ..tree.survey import Survey
 from .compaction import Compactor
 from .losses import Losses
@@ -74,7 +73,7 @@ def _arrays_as_tensors(tree: Any, budget: Budget, losses: Losses) -> Any:
             losses.arrays.append(name)
         return wrapped[id(value)]
 
-    return edited(tree, wrap, budget)
+    return rebuild(tree, wrap, budget)
 
 
 def refuse_unfinished(checkpoint: Checkpoint) -> None:

@@ -6,20 +6,18 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from ..checkpoint import Checkpoint
+from ..checkpoint import Checkpoint, fresh_budget
 from ..errors import CorruptError, Error, UnsupportedError
 from ..files.targets import Targets
 from ..files.transfer import Meter, Progress
-from ..inspecting.lookup import fresh_budget, matches
 from ..marking import strip_marks as remove_marks
 from ..opaque import Opaque
 from ..pickling.globals.known import ELLIPSIS, FROZENSET, RANGE, SAFE, SLICE
 from ..storage.storage import Storage
 from ..tensors.base import BaseTensor
-from ..text import quote_all
-from ..tree.editing import DROP, edited
+from ..text import matches, quote_all
 from ..tree.names import name_tensors
-from ..tree.substitution import substitute
+from ..tree.rebuild import DROP, rebuild, substitute
 from ..tree.survey import Survey
 from ..verification import examine
 from .compaction import wasted_bytes
@@ -49,7 +47,7 @@ def salvage(checkpoint: Checkpoint, progress: Progress | None = None) -> Salvage
     if lost:
         named = name_tensors(Survey(tree, budget.limits), budget, (BaseTensor, Storage))
         gone = {id(named[problem.tensor or ""]): None for problem in lost}
-        tree = edited(tree, lambda _, value, owner: DROP if id(value) in gone else value, budget)
+        tree = rebuild(tree, lambda _, value, owner: DROP if id(value) in gone else value, budget)
         tree = substitute(Survey(tree, budget.limits), gone)  # inside foreign objects
     return Salvage(tree, lost, report.unverified)
 

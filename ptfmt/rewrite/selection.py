@@ -6,13 +6,16 @@ from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ..checkpoint import Checkpoint
+from ..checkpoint import Checkpoint, fresh_budget
 from ..errors import Advice, RequestError, option
-from ..inspecting.lookup import as_tensor, bulk_data, find, fresh_budget, is_empty, matches, members
+from ..lookup import bulk_data, find
 from ..tensors.base import BaseTensor
-from ..text import quote, quote_all, suggestion
-from ..tree.editing import DROP, KEY, Whole, edited
-from ..tree.survey import DICTS, Survey, is_container, is_tensor_like
+from ..tensors.tensor_like import as_tensor, is_tensor_like
+from ..text import matches, quote, quote_all, suggestion
+from ..tree.children import is_container, is_empty, members
+from ..tree.rebuild import DROP, KEY, Whole, rebuild
+from ..tree.survey import Survey
+from ..values import DICTS
 
 
 class Selection:
@@ -77,7 +80,7 @@ class Selection:
         """The structure without what the patterns leave out."""
         if not (self._include or self._exclude):
             return self.root
-        return edited(self.root, self._decide, fresh_budget(self._checkpoint))
+        return rebuild(self.root, self._decide, fresh_budget(self._checkpoint))
 
     def _decide(self, name: str, value: Any, owner: Any) -> Any:
         if is_tensor_like(value):

@@ -10,9 +10,9 @@ from numbers import Integral
 
 from ..errors import RequestError
 from ..files.targets import names_beside
-from ..inspecting.listing import sharing, ties
 from ..tensors.base import BaseTensor
 from ..tensors.rounding import Rounder
+from ..tensors.ties import sharing, ties
 from ..text import parse_bytes, quote
 
 INDEX = ".index.json"

@@ -12,13 +12,13 @@ from ..errors import Error, NotACheckpointError, RequestError
 from ..files.source import Source
 from ..formats import npy
 from ..formats.reading import Reading
-from ..inspecting.listing import kind_of
-from ..inspecting.lookup import unknown_name
 from ..limits import Limits
+from ..lookup import unknown_name
 from ..storage.gather import blocks
 from ..storage.sources import SourceStore
 from ..storage.storage import EmptyStore, Storage
 from ..storage.view import c_strides, select
+from ..tensors.base import kind_of
 from ..tensors.dense import Tensor, storages_of
 from ..tensors.rounding import Rounder
 from ..tensors.streaming import CHUNK, with_view

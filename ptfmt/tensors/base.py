@@ -197,3 +197,9 @@ class BaseTensor:
 def check_differentiable(dtype: DType) -> None:
     if dtype.kind not in ("float", "complex") and dtype.name != "float4_e2m1fn_x2":
         raise CorruptError(f"torch allows requires_grad on floats only, not on {dtype.name}")
+
+
+def kind_of(tensor: BaseTensor) -> str:
+    """One of dense, sparse, quantized, nested, jagged, wrapper and dtensor."""
+    word = type(tensor).__name__.removesuffix("Tensor").lower()
+    return {"": "dense", "d": "dtensor"}.get(word, word)

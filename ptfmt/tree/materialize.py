@@ -20,7 +20,7 @@ from ..tensors.base import BaseTensor
 from ..tensors.dense import Tensor, storages_of
 from ..tensors.signs import resolve_signs
 from .names import name_tensors
-from .substitution import substitute
+from .rebuild import substitute
 from .survey import Survey
 
 

@@ -7,7 +7,7 @@ on what it learns.
 
 from __future__ import annotations
 
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,17 +15,11 @@ import numpy as np
 
 from ..limits import DEFAULT_LIMITS, Budget, Limits
 from ..opaque import Opaque
-from ..storage.storage import Storage
 from ..tensors.base import BaseTensor
 from ..tensors.dense import Tensor
-from ..values import OrderedSet
-
-# Exact types: any subclass is foreign, and only ever reaches the emitter, which refuses it.
-DICTS = frozenset({dict, OrderedDict, Counter})
-SETS = frozenset({set, OrderedSet, frozenset})
-CONTAINERS = DICTS | SETS | {list, tuple, Opaque}
-TENSOR_LIKE = (BaseTensor, Storage, np.ndarray)
-"""The values that have bulk data."""
+from ..tensors.tensor_like import TENSOR_LIKE, is_tensor_like
+from ..values import DICTS, SETS
+from .children import is_container
 
 _SCALARS = frozenset({str, int, float, bool, bytes, type(None)})
 _FLAT_STEPS, _STEPS, _REFERENCE_STEPS = 10, 36, 3  # here and in the passes that follow
@@ -139,14 +133,3 @@ def _is_flat(node: Any) -> bool:
     if kind is dict and not _SCALARS.issuperset(map(type, node.values())):
         return False
     return (kind is list or kind is tuple or kind is dict) and _SCALARS.issuperset(map(type, node))
-
-
-def is_tensor_like(value: Any) -> bool:
-    return isinstance(value, TENSOR_LIKE)
-
-
-def is_container(value: Any) -> bool:
-    """Tensors count when they carry attributes, which may be anything."""
-    if type(value) in CONTAINERS:
-        return True
-    return isinstance(value, BaseTensor) and (bool(value._attrs) or value._class is not None)

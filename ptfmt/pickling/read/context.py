@@ -7,9 +7,8 @@ from typing import Any
 
 from ...errors import CorruptError, UnsupportedError
 from ...limits import Budget
-from ...opaque import Global, Making, Opaque
+from ...opaque import Global, Making, Opaque, Origins
 from ...text import quote
-from ...tree.origins import Origins
 from ..globals.known import BUILDERS, INERT, SAFE, look_up
 from .hashing import KeyGuard
 

@@ -17,7 +17,7 @@ from typing import Any
 from ...errors import CorruptError, UnsupportedError
 from ...opaque import Global, Making, Opaque
 from ...text import quote
-from ...tree.survey import DICTS
+from ...values import DICTS
 from ..globals.known import BUILDERS, CONSTANTS, FROZENSET, HARMLESS, STORAGE_CLASSES, look_up
 from ..write.refusals import check_attribute_name
 from .context import BadArguments, Pending

@@ -25,13 +25,12 @@ from ...errors import (
     Error,
     UnsupportedError,
 )
-from ...opaque import GETATTR, Global, Opaque
+from ...opaque import GETATTR, Global, Opaque, Origins
 from ...storage.storage import Storage
 from ...tensors.base import BaseTensor
 from ...tensors.dense import Tensor
 from ...text import quote
 from ...tree.names import place_of
-from ...tree.origins import Origins
 from ...values import TensorLayout
 from .. import opcodes as op
 from ..globals.known import (

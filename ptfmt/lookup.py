@@ -1,0 +1,61 @@
+"""Finding things in a checkpoint by name."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from .checkpoint import Checkpoint, fresh_budget
+from .errors import RequestError
+from .storage.storage import Storage
+from .tensors.base import BaseTensor
+from .tensors.tensor_like import as_tensor
+from .text import quote, suggestion
+from .tree.children import is_container, members
+from .tree.names import name_tensors
+from .tree.survey import Survey
+
+
+def bulk_data(tree: Any, checkpoint: Checkpoint) -> dict[str, BaseTensor]:
+    """The tensors in a part of a checkpoint by name, with numpy arrays and bare storages too."""
+    budget = fresh_budget(checkpoint)
+    survey = Survey(tree, budget.limits)
+    found = {}
+    for name, value in name_tensors(survey, budget, (BaseTensor, Storage, np.ndarray)).items():
+        held = as_tensor(value)
+        if held is not None:
+            found[name] = held
+            if held is not value:
+                held._name, held._file = name, checkpoint._name
+    return found
+
+
+def find(checkpoint: Checkpoint, name: str) -> Any:
+    """The value at a dotted name. A prefix of flat names, as in a state_dict, gives their dict."""
+    if name in checkpoint:
+        return checkpoint[name]
+    budget = fresh_budget(checkpoint)
+    waiting = [(checkpoint.tree, name)] if is_container(checkpoint.tree) else []
+    below: dict[str, Any] = {}
+    near: list[str] = []
+    while waiting:  # one dot may part two keys or lie inside one, so every reading is tried
+        node, rest = waiting.pop()
+        for label, value in members(node):
+            budget.repeat(16 + len(name), "looking for the name")
+            near.append(name[: len(name) - len(rest)] + label)
+            if label == rest:
+                return value
+            if label.startswith(rest + "."):
+                below.setdefault(label[len(rest) + 1 :], value)
+            elif rest.startswith(label + ".") and is_container(value):
+                waiting.append((value, rest[len(label) + 1 :]))
+    if not below:
+        raise unknown_name(name, [*near, *checkpoint], checkpoint)
+    return below
+
+
+def unknown_name(name: str, known: Iterable[str], checkpoint: Checkpoint) -> RequestError:
+    cause = f"nothing is named {quote(name)}; {suggestion(name, known)}"
+    return RequestError(cause, file=checkpoint._name)
