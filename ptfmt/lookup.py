@@ -5,13 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
-
 from .checkpoint import Checkpoint, fresh_budget
 from .errors import RequestError
-from .storage.storage import Storage
 from .tensors.base import BaseTensor
-from .tensors.tensor_like import as_tensor
+from .tensors.tensor_like import TENSOR_LIKE, as_tensor
 from .text import quote, suggestion
 from .tree.children import is_container, members
 from .tree.names import name_tensors
@@ -20,15 +17,19 @@ from .tree.survey import Survey
 
 def bulk_data(tree: Any, checkpoint: Checkpoint) -> dict[str, BaseTensor]:
     """The tensors in a part of a checkpoint by name, with numpy arrays and bare storages too."""
-    budget = fresh_budget(checkpoint)
-    survey = Survey(tree, budget.limits)
+    return bulk_data_in(Survey(tree, fresh_budget(checkpoint).limits), checkpoint)
+
+
+def bulk_data_in(survey: Survey, checkpoint: Checkpoint) -> dict[str, BaseTensor]:
+    """`bulk_data`, for a part that has been surveyed."""
     found = {}
-    for name, value in name_tensors(survey, budget, (BaseTensor, Storage, np.ndarray)).items():
-        held = as_tensor(value)
-        if held is not None:
-            found[name] = held
-            if held is not value:
-                held._name, held._file = name, checkpoint._name
+    for name, value in name_tensors(survey, fresh_budget(checkpoint), TENSOR_LIKE).items():
+        tensor = as_tensor(value)
+        if tensor is None:
+            continue
+        if tensor is not value:
+            tensor._name, tensor._file = name, checkpoint._name
+        found[name] = tensor
     return found
 
 

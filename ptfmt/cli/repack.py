@@ -20,6 +20,7 @@ from ..rewrite.losses import Losses
 from ..rewrite.pt_output import refuse_unfinished
 from ..rewrite.repacking import Salvage, repack, salvage
 from ..text import format_bytes
+from ..tree.survey import Survey
 from . import options, output
 from .failures import FINE, FOUND, UsageError
 from .verify import problem_json, problem_line
@@ -48,16 +49,16 @@ def run(args: argparse.Namespace) -> int:
     else:
         checkpoint = options.open_checkpoint(args.source, args)
     with checkpoint:
-        kept = Salvage(checkpoint.tree, [], [])
         if args.salvage:
             with output.progress("checking") as progress:
                 kept = salvage(checkpoint, progress)
         else:
             refuse_unfinished(checkpoint)
+            kept = Salvage(Survey(checkpoint.tree, options.limits(args)), [], [])
         with output.progress("writing") as progress:
             nbytes, freed = repack(
                 checkpoint,
-                kept.tree,
+                kept.survey,
                 args.target,
                 targets,
                 losses,

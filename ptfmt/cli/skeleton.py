@@ -28,6 +28,7 @@ from ..skeleton.creating import create
 from ..skeleton.from_files import reserve
 from ..skeleton.specs import read_spec
 from ..text import format_bytes, quote
+from ..tree.survey import Survey
 from . import options, output
 from .failures import FINE, UsageError
 
@@ -100,12 +101,11 @@ def _from_spec(args: argparse.Namespace) -> Any:
 def _from_checkpoint(args: argparse.Namespace, stack: ExitStack) -> tuple[Any, list[str]]:
     warnings.simplefilter("ignore", UnsealedWarning)  # its data is not used
     checkpoint, losses = stack.enter_context(options.open_checkpoint(args.like, args)), Losses()
-    tree, allowed = savable(
-        checkpoint, checkpoint.tree, args.allow_global, args.drop_foreign, losses
-    )
+    survey = Survey(checkpoint.tree, options.limits(args))
+    survey, allowed = savable(checkpoint, survey, args.allow_global, args.drop_foreign, losses)
     output.warn(losses.sentences())
-    reserve(tree, options.limits(args))
-    return tree, allowed
+    reserve(survey.root, options.limits(args))
+    return survey.root, allowed
 
 
 def _report(layout: Layout, args: argparse.Namespace) -> None:

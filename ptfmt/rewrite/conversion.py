@@ -23,7 +23,7 @@ from ..files.targets import Targets
 from ..files.transfer import Meter, Progress
 from ..limits import Limits
 from ..loading import open
-from ..lookup import bulk_data
+from ..lookup import bulk_data, bulk_data_in
 from ..skeleton.specs import dtype_named
 from ..tensors.base import BaseTensor, kind_of
 from ..tensors.rounding import Rounder
@@ -31,6 +31,7 @@ from ..tensors.streaming import check_expansion
 from ..tensors.ties import sharing, ties
 from ..tensors.wrapper import WrapperTensor
 from ..text import quote, quote_all
+from ..tree.survey import Survey
 from . import shards
 from .flat_output import FlatOutput, check_holdable
 from .foreign import is_foreign, without_foreign
@@ -201,9 +202,9 @@ class _Job:
     def whole(self, path: str) -> _Output:
         """One file. A .pt keeps the structure, if that gives its tensors the names asked for."""
         if self._format == "zip":
-            tree = self._selection.pruned()
-            if bulk_data(tree, self._checkpoint).keys() == self.tensors.keys():
-                return self._pt(tree, path)
+            survey = self._selection.pruned()
+            if bulk_data_in(survey, self._checkpoint).keys() == self.tensors.keys():
+                return self._pt(survey, path)
         return self.part(self.flat(), path)
 
     def flat(self) -> dict[str, BaseTensor]:
@@ -224,11 +225,11 @@ class _Job:
 
     def part(self, tensors: dict[str, BaseTensor], path: str) -> _Output:
         if self._format == "zip":
-            return self._pt(tensors, path)
+            return self._pt(Survey(tensors, self._budget.limits), path)
         return FlatOutput(tensors, path, self._format, self._rounder, self._metadata)
 
-    def _pt(self, tree: Any, path: str) -> _Output:
-        tree = without_foreign(tree, (), self._budget, self.losses)
+    def _pt(self, survey: Survey, path: str) -> _Output:
+        tree = without_foreign(survey, (), self._budget, self.losses).root
         return PtOutput(tree, path, self._budget, self.losses, rounder=self._rounder)
 
 

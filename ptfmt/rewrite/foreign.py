@@ -8,12 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import (
-    Advice,
-    Error,
-    UnsupportedError,
-    option,
-)
+from ..errors import Advice, Error, UnsupportedError, option
 from ..limits import Budget
 from ..opaque import Opaque, plain_contents, simple_value, unwrapped
 from ..pickling.globals.known import SAFE
@@ -24,9 +19,9 @@ from ..tensors.dense import Tensor
 from ..tensors.tensor_like import TENSOR_LIKE, is_numeric_array, is_tensor_like
 from ..tensors.ties import tie_of
 from ..tensors.wrapper import WrapperTensor
-from ..tree.children import is_container, is_module, members
+from ..tree.children import KEY, child_values, is_container, is_module, members
 from ..tree.names import name_tensors
-from ..tree.rebuild import DROP, KEY, Whole, rebuild
+from ..tree.rebuild import DROP, rebuild
 from ..tree.survey import Survey
 from .losses import Losses
 
@@ -35,15 +30,25 @@ _ALWAYS_WRITABLE = (str, float, bool, type(None))
 
 def is_foreign(tensor: BaseTensor, allowed: Collection[str] = ()) -> bool:
     """Whether a tensor is of a subclass that torch's safe loader refuses."""
-    kind = tensor._class
-    return kind is not None and kind._global not in SAFE and str(kind._global) not in allowed
+    return tensor._class is not None and not _is_allowed(tensor._class, allowed)
 
 
-def without_foreign(tree: Any, allowed: Collection[str], budget: Budget, losses: Losses) -> Any:
-    """`tree` with each foreign object reduced to the data that it holds, or else left out."""
-    survey = Survey(tree, budget.limits)
-    result = rebuild(tree, _Rule(survey, allowed, budget, losses).decide, budget)
-    after = _data_in(Survey(result, budget.limits), budget)
+def _is_allowed(value: Opaque, allowed: Collection[str]) -> bool:
+    return value._global in SAFE or str(value._global) in allowed
+
+
+def without_foreign(
+    survey: Survey, allowed: Collection[str], budget: Budget, losses: Losses
+) -> Survey:
+    """The structure with each foreign object reduced to the data that it holds, or left out.
+
+    If torch takes the structure as it is, the result is `survey` itself.
+    """
+    if _is_all_accepted(survey, allowed):
+        return survey
+    rule = _Rule(survey, allowed, budget, losses)
+    result = Survey(rebuild(survey.root, rule.decide, budget), budget.limits)
+    after = _data_in(result, budget)
     for identity, name in _data_in(survey, budget).items():
         if identity not in after:
             raise UnsupportedError(
@@ -54,6 +59,25 @@ def without_foreign(tree: Any, allowed: Collection[str], budget: Budget, losses:
                 tensor=name,
             )
     return result
+
+
+def _is_all_accepted(survey: Survey, allowed: Collection[str]) -> bool:
+    for node in survey.containers:
+        values, _ = child_values(node)
+        if not all(_is_accepted(value, allowed) for value in values):
+            return False
+    return _is_accepted(survey.root, allowed)
+
+
+def _is_accepted(value: Any, allowed: Collection[str]) -> bool:
+    """Whether torch's safe loader takes a value, leaving aside what is in it."""
+    if isinstance(value, BaseTensor):
+        return not is_foreign(value, allowed)
+    if type(value) is Opaque:
+        return _is_allowed(value, allowed)
+    if type(value) is frozenset:
+        return False
+    return is_container(value) or _is_writable(value)
 
 
 def _data_in(survey: Survey, budget: Budget) -> dict[Any, str]:
@@ -72,20 +96,19 @@ class _Rule:
         self._entered: dict[int, Any] = {}
 
     def decide(self, name: str, value: Any, owner: Any) -> Any:
+        if _is_accepted(value, self._allowed):
+            return value
+        if isinstance(value, BaseTensor):
+            self._losses.simplified.append(name)
+            return self._plain_tensor(value)
+        if type(value) is frozenset:
+            self._losses.simplified.append(name)
+            return tuple(value) if owner is KEY else set(value)
         if type(value) is Opaque:
-            if value._global in SAFE or str(value._global) in self._allowed:
-                return Whole(value)
             plain = self._data_of(value, is_key=owner is KEY)
             if plain is not DROP:
                 self._losses.simplified.append(name)
                 return plain if is_container(plain) else self.decide(name, plain, owner)
-        elif isinstance(value, BaseTensor):
-            return self._plain_tensor(name, value) if is_foreign(value, self._allowed) else value
-        elif type(value) is frozenset:
-            self._losses.simplified.append(name)
-            return tuple(value) if owner is KEY else set(value)
-        elif is_container(value) or _is_writable(value):
-            return value
         self._losses.dropped.append(name)
         return DROP
 
@@ -120,20 +143,23 @@ class _Rule:
         others = (member for _, member in members(value) if id(member) not in seen)
         return any(is_tensor_like(member) or id(member) in self._with_tensors for member in others)
 
-    def _plain_tensor(self, name: str, tensor: BaseTensor) -> Any:
-        self._losses.simplified.append(name)
+    def _plain_tensor(self, tensor: BaseTensor) -> Any:
         state = {} if tensor._custom_state is None else {"state": tensor._custom_state}
         if isinstance(tensor, WrapperTensor):
             return {**tensor.attrs, **state}
         if id(tensor) not in self._entered:
-            twin = self._entered[id(tensor)] = tensor._copy()
-            twin.subclass, twin._attrs = None, {**tensor.attrs, **state}
+            twin = tensor._copy()
+            twin.subclass = None
+            twin._attrs = {**tensor.attrs, **state}
+            self._entered[id(tensor)] = twin
         return self._entered[id(tensor)]
 
 
 def _is_writable(value: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return is_numeric_array(value)
     if type(value) in _ALWAYS_WRITABLE or is_tensor_like(value):
-        return not isinstance(value, np.ndarray) or is_numeric_array(value)
+        return True
     if type(value) is int and value.bit_length() < 64:
         return True
     try:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..checkpoint import Checkpoint, fresh_budget
-from ..errors import CorruptError, Error, UnsupportedError
+from ..errors import CorruptError, Error, UnsupportedError, located
 from ..files.targets import Targets
 from ..files.transfer import Meter, Progress
 from ..marking import strip_marks as remove_marks
@@ -17,7 +17,7 @@ from ..storage.storage import Storage
 from ..tensors.base import BaseTensor
 from ..text import matches, quote_all
 from ..tree.names import name_tensors
-from ..tree.rebuild import DROP, rebuild, substitute
+from ..tree.rebuild import DROP, rebuild
 from ..tree.survey import Survey
 from ..verification import examine
 from .compaction import wasted_bytes
@@ -30,38 +30,47 @@ _BUILTINS = (ELLIPSIS, FROZENSET, RANGE, SLICE)  # read as themselves, yet refus
 
 @dataclass
 class Salvage:
-    """`lost` has an error for each tensor that is left out of `tree`."""
+    """`lost` has an error for each tensor that is left out of what `survey` is of."""
 
-    tree: Any
+    survey: Survey
     lost: list[Error]
     unverified: list[str]
 
 
 def salvage(checkpoint: Checkpoint, progress: Progress | None = None) -> Salvage:
     """Read everything, and leave out each tensor that is damaged, missing or unfilled."""
-    report, budget = examine(checkpoint, progress), fresh_budget(checkpoint)
+    report = examine(checkpoint, progress)
     lost = [problem for problem in report.problems if problem.tensor is not None]
-    tree = checkpoint.tree
     if lost and not (report.verified or report.unverified):
         raise CorruptError("nothing can be salvaged: no tensor is whole", file=checkpoint._name)
-    if lost:
-        named = name_tensors(Survey(tree, budget.limits), budget, (BaseTensor, Storage))
-        gone = {id(named[problem.tensor or ""]): None for problem in lost}
-        tree = rebuild(tree, lambda _, value, owner: DROP if id(value) in gone else value, budget)
-        tree = substitute(Survey(tree, budget.limits), gone)  # inside foreign objects
-    return Salvage(tree, lost, report.unverified)
+    budget = fresh_budget(checkpoint)
+    survey = Survey(checkpoint.tree, budget.limits)
+    if not lost:
+        return Salvage(survey, lost, report.unverified)
+
+    named = name_tensors(survey, budget, (BaseTensor, Storage))
+    lost_ids = {id(named[problem.tensor or ""]) for problem in lost}
+
+    def drop_lost(name: str, value: Any, owner: Any) -> Any:
+        return DROP if id(value) in lost_ids else value
+
+    tree = rebuild(survey.root, drop_lost, budget, enter_objects=True)
+    return Salvage(Survey(tree, budget.limits), lost, report.unverified)
 
 
 def savable(
-    checkpoint: Checkpoint, tree: Any, patterns: Iterable[str], drop_foreign: bool, losses: Losses
-) -> tuple[Any, list[str]]:
-    """The tree to save, and the foreign globals that `patterns` allow in it."""
-    budget = fresh_budget(checkpoint)
-    objects = (node for node in Survey(tree, budget.limits).containers if type(node) is Opaque)
+    checkpoint: Checkpoint,
+    survey: Survey,
+    patterns: Iterable[str],
+    drop_foreign: bool,
+    losses: Losses,
+) -> tuple[Survey, list[str]]:
+    """The structure to save, and the foreign globals that `patterns` allow in it."""
+    objects = (node for node in survey.containers if type(node) is Opaque)
     foreign = sorted({str(node._global) for node in objects if node._global not in SAFE})
     allowed = [name for name in (*foreign, *map(str, _BUILTINS)) if matches(name, patterns)]
     if drop_foreign:
-        return without_foreign(tree, allowed, budget, losses), allowed
+        return without_foreign(survey, allowed, fresh_budget(checkpoint), losses), allowed
     refused = [name for name in foreign if name not in allowed]
     if refused:
         raise UnsupportedError(
@@ -69,12 +78,12 @@ def savable(
             "--drop-foreign, or --allow-global for each name that you trust",
             file=checkpoint._name,
         )
-    return tree, allowed
+    return survey, allowed
 
 
 def repack(
     checkpoint: Checkpoint,
-    tree: Any,
+    survey: Survey,
     path: str,
     targets: Targets,
     losses: Losses,
@@ -85,17 +94,16 @@ def repack(
     alignment: int = 64,
     progress: Progress | None = None,
 ) -> tuple[int, int]:
-    """Save `tree`, all or part of `checkpoint`. Gives the bytes of data written, and freed."""
+    """Save the surveyed part of `checkpoint`. Gives the bytes of data written, and freed."""
     budget = fresh_budget(checkpoint)
-    try:
+    with located(file=checkpoint._name):
         losses.note_format(checkpoint.format)
         losses.note_metadata(checkpoint.details)
-        tree = remove_marks(tree) if strip_marks else tree
-        tree, allowed = savable(checkpoint, tree, list(allow_globals), drop_foreign, losses)
-        freed = wasted_bytes(Survey(tree, budget.limits).tensor_likes)
-        output = PtOutput(tree, path, budget, losses, alignment=alignment, allowed=allowed)
+        if strip_marks:  # the marks are containers, so the survey has to be made again
+            survey = Survey(remove_marks(survey.root), budget.limits)
+        survey, allowed = savable(checkpoint, survey, list(allow_globals), drop_foreign, losses)
+        freed = wasted_bytes(survey.tensor_likes)
+        output = PtOutput(survey.root, path, budget, losses, alignment=alignment, allowed=allowed)
         with targets.writing([path]) as open_target, open_target(path) as sink:
             output.write(sink, Meter(progress, output.nbytes))
-    except Error as error:
-        raise error.at(file=checkpoint._name) from None
     return output.nbytes, freed

@@ -8,18 +8,22 @@ from typing import Any
 
 from ..checkpoint import Checkpoint, fresh_budget
 from ..errors import Advice, RequestError, option
-from ..lookup import bulk_data, find
+from ..lookup import bulk_data_in, find
 from ..tensors.base import BaseTensor
 from ..tensors.tensor_like import as_tensor, is_tensor_like
 from ..text import matches, quote, quote_all, suggestion
-from ..tree.children import is_container, is_empty, members
-from ..tree.rebuild import DROP, KEY, Whole, rebuild
+from ..tree.children import KEY, is_container, is_empty, members
+from ..tree.rebuild import DROP, Whole, rebuild
 from ..tree.survey import Survey
 from ..values import DICTS
 
 
 class Selection:
-    """`key` is applied first, then the patterns, and last the prefix is stripped."""
+    """`key` is applied first, then the patterns, and last the prefix is stripped.
+
+    `survey` is of the part that `key` names, `found` has all its tensors by name, and `tensors`
+    has the chosen ones by their new names.
+    """
 
     def __init__(
         self,
@@ -35,8 +39,8 @@ class Selection:
         self.root = checkpoint.tree if key is None else find(checkpoint, key)
         if key is not None and is_tensor_like(self.root):
             self.root = {key.rpartition(".")[2]: self.root}
-        self._survey = Survey(self.root, checkpoint._reading.limits)
-        self.found = bulk_data(self.root, checkpoint)
+        self.survey = Survey(self.root, fresh_budget(checkpoint).limits)
+        self.found = bulk_data_in(self.survey, checkpoint)
         for pattern in self._include:
             if not any(matches(name, [pattern]) for name in self.found):
                 raise self._no_match(f"no tensor's name fits {quote(pattern)}", pattern)
@@ -76,19 +80,20 @@ class Selection:
                 )
         return {new: chosen[old] for new, old in old_names.items()}
 
-    def pruned(self) -> Any:
-        """The structure without what the patterns leave out."""
+    def pruned(self) -> Survey:
+        """The structure without what the patterns leave out. With no patterns, it is `survey`."""
         if not (self._include or self._exclude):
-            return self.root
-        return rebuild(self.root, self._decide, fresh_budget(self._checkpoint))
+            return self.survey
+        budget = fresh_budget(self._checkpoint)
+        return Survey(rebuild(self.root, self._decide, budget), budget.limits)
 
     def _decide(self, name: str, value: Any, owner: Any) -> Any:
         if is_tensor_like(value):
             return value if self.passes(name) else DROP
-        if owner is None or id(value) in self._survey.with_tensors:
+        if owner is None or id(value) in self.survey.with_tensors:
             return value
-        attribute = type(owner) is OrderedDict and value is vars(owner).get("_metadata")
-        if attribute or owner is KEY or isinstance(owner, BaseTensor):
+        is_metadata = type(owner) is OrderedDict and value is vars(owner).get("_metadata")
+        if is_metadata or owner is KEY or isinstance(owner, BaseTensor):
             return Whole(value)
         if type(value) in DICTS and value and not matches(name, self._exclude):
             return Whole(value) if matches(name, self._include) else value
@@ -96,19 +101,22 @@ class Selection:
 
     def plain_values(self, *, in_tensors: bool) -> Iterator[str]:
         """The names of the largest parts that hold no tensor, of those that the patterns pass."""
-        budget, seen = fresh_budget(self._checkpoint), set()
+        budget = fresh_budget(self._checkpoint)
+        seen: set[int] = set()
         waiting = [("", self.root)]
         while waiting:
             name, value = waiting.pop()
             budget.repeat(len(name), "naming the values")
-            is_tensor = is_tensor_like(value) and as_tensor(value) is not None
-            if not (is_tensor or id(value) in self._survey.with_tensors or value is self.root):
-                unwanted = is_empty(value) or matches(name + ".", self._exclude)
-                if not unwanted and self.passes(name):
+            is_tensor = as_tensor(value) is not None
+            if not (is_tensor or id(value) in self.survey.with_tensors or value is self.root):
+                is_unwanted = is_empty(value) or matches(name + ".", self._exclude)
+                if not is_unwanted and self.passes(name):
                     yield name
-            elif is_container(value) and id(value) not in seen and (in_tensors or not is_tensor):
+            elif not is_container(value):
+                if not is_tensor:
+                    yield "the whole value"
+            elif id(value) not in seen and (in_tensors or not is_tensor):
                 seen.add(id(value))
                 prefix = "" if value is self.root else name + "."
-                waiting += reversed([(prefix + label, member) for label, member in members(value)])
-            elif not (is_tensor or is_container(value)):
-                yield "the whole value"
+                inside = [(prefix + label, member) for label, member in members(value)]
+                waiting += reversed(inside)

@@ -1,19 +1,55 @@
-"""What a node of a structure holds."""
+"""What a node of a structure holds.
+
+`compartments` says where each type of node keeps its values, and the rest is derived from it:
+`child_values` for surveying, `children` for naming, and `members` for showing to a person.
+"""
 
 from __future__ import annotations
 
+import enum
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Mapping
-from itertools import zip_longest
-from typing import Any
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..dtypes import DType
 from ..opaque import CONTAINERS, MODULE_TABLES, Opaque, simple_value, unwrapped
 from ..tensors.base import BaseTensor
+from ..tensors.tensor_like import is_tensor_like
 from ..text import quote
 from ..values import DICTS, SETS, Device, set_order
+
+SCALARS = frozenset({str, int, float, bool, bytes, type(None)})
+
+_MAX_TUPLE_IN_LABEL = 16
+
+
+class EdgeKind(enum.Enum):
+    ITEM = "the value of a dict's key"
+    KEY = "a dict's key itself, if that is not a string"
+    INDEX = "an item of a list, a tuple or a set"
+    ATTRIBUTE = "an attribute of an object, a tensor or an OrderedDict"
+    ARGUMENT = "an argument of the call that made an object"
+    INTERNAL = "a part of how an object was pickled, such as its whole state"
+    CLASS = "a tensor's subclass, or what was called to make an object"
+
+
+# Looking a member up on its enum is slow before Python 3.12, and these are used for every node.
+ITEM, KEY, INDEX, ATTRIBUTE, ARGUMENT, INTERNAL, CLASS = EdgeKind
+
+
+class Edge(NamedTuple):
+    """One step from a node to a value. `key` is the real dict key, index or attribute name."""
+
+    kind: EdgeKind
+    key: Any
+    value: Any
+
+    @property
+    def label(self) -> str:
+        """The step as a part of a dotted name."""
+        return "key" if self.kind is KEY else label_text(self.key)
 
 
 def is_container(value: Any) -> bool:
@@ -23,102 +59,160 @@ def is_container(value: Any) -> bool:
     return isinstance(value, BaseTensor) and (bool(value._attrs) or value._class is not None)
 
 
-def labelled_members(node: Any) -> Iterable[tuple[Any, Any]]:
-    """(label, member) for what a container holds. A module shows as its `state_dict` would."""
-    kind = type(node)
-    if kind in DICTS:
-        return _dict_members(node)
-    if kind is Opaque:
-        return _opaque_members(node)
+def compartments(node: Any) -> list[tuple[EdgeKind, Any]]:
+    """Where a container keeps its values: in itself for `INDEX`, and otherwise in a dict.
+
+    Changing one changes the node, except for the dicts of a tensor's state and class.
+    """
+    node_type = type(node)
+    if node_type is OrderedDict:
+        return [(ITEM, node), (ATTRIBUTE, vars(node))]
+    if node_type in DICTS:
+        return [(ITEM, node)]
+    if node_type is Opaque:
+        return [(INTERNAL, vars(node))]
     if isinstance(node, BaseTensor):
-        return [*(node._attrs or {}).items(), ("state", node._custom_state)]
-    return enumerate(set_order(node) if kind in SETS else node)
+        return [
+            (ATTRIBUTE, node._attrs or {}),
+            (INTERNAL, {"state": node._custom_state}),
+            (CLASS, {"class": node._class}),
+        ]
+    return [(INDEX, node)]
 
 
-def _dict_members(table: Mapping[Any, Any]) -> Iterator[tuple[Any, Any]]:
+def child_values(node: Any) -> tuple[Collection[Any], bool]:
+    """All that a container refers to, and whether some key or set item of it is not a scalar.
+
+    The keys are among the values only in that case. No edges are made, since this is the inner
+    loop of every load and save.
+    """
+    values: list[Any] = []
+    for kind, table in compartments(node):
+        if kind is INDEX:
+            return table, type(table) in SETS and not SCALARS.issuperset(map(type, table))
+        values += table.values()
+    if type(node) is Opaque:  # the rest of its fields are ptfmt's own records
+        return [value for value in values if is_container(value) or is_tensor_like(value)], False
+    if type(node) in DICTS and not SCALARS.issuperset(map(type, node)):
+        return [*values, *node], True
+    return values, False
+
+
+def children(node: Any) -> Iterator[Edge]:
+    """The edges that names are made of, in order.
+
+    An Opaque's compartment is opened one level further, so that its fields are its own children
+    and a module shows as its `state_dict` would.
+    """
+    if type(node) is Opaque:
+        yield from _object_edges(node)
+        return
+    for kind, table in compartments(node):
+        if kind is INDEX:
+            for index, value in enumerate(in_order(table)):
+                yield Edge(INDEX, index, value)
+        elif kind is not CLASS:
+            yield from _table_edges(kind, table)
+
+
+def in_order(items: Any) -> Collection[Any]:
+    """The items of a list, a tuple or a set, as the file had them."""
+    return set_order(items) if type(items) in SETS else items
+
+
+def _table_edges(kind: EdgeKind, table: Mapping[Any, Any]) -> Iterator[Edge]:
     for key, value in table.items():
         if type(key) is not str:
-            yield "key", key
-        yield key, value
-    if type(table) is OrderedDict:
-        yield from vars(table).items()
+            yield Edge(KEY, key, key)
+        yield Edge(kind, key, value)
 
 
-def _opaque_members(node: Opaque) -> Iterator[tuple[Any, Any]]:
-    fields, items = node._fields(), node.dict_items or {}
-    tables = MODULE_TABLES if _has_module_tables(node) else ()
-    for table in tables:
-        yield from _dict_members(fields[table])
-    args = (None, *node.args[1:]) if node._has_fields_in_args else node.args
-    yield from enumerate(args if node.list_items is None else node.list_items)
-    if node.list_items is not None:
-        yield "args", node.args
-    yield from _dict_members(node.kwargs or {})
-    yield from _dict_members(items)
-    for label, value in _dict_members(fields):
-        # A dict whose items read as attributes has them twice, and so has an RNN its weights.
-        repeated = type(label) is str and (
-            label in tables
-            or (label in items and items[label] is value)
-            or (
-                label == "_flat_weights"
-                and _are_among(value, fields[tables[0]] if tables else fields)
-            )
-        )
-        yield label, None if repeated else value
+def _object_edges(node: Opaque) -> Iterator[Edge]:
+    fields = node._fields()
+    items = node.dict_items or {}
+    module_tables = MODULE_TABLES if _has_module_tables(fields) else ()
+    for name in module_tables:
+        yield from _table_edges(ATTRIBUTE, fields[name])
+
+    if node.list_items is None:
+        first = 1 if node._has_fields_in_args else 0
+        for index in range(first, len(node.args)):
+            yield Edge(ARGUMENT, index, node.args[index])
+    else:
+        for index, value in enumerate(node.list_items):
+            yield Edge(INDEX, index, value)
+        yield Edge(INTERNAL, "args", node.args)
+    if node.kwargs:
+        yield from _table_edges(ARGUMENT, node.kwargs)
+    if items:
+        yield from _table_edges(ITEM, items)
+
+    weights = fields["_parameters"] if module_tables else fields
+    for key, value in fields.items():
+        if type(key) is str:
+            # A dict whose items read as attributes has them twice, and so has an RNN its weights.
+            if key in module_tables or (key in items and items[key] is value):
+                continue
+            if key == "_flat_weights" and _are_among(value, weights):
+                continue
+        else:
+            yield Edge(KEY, key, key)
+        yield Edge(ATTRIBUTE, key, value)
     if not fields:
-        yield "state", node.state
-    yield "callee", node._callee
+        yield Edge(INTERNAL, "state", node.state)
+    yield Edge(CLASS, "callee", node._callee)
 
 
 def _are_among(values: Any, table: Mapping[Any, Any]) -> bool:
-    fits = type(values) is list and len(values) <= len(table)
-    return fits and set(map(id, values)) <= set(map(id, table.values()))
+    if type(values) is not list or len(values) > len(table):
+        return False
+    return set(map(id, values)) <= set(map(id, table.values()))
 
 
-def _has_module_tables(node: Opaque) -> bool:
-    fields = node._fields()
-    return all(type(fields.get(table)) in DICTS for table in MODULE_TABLES)
+def _has_module_tables(fields: Mapping[Any, Any]) -> bool:
+    return all(type(fields.get(name)) in DICTS for name in MODULE_TABLES)
 
 
 def is_module(node: Opaque) -> bool:
-    return node._global.module.startswith("__torch__") or _has_module_tables(node)
-
-
-def label_text(label: Any) -> str:
-    """A dict key or an index as part of a name."""
-    if isinstance(label, str):
-        return label
-    if type(label) is int and 0 <= label < 1 << 64:
-        return str(label)
-    if type(label) is Opaque:
-        simple = simple_value(label)
-        return "<Opaque>" if simple is label else label_text(simple)
-    if isinstance(label, (Device, DType, np.number)):
-        return str(label)
-    if type(label) is tuple and len(label) <= 16 and all(type(part) is str for part in label):
-        return f"({', '.join(map(quote, label))})"
-    plain = label is None or isinstance(label, (int, float, complex, bytes))
-    numbers = isinstance(label, tuple) and all(type(part) is int for part in label[:17])
-    return quote(label) if plain or numbers else f"<{type(label).__name__}>"
+    """Whether an object is an `nn.Module`, or one of TorchScript's."""
+    return node._global.module.startswith("__torch__") or _has_module_tables(node._fields())
 
 
 def members(node: Any) -> Iterator[tuple[str, Any]]:
-    """(name, value) for what a container holds, without the machinery of objects and configs."""
+    """(label, value) for what a container holds, without the machinery of objects and configs."""
     if type(node) is Opaque and isinstance(node._wrapped(), (dict, list)):
         node = node._wrapped()
-    pairs = list(labelled_members(node))
     is_object = type(node) is Opaque or isinstance(node, BaseTensor)
-    for (label, value), following in zip_longest(pairs, pairs[1:]):
-        if type(label) is str:
-            if label == "key" and following and following[0] is value and type(value) is not str:
-                continue
-            if is_object and (label in ("state", "args") or label[:1] == "_") and is_empty(value):
-                continue
-            if type(node) is Opaque and label == "callee" and value is node._callee:
-                continue
-        yield label_text(label), unwrapped(value)
+    for edge in children(node):
+        if edge.kind is KEY or edge.kind is CLASS:
+            continue
+        label = edge.label
+        is_private = edge.kind is INTERNAL or (is_object and label.startswith("_"))
+        if not (is_private and is_empty(edge.value)):
+            yield label, unwrapped(edge.value)
 
 
 def is_empty(value: Any) -> bool:
     return value is None or (isinstance(value, (dict, list, tuple, set)) and not value)
+
+
+def label_text(key: Any) -> str:
+    """A dict key or an index as part of a name."""
+    if isinstance(key, str):
+        return key
+    if type(key) is int and 0 <= key < 1 << 64:
+        return str(key)
+    if type(key) is Opaque:
+        simple = simple_value(key)
+        return "<Opaque>" if simple is key else label_text(simple)
+    if isinstance(key, (Device, DType, np.number)):
+        return str(key)
+    if key is None or isinstance(key, (int, float, complex, bytes)):
+        return quote(key)
+    if isinstance(key, tuple):
+        is_short = type(key) is tuple and len(key) <= _MAX_TUPLE_IN_LABEL
+        if is_short and all(type(part) is str for part in key):
+            return f"({', '.join(map(quote, key))})"
+        if all(type(part) is int for part in key[: _MAX_TUPLE_IN_LABEL + 1]):
+            return quote(key)
+    return f"<{type(key).__name__}>"

@@ -14,15 +14,13 @@ from ..tensors.base import BaseTensor
 from ..tensors.dense import Tensor
 from ..text import quote
 from ..values import DICTS
-from .children import (
-    is_container,
-    is_module,
-    label_text,
-    labelled_members,
-)
+from .children import KEY, Edge, children, is_container, is_module
 from .survey import Survey
 
 _NAME_COST = 128  # about the bytes that one listed name takes, besides its text
+_SKIP_COST = _NAME_COST // 8  # for looking at a value that gets no name
+_COST_BATCH = 4096  # charging the budget for each value would take most of the time
+_MIN_FLAT = 16  # a smaller dict is named faster one item at a time
 
 
 def name_tensors(
@@ -37,37 +35,44 @@ def name_tensors(
     named: dict[str, Any] = {"": root} if isinstance(root, kinds) else {}
     repeats: dict[str, int] = {}
     entered = {id(root)}
-    stack: list[tuple[str, int, Iterator[tuple[Any, Any]]]] = []
+    stack: list[tuple[str, int, Iterator[Edge]]] = []
+    cost = 0
 
     def enter(prefix: str, node: Any) -> None:
         flat = _flat_names(prefix, node, kinds, budget)
         if flat is not None and named.keys().isdisjoint(flat):
             named.update(flat)
         else:
-            stack.append((prefix, survey.rank[id(node)], iter(labelled_members(node))))
+            stack.append((prefix, survey.rank[id(node)], children(node)))
 
     if id(root) in survey.with_tensors:
         enter("", root)
     while stack:
-        prefix, rank, members = stack[-1]
-        for label, value in members:
-            listed = isinstance(value, kinds)
-            inside = id(value) in survey.with_tensors and survey.rank[id(value)] < rank
-            if not (listed or inside):
-                budget.repeat(_NAME_COST // 8, "listing the tensors")
+        prefix, rank, edges = stack[-1]
+        for edge in edges:
+            if cost > _COST_BATCH:
+                budget.repeat(cost, "listing the tensors")
+                cost = 0
+            value = edge.value
+            is_named = isinstance(value, kinds)
+            # An edge that closes a cycle leads to a container that is not ranked lower.
+            has_more = id(value) in survey.with_tensors and survey.rank[id(value)] < rank
+            if not (is_named or has_more):
+                cost += _SKIP_COST
                 continue
-            name = prefix + label_text(label)
-            budget.repeat(_NAME_COST + len(name), "listing the tensors")
-            if listed:
+            name = prefix + edge.label
+            cost += _NAME_COST + len(name)
+            if is_named:
                 named[_unused(name, named, repeats)] = value
-            if inside and type(value) is Opaque and not is_module(value):
-                inside = id(value) not in entered
+            if has_more and type(value) is Opaque and not is_module(value):
+                has_more = id(value) not in entered
                 entered.add(id(value))
-            if inside:
+            if has_more:
                 enter(name + ".", value)
                 break
         else:
             stack.pop()
+    budget.repeat(cost, "listing the tensors")
     return named
 
 
@@ -75,14 +80,16 @@ def _flat_names(
     prefix: str, node: Any, kinds: type | tuple[type, ...], budget: Budget
 ) -> dict[str, Any] | None:
     """All the names at once, if `node` is a state_dict: strings to plain tensors."""
-    if type(node) not in DICTS or len(node) < 16 or set(map(type, node)) != {str}:
+    if type(node) not in DICTS or len(node) < _MIN_FLAT or set(map(type, node)) != {str}:
         return None
-    budget.repeat(len(node) * _NAME_COST // 8, "listing the tensors")
+    budget.repeat(len(node) * _SKIP_COST, "listing the tensors")
     values = list(node.values())
     kind = type(values[0])
     if kind not in (Tensor, np.ndarray) or not issubclass(kind, kinds):
         return None
-    if set(map(type, values)) != {kind} or set(getattr(node, "__dict__", ())) - {"_metadata"}:
+    if set(map(type, values)) != {kind}:
+        return None
+    if set(getattr(node, "__dict__", ())) - {"_metadata"}:
         return None
     if kind is Tensor and any(value._attrs or value._class is not None for value in values):
         return None
@@ -91,7 +98,8 @@ def _flat_names(
         return None
     cost = len(node) * (_NAME_COST + len(prefix)) + sum(map(len, node))
     budget.repeat(cost, "listing the tensors")
-    return dict(zip(map(prefix.__add__, node) if prefix else node, values, strict=True))
+    names = map(prefix.__add__, node) if prefix else node
+    return dict(zip(names, values, strict=True))
 
 
 def _unused(name: str, named: dict[str, Any], repeats: dict[str, int]) -> str:
@@ -104,21 +112,27 @@ def _unused(name: str, named: dict[str, Any], repeats: dict[str, int]) -> str:
 
 def place_of(root: Any, suspects: Iterable[Any]) -> str:
     """The path, as in `obj['a'][0]`, of the first of `suspects` that `root` leads to."""
-    parents: dict[int, tuple[Any, Any] | None] = {id(root): None}
+    parents: dict[int, tuple[Any, Edge] | None] = {id(root): None}
     queue = deque([root] if is_container(root) else [])
     while queue:
         node = queue.popleft()
-        for label, value in labelled_members(node):
-            if id(value) not in parents:
-                parents[id(value)] = node, label
-                if is_container(value):
-                    queue.append(value)
+        for edge in children(node):
+            if id(edge.value) not in parents:
+                parents[id(edge.value)] = node, edge
+                if is_container(edge.value):
+                    queue.append(edge.value)
     steps = []
-    link = next((parents[id(s)] for s in suspects if id(s) in parents), None)
+    link = next((parents[id(value)] for value in suspects if id(value) in parents), None)
     while link is not None:
-        node, label = link
-        dotted = type(label) is str and (type(node) is Opaque or isinstance(node, BaseTensor))
-        text = quote(label) if isinstance(label, str) else label_text(label)
-        steps.append(f".{label}" if dotted else f"[{text}]")
+        node, edge = link
+        steps.append(_step_text(node, edge))
         link = parents[id(node)]
     return "obj" + "".join(reversed(steps))
+
+
+def _step_text(node: Any, edge: Edge) -> str:
+    if edge.kind is not KEY and not isinstance(edge.key, str):
+        return f"[{edge.label}]"
+    if type(node) is Opaque or isinstance(node, BaseTensor):
+        return f".{edge.label}"
+    return f"[{quote(edge.label)}]"

@@ -1,16 +1,21 @@
-"""Copying a structure while a rule decides, member by member, what the copy gets."""
+"""Making a changed version of a structure. Sharing and cycles are kept, and depth costs no stack.
+
+`rebuild` asks a rule about every value by name, and can leave values out. `substitute` swaps
+values that are already known. It needs no names and works from a survey, so it is several times
+faster, and can change the structure in place.
+"""
 
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator
 from typing import Any, NamedTuple
 
 from ..limits import Budget
 from ..opaque import Opaque
 from ..tensors.base import BaseTensor
-from ..values import DICTS, SETS, OrderedSet, set_order
-from .children import is_container, label_text
+from ..values import DICTS, SETS, OrderedSet
+from .children import ATTRIBUTE, INDEX, KEY, compartments, in_order, is_container, label_text
 from .survey import Survey
 
 DROP = object()
@@ -24,15 +29,24 @@ class Whole(NamedTuple):
 
 
 Rule = Callable[[str, Any, Any], Any]
-"""Takes a name, its value and its owner. Gives `DROP`, a `Whole`, or a value to go on into."""
+"""Takes a name, its value and its owner. Gives `DROP`, a `Whole`, or a value to go on into.
+
+The root's owner is None, and that of a dict's key is `KEY`. A dropped key becomes its text.
+"""
 
 _Steps = Generator[Any, Any, Any]
 
 
-def rebuild(root: Any, rule: Rule, budget: Budget) -> Any:
-    """The copy. Sharing and cycles are kept, and a container that loses all it had goes too."""
-    # Each container is a generator that yields those of its members, so depth costs no stack.
-    stack, result = [_Editor(rule, budget).visit("", root, None)], None
+def rebuild(root: Any, rule: Rule, budget: Budget, *, enter_objects: bool = False) -> Any:
+    """A copy of `root` with what `rule` decides. A container that loses all it had goes too.
+
+    Opaques and the state of tensor subclasses are kept as they are, unless `enter_objects`. Their
+    classes expect every field, so inside them None takes the place of whatever is dropped.
+    """
+    rebuilder = _Rebuilder(rule, budget, enter_objects)
+    # Each step is a generator, which yields the steps that it needs and is sent their results.
+    stack = [rebuilder.visit("", root, None, False)]
+    result = None
     while stack:
         try:
             stack.append(stack[-1].send(result))
@@ -43,43 +57,55 @@ def rebuild(root: Any, rule: Rule, budget: Budget) -> Any:
     return {} if result is DROP else result
 
 
-class _Editor:
-    def __init__(self, rule: Rule, budget: Budget) -> None:
+class _Rebuilder:
+    def __init__(self, rule: Rule, budget: Budget, enter_objects: bool) -> None:
         self._rule = rule
         self._budget = budget
-        self._copies: dict[int, tuple[Any, Any]] = {}  # the original is held so that its id is
+        self._enter_objects = enter_objects
+        self._copies: dict[tuple[int, bool], Any] = {}  # by id, and whether inside an object
+        self._originals: list[Any] = []  # kept alive, so that their ids are not used again
 
-    def visit(self, name: str, value: Any, owner: Any) -> _Steps:
+    def visit(self, name: str, value: Any, owner: Any, in_object: bool) -> _Steps:
         self._budget.repeat(len(name), "naming the values")
         value = self._rule(name, value, owner)
         if type(value) is Whole:
             return value.value
-        if value is DROP or type(value) is Opaque or not is_container(value):
+        if value is DROP:
+            return None if in_object and owner is not KEY else DROP
+        if not is_container(value):
             return value
-        if id(value) not in self._copies:
+        if type(value) is Opaque:
+            if not self._enter_objects:
+                return value
+            in_object = True
+        if (id(value), in_object) not in self._copies:
+            self._originals.append(value)
             prefix = "" if owner is None else name + "."
-            self._copies[id(value)] = value, (yield self._copy(prefix, value))
-        return self._copies[id(value)][1]
+            self._copies[id(value), in_object] = yield self._copy(prefix, value, in_object)
+        return self._copies[id(value), in_object]
 
-    def _copy(self, prefix: str, node: Any) -> _Steps:
-        if isinstance(node, BaseTensor):
-            twin = node._copy()
-            self._copies[id(node)] = node, twin
-            twin._attrs = {}
-            yield self._fill(prefix, node, (node._attrs or {}).items(), twin._attrs)
-            return twin
-        if type(node) in DICTS:
-            table = type(node)()
-            self._copies[id(node)] = node, table
-            yield self._fill(prefix, node, node.items(), table)
-            if type(node) is OrderedDict:
-                yield self._fill(prefix, node, vars(node).items(), vars(table))
-            return DROP if node and not table else table
+    def _copy(self, prefix: str, node: Any, in_object: bool) -> _Steps:
+        if isinstance(node, (list, tuple, set, frozenset)):
+            return (yield self._copy_items(prefix, node, in_object))
+        twin = _shallow_copy(node)
+        self._copies[id(node), in_object] = twin  # for a cycle to find
+        is_tensor = isinstance(node, BaseTensor)
+        for (kind, table), (_, copy) in zip(compartments(node), compartments(twin), strict=True):
+            if kind is ATTRIBUTE or not is_tensor:
+                copy.clear()
+                yield self._fill(prefix, node, table, copy, in_object)
+        if is_tensor and self._enter_objects:
+            twin._custom_state = yield self.visit(prefix + "state", node._custom_state, node, True)
+        if type(node) in DICTS and node and not twin:
+            return DROP
+        return twin
+
+    def _copy_items(self, prefix: str, node: Any, in_object: bool) -> _Steps:
         items: list[Any] = []
         if type(node) is list:
-            self._copies[id(node)] = node, items
-        for index, item in enumerate(set_order(node) if type(node) in SETS else node):
-            items.append((yield self.visit(f"{prefix}{index}", item, node)))
+            self._copies[id(node), in_object] = items  # for a cycle to find
+        for index, item in enumerate(in_order(node)):
+            items.append((yield self.visit(f"{prefix}{index}", item, node, in_object)))
         if items and all(item is DROP for item in items):
             return DROP
         if type(node) in SETS:
@@ -89,23 +115,20 @@ class _Editor:
         return items if type(node) is list else tuple(items)
 
     def _fill(
-        self, prefix: str, owner: Any, pairs: Iterable[tuple[Any, Any]], table: dict[Any, Any]
+        self, prefix: str, owner: Any, table: dict[Any, Any], copy: dict[Any, Any], in_object: bool
     ) -> _Steps:
-        for key, member in pairs:
+        for key, member in table.items():
             label = label_text(key)
-            value = yield self.visit(prefix + label, member, owner)
+            value = yield self.visit(prefix + label, member, owner, in_object)
             if value is DROP:
                 continue
             if is_container(key):
-                key = yield self.visit(prefix + "key", key, KEY)
-                key = label if key is DROP or not _is_hashable(key) else key
-            while key in table:  # two foreign keys that read alike
-                key = f"{label}#{len(table)}" if key == label else f"{key}#"
-            table[key] = value
-
-
-KEY = object()
-"""The owner that a rule is told of for a dict's key. A key that is dropped becomes its text."""
+                key = yield self.visit(prefix + "key", key, KEY, in_object)
+                if key is DROP or not _is_hashable(key):
+                    key = label
+            while key in copy:  # two foreign keys can read alike
+                key = f"{label}#{len(copy)}" if key == label else f"{key}#"
+            copy[key] = value
 
 
 def _is_hashable(value: Any) -> bool:
@@ -114,31 +137,6 @@ def _is_hashable(value: Any) -> bool:
     except TypeError:
         return False
     return True
-
-
-def substitute(survey: Survey, replacements: dict[int, Any], *, in_place: bool = False) -> Any:
-    """The surveyed structure, with `replacements[id(x)]` wherever a tensor or Opaque `x` stood.
-
-    Sharing and cycles are kept. Dict keys and set items are left alone, since a replacement may
-    not be hashable. Unless `in_place`, the containers are copies.
-    """
-    new = dict(replacements)
-    changing = []
-    for node in survey.containers:
-        if id(node) in replacements:
-            if isinstance(node, BaseTensor) and isinstance(new[id(node)], BaseTensor):
-                changing.append(new[id(node)])
-        elif in_place and id(node) in survey.flat:
-            new[id(node)] = node
-        elif type(node) is not tuple and type(node) not in SETS:
-            new[id(node)] = node if in_place else _shallow_copy(node)
-            changing.append(new[id(node)])
-    for node in survey.containers:
-        if type(node) is tuple:
-            _rebuild_tuple(node, new)
-    for node in changing:
-        _refill(node, new)
-    return new.get(id(survey.root), survey.root)
 
 
 def _shallow_copy(node: Any) -> Any:
@@ -150,8 +148,33 @@ def _shallow_copy(node: Any) -> Any:
     return twin
 
 
-def _rebuild_tuple(outer: tuple[Any, ...], new: dict[int, Any]) -> None:
-    """Inner tuples first. The survey's order does not ensure that where there are cycles."""
+def substitute(survey: Survey, replacements: dict[int, Any], *, in_place: bool = False) -> Any:
+    """The surveyed structure, with `replacements[id(x)]` wherever a tensor or Opaque `x` stood.
+
+    Dict keys and set items are left alone, since a replacement may not be hashable. Unless
+    `in_place`, the containers are copies.
+    """
+    new = dict(replacements)
+    to_refill = []
+    for node in survey.containers:
+        if id(node) in replacements:
+            if isinstance(node, BaseTensor) and isinstance(new[id(node)], BaseTensor):
+                to_refill.append(new[id(node)])
+        elif in_place and id(node) in survey.flat:
+            new[id(node)] = node
+        elif type(node) is not tuple and type(node) not in SETS:
+            new[id(node)] = node if in_place else _shallow_copy(node)
+            to_refill.append(new[id(node)])
+    for node in survey.containers:
+        if type(node) is tuple:
+            _remake_tuple(node, new)
+    for node in to_refill:
+        _refill(node, new)
+    return new.get(id(survey.root), survey.root)
+
+
+def _remake_tuple(outer: tuple[Any, ...], new: dict[int, Any]) -> None:
+    """Inner tuples come first. The survey's order does not ensure that where there are cycles."""
     stack = [outer]
     while stack:
         node = stack.pop()
@@ -165,20 +188,15 @@ def _rebuild_tuple(outer: tuple[Any, ...], new: dict[int, Any]) -> None:
 
 
 def _refill(node: Any, new: dict[int, Any]) -> None:
-    if type(node) is list:
-        node[:] = _swapped(node, new)
-    elif type(node) in DICTS:
-        _refill_values(node, new)
-    elif isinstance(node, BaseTensor):
-        _refill_values(node._attrs or {}, new)
+    for kind, table in compartments(node):
+        if kind is INDEX:
+            table[:] = _swapped(table, new)
+        elif table:
+            values = _swapped(list(table.values()), new)
+            # This is dict's own method because Counter.update would add.
+            dict.update(table, zip(list(table), values, strict=True))
+    if isinstance(node, BaseTensor):
         node._custom_state = new.get(id(node._custom_state), node._custom_state)
-    if type(node) in (Opaque, OrderedDict):
-        _refill_values(vars(node), new)
-
-
-def _refill_values(table: dict[Any, Any], new: dict[int, Any]) -> None:
-    # dict's own method: it changes no order, and Counter.update would add.
-    dict.update(table, zip(list(table), _swapped(list(table.values()), new), strict=True))
 
 
 def _swapped(values: Any, new: dict[int, Any]) -> list[Any]:

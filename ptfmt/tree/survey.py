@@ -1,7 +1,7 @@
 """Looking over a loaded or about-to-be-saved structure.
 
 A structure is a graph: it may share parts, have cycles and be deep. So nothing here recurses,
-and each container is visited once. `Survey` makes that one pass; naming and substitution build
+and each container is visited once. `Survey` makes that one pass; naming and substituting build
 on what it learns.
 """
 
@@ -14,15 +14,15 @@ from typing import Any
 import numpy as np
 
 from ..limits import DEFAULT_LIMITS, Budget, Limits
-from ..opaque import Opaque
-from ..tensors.base import BaseTensor
 from ..tensors.dense import Tensor
-from ..tensors.tensor_like import TENSOR_LIKE, is_tensor_like
-from ..values import DICTS, SETS
-from .children import is_container
+from ..tensors.tensor_like import TENSOR_LIKE
+from .children import SCALARS, child_values, is_container
 
-_SCALARS = frozenset({str, int, float, bool, bytes, type(None)})
-_FLAT_STEPS, _STEPS, _REFERENCE_STEPS = 10, 36, 3  # here and in the passes that follow
+# What a node costs in the budget's steps, here and in the passes that follow.
+_FLAT_STEPS = 10
+_CONTAINER_STEPS = 36
+_REFERENCE_STEPS = 3
+_STEPS_BATCH = 1024
 
 
 class Survey:
@@ -37,12 +37,17 @@ class Survey:
         budget: Budget | None = None,
     ) -> None:
         self.root = root
-        self.containers: list[Any] = []  # members before their owners, but for cycles
-        self.rank: dict[int, int] = {}  # id -> place in `containers`
-        self.with_tensors: set[int] = set()  # ids of containers with a tensor-like below
-        self.flat: set[int] = set()  # ids of containers that were seen to hold only scalars
-        self.tensor_likes: list[Any] = []  # one entry for each place that refers to one
-        self.has_odd_keys = False  # whether some dict key or set item is not a scalar
+        # Members come before their owners, except in a cycle.
+        self.containers: list[Any] = []
+        # These three go by id: a container's place in `containers`, those with a tensor-like
+        # somewhere below them, and those that were seen to hold only scalars.
+        self.rank: dict[int, int] = {}
+        self.with_tensors: set[int] = set()
+        self.flat: set[int] = set()
+        # There is one entry for each place that refers to one.
+        self.tensor_likes: list[Any] = []
+        # Whether some dict key or set item is not a scalar.
+        self.has_odd_keys = False
         self._walk(limits, unfold, budget)
 
     def _walk(self, limits: Limits, unfold: bool, budget: Budget | None) -> None:
@@ -54,7 +59,7 @@ class Survey:
         while True:
             node, count, nested, unvisited = stack[-1]
             for child in unvisited:
-                if steps > 1024 and budget is not None:
+                if steps > _STEPS_BATCH and budget is not None:
                     budget.work(steps, "looking over the structure")
                     steps = 0
                 if id(child) in measures:
@@ -68,7 +73,7 @@ class Survey:
                     continue
                 measures[id(child)] = (0, 1)  # what a cycle back to it counts as
                 stack.append(self._enter(child))
-                steps += _STEPS + _REFERENCE_STEPS * len(stack[-1][2])
+                steps += _CONTAINER_STEPS + _REFERENCE_STEPS * len(stack[-1][2])
                 if len(stack) - 1 > limits.depth:
                     limits.check("depth", len(stack) - 1, "the depth of nesting")
                 break
@@ -92,44 +97,28 @@ class Survey:
                 self.containers.append(node)
 
     def _enter(self, node: Any) -> tuple[Any, int, list[Any], Iterator[Any]]:
-        found = self._members(node)
-        kinds = set(map(type, found)) - _SCALARS
-        held = {kind for kind in kinds if issubclass(kind, TENSOR_LIKE)}
-        if held:
-            self.with_tensors.add(id(node))
-            self.tensor_likes += [member for member in found if type(member) in held]
-        nested = []
-        if kinds == {Tensor}:
-            nested = [m for m in found if type(m) is Tensor and (m._attrs or m._class is not None)]
-        elif kinds - {np.ndarray}:
-            nested = [member for member in found if is_container(member)]
-        return node, len(found), nested, iter(nested)
-
-    def _members(self, node: Any) -> Any:
-        """What a container holds, leaving out scalar keys."""
-        kind = type(node)
-        if kind in DICTS:
-            found = list(node.values())
-            if kind is OrderedDict:
-                found += vars(node).values()
-            if not _SCALARS.issuperset(map(type, node)):
-                self.has_odd_keys = True
-                found += node
-            return found
-        if kind is Opaque:
-            return [
-                part for part in vars(node).values() if is_container(part) or is_tensor_like(part)
-            ]
-        if isinstance(node, BaseTensor):
-            return [*(node._attrs or {}).values(), node._custom_state, node._class]
-        if kind in SETS and not _SCALARS.issuperset(map(type, node)):
+        """Note a container's tensor-likes. Gives it, its length, and the containers in it."""
+        values, has_odd_keys = child_values(node)
+        if has_odd_keys:
             self.has_odd_keys = True
-        return node
+        types = set(map(type, values)) - SCALARS
+        tensor_types = {kind for kind in types if issubclass(kind, TENSOR_LIKE)}
+        if tensor_types:
+            self.with_tensors.add(id(node))
+            self.tensor_likes += [value for value in values if type(value) in tensor_types]
+        nested = []
+        if types == {Tensor}:  # this is `is_container` without a call, for a state_dict
+            nested = [v for v in values if type(v) is Tensor and (v._attrs or v._class is not None)]
+        elif types - {np.ndarray}:
+            nested = [value for value in values if is_container(value)]
+        return node, len(values), nested, iter(nested)
 
 
 def _is_flat(node: Any) -> bool:
     """Whether it holds only scalars, as most containers do."""
     kind = type(node)
-    if kind is dict and not _SCALARS.issuperset(map(type, node.values())):
-        return False
-    return (kind is list or kind is tuple or kind is dict) and _SCALARS.issuperset(map(type, node))
+    if kind is list or kind is tuple:
+        return SCALARS.issuperset(map(type, node))
+    if kind is dict:
+        return SCALARS.issuperset(map(type, node.values())) and SCALARS.issuperset(map(type, node))
+    return kind is OrderedDict and not node and not vars(node)  # a module has a dozen of these
