@@ -12,7 +12,7 @@ from ptfmt.pickling.read.machine import Machine, Skipped
 from ptfmt.pickling.read.persistent import StorageTable
 from ptfmt.pickling.read.tensor_runs import TensorRuns
 from ptfmt.storage.storage import Store
-from tests.support.opcodes import unzipped
+from tests.support.archives import unzipped
 
 from .oracle import LIMITS, check_refusal
 

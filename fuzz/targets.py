@@ -8,6 +8,7 @@ import contextlib
 import functools
 import pickle
 import re
+import tarfile
 import tempfile
 import zipfile
 import zlib
@@ -19,7 +20,8 @@ import numpy as np
 
 import ptfmt
 from tests.support import samples
-from tests.support.opcodes import records_of, unzipped, zipped
+from tests.support.archives import tarred, untarred, unzipped, zipped
+from tests.support.opcodes import records_of
 
 from . import fast_path
 from .oracle import LIMITS, may_refuse, use
@@ -53,7 +55,9 @@ def _in_a_zip(data):
 
 def _tar(data):
     if data.startswith(_MEMBER):
-        return use(samples.tarred({n[:99]: d for n, d in _members(data).items()}))
+        return use(
+            tarred({n[:99]: d for n, d in _members(data).items()}, format=tarfile.USTAR_FORMAT)
+        )
     blocks = [bytearray(data[at : at + 512]) for at in range(0, len(data), 512)]
     for block in blocks:
         if block[257:262] == b"ustar":
@@ -63,7 +67,7 @@ def _tar(data):
 
 
 def _tar_seeds():
-    return [*samples.files_of("tar", "outer_tar"), _joined(samples.untarred(samples.TAR))]
+    return [*samples.files_of("tar", "outer_tar"), _joined(untarred(samples.TAR))]
 
 
 def _safetensors(data):

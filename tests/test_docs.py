@@ -8,14 +8,13 @@ import re
 import runpy
 import shutil
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import ptfmt
+from tests.support.cases import ROOT
 
-ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("spec/*.md")])
 BLOCK = re.compile(r"(?:<!-- (not run|needs: [\w ]+) -->\n+)?^```python\n(.*?)^```", re.M | re.S)
 

@@ -12,16 +12,11 @@ import numpy as np
 import pytest
 
 import ptfmt
-from tests.support.arrays import random_array, same_bits, saved
-from tests.support.model import (
-    ARRAYS,
-    CLEAN,
-    Counting,
-    records,
-    stored_entries,
-    zipped,
-    zipped_by_hand,
-)
+from tests.support.archives import unzipped, zipped, zipped_by_hand
+from tests.support.arrays import random_array, same_bits
+from tests.support.model import ARRAYS, CLEAN, stored_entries
+from tests.support.saving import saved
+from tests.support.streams import CountingFile
 
 MiB = 1 << 20
 METHODS = [zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA]
@@ -35,12 +30,12 @@ class Drain:
 @pytest.fixture(scope="module")
 def large():
     array = random_array((96, 65536), "uint8")
-    return array, zipped(records(saved({"w": array})), zipfile.ZIP_DEFLATED)
+    return array, zipped(unzipped(saved({"w": array})), zipfile.ZIP_DEFLATED)
 
 
 def test_opening_unpacks_no_tensor(large):
-    with ptfmt.open(file := Counting(large[1])):
-        assert file.taken < 16384
+    with ptfmt.open(file := CountingFile(large[1])):
+        assert file.bytes_read < 16384
 
 
 @pytest.mark.parametrize(
@@ -50,16 +45,16 @@ def test_opening_unpacks_no_tensor(large):
 )
 def test_rows_in_any_order_take_a_few_passes(large, rows, passes):
     array, data = large
-    with ptfmt.open(file := Counting(data)) as ck:
+    with ptfmt.open(file := CountingFile(data)) as ck:
         assert all(same_bits(ck["w"][row], array[row]) for row in rows)
-    assert file.taken < passes * len(data)
+    assert file.bytes_read < passes * len(data)
 
 
 def test_saving_takes_one_pass(large):
     array, data = large
-    with ptfmt.open(file := Counting(data)) as ck:
+    with ptfmt.open(file := CountingFile(data)) as ck:
         assert saved(ck.tree) == saved({"w": array})
-    assert file.taken < 1.01 * len(data)
+    assert file.bytes_read < 1.01 * len(data)
 
 
 def test_threads_share_a_record(large):
@@ -71,7 +66,7 @@ def test_threads_share_a_record(large):
 @pytest.mark.parametrize("method", [*METHODS, "gzip"])
 def test_memory_stays_bounded(method):
     clean = saved({"w": np.zeros(40 * MiB, np.uint8)})
-    data = gzip.compress(clean, 1) if method == "gzip" else zipped(records(clean), method)
+    data = gzip.compress(clean, 1) if method == "gzip" else zipped(unzipped(clean), method)
     del clean
     tracemalloc.start()
     try:
@@ -131,12 +126,12 @@ def test_verify_false_takes_a_wrong_crc():
 
 @pytest.mark.parametrize("method", METHODS)
 def test_verify_unpacks_every_record(method):
-    report = ptfmt.verify(zipped(records(), method))
+    report = ptfmt.verify(zipped(unzipped(CLEAN), method))
     assert (report.problems, report.verified) == ([], list(ARRAYS))
 
 
 WRAPPERS = {
-    "records": lambda data: zipped(records(data), zipfile.ZIP_DEFLATED),
+    "records": lambda data: zipped(unzipped(data), zipfile.ZIP_DEFLATED),
     "outer zip": lambda data: zipped({"m.pt": data}, zipfile.ZIP_BZIP2),
     "gzip": gzip.compress,
     "xz": lzma.compress,

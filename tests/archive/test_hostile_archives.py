@@ -7,17 +7,9 @@ import zipfile
 import pytest
 
 import ptfmt
-from tests.support.opcodes import (
-    SIX_FLOATS,
-    checkpoint,
-    dense,
-    records_of,
-    storage,
-    unzipped,
-    whole,
-    zipped,
-)
-from tests.support.samples import DISTRIBUTED, MODEL, SAMPLES, TAR, fixture, index_of, tarred
+from tests.support.archives import tarred, unzipped, zipped
+from tests.support.opcodes import SIX_FLOATS, checkpoint, dense, records_of, storage, whole
+from tests.support.samples import DISTRIBUTED, MODEL, SAMPLES, TAR, fixture, index_of
 
 RECORDS = records_of(whole(dense()))
 PLAIN = zipped(RECORDS)

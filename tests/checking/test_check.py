@@ -18,7 +18,9 @@ import ptfmt
 from ptfmt.checking import rules
 from ptfmt.cli import main
 from tests.support.alterations import ODD_ARGUMENTS, WRONG_ARGUMENTS, altered
-from tests.support.conformance import BY_NAME, CASES, ROOT, VALID, name_of, with_pickle
+from tests.support.archives import with_pickle
+from tests.support.cases import ROOT
+from tests.support.conformance import BY_NAME, CASES, VALID, name_of
 
 
 def check(name, **options):

@@ -12,7 +12,9 @@ import numpy as np
 import pytest
 
 from ptfmt.cli import COMMANDS
-from tests.support.training_state import CASES, ROOT, case, ramp, saved
+from tests.support.arrays import arange
+from tests.support.cases import ROOT, VALID_CASES, case
+from tests.support.saving import saved_at
 
 HOSTILE = "\x1b]0;title\x07\x1b[31m[bold red]x[/]:smile:\n\u202e"
 posix = pytest.mark.skipif(os.name != "posix", reason="needs a pseudo-terminal")
@@ -91,7 +93,7 @@ def test_python_dash_m_and_a_light_ls():
 
 @posix
 def test_a_closed_pipe_is_quiet(tmp_path):
-    path = saved(tmp_path / "m.pt", {f"{n}" * 30: ramp(1) for n in range(3000)})
+    path = saved_at(tmp_path / "m.pt", {f"{n}" * 30: arange(1) for n in range(3000)})
     with start("ls", path, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as child:
         child.stdout.readline()
         child.stdout.close()
@@ -100,7 +102,7 @@ def test_a_closed_pipe_is_quiet(tmp_path):
 
 @posix
 def test_salvage_says_that_it_needs_a_file(tmp_path):
-    cut = saved(tmp_path / "m.pt", {"w": ramp(100)}).read_bytes()[:-100]
+    cut = saved_at(tmp_path / "m.pt", {"w": arange(100)}).read_bytes()[:-100]
     words = "repack", "/dev/stdin", tmp_path / "out.pt", "--salvage"
     with start(*words, stdin=subprocess.PIPE, stderr=subprocess.PIPE) as child:
         assert b"save it to a file first" in child.communicate(cut)[1]
@@ -108,8 +110,8 @@ def test_salvage_says_that_it_needs_a_file(tmp_path):
 
 
 def test_names_stay_text_in_a_pipe(cli):
-    saved("m.pt", {HOSTILE: ramp(2), "v" + HOSTILE: HOSTILE})
-    saved("other.pt", {"w": ramp(1)})
+    saved_at("m.pt", {HOSTILE: arange(2), "v" + HOSTILE: HOSTILE})
+    saved_at("other.pt", {"w": arange(1)})
     for words in (
         ["ls"],
         ["ls", "--tree"],
@@ -132,7 +134,7 @@ def test_names_stay_text_in_a_pipe(cli):
 @posix
 @pytest.mark.parametrize("command", ["ls", "info"])
 def test_a_terminal(tmp_path, command):
-    path = saved(tmp_path / "m.pt", {"[bold red]x[/]:smile:\x1b[2J": ramp(2), "b": ramp(9)})
+    path = saved_at(tmp_path / "m.pt", {"[bold red]x[/]:smile:\x1b[2J": arange(2), "b": arange(9)})
     colored = on_terminal(command, path)
     assert "\x1b[36m" in colored and "\x1b[2J" not in colored
     plain = on_terminal(command, path, environment={"NO_COLOR": "1"})
@@ -142,7 +144,7 @@ def test_a_terminal(tmp_path, command):
 
 @posix
 def test_long_work_draws_a_bar_on_standard_error(tmp_path):
-    path = saved(tmp_path / "m.pt", {"w": ramp(2**20)})
+    path = saved_at(tmp_path / "m.pt", {"w": arange(2**20)})
     impatient = "ptfmt.cli.output._PATIENCE = 0"
     shown = on_terminal("convert", path, tmp_path / "o.npz", stream="stderr", code=impatient)
     assert "converting" in shown and "MiB" in shown and re.search(r"\d:\d\d:\d\d", shown)
@@ -151,7 +153,7 @@ def test_long_work_draws_a_bar_on_standard_error(tmp_path):
 def test_one_large_strided_tensor_is_streamed(cli, monkeypatch):
     monkeypatch.setattr("ptfmt.tensors.streaming._BLOCK", 2**21)
     values = np.arange(2**23, dtype=np.float64).reshape(2**4, 2**19)
-    saved("m.pt", {"w": values.T})
+    saved_at("m.pt", {"w": values.T})
     for words in (
         ["convert", "m.pt", "o.safetensors", "--dtype", "float32"],
         ["convert", "m.pt", "o.pt", "--dtype", "float32"],
@@ -181,9 +183,9 @@ def run_everything(cli, path):
             assert found.status == 0 or "wrapper" in path.name or "ml_dtypes" in found.err, path
 
 
-@pytest.mark.parametrize("tier", sorted(path.name for path in CASES.iterdir()))
+@pytest.mark.parametrize("tier", sorted(path.name for path in VALID_CASES.iterdir()))
 def test_a_third_of_the_cases(cli, tier):
-    for path in sorted(CASES.parent.glob(f"*/{tier}/*.pt"))[::3]:
+    for path in sorted(VALID_CASES.parent.glob(f"*/{tier}/*.pt"))[::3]:
         run_everything(cli, path)
 
 
@@ -191,7 +193,7 @@ def test_a_third_of_the_cases(cli, tier):
 def test_public_checkpoints_and_all_cases(cli, corpus):
     paths = [p for p in sorted(corpus.glob("public/*/*")) if not re.match("LICEN|COPY", p.name)]
     assert len(paths) >= 100
-    for path in [*paths, *sorted(CASES.parent.glob("*/*/*.pt"))]:
+    for path in [*paths, *sorted(VALID_CASES.parent.glob("*/*/*.pt"))]:
         run_everything(cli, path)
 
 
@@ -200,7 +202,7 @@ def test_no_command_at_all(cli):
 
 
 def test_closed_streams_leave_the_status_as_it_is(cli, monkeypatch):
-    saved("m.pt", {"w": ramp(2)})
+    saved_at("m.pt", {"w": arange(2)})
     for name, status in (("m.pt", 0), ("absent.pt", 3)):
         with monkeypatch.context() as patch:
             patch.setattr(sys, "stdout", None)

@@ -12,7 +12,8 @@ import pytest
 from ptfmt.checking.rules import RELEASES
 from ptfmt.conformance.cases import TIERS, cases_folder
 from ptfmt.conformance.runner import departures
-from tests.support.conformance import CASES, ROOT, VALID
+from tests.support.cases import ROOT
+from tests.support.conformance import CASES, VALID
 
 FILES = sorted(path for path in cases_folder().rglob("*") if path.is_file())
 

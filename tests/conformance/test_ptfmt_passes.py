@@ -11,15 +11,8 @@ import pytest
 import ptfmt
 from ptfmt.cli import main
 from ptfmt.conformance.runner import run_ptfmt
-from tests.support.conformance import (
-    BY_NAME,
-    CASES,
-    conformance,
-    name_of,
-    python,
-    selecting,
-    with_pickle,
-)
+from tests.support.archives import with_pickle
+from tests.support.conformance import BY_NAME, CASES, conformance, name_of, python, selecting
 
 
 @pytest.mark.parametrize("case", CASES, ids=name_of)

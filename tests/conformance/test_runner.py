@@ -10,16 +10,8 @@ from ptfmt.cli import main
 from ptfmt.conformance import programs
 from ptfmt.conformance.runner import run_reader
 from ptfmt.conformance.verdicts import Refused
-from tests.support.conformance import (
-    BY_NAME,
-    ROOT,
-    VALID,
-    conformance,
-    python,
-    selecting,
-    toy,
-    verdicts,
-)
+from tests.support.cases import ROOT
+from tests.support.conformance import BY_NAME, VALID, conformance, python, selecting, toy, verdicts
 
 from . import toy_reader
 

@@ -14,7 +14,8 @@ from ptfmt.dtypes import DTYPES
 from ptfmt.opaque import Global
 from ptfmt.pickling.globals import known
 from ptfmt.values import TensorLayout
-from tests.support.conformance import BY_NAME, ROOT, VALID
+from tests.support.cases import ROOT
+from tests.support.conformance import BY_NAME, VALID
 
 PAGES = {path.name: path.read_text("utf-8") for path in (ROOT / "spec").glob("*.md")}
 REFERENCE = rules.release_number(rules.REFERENCE)

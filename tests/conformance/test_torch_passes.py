@@ -17,7 +17,8 @@ from ptfmt.conformance.comparison import difference
 from ptfmt.conformance.dumping import describe_checkpoint
 from ptfmt.conformance.torch_process import Torch
 from tests.support.alterations import ODD_ARGUMENTS, WRONG_ARGUMENTS, altered
-from tests.support.conformance import BY_NAME, CASES, ROOT, VALID, conformance, selecting
+from tests.support.cases import ROOT
+from tests.support.conformance import BY_NAME, CASES, VALID, conformance, selecting
 
 pytestmark = pytest.mark.torch
 

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 import ptfmt
-from tests.support.arrays import saved
-from tests.support.model import CLEAN, check, put, records, renamed, sharded, tarred, unzip, zipped
+from tests.support.archives import put, tarred, unzip, unzipped, zipped
+from tests.support.model import CLEAN, check, renamed, sharded
+from tests.support.saving import saved
 
 OTHER = saved({"w": np.ones(2)}, name="other")
 SEVERAL = {
@@ -17,7 +18,7 @@ SEVERAL = {
     "at two depths": ({"old/a.pt": CLEAN, "b.pt": OTHER}, "old/a.pt", "b.pt"),
     "one compressed": ({"a.pt.gz": gzip.compress(CLEAN), "b.pt": OTHER}, "a.pt.gz", "b.pt"),
     "one a bad download": ({"a.pt": CLEAN, "b.pt": b""}, "a.pt", "b.pt"),
-    "two top folders": ({**records(), **records(OTHER)}, "model", "other"),
+    "two top folders": ({**unzipped(CLEAN), **unzipped(OTHER)}, "model", "other"),
     "a folder and a file": ({**renamed("x/".__add__), "b.pt": OTHER}, "x/model", "b.pt"),
     "two indexes": (
         {**sharded(), **sharded(".bin")},

@@ -16,23 +16,12 @@ import numpy as np
 import pytest
 
 import ptfmt
-from tests.support.arrays import CASES, same_bits, saved
-from tests.support.model import (
-    ARRAYS,
-    CLEAN,
-    LEGACY,
-    as_safetensors,
-    check,
-    put,
-    records,
-    renamed,
-    sharded,
-    stored_entries,
-    tarred,
-    unzip,
-    zipped,
-    zipped_by_hand,
-)
+from tests.support.archives import put, tarred, unzip, unzipped, zipped, zipped_by_hand
+from tests.support.arrays import same_bits
+from tests.support.cases import ROOT
+from tests.support.model import ARRAYS, CLEAN, LEGACY, check, renamed, sharded, stored_entries
+from tests.support.safetensors_files import as_safetensors
+from tests.support.saving import saved
 
 METHODS = {"deflate": zipfile.ZIP_DEFLATED, "bzip2": zipfile.ZIP_BZIP2, "lzma": zipfile.ZIP_LZMA}
 NOTE = b"\0\5\x16\7\0\2\0\0Mac OS X        "
@@ -57,13 +46,15 @@ def streamed(members):
 
 
 VARIANTS = {
-    "stored": lambda: zipped(records()),
-    **{name: lambda m=method: zipped(records(), m) for name, method in METHODS.items()},
-    "streamed": lambda: streamed(records()),
-    "sorted by name": lambda: zipped(dict(sorted(records().items())), zipfile.ZIP_DEFLATED),
-    "folder entries": lambda: zipped({"model/": b"", "model/data/": b"", **records()}),
-    "finder last": lambda: zipped({**records(), **finder_notes(records())}),
-    "finder first": lambda: zipped({**finder_notes(records()), ".DS_Store": b"x", **records()}),
+    "stored": lambda: zipped(unzipped(CLEAN)),
+    **{name: lambda m=method: zipped(unzipped(CLEAN), m) for name, method in METHODS.items()},
+    "streamed": lambda: streamed(unzipped(CLEAN)),
+    "sorted by name": lambda: zipped(dict(sorted(unzipped(CLEAN).items())), zipfile.ZIP_DEFLATED),
+    "folder entries": lambda: zipped({"model/": b"", "model/data/": b"", **unzipped(CLEAN)}),
+    "finder last": lambda: zipped({**unzipped(CLEAN), **finder_notes(unzipped(CLEAN))}),
+    "finder first": lambda: zipped(
+        {**finder_notes(unzipped(CLEAN)), ".DS_Store": b"x", **unzipped(CLEAN)}
+    ),
     "backslashes": lambda: zipped(renamed(lambda name: name.replace("/", "\\"))),
     "no top folder": lambda: zipped(renamed(lambda name: name.removeprefix("model/"))),
     "extra top folder": lambda: zipped(renamed("home/Me/run 1/".__add__)),
@@ -85,11 +76,11 @@ VARIANTS = {
     "outer zip with a data set": lambda: zipped({"data.pkl": pickle.dumps([1]), "m.pt": CLEAN}),
     "outer zip, file named as a folder": lambda: zipped({"a": b"x", "a/m.pt": CLEAN}),
     "outer zip twice": lambda: zipped({"inner.zip": zipped({"m.pt": CLEAN})}),
-    "outer zip of safetensors": lambda: zipped({"m.safetensors": as_safetensors()}),
+    "outer zip of safetensors": lambda: zipped({"m.safetensors": as_safetensors(ARRAYS)}),
     "outer zip of shards": lambda: zipped(sharded(".bin"), zipfile.ZIP_DEFLATED),
     "tar": lambda: tarred({"./config.json": b"{}", "./" + "long/" * 30 + "m.pt": CLEAN}),
     "tar.gz": lambda: gzip.compress(tarred({"x" * 120: CLEAN}, format=tarfile.GNU_FORMAT)),
-    "tar of records": lambda: tarred(records()),
+    "tar of records": lambda: tarred(unzipped(CLEAN)),
     "tar.gz of shards": lambda: gzip.compress(tarred(sharded())),
 }
 
@@ -123,7 +114,7 @@ ptfmt.save(ptfmt.open(sys.argv[1]).tree, sys.argv[1])
 assert before == (vars(zipfile), zipfile.ZipExtFile.__init__)
 """
     path = put(tmp_path, deflate64_zip())
-    subprocess.run([sys.executable, "-c", script, path], check=True, cwd=CASES.parents[2])
+    subprocess.run([sys.executable, "-c", script, path], check=True, cwd=ROOT)
     assert path.read_bytes() == CLEAN
 
 
@@ -138,13 +129,13 @@ def test_deflate64_without_a_package_says_what_to_install(monkeypatch):
 
 @pytest.mark.parametrize("path", ["model", "model/", "model/data.pkl", "."])
 def test_unzipped(path, tmp_path, monkeypatch):
-    unzip({**records(), **finder_notes(records())}, tmp_path)
+    unzip({**unzipped(CLEAN), **finder_notes(unzipped(CLEAN))}, tmp_path)
     monkeypatch.chdir(tmp_path)
     check(path)
 
 
 def test_data_pkl_from_inside_its_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(unzip(records(), tmp_path) / "model")
+    monkeypatch.chdir(unzip(unzipped(CLEAN), tmp_path) / "model")
     with ptfmt.open("data.pkl") as ck:
         monkeypatch.chdir(tmp_path)
         assert same_bits(ck["codes"].numpy(), ARRAYS["codes"])
@@ -158,7 +149,7 @@ def test_a_pickle_that_is_merely_called_data_pkl(tmp_path):
 def test_unzipped_folder_with_more_files_than_descriptors(tmp_path):
     resource = pytest.importorskip("resource")
     arrays = {str(n): np.full(3, n) for n in range(400)}
-    unzip(records(saved(arrays)), tmp_path)
+    unzip(unzipped(saved(arrays)), tmp_path)
     before = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, before[1]))
     try:
@@ -169,7 +160,7 @@ def test_unzipped_folder_with_more_files_than_descriptors(tmp_path):
 
 @pytest.mark.parametrize("key", ["../../secret", "/secret", "..\\..\\secret", "C:secret", "a\0b"])
 def test_a_storage_key_cannot_leave_the_folder(key, tmp_path):
-    members = records(saved({"w": np.zeros(6, np.uint8)}, name="model"))
+    members = unzipped(saved({"w": np.zeros(6, np.uint8)}, name="model"))
     spelled = b"X" + len(key).to_bytes(4, "little") + key.encode()
     members["model/data.pkl"] = members["model/data.pkl"].replace(b"X\1\0\0\0000", spelled)
     unzip({**members, "secret": b"secret"}, tmp_path)
@@ -195,7 +186,7 @@ def test_file_offset_is_in_the_outermost_file_or_none(variant, tmp_path):
 @pytest.mark.parametrize("variant", [*VARIANTS, "unzipped"])
 def test_tensors_can_be_pickled(variant, tmp_path):
     if variant == "unzipped":
-        path = unzip(records(), tmp_path)
+        path = unzip(unzipped(CLEAN), tmp_path)
     else:
         path = put(tmp_path, VARIANTS[variant]())
     with ptfmt.open(path) as ck:

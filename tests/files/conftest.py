@@ -1,7 +1,7 @@
 import pytest
 
-from tests.support.arrays import saved
-from tests.support.model import many_tensors
+from tests.support.arrays import many_tensors
+from tests.support.saving import saved
 
 
 @pytest.fixture(scope="package")

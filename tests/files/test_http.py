@@ -14,22 +14,13 @@ import pytest
 
 import ptfmt
 from ptfmt.cli import main
-from tests.support.arrays import same_bits, saved
+from tests.support.archives import unzipped, zipped, zipped_by_hand
+from tests.support.arrays import many_tensors, same_bits
 from tests.support.http_server import Answer, Server, etag, ranged, whole
-from tests.support.model import (
-    ARRAYS,
-    CLEAN,
-    LEGACY,
-    as_safetensors,
-    check,
-    many_tensors,
-    records,
-    sharded,
-    stored_entries,
-    zipped,
-    zipped_by_hand,
-)
+from tests.support.model import ARRAYS, CLEAN, LEGACY, check, sharded, stored_entries
 from tests.support.pickles import dense, legacy, storage_id
+from tests.support.safetensors_files import as_safetensors
+from tests.support.saving import saved
 
 pytestmark = pytest.mark.needs("fsspec", "aiohttp")
 
@@ -96,7 +87,7 @@ def test_requests_for_other_forms(server, form):
     arrays = many_tensors(2000)
     data = {
         "safetensors": lambda: as_safetensors(arrays),
-        "deflated": lambda: zipped(records(saved(arrays)), zipfile.ZIP_DEFLATED),
+        "deflated": lambda: zipped(unzipped(saved(arrays)), zipfile.ZIP_DEFLATED),
         "outer zip": lambda: zipped({"m.pt": saved(arrays)}),
     }[form]()
     with ptfmt.open(server.url(data=data)) as ck:
@@ -111,7 +102,7 @@ def test_a_load_of_a_deflated_zip_is_batched(server, validators):
     noise = np.random.default_rng(0).integers(0, 256, 5 << 20, np.uint8)
     arrays = {**many_tensors(200), "noise": noise, "last": np.ones(3)}
     server.validators = validators
-    data = zipped(records(saved(arrays)), zipfile.ZIP_DEFLATED)
+    data = zipped(unzipped(saved(arrays)), zipfile.ZIP_DEFLATED)
     loaded = ptfmt.load(server.url(data=data))
     assert all(same_bits(loaded[name], array) for name, array in arrays.items())
     count, sent = server.drain()
@@ -131,7 +122,7 @@ def test_a_slice_fetches_only_itself_and_a_load_is_batched(server):
 
 
 @pytest.mark.parametrize(
-    "make", [bytes, gzip.compress, lambda data: zipped(records(data), zipfile.ZIP_BZIP2)]
+    "make", [bytes, gzip.compress, lambda data: zipped(unzipped(data), zipfile.ZIP_BZIP2)]
 )
 def test_same_values(server, make):
     check(server.url(data=make(CLEAN)))
@@ -173,10 +164,10 @@ def test_a_hugging_face_repository(server, monkeypatch):
 
 
 def test_an_unzipped_folder_on_a_server_with_no_validators(server):
-    server.files.update(records(saved(OLD)))
+    server.files.update(unzipped(saved(OLD)))
     server.validators = no_validators
     with ptfmt.open(server.url("archive/data.pkl")) as ck:
-        server.files.update(records(saved(NEW)))
+        server.files.update(unzipped(saved(NEW)))
         assert same_bits(ck["b"][200], OLD["b"][200])
 
 

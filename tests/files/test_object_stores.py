@@ -9,8 +9,11 @@ import numpy as np
 import pytest
 
 import ptfmt
-from tests.support.arrays import random_array, same_bits, saved
-from tests.support.model import ARRAYS, CLEAN, as_safetensors, check, records, sharded, zipped
+from tests.support.archives import unzipped, zipped
+from tests.support.arrays import random_array, same_bits
+from tests.support.model import ARRAYS, CLEAN, check, sharded
+from tests.support.safetensors_files import as_safetensors
+from tests.support.saving import saved
 
 needs_s3 = pytest.mark.needs("moto", "s3fs")
 pytestmark = pytest.mark.needs("fsspec")
@@ -103,7 +106,7 @@ def test_a_failed_save_keeps_the_old_object(store, size):
 
 @pytest.mark.parametrize(
     ("files", "path"),
-    [(sharded(), ""), (sharded(), "/model.safetensors.index.json"), (records(), "/model/")],
+    [(sharded(), ""), (sharded(), "/model.safetensors.index.json"), (unzipped(CLEAN), "/model/")],
 )
 def test_folders(store, files, path):
     for name, data in files.items():

@@ -8,9 +8,11 @@ import threading
 import pytest
 
 import ptfmt
-from tests.support.arrays import same_bits
-from tests.support.model import ARRAYS, CLEAN, LEGACY, as_safetensors, put
-from tests.support.pickles import dense, legacy, ramp, storage_id
+from tests.support.archives import put
+from tests.support.arrays import ramp, same_bits
+from tests.support.model import ARRAYS, CLEAN, LEGACY
+from tests.support.pickles import dense, legacy, storage_id
+from tests.support.safetensors_files import as_safetensors
 
 
 class Trickle:
@@ -29,7 +31,9 @@ def check_once(f, mmap):
 
 
 @pytest.mark.parametrize("mmap", [False, True])
-@pytest.mark.parametrize("data", [CLEAN, gzip.compress(CLEAN), as_safetensors()], ids=range(3))
+@pytest.mark.parametrize(
+    "data", [CLEAN, gzip.compress(CLEAN), as_safetensors(ARRAYS)], ids=range(3)
+)
 def test_a_stream_is_spooled(data, mmap):
     check_once(Trickle(data), mmap)
 

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.support.capped import ROOT
+from tests.support.cases import ROOT
 
 LACKS = {
     "positioned reads and writes": "remove('pread', 'preadv', 'pwrite', 'pwritev')",

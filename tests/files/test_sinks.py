@@ -18,8 +18,8 @@ import pytest
 
 import ptfmt
 from ptfmt.files import sink, transfer
-from tests.safety.test_interrupted_writes import DATA, OLD, SEALED
-from tests.support.faults import in_child, intercepted
+from tests.support.faults import DATA, OLD, SEALED, intercepted
+from tests.support.processes import in_child, status_of
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs POSIX")
 
@@ -112,7 +112,7 @@ def test_a_real_limit_on_space_keeps_the_old_file(path):
             ptfmt.save(DATA, path)
         assert caught.value.errno == errno.EFBIG
 
-    assert in_child(save_too_much)() == 0
+    assert status_of(in_child(save_too_much)) == 0
     assert path.read_bytes() == OLD
     assert os.listdir(path.parent) == [path.name]
 
@@ -132,9 +132,9 @@ def test_a_device_is_written_to_and_never_replaced():
 def test_a_named_pipe_gets_the_bytes(tmp_path):
     pipe = tmp_path / "model.pt"
     os.mkfifo(pipe)
-    wait = in_child(lambda: ptfmt.save(DATA, pipe))
+    child = in_child(lambda: ptfmt.save(DATA, pipe))
     assert pipe.read_bytes() == SEALED
-    assert wait() == 0 and pipe.is_fifo()
+    assert status_of(child) == 0 and pipe.is_fifo()
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/fd")
@@ -195,7 +195,7 @@ def test_a_new_file_follows_the_umask(tmp_path):
         os.umask(0o027)
         ptfmt.save(DATA, tmp_path / "new.pt")
 
-    assert in_child(save)() == 0
+    assert status_of(in_child(save)) == 0
     assert stat.S_IMODE((tmp_path / "new.pt").stat().st_mode) == 0o640
 
 
@@ -262,18 +262,18 @@ def test_racing_savers_leave_one_whole_file(path):
             ptfmt.save([np.full(300_000, number, np.int32)] * 2, path, fsync=False)
 
     save_often(0)
-    waits = [in_child(lambda n=number: save_often(n)) for number in (1, 2)]
+    children = [in_child(lambda n=number: save_often(n)) for number in (1, 2)]
     for _ in range(60):
         first, second = ptfmt.load(path)
         assert first.min() == second.max()
-    assert [wait() for wait in waits] == [0, 0]
+    assert [status_of(child) for child in children] == [0, 0]
     assert ptfmt.load(path)[0][0] in (1, 2)
     assert os.listdir(path.parent) == [path.name]
 
 
 def test_ctrl_c_at_every_line_of_the_sink(path):
     # Raising inside a handler's last line can leave its exception set for the whole process.
-    assert in_child(lambda: interrupt_every_line(path))() == 0
+    assert status_of(in_child(lambda: interrupt_every_line(path))) == 0
 
 
 def interrupt_every_line(path):

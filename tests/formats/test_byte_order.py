@@ -7,8 +7,12 @@ import numpy as np
 import pytest
 
 import ptfmt
-from tests.support.arrays import CASES, same_bits, saved
-from tests.support.model import check, flipped, put, records, unzip, zipped
+from tests.support.archives import put, unzip, unzipped, zipped
+from tests.support.arrays import same_bits
+from tests.support.cases import VALID_CASES
+from tests.support.damage import flipped
+from tests.support.model import check
+from tests.support.saving import saved
 
 WIDTHS = {
     8: "float64 int64 uint64 complex128",
@@ -19,7 +23,7 @@ WIDTHS = {
 
 
 def big_endian(data, width):
-    members = records(data)
+    members = unzipped(data)
     for name, payload in members.items():
         if "/data/" in name:
             members[name] = np.frombuffer(payload, f"u{width}").byteswap().tobytes()
@@ -31,11 +35,11 @@ def big_endian(data, width):
 @pytest.mark.parametrize("mmap", [False, True])
 @pytest.mark.parametrize(("name", "width"), [(n, w) for w in WIDTHS for n in WIDTHS[w].split()])
 def test_every_dtype(name, width, mmap, tmp_path):
-    little = (CASES / "dtypes" / f"{name}.pt").read_bytes()
-    (top,) = {record.partition("/")[0] for record in records(little)}
+    little = (VALID_CASES / "dtypes" / f"{name}.pt").read_bytes()
+    (top,) = {record.partition("/")[0] for record in unzipped(little)}
     with ptfmt.open(put(tmp_path, zipped(big_endian(little, width))), mmap=mmap) as ck:
         (tensor,) = ck.values()
-        assert tensor.raw().tobytes() == records(little)[f"{top}/data/0"]
+        assert tensor.raw().tobytes() == unzipped(little)[f"{top}/data/0"]
         assert tensor.file_offset is None
         assert saved(ck.tree, name=top) == little
 
@@ -57,7 +61,7 @@ def test_slices_and_storages_larger_than_a_piece(dtype, form, tmp_path):
 def test_two_widths_on_one_untyped_storage():
     storage = ptfmt.Storage.from_array(np.arange(8, dtype=np.uint8), typed=False)
     shapes = {"uint16": 4, "uint32": 2}
-    members = records(
+    members = unzipped(
         saved({k: ptfmt.Tensor.from_storage(storage, k, n) for k, n in shapes.items()})
     )
     loaded = ptfmt.load(zipped({**members, "archive/byteorder": b"big"}))

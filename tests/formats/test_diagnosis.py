@@ -8,23 +8,13 @@ import numpy as np
 import pytest
 
 import ptfmt
-from tests.formats.test_distributed import QUARTERS, WHOLE, files
-from tests.support.arrays import same_bits, saved
-from tests.support.model import (
-    ARRAYS,
-    CLEAN,
-    as_safetensors,
-    flipped,
-    many_tensors,
-    put,
-    renamed,
-    sharded,
-    stored_entries,
-    tarred,
-    unzip,
-    zipped,
-    zipped_by_hand,
-)
+from tests.support.archives import put, tarred, unzip, zipped, zipped_by_hand
+from tests.support.arrays import many_tensors, same_bits
+from tests.support.damage import flipped
+from tests.support.distributed import QUARTERS, WHOLE, files
+from tests.support.model import ARRAYS, CLEAN, renamed, sharded, stored_entries
+from tests.support.safetensors_files import as_safetensors
+from tests.support.saving import saved
 
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:%s\nsize 548105171\n" % (
     b"a" * 64
@@ -133,7 +123,7 @@ def test_two_archives_joined():
 @pytest.mark.parametrize(
     ("members", "inside"),
     [
-        ({"m.safetensors": as_safetensors()}, ARRAYS["codes"].tobytes()),
+        ({"m.safetensors": as_safetensors(ARRAYS)}, ARRAYS["codes"].tobytes()),
         (sharded(".bin"), b"total_size"),
     ],
     ids=["no CRCs of its own", "an index"],

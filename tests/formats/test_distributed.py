@@ -1,6 +1,5 @@
 """Distributed checkpoints. numpy's indexing of the whole array is the oracle for every slice."""
 
-import itertools
 import pickle
 
 import numpy as np
@@ -10,60 +9,12 @@ from hypothesis import strategies as st
 
 import ptfmt
 from ptfmt.tensors.chunks import ChunkStore
-from tests.support.pickles import (
-    Code,
-    built,
-    call,
-    dumps,
-    name,
-    new,
-    ramp,
-    record,
-    same,
-    saved,
-    spell,
-    zipped,
-)
+from tests.support.archives import unzip, zipped
+from tests.support.arrays import ramp, same
+from tests.support.distributed import KINDS, QUARTERS, WHOLE, files, grid
+from tests.support.pickles import dumps, new, record, spell
+from tests.support.saving import saved
 
-KINDS = "torch.distributed.checkpoint.metadata"
-
-
-def grid(array, *cuts):
-    """The chunks of `array` by their offsets, given where each axis is cut."""
-    edges = [[0, *inner, size] for inner, size in zip(cuts, array.shape, strict=True)]
-    boxes = itertools.product(*(itertools.pairwise(axis) for axis in edges))
-    return {
-        tuple(a for a, _ in box): array[(*(slice(*side) for side in box), ...)] for box in boxes
-    }
-
-
-def files(shape, chunks, dtype="float32", path=("w",), file="__{}_0.distcp", **location):
-    """A folder with one tensor, each of whose chunks is in a file of its own."""
-    key, found, places, listed = ".".join(map(str, path)), {}, {}, []
-    for rank, (offsets, chunk) in enumerate(chunks.items()):
-        data = found[f"__{rank}_0.distcp"] = b"pad" + saved(chunk)
-        where = {"relative_path": file.format(rank), "offset": 3, "length": len(data) - 3}
-        index = record(f"{KINDS}.MetadataIndex", fqn=key, offset=call("torch.Size", offsets))
-        places[Code(index)] = record(f"{KINDS}._StorageInfo", **where | location)
-        listed.append(record(f"{KINDS}.ChunkStorageMetadata", offsets=offsets, sizes=chunk.shape))
-    properties = built(new(f"{KINDS}.TensorProperties"), (name(f"torch.{dtype}"), None, False))
-    entry = record(
-        f"{KINDS}.TensorStorageMetadata", properties=properties, size=shape, chunks=listed
-    )
-    fields = {"state_dict_metadata": {key: entry}, "storage_data": places}
-    return found | {
-        ".metadata": dumps(record(f"{KINDS}.Metadata", **fields, planner_data={key: path}))
-    }
-
-
-def write(folder, contents):
-    for path, data in contents.items():
-        (folder / path).write_bytes(data)
-    return folder
-
-
-WHOLE = ramp(4, 6)
-QUARTERS = grid(WHOLE, [1], [4])
 ONE_REPEATED = ptfmt.Tensor.from_storage(ptfmt.Storage.from_array(ramp(1)), "float32", 1 << 28, 0)
 
 
@@ -93,7 +44,7 @@ def test_any_part_of_any_grid(case, start, length):
 def test_a_slice_reads_only_the_chunks_that_it_meets(tmp_path):
     contents = files(WHOLE.shape, QUARTERS)
     contents["__2_0.distcp"] = bytes(len(contents["__2_0.distcp"]))  # rows 1 to 3, columns 0 to 3
-    with ptfmt.open(write(tmp_path, contents)) as checkpoint:
+    with ptfmt.open(unzip(contents, tmp_path)) as checkpoint:
         assert (checkpoint.format, checkpoint.foreign_globals) == ("distributed", [])
         assert same(checkpoint["w"][:, 4:], WHOLE[:, 4:])
         assert same(checkpoint["w"][0], WHOLE[0])
@@ -102,7 +53,7 @@ def test_a_slice_reads_only_the_chunks_that_it_meets(tmp_path):
 
 
 def test_the_structure_comes_back_and_can_be_saved(tmp_path):
-    write(tmp_path, files(WHOLE.shape, QUARTERS, path=("model", 1, "fc.w")))
+    unzip(files(WHOLE.shape, QUARTERS, path=("model", 1, "fc.w")), tmp_path)
     for mmap in (False, True):
         tree = ptfmt.load(tmp_path, weights_only=True, mmap=mmap)
         assert tree["model"][0] is None
@@ -116,9 +67,9 @@ def test_the_structure_comes_back_and_can_be_saved(tmp_path):
 def test_a_flipped_bit_is_found_however_it_is_read(tmp_path, monkeypatch, piece):
     monkeypatch.setattr(ChunkStore, "piece", piece)
     contents = files(WHOLE.shape, QUARTERS)
-    assert list(ptfmt.verify(write(tmp_path, contents)).verified) == ["w"]
+    assert list(ptfmt.verify(unzip(contents, tmp_path)).verified) == ["w"]
     contents["__3_0.distcp"] = contents["__3_0.distcp"].replace(WHOLE[3, 4:].tobytes(), bytes(8))
-    write(tmp_path, contents)
+    unzip(contents, tmp_path)
     with pytest.raises(ptfmt.CorruptError, match=r"'w'.*CRC"):
         ptfmt.load(tmp_path)
     with ptfmt.open(tmp_path) as checkpoint, pytest.raises(ptfmt.CorruptError, match="CRC"):
@@ -144,9 +95,9 @@ def test_a_flipped_bit_is_found_however_it_is_read(tmp_path, monkeypatch, piece)
 )
 def test_no_value_is_invented(tmp_path, contents, cause):
     (tmp_path / "inner").mkdir()
-    write(tmp_path, contents)
+    unzip(contents, tmp_path)
     with pytest.raises(ptfmt.Error, match=cause):
-        ptfmt.load(write(tmp_path / "inner", contents))
+        ptfmt.load(unzip(contents, tmp_path / "inner"))
 
 
 def test_a_value_may_be_any_bytes_but_not_a_damaged_checkpoint(tmp_path):
@@ -157,7 +108,7 @@ def test_a_value_may_be_any_bytes_but_not_a_damaged_checkpoint(tmp_path):
             state_dict_metadata={"step": new(f"{KINDS}.BytesStorageMetadata")},
             storage_data={record(f"{KINDS}.MetadataIndex", fqn="step"): place},
         )
-        return ptfmt.load(write(tmp_path, {".metadata": dumps(metadata), "v": data}))["step"]
+        return ptfmt.load(unzip({".metadata": dumps(metadata), "v": data}, tmp_path))["step"]
 
     assert (load(saved(7)), load(b"\1\2\3")) == (7, b"\1\2\3")
     for damaged in (b"Q" + saved(7)[1:], bytes(len(saved(7)))):
@@ -169,11 +120,11 @@ def test_a_value_may_be_any_bytes_but_not_a_damaged_checkpoint(tmp_path):
 def test_a_path_that_does_not_spell_its_name_is_ignored(tmp_path, path):
     contents = files(WHOLE.shape, QUARTERS)
     contents[".metadata"] = contents[".metadata"].replace(spell(("w",)), spell(path))
-    assert list(ptfmt.load(write(tmp_path, contents))) == ["w"]
+    assert list(ptfmt.load(unzip(contents, tmp_path))) == ["w"]
 
 
 def test_every_missing_file_is_named(tmp_path):
-    write(tmp_path, files(WHOLE.shape, QUARTERS))
+    unzip(files(WHOLE.shape, QUARTERS), tmp_path)
     for rank in (1, 3):
         (tmp_path / f"__{rank}_0.distcp").unlink()
     with pytest.raises(ptfmt.CorruptError, match=r"'__1_0\.distcp', '__3_0\.distcp'"):
@@ -187,7 +138,7 @@ def test_ranks_that_each_wrote_their_own_metadata(tmp_path):
             f"__{rank}.metadata": own[".metadata"],
             f"__{rank}_0.distcp": own["__0_0.distcp"],
         }
-        write(tmp_path, renamed)
+        unzip(renamed, tmp_path)
     assert same(ptfmt.load(tmp_path)["w"], WHOLE)
 
 

@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 
 import ptfmt
-from tests.support.pickles import ramp, same, saved, zipped
+from tests.support.archives import zipped
+from tests.support.arrays import ramp, same
+from tests.support.saving import saved
 
 SYMBOL = "Symbol('s0', positive=True, integer=True)"
 RANGES = {"s0": {"min_val": 2, "max_val": None}, "2*s0 - 1": {"min_val": 3, "max_val": 9}}

@@ -7,8 +7,11 @@ import numpy as np
 import pytest
 
 import ptfmt
+from tests.support.archives import put, unzipped, zipped
 from tests.support.arrays import NUMPY_NAMES, random_array, same_bits
-from tests.support.model import Counting, check, flipped, put, records, zipped
+from tests.support.damage import flipped
+from tests.support.model import check
+from tests.support.streams import CountingFile
 
 SAVERS = [np.savez, np.savez_compressed]
 PAIR = {"a": random_array((400, 9), "float32"), "b": np.arange(5)}
@@ -42,8 +45,8 @@ def test_values_that_are_not_tensors(save):
 
 def test_opening_is_lazy_and_offsets_are_true(tmp_path):
     data = npz(PAIR)
-    with ptfmt.open(file := Counting(data)) as ck:
-        assert file.taken < 3000
+    with ptfmt.open(file := CountingFile(data)) as ck:
+        assert file.bytes_read < 3000
         assert ck["a"].file_offset == data.index(PAIR["a"].tobytes())
 
 
@@ -78,6 +81,6 @@ def test_one_damaged_array_spares_the_other(save):
     ],
 )
 def test_a_bad_header(old, new, message):
-    member = records(npz({"b": np.arange(5, dtype="<i8")}))["b.npy"]
+    member = unzipped(npz({"b": np.arange(5, dtype="<i8")}))["b.npy"]
     with pytest.raises(ptfmt.Error, match=f"tensor 'b'.*{message}"):
         ptfmt.open(zipped({"b.npy": member.replace(old, new)}))

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 import ptfmt
+from tests.support.arrays import ramp, same
+from tests.support.cases import VALID_CASES
+from tests.support.damage import assert_no_cut_or_flip_escapes
 from tests.support.pickles import (
-    CASES,
-    CountingFile,
-    assert_no_cut_or_flip_escapes,
     built,
     call,
     counted,
@@ -22,12 +22,10 @@ from tests.support.pickles import (
     name,
     new,
     persistent,
-    ramp,
-    same,
-    saved,
     storage_id,
-    torch_saved,
 )
+from tests.support.saving import saved, torch_saved
+from tests.support.streams import CountingFile
 
 SIX = storage_id("7", 6, None)
 STORAGES = {"7": ramp(6)}
@@ -192,7 +190,7 @@ def test_a_bad_tar_is_refused(changes, cause):
 def test_damage_never_escapes():
     assert_no_cut_or_flip_escapes(legacy([form[0] for form in OLD_FORMS.values()], STORAGES))
     assert_no_cut_or_flip_escapes(tar().rstrip(b"\0"))
-    assert_no_cut_or_flip_escapes((CASES / "containers" / "legacy_views.pt").read_bytes())
+    assert_no_cut_or_flip_escapes((VALID_CASES / "containers" / "legacy_views.pt").read_bytes())
 
 
 def inline(data):

@@ -6,31 +6,26 @@ import numpy as np
 import pytest
 
 import ptfmt
+from tests.support.archives import put
 from tests.support.arrays import random_array
-from tests.support.model import (
-    ARRAYS,
-    Counting,
-    as_safetensors,
-    check,
-    put,
-    safetensors_from,
-    safetensors_parts,
-)
+from tests.support.model import ARRAYS, check
+from tests.support.safetensors_files import as_safetensors, safetensors_from, safetensors_parts
+from tests.support.streams import CountingFile
 
 
 def test_values_and_metadata(tmp_path):
-    header, data = safetensors_parts()
+    header, data = safetensors_parts(ARRAYS)
     whole = safetensors_from({"__metadata__": {"format": "pt"}, **header}, data)
     check(put(tmp_path, whole))
-    with ptfmt.open(file := Counting(whole)) as ck:
+    with ptfmt.open(file := CountingFile(whole)) as ck:
         assert (ck.format, ck.details) == ("safetensors", {"metadata": {"format": "pt"}})
-        assert file.taken < 2048
+        assert file.bytes_read < 2048
         assert ck["codes"].file_offset == whole.index(ARRAYS["codes"].tobytes())
 
 
 @pytest.mark.parametrize("start", [b"\x80\2", b"\x1f\x8b\x08", b"{\2", b"\x08\3\x12"])
 def test_a_length_that_looks_like_another_signature(start):
-    header, data = safetensors_parts()
+    header, data = safetensors_parts(ARRAYS)
     length = int.from_bytes(start, "little")
     whole = length.to_bytes(8, "little") + json.dumps(header).encode().ljust(length) + data
     assert list(ptfmt.load(whole)) == list(ARRAYS)
@@ -58,14 +53,14 @@ def test_no_tensors():
     ],
 )
 def test_a_bad_entry(change, message):
-    header, data = safetensors_parts()
+    header, data = safetensors_parts(ARRAYS)
     header["codes"].update(change)
     with pytest.raises(ptfmt.Error, match=f"tensor 'codes'.*{message}"):
         ptfmt.open(safetensors_from(header, data))
 
 
 def test_a_bad_file():
-    whole, (header, data) = as_safetensors(), safetensors_parts()
+    whole, (header, data) = as_safetensors(ARRAYS), safetensors_parts(ARRAYS)
     faults = {
         rf"has 24,000 bytes .* of {len(whole):,} bytes .*\(49%\)": whole[:24000],
         "has 100 bytes of at least": whole[:100],

@@ -7,8 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import ptfmt
-from tests.support.arrays import random_array, same_bits, saved
-from tests.support.model import ARRAYS, CLEAN, as_safetensors, check, flipped, put, sharded, unzip
+from tests.support.archives import put, unzip
+from tests.support.arrays import random_array, same_bits
+from tests.support.damage import flipped
+from tests.support.model import ARRAYS, CLEAN, check, sharded
+from tests.support.safetensors_files import as_safetensors
+from tests.support.saving import saved
 
 INDEX = "model.safetensors.index.json"
 FIRST, SECOND, THIRD = (f"model-0000{n}-of-00003.safetensors" for n in (1, 2, 3))

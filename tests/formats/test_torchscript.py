@@ -7,6 +7,8 @@ import json
 import pytest
 
 import ptfmt
+from tests.support.archives import zipped
+from tests.support.arrays import ramp, same
 from tests.support.pickles import (
     Code,
     built,
@@ -15,12 +17,9 @@ from tests.support.pickles import (
     dumps,
     name,
     new,
-    ramp,
     record,
-    same,
     spell,
     storage_id,
-    zipped,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")

@@ -7,12 +7,15 @@ import numpy as np
 import pytest
 
 import ptfmt
-from tests.support.training_state import case, flip, ramp, saved, training_state, view
+from tests.support.arrays import arange, ramp, training_state, view
+from tests.support.cases import case
+from tests.support.damage import flip
+from tests.support.saving import saved_at
 
 
 def test_ls_json_points_at_the_bytes(cli):
-    arrays = {"a.w": ramp(2, 3), "a.b": ramp(5, dtype="int16"), "scalar": ramp()}
-    data = saved("m.pt", arrays).read_bytes()
+    arrays = {"a.w": arange(2, 3), "a.b": arange(5, dtype="int16"), "scalar": arange()}
+    data = saved_at("m.pt", arrays).read_bytes()
     entries = cli("ls", "m.pt", "--json").json
     assert [(e["name"], e["dtype"], e["shape"], e["nbytes"]) for e in entries] == [
         ("a.w", "float32", [2, 3], 24),
@@ -24,7 +27,7 @@ def test_ls_json_points_at_the_bytes(cli):
 
 
 def test_ls_takes_a_glob_or_a_name_with_brackets(cli):
-    saved("m.pt", {"a.w": ramp(2), "a.b": ramp(2), "x[0]": ramp(2)})
+    saved_at("m.pt", {"a.w": arange(2), "a.b": arange(2), "x[0]": arange(2)})
     assert cli("ls", "m.pt", "*.w").rows == [["a.w", "float32", "[2]", "8", "B"]]
     assert cli("ls", "m.pt", "x[0]").rows[0][0] == "x[0]"
     nothing = cli("ls", "m.pt", "z*", "--json")
@@ -40,7 +43,7 @@ def test_ls_shows_ties_and_devices_on_request(cli):
 
 
 def test_ls_tree_adds_up_sizes_and_counts_a_tie_once(cli):
-    saved("m.pt", training_state())
+    saved_at("m.pt", training_state())
     model, optimizer = cli("ls", "m.pt", "--tree", "--json").json
     assert (model["name"], model["tensors"], model["nbytes"]) == ("model", 3, 48 + 12)
     assert [child["nbytes"] for child in model["children"]] == [48, 12, 48]
@@ -50,7 +53,7 @@ def test_ls_tree_adds_up_sizes_and_counts_a_tie_once(cli):
 
 
 def test_ls_goes_on_past_a_damaged_header(cli):
-    data = saved("m.pt", {"a": ramp(2), "b": ramp(2)}).read_bytes()
+    data = saved_at("m.pt", {"a": arange(2), "b": arange(2)}).read_bytes()
     Path("m.pt").write_bytes(data.replace(b"m/data/0", b"m/data/X", 1))
     result = cli("ls", "m.pt", "--json")
     assert [entry["offset"] is None for entry in result.json] == [True, False]
@@ -64,8 +67,8 @@ def test_ls_marks_a_ragged_dimension(cli):
 
 def test_info(cli):
     state = training_state()
-    state["model"]["row"] = view(ramp(100, 10), (10,), (1,), 50)
-    saved("m.pt", state)
+    state["model"]["row"] = view(arange(100, 10), (10,), (1,), 50)
+    saved_at("m.pt", state)
     facts = cli("info", "m.pt", "--json").json
     assert (facts["format"], facts["tensors"], facts["tied"]) == ("zip", 5, 1)
     assert facts["parameters"] == 12 + 3 + 10 + 1
@@ -78,7 +81,7 @@ def test_info(cli):
 
 
 def test_info_looks_below_a_prefix_that_all_names_share(cli):
-    saved("m.pt", {"module.a.w": ramp(2), "module.a.b": ramp(1), "module.z.w": ramp(8)})
+    saved_at("m.pt", {"module.a.w": arange(2), "module.a.b": arange(1), "module.z.w": arange(8)})
     assert cli("info", "m.pt", "--json").json["bytes_by_module"] == {"module.z": 32, "module.a": 12}
 
 
@@ -89,13 +92,13 @@ def test_info_names_foreign_globals(cli):
 def test_info_says_how_much_is_filled(cli):
     ptfmt.create({"a": ptfmt.empty(30, "float32"), "b": ptfmt.empty(10, "float32")}, "s.pt")
     with ptfmt.open("s.pt", "r+") as skeleton:
-        skeleton["a"] = ramp(30)
+        skeleton["a"] = arange(30)
     assert "75% filled: 120 B of 160 B, 1 tensor missing" in cli("info", "s.pt").out
     assert "no journal" in cli("info", case("skeleton/unfilled")).out
 
 
 def test_show_gives_the_structure(cli):
-    saved("m.pt", training_state())
+    saved_at("m.pt", training_state())
     lines = cli("show", "m.pt").out.splitlines()
     assert {"  epoch: 3", "    lr: 0.5", "    layers: [1, 2]"} <= set(lines)
     assert "    fc.bias: tensor float32 [3] 12 B" in lines
@@ -105,7 +108,7 @@ def test_show_gives_the_structure(cli):
 
 
 def test_show_never_hides_a_plain_value_behind_many_tensors(cli):
-    saved("m.pt", {**{f"t{n}": ramp(1) for n in range(100)}, "epoch": 7})
+    saved_at("m.pt", {**{f"t{n}": arange(1) for n in range(100)}, "epoch": 7})
     short = cli("show", "m.pt").out
     assert "epoch: 7" in short and "76 more" in short and "t99" not in short
     assert "t99" in cli("show", "m.pt", "--all").out
@@ -115,7 +118,7 @@ def test_show_is_short_for_cycles_and_sharing(cli):
     doubled = [1]
     for _ in range(20):
         doubled = [doubled, doubled]
-    saved("m.pt", doubled)
+    saved_at("m.pt", doubled)
     assert len(cli("show", "m.pt").rows) < 50
     assert len(cli("show", "m.pt", "--json").out) < 2000
     assert "the same as" in cli("show", case("values/cycle_dict")).out
@@ -126,7 +129,7 @@ def test_show_is_short_for_cycles_and_sharing(cli):
 def test_show_statistics_equal_numpy(cli, dtype):
     values = np.random.default_rng(0).normal(100, 3, (700, 900)).astype(dtype)
     values[3, :5], values[4, :2], values[5, :3] = np.nan, -np.inf, 0
-    saved("m.pt", {"w": values.T})
+    saved_at("m.pt", {"w": values.T})
     found = cli("show", "m.pt", "w", "--json").json
     finite = values[np.isfinite(values)].astype(np.float64)
     assert (found["count"], found["nan"], found["inf"], found["zeros"]) == (630_000, 5, 2, 3)
@@ -149,7 +152,7 @@ def test_show_statistics_equal_numpy(cli, dtype):
     ],
 )
 def test_show_statistics_at_the_edges(cli, values, expected):
-    saved("m.pt", {"w": values})
+    saved_at("m.pt", {"w": values})
     found = cli("show", "m.pt", "w", "--json").json
     assert {key: found[key] for key in expected} == expected
     assert cli("show", "m.pt", "w").err == ""
@@ -158,18 +161,18 @@ def test_show_statistics_at_the_edges(cli, values, expected):
 @pytest.mark.parametrize("shape", [(5,), (2000,), (40, 50), (3, 30, 30)])
 def test_show_prints_values_as_numpy_does(cli, shape):
     values = ramp(*shape, dtype="int32", start=1).T
-    saved("m.pt", {"w": values})
+    saved_at("m.pt", {"w": values})
     assert np.array2string(values, 100) in cli("show", "m.pt", "w").out
 
 
 def test_show_suggests_a_name(cli):
-    saved("m.pt", training_state())
+    saved_at("m.pt", training_state())
     assert "did you mean 'model.fc.bias'?" in cli("show", "m.pt", "model.fc.bais", status=2).err
 
 
 def test_verify_names_each_bad_tensor(cli):
     arrays = {name: ramp(50, start=100 * n) for n, name in enumerate(("aa", "bb", "cc"))}
-    saved("m.pt", arrays)
+    saved_at("m.pt", arrays)
     assert cli("verify", "m.pt").out == "ok: 3 tensors verified\n"
     flip("m.pt", arrays["aa"])
     flip("m.pt", arrays["cc"])
@@ -189,7 +192,7 @@ def test_verify_statuses(cli):
 
 
 def test_notebook_table_is_escaped(tmp_path):
-    path = saved(tmp_path / "a&b.pt", {"<script>alert(1)</script>\x1b": ramp(2, 3)})
+    path = saved_at(tmp_path / "a&b.pt", {"<script>alert(1)</script>\x1b": arange(2, 3)})
     with ptfmt.open(path) as checkpoint:
         page = checkpoint._repr_html_()
     assert "&lt;script&gt;" in page and "a&amp;b" in page and "(2, 3)" in page

@@ -14,7 +14,10 @@ import ptfmt
 from ptfmt.pickling.read.machine import Machine
 from ptfmt.pickling.read.tensor_runs import TensorRuns
 from ptfmt.pickling.write.templates import Templates
-from tests.support.arrays import FULL_MEMO, random_array, saved
+from tests.support.archives import edit_pickle
+from tests.support.arrays import random_array
+from tests.support.saving import saved
+from tests.support.strategies import FULL_MEMO
 
 kinds = st.tuples(
     st.lists(st.sampled_from([0, 1, 2, 3]), max_size=5),
@@ -41,15 +44,6 @@ def states(draw):
     members = [draw(st.sampled_from([t, t, t, {"step": t}, (t, 1)])) for t in tensors]
     table = dict(zip(names, members, strict=True)) if draw(st.booleans()) else members
     return [FULL_MEMO, table, again[: draw(st.integers(0, 2))]]
-
-
-def with_pickle(file, change):
-    source, result = zipfile.ZipFile(io.BytesIO(file)), io.BytesIO()
-    with zipfile.ZipFile(result, "w") as target:
-        for name in source.namelist():
-            data = source.read(name)
-            target.writestr(name, change(data) if name.endswith(".pkl") else data)
-    return result.getvalue()
 
 
 def outcome(file):
@@ -100,7 +94,7 @@ def test_bytes_that_only_look_like_tensors_or_puts():
     named = {name: np.ones(2) for name in ["one", "two", *names, "end"]}
     file = saved([FULL_MEMO, arrays, "mark", views, named])
     inside = b"B" + struct.pack("<I", len(opcodes)) + opcodes
-    for variant in (file, with_pickle(file, lambda p: p.replace(b"X\4\0\0\0mark", inside))):
+    for variant in (file, edit_pickle(file, lambda p: p.replace(b"X\4\0\0\0mark", inside))):
         assert outcome(variant) == plain_outcome(variant)
         *_, found, table = ptfmt.open(variant).tree
         assert [view.storage_offset for view in found] == offsets
@@ -126,7 +120,7 @@ def test_runs(state):
 def test_runs_with_damage(state, changes):
     file = saved(state)
     for back, byte in changes[:6]:
-        damaged = with_pickle(file, lambda p, n=back + 2, b=byte: p[:-n] + bytes([b]) + p[1 - n :])
+        damaged = edit_pickle(file, lambda p, n=back + 2, b=byte: p[:-n] + bytes([b]) + p[1 - n :])
         assert outcome(damaged) == plain_outcome(damaged)
 
 
@@ -137,6 +131,6 @@ def test_every_memo_entry_of_a_run(device, dtype):
     file = saved([FULL_MEMO, {f"w{n}": tensor for n, tensor in enumerate(tensors)}])
     last = struct.unpack("<I", zipfile.ZipFile(io.BytesIO(file)).read("archive/data.pkl")[-7:-3])[0]
     gets = b"".join(b"j" + struct.pack("<I", index) for index in range(last + 1))
-    recalling = with_pickle(file, lambda pickle: pickle[:-1] + b"(" + gets + b"e.")
+    recalling = edit_pickle(file, lambda pickle: pickle[:-1] + b"(" + gets + b"e.")
     assert type(outcome(recalling)[0]) is bytes
     assert outcome(recalling) == plain_outcome(recalling)

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 import ptfmt
 from ptfmt.limits import Budget
 from ptfmt.pickling.read import hashing
+from tests.support.archives import zipped
 from tests.support.opcodes import (
     CANARY,
     call,
@@ -25,7 +26,6 @@ from tests.support.opcodes import (
     records_of,
     storage,
     value,
-    zipped,
 )
 
 PROTOCOLS = range(6)

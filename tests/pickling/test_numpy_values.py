@@ -10,17 +10,10 @@ import numpy as np
 import pytest
 
 import ptfmt
-from tests.support.pickles import (
-    assert_no_cut_or_flip_escapes,
-    built,
-    call,
-    dumps,
-    name,
-    old_string,
-    ramp,
-    same,
-    saved,
-)
+from tests.support.arrays import ramp, same
+from tests.support.damage import assert_no_cut_or_flip_escapes
+from tests.support.pickles import built, call, dumps, name, old_string
+from tests.support.saving import saved
 
 CODES = ["?", "i1", "u2", "i4", "u8", "f2", "f4", "f8", "c8", "c16", "S3", "U3", ">i4", ">c8"]
 ARRAYS = {

@@ -13,7 +13,9 @@ import numpy as np
 import pytest
 
 import ptfmt
-from tests.support.arrays import CASES, random_array, same_bits, saved
+from tests.support.arrays import random_array, same_bits
+from tests.support.cases import VALID_CASES
+from tests.support.saving import saved
 
 STATE = {f"w{n}": random_array((n, 3), "float32", n) for n in range(1, 21)}
 
@@ -171,7 +173,7 @@ def test_progress_counts_up_to_the_total(tmp_path):
 def test_a_dtype_that_ml_dtypes_lacks(monkeypatch, tmp_path):
     monkeypatch.delattr(ml_dtypes, "float8_e5m3fnu", raising=False)
     monkeypatch.delitem(vars(ptfmt.DType("float8_e5m3fnu")), "numpy", raising=False)
-    path = shutil.copy(CASES / "dtypes" / "float8_e5m3fnu.pt", tmp_path)
+    path = shutil.copy(VALID_CASES / "dtypes" / "float8_e5m3fnu.pt", tmp_path)
     with pytest.raises(ptfmt.UnsupportedError, match=r"ml_dtypes>=0\.7"):
         ptfmt.load(path)
     with ptfmt.open(path) as ck, open(path, "rb") as file:

@@ -10,15 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ptfmt
-from tests.support.arrays import (
-    FULL_MEMO,
-    arrays,
-    random_array,
-    saved,
-    structures,
-    to_torch,
-    torch_saved,
-)
+from tests.support.arrays import random_array
+from tests.support.saving import saved, to_torch, torch_saved
+from tests.support.strategies import FULL_MEMO, arrays, structures
 
 pytestmark = pytest.mark.torch
 

@@ -6,16 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ptfmt
-from tests.support.arrays import (
-    ML_NAMES,
-    NUMPY_NAMES,
-    numpy_dtype,
-    random_array,
-    same_bits,
-    saved,
-    to_torch,
-    torch_saved,
-)
+from tests.support.arrays import ML_NAMES, NUMPY_NAMES, numpy_dtype, random_array, same_bits
+from tests.support.saving import saved, to_torch, torch_saved
 
 pytestmark = [pytest.mark.torch, pytest.mark.filterwarnings("ignore:ComplexHalf")]
 

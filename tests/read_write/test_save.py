@@ -17,7 +17,9 @@ from hypothesis import strategies as st
 
 import ptfmt
 from ptfmt.files.crc import join_crcs
-from tests.support.arrays import FULL_MEMO, random_array, same_bits, saved
+from tests.support.arrays import random_array, same_bits
+from tests.support.saving import saved
+from tests.support.strategies import FULL_MEMO
 
 
 def test_the_smallest_file_is_torchs():

@@ -9,8 +9,10 @@ import numpy as np
 import pytest
 
 import ptfmt
-from tests.support.opcodes import unzipped, zipped
-from tests.support.samples import CASES, DISTRIBUTED, MODEL, SAMPLES, STATE, fixture, index_of
+from tests.support.archives import unzipped, zipped
+from tests.support.cases import CASES
+from tests.support.samples import DISTRIBUTED, MODEL, SAMPLES, STATE, fixture, index_of
+from tests.support.saving import saved
 
 W, B = (array.tobytes() for array in STATE.values())
 
@@ -20,12 +22,6 @@ def spoiled(file, *parts):
         assert file.count(part) == 1
         file = file.replace(part, part[:-1] + bytes([part[-1] ^ 1]))
     return file
-
-
-def saved(obj):
-    file = io.BytesIO()
-    ptfmt.save(obj, file)
-    return file.getvalue()
 
 
 def culprits(report):

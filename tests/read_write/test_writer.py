@@ -13,8 +13,10 @@ import numpy as np
 import pytest
 
 import ptfmt
-from tests.support.arrays import CASES, random_array, same_bits
-from tests.support.skeletons import BLANK, B, W, forks, in_child, status_of
+from tests.support.arrays import random_array, same_bits
+from tests.support.cases import VALID_CASES
+from tests.support.processes import forks, in_child, status_of
+from tests.support.skeletons import BLANK, B, W
 
 ARRAYS = {f"layer.{n}": random_array((n % 4, 3), "float32", n) for n in range(60)}
 ARRAYS |= {"large": random_array((3, 1 << 20), "int16"), "turned": W.T, "gaps": W[::2, ::3]}
@@ -83,7 +85,7 @@ def test_each_value_is_written_at_once_and_let_go():
 
 def test_tensors_that_share_a_storage_in_a_file_go_on_sharing_it():
     file = io.BytesIO()
-    with ptfmt.open(CASES / "views" / "base_and_transpose.pt") as ck:
+    with ptfmt.open(VALID_CASES / "views" / "base_and_transpose.pt") as ck:
         write(file, ck)
         first, second = ptfmt.load(file.getvalue()).values()
         assert np.shares_memory(first, second)

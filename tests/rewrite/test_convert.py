@@ -8,16 +8,11 @@ import numpy as np
 import pytest
 
 import ptfmt
-from tests.support.training_state import (
-    CASES,
-    case,
-    flip,
-    ramp,
-    safetensors,
-    saved,
-    training_state,
-    view,
-)
+from tests.support.arrays import arange, ramp, training_state, view
+from tests.support.cases import VALID_CASES, case
+from tests.support.damage import flip
+from tests.support.safetensors_files import read_safetensors
+from tests.support.saving import saved_at
 
 
 def recorded_tensors(path):
@@ -30,12 +25,12 @@ def recorded_tensors(path):
 @pytest.mark.parametrize("tier", ["views", "containers"])
 def test_values_are_those_that_torch_recorded(cli, tier):
     count = 0
-    for path in sorted((CASES / tier).glob("*.pt")):
+    for path in sorted((VALID_CASES / tier).glob("*.pt")):
         result = cli("convert", path, "o.safetensors", "--force", status=None)
         if result.status:
             assert any(why in result.err for why in ("cannot hold", "no tensors", "ml_dtypes"))
             continue
-        written = safetensors("o.safetensors")[1]
+        written = read_safetensors("o.safetensors")[1]
         for name, expected in recorded_tensors(path).items():
             _, shape, data = written[name]
             assert shape == expected["shape"], path
@@ -49,13 +44,13 @@ def test_values_are_those_that_torch_recorded(cli, tier):
 
 def test_numpy_reads_our_npz(cli):
     arrays = {
-        "a/b": ramp(3, 4).T,
-        "é": ramp(2, dtype="complex128"),
-        "scalar": ramp(dtype="bool"),
-        "empty": ramp(0, 3, dtype="uint16"),
-        "long": ramp(400_000),
+        "a/b": arange(3, 4).T,
+        "é": arange(2, dtype="complex128"),
+        "scalar": arange(dtype="bool"),
+        "empty": arange(0, 3, dtype="uint16"),
+        "long": arange(400_000),
     }
-    saved("m.pt", arrays)
+    saved_at("m.pt", arrays)
     cli("convert", "m.pt", "o.npz")
     assert zipfile.ZipFile("o.npz").testzip() is None
     with np.load("o.npz") as loaded:
@@ -67,8 +62,9 @@ def test_numpy_reads_our_npz(cli):
 
 
 def test_every_tensor_in_safetensors_is_aligned(cli):
-    saved(
-        "m.pt", {"a": ramp(3, dtype="uint8"), "b": ramp(3, dtype="int16"), "c": ramp(1, dtype="f8")}
+    saved_at(
+        "m.pt",
+        {"a": arange(3, dtype="uint8"), "b": arange(3, dtype="int16"), "c": arange(1, dtype="f8")},
     )
     cli("convert", "m.pt", "o.safetensors")
     offsets = {e["name"]: e["offset"] for e in cli("ls", "o.safetensors", "--json").json}
@@ -77,8 +73,8 @@ def test_every_tensor_in_safetensors_is_aligned(cli):
 
 def test_what_is_lost_is_reported(cli):
     state = training_state()
-    state["model"]["p"] = ptfmt.tensor(ramp(1), parameter=True, device="cuda:0", attrs={"tag": 1})
-    saved("m.pt", state)
+    state["model"]["p"] = ptfmt.tensor(arange(1), parameter=True, device="cuda:0", attrs={"tag": 1})
+    saved_at("m.pt", state)
     result = cli("convert", "m.pt", "o.safetensors", "--json")
     assert result.json["dropped"] == ["epoch", "config", "model.p.tag", "optimizer.groups"]
     for words in ("'epoch'", "Parameter", "device tag", "as copies: 'model.head.weight'"):
@@ -86,13 +82,13 @@ def test_what_is_lost_is_reported(cli):
 
 
 def test_a_plain_conversion_is_quiet(cli):
-    saved("m.pt", {"a": ramp(2), "b": ramp(3)})
+    saved_at("m.pt", {"a": arange(2), "b": arange(3)})
     assert cli("convert", "m.pt", "o.safetensors").err == ""
     assert cli("convert", "o.safetensors", "o.pt").err == ""
 
 
 def test_the_function_warns_and_returns_the_account(tmp_path):
-    source = saved(tmp_path / "m.pt", {"epoch": 3, "w": ramp(4)})
+    source = saved_at(tmp_path / "m.pt", {"epoch": 3, "w": arange(4)})
     with pytest.warns(UserWarning, match="'epoch'"):
         result = ptfmt.convert(source.read_bytes(), tmp_path / "o.npz", dtype=np.float16)
     assert (result.files, result.tensors, result.nbytes) == ([str(tmp_path / "o.npz")], 1, 8)
@@ -100,12 +96,14 @@ def test_the_function_warns_and_returns_the_account(tmp_path):
 
 
 def test_tied_weights(cli):
-    saved("m.pt", training_state()["model"])
+    saved_at("m.pt", training_state()["model"])
     cli("convert", "m.pt", "both.safetensors")
-    written = safetensors("both.safetensors")[1]
-    assert written["head.weight"] == written["embed.weight"] == ("F32", [4, 3], ramp(12).tobytes())
+    written = read_safetensors("both.safetensors")[1]
+    assert (
+        written["head.weight"] == written["embed.weight"] == ("F32", [4, 3], arange(12).tobytes())
+    )
     cli("convert", "m.pt", "once.safetensors", "--drop-tied")
-    metadata, written = safetensors("once.safetensors")
+    metadata, written = read_safetensors("once.safetensors")
     assert list(written) == ["embed.weight", "fc.bias"]
     assert metadata == {"format": "pt", "head.weight": "embed.weight"}
     cli("convert", "m.pt", "o.pt", "--dtype", "float16")
@@ -117,7 +115,7 @@ def test_safetensors_metadata_is_kept_or_reported(cli):
     header = b'{"__metadata__":{"by":"me"},"w":{"dtype":"U8","shape":[1],"data_offsets":[0,1]}}'
     Path("m.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + b"\7")
     assert cli("convert", "m.safetensors", "o.safetensors").err == ""
-    assert safetensors("o.safetensors")[0]["by"] == "me"
+    assert read_safetensors("o.safetensors")[0]["by"] == "me"
     assert "__metadata__.by" in cli("convert", "m.safetensors", "o.pt").err
 
 
@@ -151,7 +149,7 @@ def test_a_tensor_that_cannot_be_held_is_an_error(cli, source, target, words):
     ],
 )
 def test_a_name_that_cannot_be_held_is_an_error(cli, name, target):
-    saved("m.pt", {name: ramp(1), "w": ramp(2)})
+    saved_at("m.pt", {name: arange(1), "w": arange(2)})
     assert "such names" in cli("convert", "m.pt", target, status=3).err
 
 
@@ -172,13 +170,13 @@ def test_a_name_that_cannot_be_held_is_an_error(cli, name, target):
     ],
 )
 def test_selection(cli, flags, names, target):
-    saved("m.pt", training_state())
+    saved_at("m.pt", training_state())
     cli("convert", "m.pt", target, *flags)
     assert [row[0] for row in cli("ls", target).rows] == names
 
 
 def test_a_pt_keeps_its_structure(cli):
-    saved("m.pt", training_state())
+    saved_at("m.pt", training_state())
     assert cli("convert", "m.pt", "o.pt", "--exclude", "optimizer.*").err == ""
     loaded = ptfmt.load("o.pt")
     assert list(loaded) == ["epoch", "config", "model"]
@@ -186,8 +184,8 @@ def test_a_pt_keeps_its_structure(cli):
 
 
 def test_one_table_under_two_names_is_filtered_by_each(cli):
-    table = {"a": ramp(1), "b": ramp(2)}
-    saved("m.pt", {"x": table, "y": table})
+    table = {"a": arange(1), "b": arange(2)}
+    saved_at("m.pt", {"x": table, "y": table})
     cli("convert", "m.pt", "o.pt", "--exclude", "x.a")
     assert [row[0] for row in cli("ls", "o.pt").rows] == ["x.b", "y.a", "y.b"]
 
@@ -207,7 +205,7 @@ def test_one_table_under_two_names_is_filtered_by_each(cli):
     ],
 )
 def test_a_request_that_does_not_fit(cli, flags, words):
-    saved("m.pt", {"model": {"w": ramp(1)}, "w": ramp(2)})
+    saved_at("m.pt", {"model": {"w": arange(1)}, "w": arange(2)})
     assert words in cli("convert", "m.pt", "o.safetensors", *flags, status=2).err
     assert os.listdir() == ["m.pt"]
 
@@ -219,7 +217,7 @@ def test_an_unknown_extension(cli):
 @pytest.mark.parametrize("extension", ["safetensors", "bin", "npz"])
 def test_shards(cli, extension):
     sizes = {"a": 10, "b": 15, "huge": 100, "c": 1, "d": 24}
-    saved("m.pt", {name: ramp(size, start=size) for name, size in sizes.items()})
+    saved_at("m.pt", {name: ramp(size, start=size) for name, size in sizes.items()})
     os.mkdir("out")
     cli("convert", "m.pt", f"out/model.{extension}", "--max-shard-size", "100B")
     index = json.loads(Path(f"out/model.{extension}.index.json").read_text())
@@ -231,10 +229,10 @@ def test_shards(cli, extension):
 
 
 def test_pt_shards_keep_ties_and_take_only_their_part_of_a_storage(cli):
-    base = ramp(2000)
+    base = arange(2000)
     storage = ptfmt.Storage.from_array(base)
     first, second = (view(base, (1000,), (1,), at, storage) for at in (0, 1000))
-    saved("m.pt", {"a": first, "b": second, "tied": first})
+    saved_at("m.pt", {"a": first, "b": second, "tied": first})
     assert "as copies: 'b'" in cli("convert", "m.pt", "o.pt", "--max-shard-size", "4KB").err
     shard = ptfmt.load("o-00001-of-00002.pt")
     assert np.shares_memory(shard["a"], shard["tied"])
@@ -243,7 +241,7 @@ def test_pt_shards_keep_ties_and_take_only_their_part_of_a_storage(cli):
 
 
 def test_shards_can_replace_their_own_source(cli):
-    saved("m.pt", {name: ramp(25, start=n) for n, name in enumerate("abc")})
+    saved_at("m.pt", {name: ramp(25, start=n) for n, name in enumerate("abc")})
     again = ["o.safetensors", "--max-shard-size", "100"]
     cli("convert", "m.pt", *again)
     cli("convert", "o.safetensors.index.json", *again, status=3)
@@ -253,9 +251,9 @@ def test_shards_can_replace_their_own_source(cli):
 
 def test_a_failure_leaves_the_old_shards(cli):
     command = ["convert", "m.pt", "o.safetensors", "--max-shard-size", "100", "--force"]
-    saved("m.pt", {"a": ramp(25), "b": ramp(25, start=1)})
+    saved_at("m.pt", {"a": arange(25), "b": ramp(25)})
     cli(*command)
-    saved("m.pt", {"a": ramp(25, start=100), "b": ramp(25, start=200)})
+    saved_at("m.pt", {"a": ramp(25, start=100), "b": ramp(25, start=200)})
     flip("m.pt", ramp(25, start=200))
     before = {name: Path(name).read_bytes() for name in os.listdir()}
     cli(*command, status=3)
@@ -267,30 +265,30 @@ def test_a_failure_leaves_the_old_shards(cli):
     "geometry", [((6, 8), (8, 1)), ((8, 6), (1, 8)), ((8,), (1,)), ((6,), (8,))]
 )
 def test_damage_is_never_copied(cli, target, geometry):
-    saved("m.pt", {"w": view(ramp(48), *geometry)})
-    flip("m.pt", ramp(48))
+    saved_at("m.pt", {"w": view(arange(48), *geometry)})
+    flip("m.pt", arange(48))
     assert "tensor 'w'" in cli("convert", "m.pt", target, status=3).err
     assert os.listdir() == ["m.pt"]
 
 
 def test_views_of_a_compressed_storage(cli):
-    base = ramp(600, 700)
+    base = arange(600, 700)
     storage = ptfmt.Storage.from_array(base)
     views = {"t": view(base, (700, 600), (1, 700), 0, storage)}
     views["row"] = view(base, (700,), (1,), 1400, storage)
     with (
-        zipfile.ZipFile(saved("m.pt", views)) as plain,
+        zipfile.ZipFile(saved_at("m.pt", views)) as plain,
         zipfile.ZipFile("z.pt", "w", zipfile.ZIP_DEFLATED, compresslevel=1) as packed,
     ):
         for name in plain.namelist():
             packed.writestr(name, plain.read(name))
     cli("convert", "z.pt", "o.safetensors")
-    written = safetensors("o.safetensors")[1]
+    written = read_safetensors("o.safetensors")[1]
     assert (written["t"][2], written["row"][2]) == (base.T.tobytes(), base[2].tobytes())
 
 
 def test_four_bytes_viewed_as_terabytes_are_refused(cli):
-    saved("m.pt", {"w": view(ramp(1), (2**20, 2**20), (0, 0))})
+    saved_at("m.pt", {"w": view(arange(1), (2**20, 2**20), (0, 0))})
     for command in (("convert", "m.pt", "o.npz"), ("diff", "m.pt", "m.pt"), ("show", "m.pt", "w")):
         assert "--limit expansion_bytes=N" in cli(*command, status=3).err
     cli("convert", "m.pt", "o.pt", "--dtype", "float16")
@@ -305,7 +303,10 @@ def test_an_unfinished_skeleton_is_refused(cli):
 
 @pytest.mark.parametrize("target", ["o.safetensors", "o.npz", "o.pt"])
 def test_progress_moves_inside_one_tensor(tmp_path, target):
-    source, calls = saved(tmp_path / "m.pt", {"w": ramp(2**21), "n": ramp(9, dtype="int8")}), []
+    source, calls = (
+        saved_at(tmp_path / "m.pt", {"w": arange(2**21), "n": arange(9, dtype="int8")}),
+        [],
+    )
     ptfmt.convert(source, tmp_path / target, dtype="float64", progress=lambda *c: calls.append(c))
     assert calls == sorted(calls) and len(set(calls)) >= 8
     assert calls[-1] == (2**24 + 9, 2**24 + 9)
@@ -314,7 +315,7 @@ def test_progress_moves_inside_one_tensor(tmp_path, target):
 @pytest.mark.needs("fsspec")
 def test_urls(cli):
     source, target = "memory://cli/m.pt", "memory://cli/out/o.safetensors"
-    ptfmt.save({"a": ramp(30), "b": ramp(20)}, source)
+    ptfmt.save({"a": arange(30), "b": arange(20)}, source)
     cli("convert", source, target, "--max-shard-size", "120")
     assert "--force" in cli("convert", source, target, "--max-shard-size", "120", status=3).err
     cli("diff", source, target + ".index.json")
@@ -361,7 +362,7 @@ def test_a_real_model_makes_the_trip(cli, torch):
 
 
 def test_older_files_of_the_same_name_are_reported(cli):
-    saved("m.pt", {"a": ramp(20), "b": ramp(20)})
+    saved_at("m.pt", {"a": arange(20), "b": arange(20)})
     convert = ["convert", "m.pt", "o.safetensors", "--force"]
     assert not cli(*convert, "--max-shard-size", "100").err
     assert not cli(*convert, "--max-shard-size", "100").err
@@ -372,8 +373,8 @@ def test_older_files_of_the_same_name_are_reported(cli):
 
 @pytest.mark.parametrize("size", ["40B", "0.04 kB", np.int64(40)])
 def test_the_function_takes_what_the_flags_take(tmp_path, size):
-    source = saved(tmp_path / "m.pt", {"a": ramp(20), "b": ramp(20)})
+    source = saved_at(tmp_path / "m.pt", {"a": arange(20), "b": arange(20)})
     options = {"max_shard_size": size, "dtype": "BF16", "include": None, "exclude": None}
     *files, _ = ptfmt.convert(source, tmp_path / "o.safetensors", **options).files
-    found = [entry[:2] for file in files for entry in safetensors(file)[1].values()]
+    found = [entry[:2] for file in files for entry in read_safetensors(file)[1].values()]
     assert len(files) == 2 and found == [("BF16", [20])] * 2

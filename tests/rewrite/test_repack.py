@@ -13,7 +13,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ptfmt
-from tests.support.training_state import CASES, case, flip, ramp, saved, view
+from tests.support.arrays import arange, ramp, view
+from tests.support.cases import VALID_CASES, case
+from tests.support.damage import flip
+from tests.support.saving import saved_at
 
 ARRAYS = {name: ramp(40, start=100 * n) for n, name in enumerate("abcd")}
 
@@ -38,11 +41,11 @@ def test_any_container_becomes_a_current_one(cli, name):
 
 
 def test_views_are_compacted_and_still_share(cli):
-    base = ramp(100, 10)
+    base = arange(100, 10)
     storage = ptfmt.Storage.from_array(base)
     rows = view(base, (2, 10), (10, 1), 50, storage)
     tree = {"rows": rows, "tied": rows, "row": view(base, (10,), (1,), 60, storage)}
-    saved("m.pt", {**tree, "column": view(base, (100,), (10,), 3)})
+    saved_at("m.pt", {**tree, "column": view(base, (100,), (10,), 3)})
     assert cli("repack", "m.pt", "o.pt", "--json").json["freed_bytes"] == 8000 - 480
     assert stored_bytes("o.pt") == 80 + 400
     loaded = ptfmt.load("o.pt")
@@ -53,10 +56,10 @@ def test_views_are_compacted_and_still_share(cli):
 
 
 def test_views_that_stop_sharing_are_reported(cli):
-    base = ramp(10, 10)
+    base = arange(10, 10)
     storage = ptfmt.Storage.from_array(base)
     crossing = {"row": view(base, (10,), (1,), 10, storage)}
-    saved("m.pt", {"column": view(base, (10,), (10,), 0, storage), **crossing})
+    saved_at("m.pt", {"column": view(base, (10,), (10,), 0, storage), **crossing})
     assert "storages of their own: 'row'" in cli("repack", "m.pt", "o.pt").err
 
 
@@ -66,7 +69,7 @@ axes = st.lists(st.tuples(st.integers(0, 4), st.integers(0, 12)), max_size=3)
 @pytest.mark.filterwarnings("ignore:views that lay across")
 @given(st.lists(st.tuples(axes, st.integers(0, 80)), min_size=1, max_size=4), st.booleans())
 def test_any_views_keep_their_values(tmp_path_factory, layouts, rounded):
-    base, path = ramp(200), tmp_path_factory.getbasetemp() / "views.pt"
+    base, path = arange(200), tmp_path_factory.getbasetemp() / "views.pt"
     storage = ptfmt.Storage.from_array(base)
     views, expected = [], []
     for pairs, offset in layouts:
@@ -75,7 +78,7 @@ def test_any_views_keep_their_values(tmp_path_factory, layouts, rounded):
         expected.append(
             np.lib.stride_tricks.as_strided(base[offset:], shape, [4 * s for s in stride])
         )
-    saved(path, views, fsync=False)
+    saved_at(path, views, fsync=False)
     target = path.with_name("compact.pt")
     target.unlink(missing_ok=True)
     ptfmt.convert(path, target, dtype="float16" if rounded else None)
@@ -111,7 +114,7 @@ class Callback:
 
 def test_drop_foreign_keeps_the_data(cli):
     trainer = argparse.Namespace(lr=0.5, out=pathlib.PurePosixPath("/runs/a"))
-    trainer.callbacks = [Callback(trainer, ramp(3))]
+    trainer.callbacks = [Callback(trainer, arange(3))]
     state = {
         "trainer": trainer,
         "counts": collections.defaultdict(int, {Color.RED: 2}),
@@ -133,7 +136,7 @@ def test_drop_foreign_keeps_the_data(cli):
 
 @pytest.mark.torch
 def test_torch_takes_what_drop_foreign_writes(cli, torch):
-    paths = [p for p in sorted((CASES / "objects").glob("*.pt")) if "dtensor" not in p.name]
+    paths = [p for p in sorted((VALID_CASES / "objects").glob("*.pt")) if "dtensor" not in p.name]
     for path in paths:
         cli("repack", path, "o.pt", "--drop-foreign", "--force")
         torch.load("o.pt", weights_only=True)
@@ -162,7 +165,7 @@ def salvaged(cli, data):
 
 @pytest.mark.parametrize(("name", "trailer"), [("m.pt", 16), ("m.safetensors", 0)])
 def test_salvage_of_a_file_cut_anywhere(cli, name, trailer):
-    ptfmt.convert(saved("source.pt", ARRAYS), name)
+    ptfmt.convert(saved_at("source.pt", ARRAYS), name)
     data = Path(name).read_bytes()
     ends = {key: data.index(a.tobytes()) + a.nbytes + trailer for key, a in ARRAYS.items()}
     for size in {*range(1, len(data), 41), *(end + n for end in ends.values() for n in (-1, 0))}:
@@ -179,7 +182,7 @@ def test_salvage_of_a_legacy_file(cli):
 
 
 def test_salvage_of_damage(cli):
-    data = saved("m.pt", {"epoch": 3, **ARRAYS}).read_bytes()
+    data = saved_at("m.pt", {"epoch": 3, **ARRAYS}).read_bytes()
     start = data.index(ARRAYS["b"].tobytes())
     flip("m.pt", ARRAYS["c"])
     assert salvaged(cli, Path("m.pt").read_bytes()) == "abd"
@@ -191,9 +194,9 @@ def test_salvage_of_damage(cli):
 
 
 def test_salvage_is_not_fooled_by_a_checkpoint_inside_a_tensor(cli):
-    inner = saved("m.pt", {"x": ramp(40, start=7), "y": ramp(40, start=8), "z": ramp(40)})
+    inner = saved_at("m.pt", {"x": ramp(40, start=7), "y": ramp(40, start=8), "z": arange(40)})
     payload = np.frombuffer(inner.read_bytes(), np.uint8)
-    data = saved("m.pt", {"a": ARRAYS["a"], "file": payload, "c": ARRAYS["c"]}).read_bytes()
+    data = saved_at("m.pt", {"a": ARRAYS["a"], "file": payload, "c": ARRAYS["c"]}).read_bytes()
     Path("cut.pt").write_bytes(data[: data.index(payload.tobytes()) + len(payload) - 10])
     cli("repack", "cut.pt", "o.pt", "--salvage", status=1)
     assert list(ptfmt.load("o.pt")) == ["a"]
@@ -209,13 +212,13 @@ def test_salvage_takes_no_unfilled_zeros(cli):
 
 
 def test_salvage_keeps_the_places_in_a_list(cli):
-    saved("m.pt", list(ARRAYS.values()))
+    saved_at("m.pt", list(ARRAYS.values()))
     flip("m.pt", ARRAYS["b"])
     cli("repack", "m.pt", "o.pt", "--salvage", status=1)
     assert [item is None for item in ptfmt.load("o.pt")] == [False, True, False, False]
 
 
 def test_repack_in_place(cli):
-    saved("m.pt", {"w": view(ramp(1000), (3,), (1,), 5)})
+    saved_at("m.pt", {"w": view(arange(1000), (3,), (1,), 5)})
     cli("repack", "m.pt", "m.pt", "--force")
     assert ptfmt.load("m.pt")["w"].tolist() == [5, 6, 7] and stored_bytes("m.pt") == 12

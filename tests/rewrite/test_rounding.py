@@ -4,7 +4,10 @@ import numpy as np
 import pytest
 
 import ptfmt
-from tests.support.training_state import case, ramp, safetensors, saved
+from tests.support.arrays import arange
+from tests.support.cases import case
+from tests.support.safetensors_files import read_safetensors
+from tests.support.saving import saved_at
 
 FLOATS = ["float64", "float32", "float16", "bfloat16"]
 FLOATS += [f"float8_{form}" for form in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")]
@@ -27,15 +30,17 @@ FLOATS += [f"float8_{form}" for form in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz
     ],
 )
 def test_known_roundings(cli, dtype, value, bits):
-    saved("m.pt", {"w": np.array([value], np.float64)})
+    saved_at("m.pt", {"w": np.array([value], np.float64)})
     cli("convert", "m.pt", "o.safetensors", "--dtype", dtype)
-    assert int.from_bytes(safetensors("o.safetensors")[1]["w"][2], "little") == bits
+    assert int.from_bytes(read_safetensors("o.safetensors")[1]["w"][2], "little") == bits
 
 
 @pytest.mark.parametrize("target", ["o.pt", "o.safetensors"])
 def test_only_floats_are_rounded_and_overflow_is_reported(cli, target):
     values = np.array([1e5, -1e6, 1, np.inf, np.nan], np.float32)
-    saved("m.pt", {"w": values, "n": ramp(2, dtype="int64"), "z": ramp(2, dtype="complex64")})
+    saved_at(
+        "m.pt", {"w": values, "n": arange(2, dtype="int64"), "z": arange(2, dtype="complex64")}
+    )
     assert "2 in 'w'" in cli("convert", "m.pt", target, "--dtype", "half").err
     assert [row[1] for row in cli("ls", target).rows] == ["float16", "int64", "complex64"]
 

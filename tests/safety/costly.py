@@ -9,6 +9,7 @@ import struct
 import zipfile
 import zlib
 
+from tests.support.archives import zipped
 from tests.support.opcodes import (
     CANARY,
     LOAD_FROM_BYTES,
@@ -27,7 +28,6 @@ from tests.support.opcodes import (
     tuple_of,
     value,
     whole,
-    zipped,
 )
 from tests.support.samples import DISTRIBUTED, SAMPLES
 

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 import ptfmt
+from tests.support.cases import CASES
 from tests.support.marks import slow_unless
-from tests.support.samples import CASES, DISTRIBUTED, SAMPLES, STATE
+from tests.support.samples import DISTRIBUTED, SAMPLES, STATE
 
 UNCHECKED = {"legacy", "tar", "pickle", "safetensors"}
 """Formats with no checksums: damage to these may give other values, but only that."""

@@ -15,7 +15,8 @@ from fuzz.targets import TARGETS
 from ptfmt.pickling.globals import known
 from ptfmt.pickling.read.tensor_runs import TensorRuns
 from tests.support import capped
-from tests.support.samples import CASES, MODEL
+from tests.support.cases import CASES
+from tests.support.samples import MODEL
 
 FINDINGS = sorted((capped.ROOT / "fuzz" / "findings").glob("*/*"))
 

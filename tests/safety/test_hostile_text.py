@@ -4,6 +4,7 @@ import pytest
 
 import ptfmt
 from ptfmt.cli import main
+from tests.support.archives import zipped
 from tests.support.opcodes import (
     CANARY,
     SIX_FLOATS,
@@ -14,7 +15,6 @@ from tests.support.opcodes import (
     storage,
     tuple_of,
     value,
-    zipped,
 )
 from tests.support.samples import SAMPLES, STATE, index_of, npy
 

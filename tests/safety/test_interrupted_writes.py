@@ -13,16 +13,22 @@ import numpy as np
 import pytest
 
 import ptfmt
-from tests.support.faults import CALLS, CHANGES, at_call, full_disk, in_child, interrupt, kill
+from tests.support.faults import (
+    CALLS,
+    CHANGES,
+    DATA,
+    OLD,
+    at_call,
+    full_disk,
+    interrupt,
+    kill,
+)
 from tests.support.marks import slow_unless
+from tests.support.processes import in_child, status_of
+from tests.support.saving import saved
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs POSIX")
 
-DATA = {
-    "a": np.arange(1, 13, dtype=np.float32).reshape(4, 3),
-    "large": np.arange(1, 300_000, dtype=np.int32),  # enough to be shared among threads
-    "b": np.arange(1, 9, dtype=np.int64).reshape(2, 4),
-}
 BLANK = {name: ptfmt.empty(DATA[name].shape, DATA[name].dtype) for name in "ab"}
 PARTS = [
     ("a", np.s_[:2]),
@@ -38,9 +44,7 @@ def bytes_of(write):
     return file.getvalue()
 
 
-OLD = bytes_of(lambda file: ptfmt.save({"old": np.ones(3)}, file))
-SEALED = bytes_of(lambda file: ptfmt.save(DATA, file, name="model"))
-FINALIZED = bytes_of(lambda file: ptfmt.save({n: DATA[n] for n in BLANK}, file, name="model"))
+FINALIZED = saved({n: DATA[n] for n in BLANK}, name="model")
 
 
 @pytest.fixture(autouse=True)
@@ -103,7 +107,7 @@ class Write(Save):
 
 
 class SaveOverItsSource(Save):
-    old = bytes_of(lambda file: ptfmt.save(DATA, file, name="earlier"))
+    old = saved(DATA, name="earlier")
 
     def act(self, target):
         with ptfmt.open(self.old if isinstance(target, io.BytesIO) else target) as source:
@@ -217,7 +221,7 @@ def test_a_kill_at_every_call(kind, tmp_path):
             with at_call(number, kill, CHANGES):
                 scenario.act(path)
 
-        status = in_child(act)()
+        status = status_of(in_child(act))
         assert status in (0, -signal.SIGKILL)
         scenario.judge(path, finished=status == 0)
         if status == 0:

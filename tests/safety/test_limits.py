@@ -13,6 +13,7 @@ import pytest
 
 import ptfmt
 from tests.support import capped
+from tests.support.archives import unzipped, zipped
 from tests.support.marks import slow_unless
 from tests.support.opcodes import (
     CANARY,
@@ -24,9 +25,7 @@ from tests.support.opcodes import (
     name,
     put,
     records_of,
-    unzipped,
     value,
-    zipped,
 )
 from tests.support.samples import SAMPLES, index_of
 

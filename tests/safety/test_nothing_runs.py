@@ -13,7 +13,8 @@ import numpy as np
 import pytest
 
 import ptfmt
-from tests.support.capped import ROOT
+from tests.support.archives import tarred, untarred, unzipped, zipped
+from tests.support.cases import CASES, ROOT
 from tests.support.opcodes import (
     CANARY,
     LOAD_FROM_BYTES,
@@ -23,12 +24,10 @@ from tests.support.opcodes import (
     legacy,
     name,
     tuple_of,
-    unzipped,
     value,
     whole,
-    zipped,
 )
-from tests.support.samples import CASES, DISTRIBUTED, SAMPLES, TAR, index_of, npy, tarred, untarred
+from tests.support.samples import DISTRIBUTED, SAMPLES, TAR, index_of, npy
 
 SING = f"{CANARY}.sing"
 CALL = call(SING, "tweet")

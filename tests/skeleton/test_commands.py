@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 
 import ptfmt
-from tests.support.training_state import case, ramp, saved
+from tests.support.arrays import arange
+from tests.support.cases import case
+from tests.support.saving import saved_at
 
 SPEC = """{
   "dims": {"vocab": 6, "width": 4},
@@ -35,16 +37,18 @@ def fill(cli, name, array, *flags, status=0):
 
 def test_a_whole_life(cli):
     assert built(cli, SPEC) == SHAPES
-    embed = ramp(6, 4, dtype=ml_dtypes.bfloat16)
-    assert "1 tensor left" in fill(cli, "norm", ramp(4)).out
+    embed = arange(6, 4, dtype=ml_dtypes.bfloat16)
+    assert "1 tensor left" in fill(cli, "norm", arange(4)).out
     fill(cli, "embed.weight", np.asfortranarray(embed[:, :3]), "--at", ":,:3")
     assert "'embed.weight'" in cli("finalize", "s.pt", status=1).err
     assert cli("finalize", "s.pt", "--json", status=1).json["missing"] == ["embed.weight"]
     cli("verify", "s.pt", status=1)
-    last = fill(cli, "embed.weight", ramp(6, 4)[::-1, 3], "--at", "[::-1, -1]", "--round", "--json")
+    last = fill(
+        cli, "embed.weight", arange(6, 4)[::-1, 3], "--at", "[::-1, -1]", "--round", "--json"
+    )
     assert last.json["missing"] == []
     cli("finalize", "s.pt")
-    plain = saved("plain.pt", {"embed.weight": embed, "norm": ramp(4)}, name="s")
+    plain = saved_at("plain.pt", {"embed.weight": embed, "norm": arange(4)}, name="s")
     assert Path("s.pt").read_bytes() == plain.read_bytes()
 
 
@@ -54,7 +58,7 @@ def test_another_program_fills_through_the_layout(cli):
     assert place["offset"] % 4096 == 0
     with open("s.pt", "r+b") as file:
         file.seek(place["offset"])
-        file.write(ramp(4).tobytes())
+        file.write(arange(4).tobytes())
     assert "--assume-filled" in cli("finalize", "s.pt", status=1).err
     cli("finalize", "s.pt", "--assume-filled")
     assert ptfmt.load("s.pt")["norm"].tolist() == [0, 1, 2, 3]
@@ -133,7 +137,7 @@ def test_a_wrong_spec_is_pointed_at(cli, old, new, words):
 def test_ties_devices_and_parameters(cli):
     entry = {"shape": [2], "dtype": "F16", "device": "cuda:1", "parameter": True}
     built(cli, json.dumps({"tensors": {"head": {"tied_to": "embed"}, "embed": entry}}))
-    fill(cli, "embed", ramp(2, dtype="float16"))
+    fill(cli, "embed", arange(2, dtype="float16"))
     cli("finalize", "s.pt")
     with ptfmt.open("s.pt") as sealed:
         head = sealed["head"]
@@ -152,7 +156,7 @@ def test_a_filled_likeness_equals_the_original(cli, name):
             tensor = original[part] if part in original else getattr(original[owner], label)
             fill(cli, part, tensor.numpy())
         cli("finalize", "s.pt")
-        assert Path("s.pt").read_bytes() == saved("p.pt", original.tree, name="s").read_bytes()
+        assert Path("s.pt").read_bytes() == saved_at("p.pt", original.tree, name="s").read_bytes()
 
 
 def test_marks_set_no_shape(cli):
@@ -162,13 +166,13 @@ def test_marks_set_no_shape(cli):
 @pytest.mark.parametrize(
     ("name", "array", "flags", "words"),
     [
-        ("nrom", ramp(4), [], "did you mean 'norm'"),
-        ("norm", ramp(5), [], "shape is (5,), but (4,)"),
-        ("norm", ramp(4, dtype="float64"), [], "--round"),
-        ("norm", ramp(4, dtype="int32"), ["--round"], "astype"),
-        ("norm", ramp(), ["--at", "4"], "out of range"),
-        ("norm", ramp(4), ["--at", "::0"], "zero"),
-        ("norm", ramp(4), ["--at", "a:b"], "not an index"),
+        ("nrom", arange(4), [], "did you mean 'norm'"),
+        ("norm", arange(5), [], "shape is (5,), but (4,)"),
+        ("norm", arange(4, dtype="float64"), [], "--round"),
+        ("norm", arange(4, dtype="int32"), ["--round"], "astype"),
+        ("norm", arange(), ["--at", "4"], "out of range"),
+        ("norm", arange(4), ["--at", "::0"], "zero"),
+        ("norm", arange(4), ["--at", "a:b"], "not an index"),
         ("norm", np.array(list("abcd")), [], "not float32"),
     ],
 )
@@ -182,15 +186,15 @@ def test_a_wrong_fill_writes_nothing(cli, name, array, flags, words):
 def test_fill_needs_a_skeleton_and_a_npy_file(cli):
     built(cli, SPEC)
     assert "not a .npy file" in cli("fill", "s.pt", "norm", "spec.json", status=3).err
-    saved("s.pt", {"norm": ramp(4)})
-    fill(cli, "norm", ramp(4), status=3)
+    saved_at("s.pt", {"norm": arange(4)})
+    fill(cli, "norm", arange(4), status=3)
 
 
 def test_advice_is_in_the_words_of_the_command_line(cli):
-    np.save("x.npy", ramp(4))
-    saved("whole.pt", {"x": ramp(4)})
+    np.save("x.npy", arange(4))
+    saved_at("whole.pt", {"x": arange(4)})
     cli("convert", "whole.pt", "whole.npz")
-    ptfmt.create({"x": ramp(4), "y": ptfmt.empty(4, "float32")}, "s.pt")
+    ptfmt.create({"x": arange(4), "y": ptfmt.empty(4, "float32")}, "s.pt")
     for words, status in [
         (["fill", "whole.pt", "x", "x.npy"], 3),
         (["fill", "whole.npz", "x", "x.npy"], 3),
@@ -205,7 +209,7 @@ def test_advice_is_in_the_words_of_the_command_line(cli):
 
 
 def test_the_float8_that_numpy_saves_under_a_name_of_its_own(cli):
-    values = ramp(2, 3).astype(ml_dtypes.float8_e5m2)
+    values = arange(2, 3).astype(ml_dtypes.float8_e5m2)
     np.save("x.npy", values)
     blank = {name: ptfmt.empty((2, 3), f"float8_{name}") for name in ("e5m2", "e4m3fn")}
     ptfmt.create(blank, "s.pt")

@@ -13,7 +13,8 @@ import numpy as np
 import pytest
 
 import ptfmt
-from tests.support.arrays import CASES, saved, to_torch
+from tests.support.cases import VALID_CASES
+from tests.support.saving import saved, to_torch
 from tests.support.skeletons import (
     BLANK,
     DATA,
@@ -162,7 +163,7 @@ def test_finalize_does_not_bless_damage(tmp_path):
 
 
 def test_finalize_refuses_other_formats(tmp_path):
-    shutil.copy(min(CASES.glob("*/*legacy*.pt")), tmp_path / "old.pt")
+    shutil.copy(min(VALID_CASES.glob("*/*legacy*.pt")), tmp_path / "old.pt")
     with pytest.raises(ptfmt.UnsupportedError, match=r"old\.pt.*only a skeleton"):
         ptfmt.finalize(tmp_path / "old.pt")
     with pytest.raises(ptfmt.UnsupportedError, match="local file"):

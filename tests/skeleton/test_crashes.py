@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 import ptfmt
 from ptfmt.skeleton.entries import format_log, parse_header, parse_log
+from tests.support.processes import forks, in_child, status_of
 from tests.support.skeletons import (
     BLANK,
     CHANGING_CALLS,
@@ -22,15 +23,12 @@ from tests.support.skeletons import (
     W,
     assert_sealed,
     fill,
-    forks,
-    in_child,
     journal_of,
     killed_at,
     logs_of,
     missing,
     plain,
     resume,
-    status_of,
 )
 
 

@@ -14,7 +14,9 @@ from hypothesis import strategies as st
 
 import ptfmt
 from ptfmt.skeleton import values
-from tests.support.arrays import CASES, random_array, saved, to_torch, torch_saved
+from tests.support.arrays import random_array
+from tests.support.cases import VALID_CASES
+from tests.support.saving import saved, to_torch, torch_saved
 from tests.support.skeletons import (
     BLANK,
     DATA,
@@ -35,13 +37,13 @@ def test_a_new_skeleton_has_torchs_bytes(path):
 
 def test_torchs_skeleton_is_filled_and_sealed(tmp_path):
     path = tmp_path / "model.pt"
-    path.write_bytes((CASES / "skeleton" / "unfilled.pt").read_bytes())
+    path.write_bytes((VALID_CASES / "skeleton" / "unfilled.pt").read_bytes())
     with pytest.warns(ptfmt.UnsealedWarning):
-        data = ptfmt.load(CASES / "skeleton" / "filled.pt")
+        data = ptfmt.load(VALID_CASES / "skeleton" / "filled.pt")
     with ptfmt.open(path, "r+") as ck:
         assert ck.missing() == ["w", "b"]
         ck["w"], ck["b"] = data["w"], data["b"]
-    assert path.read_bytes() == (CASES / "skeleton" / "filled.pt").read_bytes()
+    assert path.read_bytes() == (VALID_CASES / "skeleton" / "filled.pt").read_bytes()
     ptfmt.finalize(path)
     assert path.read_bytes() == saved(data)
     assert zipfile.ZipFile(path).testzip() is None
@@ -158,7 +160,7 @@ def dense_parts(holder):
 
 def case_paths():
     tiers = ("dense", "views", "sparse", "quantized", "nested")
-    paths = [path for tier in tiers for path in sorted((CASES / tier).glob("*.pt"))]
+    paths = [path for tier in tiers for path in sorted((VALID_CASES / tier).glob("*.pt"))]
     # Signed views are not assigned to, and bare storages have no name.
     return [p for p in paths if not any(word in p.stem for word in ("conj", "neg", "storage"))]
 

@@ -11,8 +11,10 @@ import pytest
 from hypothesis import given, settings
 
 import ptfmt
-from tests.support.arrays import CASES, saved, structures, to_torch
+from tests.support.cases import VALID_CASES
+from tests.support.saving import saved, to_torch
 from tests.support.skeletons import BLANK, DATA, B, W
+from tests.support.strategies import structures
 
 TIB = 1 << 40
 
@@ -39,7 +41,7 @@ def test_skip_data_gives_the_file_that_torch_wrote(kind):
         obj = {name: ptfmt.empty(array.shape, array.dtype) for name, array in obj.items()}
     with ptfmt.open(saved(obj, skip_data=False) if kind == "lazy" else saved(None)) as ck:
         written = saved(ck.tree if kind == "lazy" else obj, skip_data=True)
-    assert written == (CASES / "skeleton" / "unfilled.pt").read_bytes()
+    assert written == (VALID_CASES / "skeleton" / "unfilled.pt").read_bytes()
 
 
 @pytest.mark.torch
@@ -147,7 +149,7 @@ def test_the_json_is_enough_to_fill_from(tmp_path):
 
 @pytest.mark.parametrize("case", ["conj", "neg"])
 def test_the_layout_says_when_stored_values_differ_in_sign(case):
-    with ptfmt.open(CASES / "views" / f"{case}.pt") as ck:
+    with ptfmt.open(VALID_CASES / "views" / f"{case}.pt") as ck:
         (place,) = json.loads(ptfmt.plan(ck.tree).to_json())["tensors"].values()
     assert (place["conj"], place["neg"]) == (case == "conj", case == "neg")
 

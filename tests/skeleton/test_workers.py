@@ -11,27 +11,16 @@ import threading
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from operator import setitem
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import ptfmt
 from tests.support.arrays import random_array
-from tests.support.skeletons import (
-    BLANK,
-    B,
-    W,
-    assert_sealed,
-    fill,
-    forks,
-    in_child,
-    logs_of,
-    missing,
-    status_of,
-)
+from tests.support.cases import ROOT
+from tests.support.processes import forks, in_child, status_of
+from tests.support.skeletons import BLANK, B, W, assert_sealed, fill, logs_of, missing
 
-ROOT = Path(__file__).parents[2]
 X = random_array((48, 40), "int32")
 BLOCKS = [np.s_[r : r + 6, c : c + 5] for r in range(0, 48, 6) for c in range(0, 40, 5)]
 random.Random(0).shuffle(BLOCKS)

@@ -1,7 +1,5 @@
 """Partial reads give what numpy would, and read little else."""
 
-import io
-
 import numpy as np
 import pytest
 from hypothesis import given
@@ -10,26 +8,9 @@ from hypothesis.extra.numpy import basic_indices
 
 import ptfmt
 from ptfmt.storage.arrays import ArrayStore
-from tests.support.arrays import same_bits, saved
-
-
-class CountingFile(io.RawIOBase):
-    def __init__(self, data):
-        self.inner, self.count = io.BytesIO(data), 0
-
-    def readable(self):
-        return True
-
-    def seekable(self):
-        return True
-
-    def seek(self, *args):
-        return self.inner.seek(*args)
-
-    def readinto(self, buffer):
-        count = self.inner.readinto(buffer)
-        self.count += count
-        return count
+from tests.support.arrays import same_bits
+from tests.support.saving import saved
+from tests.support.streams import CountingFile
 
 
 @st.composite
@@ -114,10 +95,10 @@ def test_a_slice_reads_only_its_bytes(index):
     matrix = np.arange(1000 * 1024, dtype=np.float32).reshape(1000, 1024)
     file = CountingFile(saved({"w": matrix}))
     ck = ptfmt.open(file)
-    assert file.count < 4096
-    file.count = 0
+    assert file.bytes_read < 4096
+    file.bytes_read = 0
     assert same_bits(ck["w"][index], matrix[index])
-    assert file.count <= matrix[index].nbytes + 200
+    assert file.bytes_read <= matrix[index].nbytes + 200
 
 
 def test_repeated_elements_are_not_copied():

@@ -1,0 +1,1 @@
+"""Helpers that the tests share, one module for each subject."""

@@ -2,7 +2,8 @@
 
 import zipfile
 
-from .conformance import BY_NAME, with_pickle
+from .archives import with_pickle
+from .conformance import BY_NAME
 
 _V2 = b"torch._utils\n_rebuild_tensor_v2\n"
 

@@ -12,10 +12,10 @@ import resource
 import subprocess
 import sys
 import warnings
-from pathlib import Path
 from typing import NamedTuple
 
-ROOT = Path(__file__).parents[2]
+from .cases import ROOT
+
 _KILL_SECONDS = 10
 _KILL_BYTES = 2 << 30
 

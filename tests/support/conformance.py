@@ -1,16 +1,14 @@
 """Ways into the kit, shared by its tests."""
 
-import io
 import json
 import shlex
 import sys
-import zipfile
-from pathlib import Path
 
 from ptfmt.cli import main
 from ptfmt.conformance.cases import find_cases
 
-ROOT = Path(__file__).parents[2]
+from .cases import ROOT
+
 CASES = find_cases()
 VALID = [case for case in CASES if case.valid]
 BY_NAME = {case.name: case for case in CASES}
@@ -43,12 +41,3 @@ def conformance(capsys, *words):
 
 def verdicts(entries):
     return {name: entry["verdict"] for name, entry in entries.items()}
-
-
-def with_pickle(pickled, path=BY_NAME["valid/values/none"].path):
-    """The archive at `path`, with another pickle."""
-    file = io.BytesIO()
-    with zipfile.ZipFile(path) as source, zipfile.ZipFile(file, "w") as archive:
-        for name in source.namelist():
-            archive.writestr(name, pickled if name.endswith(".pkl") else source.read(name))
-    return file.getvalue()

@@ -1,13 +1,15 @@
-"""Standing between ptfmt and the system calls that it makes."""
+"""Standing between ptfmt and its system calls, and the data that is written meanwhile."""
 
 import contextlib
 import errno
 import os
 import signal
 import threading
-import traceback
-import warnings
 from unittest import mock
+
+import numpy as np
+
+from .saving import saved
 
 CALLS = [
     name
@@ -74,18 +76,14 @@ def kill(name, real, *args):
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def in_child(action):
-    """Start `action` in a forked process, and give a function that waits for its exit code."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)  # of threads that other tests left
-        child = os.fork()
-    if not child:
-        status = 1
-        try:
-            action()
-            status = 0
-        except BaseException:
-            traceback.print_exc()
-        finally:
-            os._exit(status)
-    return lambda: os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+DATA = {
+    "a": np.arange(1, 13, dtype=np.float32).reshape(4, 3),
+    "large": np.arange(1, 300_000, dtype=np.int32),  # enough to be shared among threads
+    "b": np.arange(1, 9, dtype=np.int64).reshape(2, 4),
+}
+
+
+OLD = saved({"old": np.ones(3)})
+
+
+SEALED = saved(DATA, name="model")

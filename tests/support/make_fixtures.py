@@ -15,7 +15,7 @@ import safetensors.torch
 import torch
 import torch.distributed.checkpoint
 
-from .opcodes import unzipped, zipped
+from .archives import unzipped, zipped
 
 
 class Model(torch.nn.Module):

@@ -1,3 +1,5 @@
+"""Marks for parameters."""
+
 import pytest
 
 

@@ -1,10 +1,10 @@
-"""Spelling pickles and archives by hand. Nothing here uses ptfmt."""
+"""Pickles put together from raw opcodes, for hostile files. Nothing here uses ptfmt."""
 
 import io
 import pickle
 import struct
-import warnings
-import zipfile
+
+from .archives import zipped
 
 CANARY = "ptfmt_canary"
 """The only foreign module that hostile files name. Tests put a harmless one on the path."""
@@ -69,20 +69,6 @@ def whole(body, protocol=2):
 SIX_FLOATS = struct.pack("<6f", 0, 1, 2, 3, 4, 5)
 
 
-def zipped(records, method=zipfile.ZIP_STORED):
-    file = io.BytesIO()
-    with zipfile.ZipFile(file, "w") as archive, warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # of a repeated name, which some tests want
-        for path, data in records.items() if isinstance(records, dict) else records:
-            archive.writestr(zipfile.ZipInfo(path), data, method)
-    return file.getvalue()
-
-
-def unzipped(file):
-    with zipfile.ZipFile(io.BytesIO(file)) as archive:
-        return {path: archive.read(path) for path in archive.namelist()}
-
-
 def records_of(pickled, *storages):
     data = {f"archive/data/{key}": data for key, data in enumerate(storages or [SIX_FLOATS])}
     return {"archive/data.pkl": pickled, **data, "archive/version": b"3\n"}
@@ -93,9 +79,8 @@ def checkpoint(body, *storages):
     return zipped(records_of(whole(body), *storages))
 
 
-LEGACY_HEAD = b"".join(
-    whole(value(part)) for part in (0x1950A86A20F9469CFC6C, 1001, {"little_endian": True})
-)
+LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+LEGACY_HEAD = b"".join(whole(value(part)) for part in (LEGACY_MAGIC, 1001, {"little_endian": True}))
 
 
 def legacy(body):

@@ -5,15 +5,14 @@ import gzip
 import io
 import json
 import lzma
-import tarfile
 import zipfile
 from pathlib import Path
 
 import numpy as np
 
-from .opcodes import unzipped, zipped
+from .archives import tarred, unzipped, zipped
+from .cases import CASES
 
-CASES = Path(__file__).parents[2] / "spec" / "cases"
 FIXTURES = Path(__file__).with_name("fixtures")
 
 STATE = {
@@ -31,21 +30,6 @@ def npy(array):
     file = io.BytesIO()
     np.save(file, array)
     return file.getvalue()
-
-
-def tarred(members):
-    file = io.BytesIO()
-    with tarfile.open(fileobj=file, mode="w", format=tarfile.USTAR_FORMAT) as archive:
-        for name, data in members.items():
-            entry = tarfile.TarInfo(name)
-            entry.size = len(data)
-            archive.addfile(entry, io.BytesIO(data))
-    return file.getvalue()
-
-
-def untarred(file):
-    with tarfile.open(fileobj=io.BytesIO(file)) as archive:
-        return {entry.name: archive.extractfile(entry).read() for entry in archive}
 
 
 def index_of(**weight_map):

@@ -3,16 +3,15 @@
 import itertools
 import os
 import signal
-import traceback
 import warnings
 from pathlib import Path
 
 import numpy as np
-import pytest
 
 import ptfmt
 
-from .arrays import saved
+from .processes import in_child, status_of
+from .saving import saved
 
 W = np.arange(1, 49, dtype=np.float32).reshape(6, 8)
 B = np.arange(7, 12)
@@ -22,7 +21,6 @@ BLANK = {"w": ptfmt.empty(W.shape, W.dtype), "b": ptfmt.empty(B.shape, B.dtype),
 CHANGING_CALLS = (
     *("open", "pwrite", "fsync", "fdatasync", "mkdir", "rename", "replace", "unlink", "rmdir"),
 )
-forks = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 
 
 def plain(obj=DATA):
@@ -68,25 +66,6 @@ def resume(path, data=DATA):
 def assert_sealed(path, obj=DATA):
     assert path.read_bytes() == plain(obj)
     assert not journal_of(path).exists()
-
-
-def in_child(work):
-    """Run `work` in a forked process, and give that process's id."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)  # numpy's idle threads
-        child = os.fork()
-    if child == 0:
-        try:
-            work()
-        except BaseException:
-            traceback.print_exc()
-            os._exit(1)
-        os._exit(0)
-    return child
-
-
-def status_of(child):
-    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
 
 def killed_at(step, work):

@@ -2,22 +2,20 @@
 
 import inspect
 import io
-import zipfile
 
 import pytest
 
 import ptfmt
 from ptfmt.pickling.globals import known
-from tests.support.arrays import saved
-from tests.support.conformance import with_pickle
-from tests.support.tensors import ramp
+from tests.support.archives import edit_pickle
+from tests.support.arrays import ramp
+from tests.support.saving import saved
 
 
 def renamed(name, **options):
     """The file of a tensor whose one attribute, another tensor, has that name of four letters."""
     data = saved(ptfmt.tensor(ramp(2), attrs={"abcd": -ramp(2)}, **options))
-    pickled = zipfile.ZipFile(io.BytesIO(data)).read("archive/data.pkl")
-    return with_pickle(pickled.replace(b"abcd", name.encode()), io.BytesIO(data))
+    return edit_pickle(data, lambda pickled: pickled.replace(b"abcd", name.encode()))
 
 
 @pytest.mark.parametrize("name", ["name", "shape", "data", "requires_grad"])

@@ -3,8 +3,11 @@ from collections import OrderedDict
 import pytest
 
 import ptfmt
-from tests.support.arrays import same_bits, saved, torch_saved
-from tests.support.tensors import ROOT, array_of, case, described_x, ramp, run_python, saved_again
+from tests.support.arrays import ramp, same_bits
+from tests.support.cases import ROOT, case
+from tests.support.processes import run_python
+from tests.support.saving import saved, saved_again, torch_saved
+from tests.support.tensors import array_of, described_x
 
 # The calls are in spec/recipes/objects.py.
 MARKS = {

@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 
 import ptfmt
-from tests.support.arrays import saved, torch_saved
-from tests.support.tensors import both_ways, case, ramp, saved_again, torch_loaded
+from tests.support.arrays import ramp
+from tests.support.cases import case
+from tests.support.saving import saved, saved_again, torch_loaded, torch_saved
+from tests.support.tensors import both_ways
 
 NEEDS_BYTES = [
     np.asarray,

@@ -7,22 +7,11 @@ from hypothesis import strategies as st
 
 import ptfmt
 from ptfmt import JaggedTensor, NestedTensor
-from tests.support.arrays import numpy_dtype, same_bits, saved, torch_saved
-from tests.support.tensors import (
-    array_of,
-    both_ways,
-    call,
-    case,
-    case_id,
-    cases,
-    described_x,
-    ramp,
-    reference,
-    repeated,
-    run_python,
-    saved_again,
-    torch_loaded,
-)
+from tests.support.arrays import numpy_dtype, ramp, repeated, same_bits
+from tests.support.cases import case, case_id, cases
+from tests.support.processes import run_python
+from tests.support.saving import saved, saved_again, torch_loaded, torch_saved
+from tests.support.tensors import array_of, both_ways, described_x, opaque_call, reference
 
 MODULE = "torch.nested._internal.nested_tensor"
 
@@ -99,7 +88,7 @@ def test_padding_past_the_limit_is_refused():
 
 def test_endless_items_are_refused():
     fields = {"values": ramp(1), "offsets": repeated(0, 2**40)}
-    data = saved({"x": call(f"{MODULE}._rebuild_njt", fields)})
+    data = saved({"x": opaque_call(f"{MODULE}._rebuild_njt", fields)})
     for use in (lambda: ptfmt.load(data), ptfmt.open(data)["x"].unbind):
         with pytest.raises(ptfmt.LimitError, match="tensor 'x'"):
             use()
@@ -156,7 +145,9 @@ def test_constructors_refuse(make, cause):
 def test_odd_jagged_files_are_refused(fields, state, cause):
     keywords = {"values": ramp(3), "offsets": np.array([0, 3]), **fields}
     names = reference(f"{MODULE}._rebuild_njt"), reference(f"{MODULE}.NestedTensor")
-    data = saved({"x": call("torch._tensor._rebuild_from_type_v2", *names, (keywords,), state)})
+    data = saved(
+        {"x": opaque_call("torch._tensor._rebuild_from_type_v2", *names, (keywords,), state)}
+    )
     with pytest.raises(ptfmt.Error, match=f"tensor 'x'.*{cause}"):
         ptfmt.load(data)
 

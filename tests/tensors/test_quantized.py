@@ -8,18 +8,10 @@ from hypothesis import strategies as st
 
 import ptfmt
 from ptfmt import QuantizedTensor
-from tests.support.arrays import same_bits, saved, torch_saved
-from tests.support.tensors import (
-    array_of,
-    both_ways,
-    case,
-    case_id,
-    cases,
-    described_x,
-    ramp,
-    repeated,
-    torch_loaded,
-)
+from tests.support.arrays import ramp, repeated, same_bits
+from tests.support.cases import case, case_id, cases
+from tests.support.saving import saved, torch_loaded, torch_saved
+from tests.support.tensors import array_of, both_ways, described_x
 
 INT8, UINT8 = ramp(2, 3, dtype="int8"), ramp(2, 3, dtype="uint8")
 

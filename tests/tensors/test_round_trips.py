@@ -10,18 +10,11 @@ import numpy as np
 import pytest
 
 import ptfmt
-from tests.support.arrays import same_bits, saved, torch_saved
-from tests.support.tensors import (
-    CASES,
-    ROOT,
-    case,
-    case_id,
-    cases,
-    described,
-    ramp,
-    run_python,
-    saved_again,
-)
+from tests.support.arrays import ramp, same_bits
+from tests.support.cases import CASES, ROOT, case, case_id, cases
+from tests.support.processes import run_python
+from tests.support.saving import saved, saved_again, torch_saved
+from tests.support.tensors import described
 
 TIERS = ("sparse", "quantized", "nested", "meta", "marks")
 BY_TORCH = [

@@ -8,8 +8,10 @@ from hypothesis import strategies as st
 
 import ptfmt
 from ptfmt import SparseTensor
-from tests.support.arrays import same_bits, saved, torch_saved
-from tests.support.tensors import both_ways, call, case, ramp, repeated, torch_loaded
+from tests.support.arrays import ramp, repeated, same_bits
+from tests.support.cases import case
+from tests.support.saving import saved, torch_loaded, torch_saved
+from tests.support.tensors import both_ways, opaque_call
 
 # The matrices that spec/recipes/kinds.py gave torch.
 PATTERN = np.array([[1, 0, 0, 2], [0, 0, 0, 0], [0, 3, 0, 0], [4, 0, 5, 6]], np.float32)
@@ -77,8 +79,8 @@ def test_attributes():
 def test_torchscript_spelling():
     """As `torch.jit.save` writes them: a number for the layout, then size and requires_grad."""
     rebuild, values = "torch._utils._rebuild_sparse_tensor", ramp(2)
-    coo = call(rebuild, 1, (2, 2), True, np.array([[0, 1], [1, 0]]), values, {})
-    csr = call(rebuild, 2, (2, 2), False, np.array([0, 1, 2]), np.array([1, 0]), values, {})
+    coo = opaque_call(rebuild, 1, (2, 2), True, np.array([[0, 1], [1, 0]]), values, {})
+    csr = opaque_call(rebuild, 2, (2, 2), False, np.array([0, 1, 2]), np.array([1, 0]), values, {})
     loaded = ptfmt.load(saved([coo, csr]))
     assert [x.to_dense().tolist() for x in loaded] == [[[0, 1], [2, 0]]] * 2
     assert [x.requires_grad for x in loaded] == [True, False]
@@ -153,7 +155,9 @@ def test_the_limits_of_the_file_stay_with_the_tensor():
 
 def test_endless_indices_are_not_scanned():
     parts = repeated(0, 1, 2**40), repeated(1, 2**40, dtype="float32"), ptfmt.Size([2])
-    spelled = call("torch._utils._rebuild_sparse_tensor", ptfmt.TensorLayout("sparse_coo"), parts)
+    spelled = opaque_call(
+        "torch._utils._rebuild_sparse_tensor", ptfmt.TensorLayout("sparse_coo"), parts
+    )
     with pytest.raises(ptfmt.LimitError, match=r"tensor 'x'.*repeated_bytes"):
         ptfmt.load(saved({"x": spelled}))
 

@@ -7,18 +7,10 @@ import numpy as np
 import pytest
 
 import ptfmt
-from tests.support.arrays import same_bits, saved, torch_saved
-from tests.support.tensors import (
-    array_of,
-    both_ways,
-    call,
-    case,
-    described_x,
-    ramp,
-    reference,
-    saved_again,
-    torch_loaded,
-)
+from tests.support.arrays import ramp, same_bits
+from tests.support.cases import case
+from tests.support.saving import saved, saved_again, torch_loaded, torch_saved
+from tests.support.tensors import array_of, both_ways, described_x, opaque_call, reference
 
 
 def opened(name):
@@ -49,7 +41,7 @@ def test_an_empty_state_stays_empty():
     dense = ptfmt.Storage.from_array(ramp(2)), 0, (2,), (*[1],), False, OrderedDict()
     names = reference("torch._utils._rebuild_tensor_v2"), reference("example.Tagged")
     for state in ({}, None):
-        spelled = call("torch._tensor._rebuild_from_type_v2", *names, dense, state)
+        spelled = opaque_call("torch._tensor._rebuild_from_type_v2", *names, dense, state)
         data = saved(spelled, allow_globals=["example.Tagged"])
         assert saved_again(data) == data
 
@@ -72,7 +64,9 @@ def test_a_wrappers_own_state_is_reachable():
         reference("torch._utils._rebuild_wrapper_subclass"),
     )
     args = subclass, ptfmt.DType("float32"), (2,), (1,), 0, *placing, False
-    spelled = call("torch._tensor._rebuild_from_type_v2", function, subclass, args, [ramp(2), 0.5])
+    spelled = opaque_call(
+        "torch._tensor._rebuild_from_type_v2", function, subclass, args, [ramp(2), 0.5]
+    )
     data = saved({"x": spelled}, allow_globals=["example.Scaled"])
     assert list(ptfmt.open(data)) == ["x", "x.state.0"]
     assert same_bits(ptfmt.load(data)["x"].state[0], ramp(2))

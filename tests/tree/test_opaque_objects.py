@@ -18,20 +18,10 @@ import numpy as np
 import pytest
 
 import ptfmt
-from tests.support.pickles import (
-    CASES,
-    built,
-    call,
-    dumps,
-    name,
-    new,
-    old_string,
-    ramp,
-    record,
-    same,
-    saved,
-    torch_saved,
-)
+from tests.support.arrays import ramp, same
+from tests.support.cases import VALID_CASES
+from tests.support.pickles import built, call, dumps, name, new, old_string, record
+from tests.support.saving import saved, torch_saved
 
 PROTOCOLS = range(6)
 Point = collections.namedtuple("Point", "x y")
@@ -205,13 +195,15 @@ def test_a_config_in_the_shape_that_omegaconf_pickles():
 
 
 def test_a_module_gives_its_parameters_as_attributes():
-    module = ptfmt.load(CASES / "objects" / "module.pt")
+    module = ptfmt.load(VALID_CASES / "objects" / "module.pt")
     assert (module.weight.shape, module.in_features) == ((1, 2), 2)
 
 
-@pytest.mark.parametrize("case", sorted(p.name for p in (CASES / "objects").glob("[cdelmn]*.pt")))
+@pytest.mark.parametrize(
+    "case", sorted(p.name for p in (VALID_CASES / "objects").glob("[cdelmn]*.pt"))
+)
 def test_an_allowed_object_gives_back_its_bytes(case):
-    data = (CASES / "objects" / case).read_bytes()
+    data = (VALID_CASES / "objects" / case).read_bytes()
     with ptfmt.open(data) as checkpoint:
         if checkpoint.foreign_globals:
             assert saved(checkpoint.tree, allow_globals=checkpoint.foreign_globals) == data
