@@ -7,10 +7,10 @@ import numpy as np
 
 import ptfmt
 from ptfmt.formats.reading import Reading
-from ptfmt.pickling.read.instructions import INSTRUCTIONS
 from ptfmt.pickling.read.machine import Machine, Skipped
 from ptfmt.pickling.read.persistent import StorageTable
 from ptfmt.pickling.read.tensor_runs import TensorRuns
+from ptfmt.pickling.read.unpickler import INSTRUCTIONS
 from ptfmt.storage.storage import Store
 from tests.support.archives import unzipped
 

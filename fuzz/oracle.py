@@ -18,18 +18,18 @@ _READERS = ("numpy", "raw", "unpack", "to_dense", "int_repr", "dequantize", "unb
 # Where an exception is turned into a ptfmt.Error on purpose, by the file that it arose in.
 # From anywhere else, a handler would be hiding a fault.
 _TRANSLATED = {
-    "IndexError": {"machine.py", "instructions.py"},
-    "error": {"instructions.py", "compression.py"},  # struct's and zlib's
-    "TypeError": {"hashing.py", "npy.py", "numpy_dtypes.py"},
+    "IndexError": {"machine.py", "unpickler.py"},
+    "error": {"unpickler.py", "compression.py"},  # struct's and zlib's
+    "TypeError": {"hashing.py", "npy.py", "numpy_values.py"},
     "ValueError": {
-        "instructions.py",
+        "unpickler.py",
         "view.py",
         "npy.py",
         "decoder.py",
         "hashing.py",
         "numpy_values.py",
     },
-    "OverflowError": {"plain_values.py", "numpy_dtypes.py"},
+    "OverflowError": {"plain_values.py", "numpy_values.py"},
     "RecursionError": {"decoder.py"},
     "StopIteration": {"decoder.py"},  # inside json
     "OSError": {"compression.py"},  # bzip2's

@@ -39,8 +39,3 @@ def integer(value: int) -> bytes:
 def text(value: str) -> bytes:
     encoded = value.encode("utf-8", "surrogatepass")
     return _WITH_U32(BINUNICODE, len(encoded)) + encoded
-
-
-def fresh(value: str) -> str:
-    """An equal string that is another object. The memo goes by identity, so this changes bytes."""
-    return "".join((value, ""))

@@ -5,22 +5,25 @@ from __future__ import annotations
 from collections import OrderedDict
 from typing import Any, TypeVar
 
-from ...dtypes import UINT8
+from ...dtypes import UINT8, DType
 from ...errors import CorruptError, UnsupportedError
+from ...opaque import Global, Opaque
 from ...storage.arrays import lay_out
 from ...storage.storage import Storage
 from ...storage.view import View, checked_counts
 from ...tensors.composite import PART_COST, CompositeTensor, Part
 from ...tensors.dense import Tensor, tensor
+from ...tensors.dtensor import DTensor
 from ...tensors.nested import NESTED_PARTS, NestedTensor
 from ...tensors.quantized import INTEGERS, PACKED_BITS, QuantizedTensor, channel_parameters
 from ...tensors.sparse import COO, INDEX_NAMES, SparseTensor
+from ...tensors.wrapper import WrapperTensor
 from ...text import quote
-from ...values import QScheme, Size, TensorLayout
+from ...values import Device, QScheme, Size, TensorLayout
 from ..read.context import BadArguments, Context, expect
 from ..write.keys import StorageOf
 from . import known
-from .known import Call, builds, reduces_tensor
+from .known import Call, builds, named_by, reduces_tensor
 from .tensors import FLAG, HOOKS, Args, build_dense, build_view, dense_call
 
 _SIZES = (Size, tuple, list)
@@ -156,3 +159,37 @@ def _reduce_nested(source: NestedTensor, requires_grad: bool) -> Call:
     check_for_saving(source)
     buffer = _with_flag(source.buffer, requires_grad)
     return Call(known.NESTED_TENSOR, (buffer, *source._index_parts()))
+
+
+_DTENSOR_CLASSES = (
+    known.DTENSOR_CLASS,
+    Global("torch.distributed._tensor.api", "DTensor"),  # up to torch 2.4
+    Global("torch.distributed.tensor._api", "DTensor"),
+)
+
+
+@builds(known.WRAPPER_SUBCLASS)
+def _build_wrapper(context: Context, args: Args) -> WrapperTensor:
+    subclass, dtype, shape, stride, offset, layout, device, requires_grad = expect(
+        args, Opaque, DType, object, object, int, TensorLayout, Device, FLAG
+    )
+    name = named_by(subclass)
+    if name is None:
+        raise BadArguments("needs a class as argument 1")
+    context.note_foreign(name)
+    context.budget.repeat(2 * PART_COST, "checking tensors")
+    built = object.__new__(DTensor if name in _DTENSOR_CLASSES else WrapperTensor)
+    built._view = build_view(context, dtype, shape, stride, offset)
+    built._class, built._device, built.layout = subclass, str(device), layout.name
+    built.requires_grad = bool(requires_grad)
+    return built
+
+
+@reduces_tensor(WrapperTensor, DTensor)
+def _reduce_wrapper(source: WrapperTensor, requires_grad: bool) -> Call:
+    if source._class is None:
+        raise UnsupportedError("a wrapper has no values without its class, so needs its .subclass")
+    view = source._view
+    geometry = view.dtype, (*view.shape,), (*view.stride,), view.offset
+    placing = TensorLayout(source.layout), Device(source.device)
+    return Call(known.WRAPPER_SUBCLASS, (source._class, *geometry, *placing, requires_grad))

@@ -166,7 +166,7 @@ def look_up(table: Mapping[Any, _V], key: Global | type) -> _V | None:
 @functools.cache
 def import_rare_families() -> None:
     """Late, so that a short process that reads plain tensors does not pay for them."""
-    from . import composites, jagged, numpy_values, objects, old_tensors, wrappers  # noqa: F401
+    from . import composites, jagged, numpy_values, old_tensors  # noqa: F401
 
 
 def builds(*names: Global) -> Callable[[_B], _B]:

@@ -10,13 +10,13 @@ import numpy as np
 from ...dtypes import DType
 from ...errors import CorruptError, UnsupportedError
 from ...opaque import Global, Opaque
+from ...storage.storage import Storage
 from ...text import quote
 from ...values import Device, OrderedSet, QScheme, Size, TensorLayout, set_order
-from ..opcodes import fresh
-from ..read.context import BadArguments, Context, expect
+from ..identity import fresh
+from ..read.context import BadArguments, Context, expect, inert
 from . import known
-from .known import Call, builds, reduces
-from .objects import inert
+from .known import Call, builds, named_by, reduces
 
 Args = tuple[Any, ...]
 _NUMBER = (float, int)
@@ -201,3 +201,54 @@ def _reduce_layout(layout: TensorLayout) -> Call:
 @reduces(DType, QScheme)
 def _reduce_constant(value: DType | QScheme) -> Global:
     return Global("torch", value.name)
+
+
+_RECONSTRUCTOR = Global("copyreg", "_reconstructor")
+_JIT = "torch.jit._pickle"
+
+
+@builds(_RECONSTRUCTOR)
+def _build_instance(context: Context, args: Args) -> Any:
+    """Protocols 0 and 1 have no NEWOBJ. `value` is the object as its built-in base class."""
+    kind, base, value = expect(args, Opaque, Opaque, object)
+    if named_by(kind) == _RECONSTRUCTOR:
+        raise BadArguments("needs a class")
+    if named_by(base) == Global("builtins", "object"):
+        return context.call(kind, (), "new")
+    if type(value) not in (dict, list):
+        return context.call(kind, value if type(value) is tuple else (value,), "new")
+    made = context.call(kind, (), "new")
+    if type(made) is not Opaque:
+        raise BadArguments(f"cannot put items into {quote(made)}")
+    context.charge_copy(value)
+    if type(value) is dict:
+        made.dict_items = dict(value)
+    else:
+        made.list_items = list(value)
+    return made
+
+
+@builds(*(Global(_JIT, f"build_{kind}list") for kind in ("int", "double", "bool", "tensor")))
+def _build_typed_list(context: Context, args: Args) -> Any:
+    return expect(args, list)[0]
+
+
+@builds(Global(_JIT, "restore_type_tag"))
+def _build_tagged(context: Context, args: Args) -> Any:
+    return expect(args, (list, dict), str)[0]
+
+
+@builds(Global("torch.storage", "_load_from_bytes"))
+def _build_inline_storage(context: Context, args: Args) -> Storage:
+    """Outside `torch.save`, a storage is pickled as a whole checkpoint of itself."""
+    (data,) = expect(args, bytes)
+    storage = context.read_nested(data)
+    if type(storage) is not Storage:
+        raise BadArguments(f"should hold a storage, but holds {quote(storage)}")
+    return storage
+
+
+def check_attribute_name(name: Any) -> None:
+    """An OrderedDict may carry attributes, but none that would hide its methods."""
+    if type(name) is not str or name.startswith("__") or hasattr(OrderedDict, name):
+        raise UnsupportedError(f"an OrderedDict cannot have an attribute named {quote(name)}")

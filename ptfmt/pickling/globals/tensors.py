@@ -19,7 +19,7 @@ from ...tensors.base import BaseTensor, check_differentiable
 from ...tensors.dense import Tensor, tensor
 from ...text import quote
 from ...values import Device
-from ..opcodes import fresh
+from ..identity import fresh
 from ..read.context import ITEM_COST, BadArguments, Context, expect
 from ..write.keys import StorageOf
 from . import known

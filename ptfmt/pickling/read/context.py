@@ -109,3 +109,11 @@ def expect(args: tuple[Any, ...], *kinds: Any, optional: int = 0) -> tuple[Any, 
             wanted = (kind[0] if type(kind) is tuple else kind).__name__
             raise BadArguments(f"needs a {wanted} as argument {number}, not {quote(value)}")
     return args + (None,) * (len(kinds) - len(args))
+
+
+def inert(context: Context, name: Global, args: tuple[Any, ...], state: Any = None) -> Opaque:
+    """What a builder gives for a call that it declines: the same as if there were no builder."""
+    context.note_foreign(name)
+    made = Opaque(name)._called("call", args)
+    made.state, made._has_state, made._origins = state, state is not None, context.origins
+    return made

@@ -20,9 +20,9 @@ from ...files.source import Source
 from ...limits import KiB, MiB
 from ...opaque import Global, Opaque
 from ..globals.known import named_by
+from ..identity import StringIdentities
 from .context import Context, Pending
 from .persistent import StorageTable
-from .string_identity import StringIdentities
 
 Instruction = Callable[["Machine", int], int]
 

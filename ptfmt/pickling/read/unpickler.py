@@ -1,15 +1,526 @@
-"""The way in to the restricted unpickler."""
+"""What each opcode of protocols 0 to 5 does to a `Machine`.
+
+Opcodes that change an object accept only the exact containers that a pickle builds, and state is
+kept as data. A global is an inert reference, and calling one goes through `Context.call`.
+"""
 
 from __future__ import annotations
 
+import codecs
+import re
+from _compat_pickle import IMPORT_MAPPING, NAME_MAPPING
+from collections import OrderedDict
+from collections.abc import Callable
+from struct import Struct
 from typing import Any
 
+from ...errors import CorruptError, UnsupportedError
 from ...files.source import Source
-from .context import Context
-from .instructions import INSTRUCTIONS
-from .machine import Machine
+from ...opaque import Global, Making, Opaque
+from ...text import quote
+from ...values import DICTS
+from ..globals.known import BUILDERS, CONSTANTS, FROZENSET, HARMLESS, STORAGE_CLASSES, look_up
+from ..globals.plain_values import check_attribute_name
+from .context import BadArguments, Context, Pending
+from .machine import Instruction, Machine, Stop
 from .persistent import StorageTable
 from .tensor_runs import TensorRuns
+
+_U8, _U16, _I32, _U32, _U64 = (Struct(f"<{code}") for code in "BHiIQ")
+_DIGITS_PER_BYTE = 3  # 2.41, rounded up
+_SET_BYTES = 216  # an empty set is by far the largest object that one byte can ask for
+
+
+def _unknown(machine: Machine, at: int) -> int:
+    raise CorruptError(f"0x{machine.data[at - 1]:02x} is not a pickle opcode")
+
+
+INSTRUCTIONS: list[Instruction] = [_unknown] * 256
+
+
+def _opcode(*codes: bytes) -> Callable[[Instruction], Instruction]:
+    def register(instruction: Instruction) -> Instruction:
+        for code in codes:
+            INSTRUCTIONS[ord(code)] = instruction
+        return instruction
+
+    return register
+
+
+# The stack and the memo
+
+
+@_opcode(b"\x80")
+def _proto(machine: Machine, at: int) -> int:
+    machine.protocol = machine.data[at]
+    if machine.protocol > 5:
+        raise UnsupportedError(f"pickle protocol {machine.protocol} is newer than ptfmt")
+    return at + 1
+
+
+@_opcode(b"\x95")
+def _frame(machine: Machine, at: int) -> int:
+    machine.need(at + 8 + _U64.unpack_from(machine.data, at)[0])
+    return at + 8
+
+
+@_opcode(b".")
+def _stop(machine: Machine, at: int) -> int:
+    raise Stop
+
+
+@_opcode(b"(")
+def _mark(machine: Machine, at: int) -> int:
+    machine.buried += len(machine.stack) + 1
+    machine.frames.append(machine.stack)
+    machine.stack = []
+    return at
+
+
+@_opcode(b"0")
+def _pop(machine: Machine, at: int) -> int:
+    if machine.stack:
+        machine.stack.pop()
+    else:
+        machine.pop_mark()
+    return at
+
+
+@_opcode(b"1")
+def _pop_mark(machine: Machine, at: int) -> int:
+    machine.pop_mark()
+    return at
+
+
+@_opcode(b"2")
+def _dup(machine: Machine, at: int) -> int:
+    if type(machine.stack[-1]) is Pending:
+        raise CorruptError("the pickle uses an object before giving it its state")
+    machine.stack.append(machine.stack[-1])
+    return at
+
+
+@_opcode(b"q")
+def _binput(machine: Machine, at: int) -> int:
+    machine.memorize(machine.data[at])
+    return at + 1
+
+
+@_opcode(b"r")
+def _long_binput(machine: Machine, at: int) -> int:
+    machine.memorize(_U32.unpack_from(machine.data, at)[0])
+    return at + 4
+
+
+@_opcode(b"\x94")
+def _memoize(machine: Machine, at: int) -> int:
+    machine.memorize(machine.memo_size())
+    return at
+
+
+@_opcode(b"h")
+def _binget(machine: Machine, at: int) -> int:
+    value = machine.recall(machine.data[at])
+    if type(value) is Opaque and machine.skip_ahead and (end := machine.skip_ahead(at - 1)) > at:
+        return end
+    machine.stack.append(value)
+    return at + 1
+
+
+@_opcode(b"j")
+def _long_binget(machine: Machine, at: int) -> int:
+    value = machine.recall(_U32.unpack_from(machine.data, at)[0])
+    if type(value) is Opaque and machine.skip_ahead and (end := machine.skip_ahead(at - 1)) > at:
+        return end
+    machine.stack.append(value)
+    return at + 4
+
+
+@_opcode(b"p", b"g")
+def _put_or_get(machine: Machine, at: int) -> int:
+    line = machine.line(at, "name_bytes")
+    if not line.isdigit() or len(line) > 20:
+        raise CorruptError(f"{quote(line)} is not a memo index")
+    if machine.data[at - 1] == ord("p"):
+        machine.memorize(int(line))
+    else:
+        machine.stack.append(machine.recall(int(line)))
+    return at + len(line) + 1
+
+
+# Numbers, strings and bytes
+
+
+def _pushes(make: Callable[[], Any]) -> Instruction:
+    def push(machine: Machine, at: int) -> int:
+        machine.stack.append(make())
+        return at
+
+    return push
+
+
+def _fixed(form: Struct) -> Instruction:
+    unpack, size = form.unpack_from, form.size
+
+    def push(machine: Machine, at: int) -> int:
+        machine.stack += unpack(machine.data, at)
+        return at + size
+
+    return push
+
+
+def _counted(form: Struct, convert: Callable[[Machine, bytes], Any]) -> Instruction:
+    unpack, size = form.unpack_from, form.size
+
+    def push(machine: Machine, at: int) -> int:
+        length: int = unpack(machine.data, at)[0]
+        machine.stack.append(convert(machine, machine.take(at + size, length)))
+        return at + size + length
+
+    return push
+
+
+def _in_a_line(convert: Callable[[Machine, bytes], Any], *limit: Any) -> Instruction:
+    def push(machine: Machine, at: int) -> int:
+        line = machine.line(at, *limit)
+        try:
+            machine.stack.append(convert(machine, line))
+        except ValueError:
+            raise CorruptError(f"{quote(line)} is not a valid number or string") from None
+        return at + len(line) + 1
+
+    return push
+
+
+def _binary_int(machine: Machine, data: bytes) -> int:
+    machine.limits.check("integer_bytes", len(data), "an integer")
+    return int.from_bytes(data, "little", signed=True)
+
+
+def _decimal_int(machine: Machine, line: bytes) -> int:
+    return line == b"01" if line in (b"00", b"01") else int(line.removesuffix(b"L"), 0)
+
+
+def _text(machine: Machine, data: bytes) -> str:
+    try:
+        return data.decode("utf-8", "surrogatepass")
+    except UnicodeDecodeError:
+        raise CorruptError(f"the string {quote(data)} is not UTF-8") from None
+
+
+@_opcode(b"X")
+def _binunicode(machine: Machine, at: int) -> int:
+    length: int = _U32.unpack_from(machine.data, at)[0]
+    text = _text(machine, machine.take(at + 4, length))
+    if len(text) == 1 or text == "latin1":
+        text = machine.strings.choose(text, at + 4)
+    machine.stack.append(text)
+    return at + 4 + length
+
+
+def _python2_string(machine: Machine, data: bytes) -> str | bytes:
+    """Text where it can be, as in torch. Otherwise it was binary data, and stays so."""
+    try:
+        return data.decode("utf-8")
+    except UnicodeDecodeError:
+        return data
+
+
+def _quoted_string(machine: Machine, line: bytes) -> str | bytes:
+    machine.steps += 20
+    quoted = len(line) >= 2 and line[0] == line[-1] and line[0] in b"'\""
+    # Python would only warn about an unknown escape.
+    if not quoted or b"\\" in re.sub(rb"\\(?:[\\'\"abfnrtvx]|[0-3][0-7]{2})", b"", line[1:-1]):
+        raise ValueError
+    return _python2_string(machine, codecs.decode(line[1:-1], "unicode_escape").encode("latin-1"))
+
+
+for _code, _instruction in {
+    b"N": _pushes(lambda: None),
+    b"\x88": _pushes(lambda: True),
+    b"\x89": _pushes(bool),
+    b")": _pushes(tuple),
+    b"]": _pushes(list),
+    b"}": _pushes(dict),
+    b"K": _fixed(_U8),
+    b"M": _fixed(_U16),
+    b"J": _fixed(_I32),
+    b"G": _fixed(Struct(">d")),
+    b"\x8a": _counted(_U8, _binary_int),
+    b"\x8b": _counted(_U32, _binary_int),
+    b"\x8c": _counted(_U8, _text),
+    b"\x8d": _counted(_U64, _text),
+    b"U": _counted(_U8, _python2_string),
+    b"T": _counted(_U32, _python2_string),
+    b"C": _counted(_U8, lambda _, data: data),
+    b"B": _counted(_U32, lambda _, data: data),
+    b"\x8e": _counted(_U64, lambda _, data: data),
+    b"\x96": _counted(_U64, lambda _, data: bytearray(data)),
+    b"I": _in_a_line(_decimal_int, "integer_bytes", _DIGITS_PER_BYTE),
+    b"L": _in_a_line(_decimal_int, "integer_bytes", _DIGITS_PER_BYTE),
+    b"F": _in_a_line(lambda _, line: float(line), "name_bytes"),
+    b"S": _in_a_line(_quoted_string),
+    b"V": _in_a_line(lambda _, line: line.decode("raw-unicode-escape")),
+}.items():
+    _opcode(_code)(_instruction)
+
+
+# Containers
+
+
+@_opcode(b"\x85", b"\x86", b"\x87")
+def _short_tuple(machine: Machine, at: int) -> int:
+    stack, length = machine.stack, machine.data[at - 1] - 0x84
+    if len(stack) < length:
+        raise IndexError
+    stack[-length:] = (tuple(stack[-length:]),)
+    machine.steps += 4
+    return at
+
+
+@_opcode(b"t")
+def _tuple(machine: Machine, at: int) -> int:
+    items = machine.pop_mark()
+    machine.stack.append(tuple(items))
+    return at
+
+
+@_opcode(b"l")
+def _list(machine: Machine, at: int) -> int:
+    items = machine.pop_mark()
+    machine.stack.append(items)
+    return at
+
+
+@_opcode(b"d")
+def _dict(machine: Machine, at: int) -> int:
+    items = machine.pop_mark()
+    machine.stack.append({})
+    _set_items(machine, items)
+    return at
+
+
+@_opcode(b"\x8f")
+def _empty_set(machine: Machine, at: int) -> int:
+    machine.context.budget.spend("object_bytes", _SET_BYTES, "the memory for objects")
+    machine.steps += 8
+    machine.stack.append(set())
+    return at
+
+
+@_opcode(b"\x91")
+def _frozenset(machine: Machine, at: int) -> int:
+    items = machine.pop_mark()
+    machine.steps += 4
+    machine.context.check_keys(items, set())
+    machine.context.list_foreign(FROZENSET)
+    machine.stack.append(frozenset(items))
+    return at
+
+
+@_opcode(b"\x90")
+def _additems(machine: Machine, at: int) -> int:
+    items = machine.pop_mark()
+    if not isinstance(machine.stack[-1], set):
+        raise _wrong_target("adds set items to", machine.stack[-1])
+    machine.steps += 4
+    machine.context.check_keys(items, machine.stack[-1])
+    machine.stack[-1].update(items)
+    return at
+
+
+@_opcode(b"a", b"e")
+def _append(machine: Machine, at: int) -> int:
+    items = [machine.stack.pop()] if machine.data[at - 1] == ord("a") else machine.pop_mark()
+    target = machine.stack[-1]
+    if _is_object(target):
+        if target.list_items is None:
+            target.list_items = []
+        target = target.list_items
+    if type(target) is not list:
+        raise _wrong_target("appends to", target)
+    target += items
+    return at
+
+
+@_opcode(b"s")
+def _setitem(machine: Machine, at: int) -> int:
+    value = machine.stack.pop()
+    _set_items(machine, [machine.stack.pop(), value])
+    return at
+
+
+@_opcode(b"u")
+def _setitems(machine: Machine, at: int) -> int:
+    _set_items(machine, machine.pop_mark())
+    return at
+
+
+def _set_items(machine: Machine, items: list[Any]) -> None:
+    target = machine.stack[-1]
+    if _is_object(target):
+        if target.dict_items is None:
+            target.dict_items = {}
+        target = target.dict_items
+    if type(target) not in DICTS:
+        raise _wrong_target("sets items of", target)
+    if len(items) % 2:
+        raise CorruptError("the pickle has a key without a value")
+    keys = items[::2]
+    machine.steps += 12
+    machine.context.check_keys(keys, target)
+    update = OrderedDict.update if type(target) is OrderedDict else dict.update
+    update(target, zip(keys, items[1::2], strict=True))
+
+
+def _is_object(value: Any) -> bool:
+    return type(value) is Opaque and value._making != "reference"
+
+
+def _wrong_target(action: str, target: Any) -> CorruptError:
+    return CorruptError(f"the pickle {action} {quote(target)}")
+
+
+# Globals, calls and state
+
+
+def _reference(machine: Machine, module: Any, qualname: Any) -> Any:
+    if type(module) is not str or type(qualname) is not str:
+        raise CorruptError("the name of a global is not a string")
+    machine.steps += 12
+    machine.limits.check("name_bytes", len(module) + len(qualname), "the name of a global")
+    if machine.protocol < 3:  # the names of Python 2
+        renamed = IMPORT_MAPPING.get(module, module), qualname
+        module, qualname = NAME_MAPPING.get((module, qualname), renamed)
+    name = Global(module, qualname)
+    if name in HARMLESS:
+        machine.context.list_foreign(name)
+    if name in CONSTANTS:
+        return CONSTANTS[name]
+    if name not in machine.references:
+        if name not in STORAGE_CLASSES and not look_up(BUILDERS, name):
+            machine.context.note_foreign(name)
+        machine.references[name] = Opaque(name)
+    return machine.references[name]
+
+
+def _read_reference(machine: Machine, at: int) -> tuple[Any, int]:
+    module = machine.line(at, "name_bytes")
+    qualname = machine.line(at + len(module) + 1, "name_bytes")
+    reference = _reference(machine, _text(machine, module), _text(machine, qualname))
+    return reference, at + len(module) + len(qualname) + 2
+
+
+@_opcode(b"c")
+def _global(machine: Machine, at: int) -> int:
+    reference, at = _read_reference(machine, at)
+    machine.stack.append(reference)
+    return at
+
+
+@_opcode(b"\x93")
+def _stack_global(machine: Machine, at: int) -> int:
+    stack = machine.stack
+    stack[-2:] = (_reference(machine, stack[-2], stack[-1]),)
+    return at
+
+
+def _call(machine: Machine, callee: Any, args: Any, making: Making) -> Any:
+    result = machine.context.call(callee, args, making)
+    machine.steps += 18 if type(result) is Opaque else 64
+    machine.unbuilt += type(result) is Pending
+    return result
+
+
+@_opcode(b"R", b"\x81")
+def _reduce(machine: Machine, at: int) -> int:
+    stack, is_reduce = machine.stack, machine.data[at - 1] == ord("R")
+    stack[-2:] = (_call(machine, stack[-2], stack[-1], "call" if is_reduce else "new"),)
+    return at
+
+
+@_opcode(b"\x92")
+def _newobj_ex(machine: Machine, at: int) -> int:
+    stack, kwargs = machine.stack, machine.stack[-1]
+    result = _call(machine, stack[-3], stack[-2], "new")
+    if type(kwargs) is not dict or (kwargs and type(result) is not Opaque):
+        raise CorruptError(f"{stack[-3].name} cannot take {quote(kwargs)} as keywords")
+    if kwargs:
+        result.kwargs = kwargs
+    stack[-3:] = (result,)
+    return at
+
+
+@_opcode(b"i")
+def _inst(machine: Machine, at: int) -> int:
+    callee, at = _read_reference(machine, at)
+    args = tuple(machine.pop_mark())
+    machine.stack.append(_call(machine, callee, args, "call" if args else "new"))
+    return at
+
+
+@_opcode(b"o")
+def _obj(machine: Machine, at: int) -> int:
+    items = machine.pop_mark()
+    machine.stack.append(_call(machine, items[0], tuple(items[1:]), "call" if items[1:] else "new"))
+    return at
+
+
+@_opcode(b"b")
+def _build(machine: Machine, at: int) -> int:
+    state = machine.stack.pop()
+    target = machine.stack[-1]
+    if type(target) is Pending and target.finish is not None:
+        machine.steps += 32
+        try:
+            machine.stack[-1] = target.value = target.finish(state)
+        except BadArguments as error:
+            raise CorruptError(f"an object's state {error}") from None
+        target.finish = None
+        machine.unbuilt -= 1
+    elif _is_object(target) and not target._has_state:
+        target.state, target._has_state = state, True
+    elif type(target) is OrderedDict and type(state) is dict and not vars(target):
+        machine.context.charge_copy(state)
+        for name in state:
+            check_attribute_name(name)
+        vars(target).update(state)
+    else:
+        raise _wrong_target("sets the state of", target)
+    return at
+
+
+def _load_persistent(machine: Machine, identity: Any) -> Any:
+    if machine.storages is None:
+        raise CorruptError(
+            "this pickle refers to storages, but nothing here holds them. If it is the data.pkl "
+            "of an unzipped checkpoint, open the whole folder that it came in"
+        )
+    machine.steps += 14
+    return machine.storages.load(identity)
+
+
+@_opcode(b"Q")
+def _binpersid(machine: Machine, at: int) -> int:
+    machine.stack[-1] = _load_persistent(machine, machine.stack[-1])
+    return at
+
+
+@_opcode(b"P")
+def _persid(machine: Machine, at: int) -> int:
+    line = machine.line(at)
+    machine.stack.append(_load_persistent(machine, _text(machine, line)))
+    return at + len(line) + 1
+
+
+@_opcode(b"\x82", b"\x83", b"\x84")
+def _extension(machine: Machine, at: int) -> int:
+    raise UnsupportedError("the pickle uses an extension code, which only its writer can resolve")
+
+
+@_opcode(b"\x97", b"\x98")
+def _out_of_band(machine: Machine, at: int) -> int:
+    raise UnsupportedError("the pickle uses out-of-band buffers, which are not in the file")
 
 
 def unpickle(

@@ -10,16 +10,17 @@ A writer for a container is a generator that yields its members, so depth uses n
 
 from __future__ import annotations
 
+import os
 import struct
 from _compat_pickle import REVERSE_IMPORT_MAPPING, REVERSE_NAME_MAPPING
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from ...dtypes import Array
+from ...dtypes import Array, DType
 from ...errors import (
     Advice,
     Error,
@@ -29,7 +30,7 @@ from ...opaque import GETATTR, Global, Opaque, Origins
 from ...storage.storage import Storage
 from ...tensors.base import BaseTensor
 from ...tensors.dense import Tensor
-from ...text import quote
+from ...text import escape, quote
 from ...tree.names import place_of
 from ...values import TensorLayout
 from .. import opcodes as op
@@ -44,9 +45,9 @@ from ..globals.known import (
     look_up,
     storage_class,
 )
+from ..globals.plain_values import check_attribute_name
 from ..globals.tensors import reduce_array, reduce_tensor
 from .keys import StorageKeys, StorageOf
-from .refusals import as_plain_value, check_attribute_name
 from .templates import SHARED_LOCATIONS, Templates
 
 Members = Iterator[Any]
@@ -354,3 +355,42 @@ _WRITERS: dict[type, Callable[[Emitter, Any], Members | None]] = {
     Storage: Emitter._storage,
     StorageOf: Emitter._persistent_id,
 }
+
+
+_STAND_INS = {
+    "torch.Size": "ptfmt.Size(size)",
+    "torch.device": "ptfmt.Device(str(device))",
+    "torch.dtype": "ptfmt.DType(str(dtype))",
+    "torch.layout": "ptfmt.TensorLayout(str(layout))",
+    "torch.qscheme": "ptfmt.QScheme(str(qscheme))",
+}
+
+
+def as_plain_value(value: Any) -> Any:
+    """The Python number or string that equals a numpy scalar. Anything else is refused."""
+    if isinstance(value, (np.str_, np.bytes_)):
+        return value.item()
+    if isinstance(value, np.generic):
+        DType(value.dtype)  # refuses longdouble, which would be rounded, and dates
+        return value.item()
+    name = escape(f"{type(value).__module__}.{type(value).__qualname__}")
+    if name in _STAND_INS:
+        raise UnsupportedError(f"ptfmt does not take a {name}; use {_STAND_INS[name]}")
+    if name.startswith("torch.") and hasattr(value, "detach"):
+        raise UnsupportedError(f"ptfmt does not take a {name}; pass its .detach().cpu().numpy()")
+    raise UnsupportedError(f"torch.load(weights_only=True) refuses a {name}; {_advice(value)}")
+
+
+def _advice(value: Any) -> str:
+    if isinstance(value, np.dtype) or (type(value) is type and issubclass(value, np.generic)):
+        return "use ptfmt.DType(dtype)"
+    if isinstance(value, os.PathLike):
+        return "convert it with str()"
+    if isinstance(value, Mapping):
+        return "convert it with dict()"
+    for base in (list, tuple, str, int, float, set):
+        if isinstance(value, base):
+            return f"convert it with {base.__name__}()"
+    if hasattr(value, "__array__"):
+        return "convert it with np.asarray()"
+    return "convert it to plain dicts, lists, strings, numbers and arrays"

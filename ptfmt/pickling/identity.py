@@ -11,8 +11,6 @@ from __future__ import annotations
 
 import re
 
-from ..opcodes import fresh
-
 _PUT = rb"(?:q.|r....)"
 _LATIN1 = rb"X\x06\0\0\0(latin1)" + _PUT
 _CHARACTER = rb"X(?:\x01\0\0\0(.)|\x02\0\0\0([\xc2\xc3].))" + _PUT
@@ -41,3 +39,8 @@ class StringIdentities:
                     if text:
                         found.setdefault(text, match.start(number))
         return found
+
+
+def fresh(value: str) -> str:
+    """An equal string that is another object. The memo goes by identity, so this changes bytes."""
+    return "".join((value, ""))
