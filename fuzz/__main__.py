@@ -18,7 +18,7 @@ import atheris
 
 _FOLDER = Path("build", "fuzz")
 _DICTIONARY = _FOLDER / "tokens.dict"
-_NOT_PARSERS = ("cli", "conformance", "checking", "inspecting", "rewriting", "__main__")
+_NOT_PARSERS = ("cli", "conformance", "checking", "inspecting", "rewrite", "__main__")
 _TOKENS = [
     *(b"\xff" * 8, b"\xff\xff\xff\x7f", b"J\xff\xff\xff\xff", b"\x8a\x08" + b"\0" * 7 + b"\x40"),
     *(b"\x8a\x09" + b"\0" * 8 + b"\1", b"G\x7f\xf8" + b"\0" * 6, b"X\0\0\0\0", b"K\0\x85"),
@@ -42,7 +42,7 @@ def main():
     if not TARGETS.keys() >= set(args.targets):
         parser.error(f"the targets are {', '.join(TARGETS)}")
     _FOLDER.mkdir(parents=True, exist_ok=True)
-    _DICTIONARY.write_text("".join(f'"{_spelled(t)}"\n' for t in [*_TOKENS, *_known_names()]))
+    _DICTIONARY.write_text("".join(f'"{_escaped(t)}"\n' for t in [*_TOKENS, *_known_names()]))
     return sum(_run(name, TARGETS[name], args.seconds) for name in args.targets)
 
 
@@ -85,14 +85,14 @@ def _fuzz(corpus, target, seconds):
 
 
 def _known_names():
-    from ptfmt.pickling.globals.known import BUILDERS, import_rare_families
+    from ptfmt.pickling.globals.registry import all_families
 
-    import_rare_families()
-    names = (f"c{name.module}\n{name.qualname}\n".encode() for name in BUILDERS)
-    return [name for name in names if len(name) <= 64]  # libFuzzer's most
+    builders = all_families().builders
+    names = (f"c{name.module}\n{name.qualname}\n".encode() for name in builders)
+    return [name for name in names if len(name) <= 64]  # libFuzzer takes none longer
 
 
-def _spelled(token):
+def _escaped(token):
     return "".join(f"\\x{byte:02x}" for byte in token)
 
 

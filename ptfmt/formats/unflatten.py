@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ..limits import Budget
-from ..pickling.read.context import ITEM_COST
+from ..pickling.globals.family import ITEM_COST
 
 _LONGEST_LIST = 1 << 20
 

@@ -13,9 +13,12 @@ EMPTY_DICT, SETITEM, SETITEMS = b"}", b"s", b"u"
 GLOBAL, REDUCE, NEWOBJ, BUILD, BINPERSID = b"c", b"R", b"\x81", b"b", b"Q"
 BINPUT, LONG_BINPUT, BINGET, LONG_BINGET = b"q", b"r", b"h", b"j"
 
+HEADER = PROTO + b"\x02"
+
 SHORT_MEMO = 256  # indices below this take one byte
 
 _WITH_U8, _WITH_U16, _WITH_U32, _WITH_I32 = (Struct(f"<c{code}").pack for code in "BHIi")
+_WITH_DOUBLE = Struct(">cd").pack
 
 
 def put(index: int) -> bytes:
@@ -34,6 +37,10 @@ def integer(value: int) -> bytes:
         return _WITH_I32(BININT, value)
     length = (~value if value < 0 else value).bit_length() // 8 + 1
     return _WITH_U8(LONG1, length) + value.to_bytes(length, "little", signed=True)
+
+
+def double(value: float) -> bytes:
+    return _WITH_DOUBLE(BINFLOAT, value)
 
 
 def text(value: str) -> bytes:

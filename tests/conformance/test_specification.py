@@ -1,18 +1,15 @@
 """The specification's tables, code and example agree with ptfmt's tables and torch's files."""
 
-import importlib
 import pickletools
-import pkgutil
 import re
 import struct
 import zipfile
 
-from ptfmt import pickling
 from ptfmt.checking import rules
 from ptfmt.conformance.cases import TIERS
 from ptfmt.dtypes import DTYPES
 from ptfmt.opaque import Global
-from ptfmt.pickling.globals import known
+from ptfmt.pickling.globals import known, registry
 from ptfmt.values import TensorLayout
 from tests.support.cases import ROOT
 from tests.support.conformance import BY_NAME, VALID
@@ -68,11 +65,8 @@ def test_the_globals_table():
 
 
 def test_every_call_that_ptfmt_follows_is_specified():
-    for module in pkgutil.iter_modules(pickling.__path__):  # Some register only on first use.
-        importlib.import_module(f"{pickling.__name__}.{module.name}")
     words = set(re.findall(r"\w+", " ".join(code(" ".join(PAGES.values()).replace("```", "")))))
-    known.import_rare_families()
-    names = known.BUILDERS.keys() - known.TENSOR_CLASSES.keys()
+    names = registry.all_families().builders.keys() - known.TENSOR_CLASSES.keys()
     assert sorted(str(name) for name in names if name.qualname not in words) == []
 
 

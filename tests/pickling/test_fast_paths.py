@@ -65,7 +65,7 @@ def plain_outcome(file):
 def test_the_fast_paths_are_taken():
     state = {f"w{n}": np.ones((n % 3 + 1,) * (n % 5), np.float32) for n in range(3000)}
     with mock.patch(
-        "ptfmt.pickling.globals.tensors.StorageOf", wraps=ptfmt.pickling.write.keys.StorageOf
+        "ptfmt.pickling.globals.tensors.StorageOf", wraps=ptfmt.pickling.globals.family.StorageOf
     ) as slow:
         file = saved(state)
     assert 0 < slow.call_count < 50

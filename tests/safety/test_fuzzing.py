@@ -12,7 +12,7 @@ import ptfmt
 from fuzz import fast_path
 from fuzz.oracle import use
 from fuzz.targets import TARGETS
-from ptfmt.pickling.globals import known
+from ptfmt.pickling.globals import known, registry
 from ptfmt.pickling.read.tensor_runs import TensorRuns
 from tests.support import capped
 from tests.support.cases import CASES
@@ -45,7 +45,9 @@ def test_what_the_fuzzer_found(path):
 
 
 def test_the_oracle_sees_through_the_interpreters_handler():
-    with mock.patch.dict(known.BUILDERS, {known.TENSOR_V2: lambda context, args: args[99]}):
+    with mock.patch.dict(
+        registry.COMMON.builders, {known.TENSOR_V2: lambda context, args: args[99]}
+    ):
         with pytest.raises(ptfmt.CorruptError):
             ptfmt.load(MODEL)
         with pytest.raises(AssertionError, match="a handler hid IndexError"):

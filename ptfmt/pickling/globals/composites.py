@@ -1,4 +1,4 @@
-"""Builders and reducers for sparse, quantized and strided nested tensors."""
+"""Builders and reducers for sparse, quantized and strided nested tensors, and for wrappers."""
 
 from __future__ import annotations
 
@@ -20,18 +20,28 @@ from ...tensors.sparse import COO, INDEX_NAMES, SparseTensor
 from ...tensors.wrapper import WrapperTensor
 from ...text import quote
 from ...values import Device, QScheme, Size, TensorLayout
-from ..read.context import BadArguments, Context, expect
-from ..write.keys import StorageOf
 from . import known
-from .known import Call, builds, named_by, reduces_tensor
-from .tensors import FLAG, HOOKS, Args, build_dense, build_view, dense_call
+from .family import (
+    Args,
+    BadArguments,
+    BuildContext,
+    Call,
+    Family,
+    StorageOf,
+    expect,
+)
+from .known import named_by
+from .tensors import FLAG, HOOKS, build_dense, build_view, dense_call
+
+FAMILY = Family()
+
 
 _SIZES = (Size, tuple, list)
 _TORCHSCRIPT_LAYOUTS = {1: COO, 2: "sparse_csr"}
 _C = TypeVar("_C", bound=CompositeTensor)
 
 
-def assemble(context: Context, kind: type[_C], requires_grad: bool, **fields: Any) -> _C:
+def assemble(context: BuildContext, kind: type[_C], requires_grad: bool, **fields: Any) -> _C:
     """A tensor with these attributes. Its form is checked, but its parts are not read."""
     built = object.__new__(kind)
     vars(built).update(fields, _limits=context.limits)
@@ -52,8 +62,8 @@ def _with_flag(part: Part, requires_grad: bool) -> Part | Call:
     return dense_call(part, requires_grad)
 
 
-@builds(known.SPARSE_TENSOR, known.SPARSE_CSR_TENSOR)
-def _build_sparse(context: Context, args: Args) -> SparseTensor:
+@FAMILY.builds(known.SPARSE_TENSOR, known.SPARSE_CSR_TENSOR)
+def _build_sparse(context: BuildContext, args: Args) -> SparseTensor:
     requires_grad = False
     if args and type(args[0]) is int:  # TorchScript has its own order, and numbers the layouts
         layout = _TORCHSCRIPT_LAYOUTS.get(args[0])
@@ -68,7 +78,9 @@ def _build_sparse(context: Context, args: Args) -> SparseTensor:
     fields: dict[str, Any] = {"layout": layout}
     if layout == COO:
         *parts, size, flag = expect(data, Tensor, Tensor, _SIZES, (bool, type(None)), optional=1)
-        fields["is_coalesced"] = parts[1].shape[:1] < (2,) if flag is None else flag
+        if flag is None:  # fewer than two values can be neither repeated nor out of order
+            flag = parts[1].shape[:1] < (2,)
+        fields["is_coalesced"] = flag
     else:
         *parts, size = expect(data, Tensor, Tensor, Tensor, _SIZES)
     fields.update(zip((*INDEX_NAMES[layout], "values"), parts, strict=True))
@@ -77,7 +89,7 @@ def _build_sparse(context: Context, args: Args) -> SparseTensor:
     return assemble(context, SparseTensor, requires_grad, _shape=shape, **fields)
 
 
-@reduces_tensor(SparseTensor)
+@FAMILY.reduces_tensor(SparseTensor)
 def _reduce_sparse(source: SparseTensor, requires_grad: bool) -> Call:
     check_for_saving(source)
     data = *source._index_parts(), _with_flag(source.values, requires_grad), Size(source.shape)
@@ -85,8 +97,8 @@ def _reduce_sparse(source: SparseTensor, requires_grad: bool) -> Call:
     return Call(known.SPARSE_TENSOR, (TensorLayout(source.layout), (*data, *flag)))
 
 
-@builds(known.QUANTIZED_TENSOR)
-def _build_quantized(context: Context, args: Args) -> QuantizedTensor:
+@FAMILY.builds(known.QUANTIZED_TENSOR)
+def _build_quantized(context: BuildContext, args: Args) -> QuantizedTensor:
     storage, offset, shape, stride, parameters, requires_grad, _ = expect(
         args, Storage, int, object, object, tuple, FLAG, HOOKS
     )
@@ -97,7 +109,8 @@ def _build_quantized(context: Context, args: Args) -> QuantizedTensor:
     if dtype.name not in PACKED_BITS:
         stored = build_dense(context, storage, INTEGERS[dtype.name], (offset, shape, stride))
     else:
-        view = fields["_packed"] = build_view(context, dtype, shape, stride, offset)
+        view = build_view(context, dtype, shape, stride, offset)
+        fields["_packed"] = view
         if view.size and (view.offset or not view.is_contiguous):
             raise UnsupportedError(
                 f"it is a slice or transpose of a {dtype.name} tensor, whose values torch itself "
@@ -108,11 +121,12 @@ def _build_quantized(context: Context, args: Args) -> QuantizedTensor:
     return assemble(context, QuantizedTensor, requires_grad, **fields)
 
 
-def _quantizer(context: Context, parameters: Args) -> dict[str, Any]:
+def _quantizer(context: BuildContext, parameters: Args) -> dict[str, Any]:
     scheme = parameters[0].name if parameters and type(parameters[0]) is QScheme else None
     if scheme == "per_tensor_affine":
         _, scale, zero_point = expect(parameters, QScheme, (float, int), int)
-        scale = float(scale) if type(scale) is int and scale.bit_length() < 64 else scale
+        if type(scale) is int and scale.bit_length() < 64:
+            scale = float(scale)
         return {"scale": scale, "zero_point": zero_point, "axis": None}
     if scheme not in ("per_channel_affine", "per_channel_affine_float_qparams"):
         raise UnsupportedError(f"{quote(scheme)} is not a quantization scheme that torch saves")
@@ -129,7 +143,7 @@ def _quantizer(context: Context, parameters: Args) -> dict[str, Any]:
     return {"scale": scale, "zero_point": zero_point, "axis": axis}
 
 
-@reduces_tensor(QuantizedTensor)
+@FAMILY.reduces_tensor(QuantizedTensor)
 def _reduce_quantized(source: QuantizedTensor, requires_grad: bool) -> Call:
     check_for_saving(source)
     stored = source.stored
@@ -147,19 +161,21 @@ def _reduce_quantized(source: QuantizedTensor, requires_grad: bool) -> Call:
     return Call(known.QUANTIZED_TENSOR, (*geometry, parameters, requires_grad, OrderedDict()))
 
 
-@builds(known.NESTED_TENSOR)
-def _build_nested(context: Context, args: Args) -> NestedTensor:
+@FAMILY.builds(known.NESTED_TENSOR)
+def _build_nested(context: BuildContext, args: Args) -> NestedTensor:
     parts = expect(args, Tensor, Tensor, Tensor, Tensor)
     fields = dict(zip(NESTED_PARTS, parts, strict=True))
     return assemble(context, NestedTensor, parts[0].requires_grad, **fields)
 
 
-@reduces_tensor(NestedTensor)
+@FAMILY.reduces_tensor(NestedTensor)
 def _reduce_nested(source: NestedTensor, requires_grad: bool) -> Call:
     check_for_saving(source)
     buffer = _with_flag(source.buffer, requires_grad)
     return Call(known.NESTED_TENSOR, (buffer, *source._index_parts()))
 
+
+# Wrapper subclasses. Their data comes later, as their state.
 
 _DTENSOR_CLASSES = (
     known.DTENSOR_CLASS,
@@ -168,8 +184,8 @@ _DTENSOR_CLASSES = (
 )
 
 
-@builds(known.WRAPPER_SUBCLASS)
-def _build_wrapper(context: Context, args: Args) -> WrapperTensor:
+@FAMILY.builds(known.WRAPPER_SUBCLASS)
+def _build_wrapper(context: BuildContext, args: Args) -> WrapperTensor:
     subclass, dtype, shape, stride, offset, layout, device, requires_grad = expect(
         args, Opaque, DType, object, object, int, TensorLayout, Device, FLAG
     )
@@ -180,12 +196,14 @@ def _build_wrapper(context: Context, args: Args) -> WrapperTensor:
     context.budget.repeat(2 * PART_COST, "checking tensors")
     built = object.__new__(DTensor if name in _DTENSOR_CLASSES else WrapperTensor)
     built._view = build_view(context, dtype, shape, stride, offset)
-    built._class, built._device, built.layout = subclass, str(device), layout.name
+    built._class = subclass
+    built._device = str(device)
+    built.layout = layout.name
     built.requires_grad = bool(requires_grad)
     return built
 
 
-@reduces_tensor(WrapperTensor, DTensor)
+@FAMILY.reduces_tensor(WrapperTensor, DTensor)
 def _reduce_wrapper(source: WrapperTensor, requires_grad: bool) -> Call:
     if source._class is None:
         raise UnsupportedError("a wrapper has no values without its class, so needs its .subclass")

@@ -15,11 +15,20 @@ from ...errors import CorruptError, UnsupportedError
 from ...tensors.dense import Tensor
 from ...tensors.jagged import JaggedTensor, Spelling
 from ...text import quote
-from ..read.context import BadArguments, Context, expect
 from . import known
 from .composites import assemble, check_for_saving
-from .known import Call, builds, reduces_tensor
-from .tensors import FLAG, STATEFUL_BUILDERS, STATES, Args, set_state
+from .family import (
+    Args,
+    BadArguments,
+    BuildContext,
+    Call,
+    Family,
+    expect,
+)
+from .tensors import FLAG, set_state
+
+FAMILY = Family()
+
 
 _NONE = type(None)
 _FIELDS: dict[str, tuple[type, ...]] = {
@@ -41,8 +50,9 @@ _PARTS = ("values", "offsets", "lengths")
 _BOUNDS = ("min_seqlen", "max_seqlen")
 
 
-@builds(known.JAGGED_TENSOR)
-def _build_from_keywords(context: Context, args: Args, state: Any = None) -> JaggedTensor:
+@FAMILY.builds(known.JAGGED_TENSOR)
+@FAMILY.builds_with_state(known.JAGGED_TENSOR)
+def _build_from_keywords(context: BuildContext, args: Args, state: Any = None) -> JaggedTensor:
     (fields,) = expect(args, dict)
     built = _build(context, fields, state)
     if context.lossless:
@@ -52,18 +62,15 @@ def _build_from_keywords(context: Context, args: Args, state: Any = None) -> Jag
     return built
 
 
-@builds(known.JAGGED_CLASS)
-def _build_from_constructor(context: Context, args: Args, state: Any = None) -> JaggedTensor:
+@FAMILY.builds(known.JAGGED_CLASS)
+@FAMILY.builds_with_state(known.JAGGED_CLASS)
+def _build_from_constructor(context: BuildContext, args: Args, state: Any = None) -> JaggedTensor:
     """torch 2.4 has the other fields only in the state."""
     values, offsets = expect(args, Tensor, Tensor)
     return _build(context, {"values": values, "offsets": offsets}, state)
 
 
-STATEFUL_BUILDERS[known.JAGGED_TENSOR] = _build_from_keywords
-STATEFUL_BUILDERS[known.JAGGED_CLASS] = _build_from_constructor
-
-
-def _build(context: Context, keywords: dict[Any, Any], state: Any) -> JaggedTensor:
+def _build(context: BuildContext, keywords: dict[Any, Any], state: Any) -> JaggedTensor:
     if state is not None and type(state) is not dict:
         raise BadArguments(f"is given {quote(state)} as a jagged tensor's attributes")
     context.charge_copy(state or ())
@@ -114,12 +121,14 @@ def _needed_fields(source: JaggedTensor) -> dict[str, Any]:
     """Those that differ from the constructor's defaults."""
     bounds = {name: getattr(source, name) for name in _BOUNDS}
     cache = {name: np.empty((n, 0), np.float32) for name, n in bounds.items() if n is not None}
-    optional = {
-        "_ragged_idx": source.ragged_idx != 1 and source.ragged_idx,
-        "_metadata_cache": cache,
-        "requires_grad": bool(source.requires_grad),
-    }
-    return source._parts() | {name: value for name, value in optional.items() if value}
+    fields: dict[str, Any] = dict(source._parts())
+    if source.ragged_idx != 1:
+        fields["_ragged_idx"] = source.ragged_idx
+    if cache:
+        fields["_metadata_cache"] = cache
+    if source.requires_grad:
+        fields["requires_grad"] = True
+    return fields
 
 
 def _all_fields(source: JaggedTensor, spelling: Spelling) -> dict[str, Any]:
@@ -131,7 +140,20 @@ def _all_fields(source: JaggedTensor, spelling: Spelling) -> dict[str, Any]:
     }
 
 
-@reduces_tensor(JaggedTensor)
+def _repeated_fields(source: JaggedTensor) -> dict[str, Any]:
+    for name in source._attrs or ():
+        if name in _FIELD_IN_STATE:
+            raise UnsupportedError(
+                f"the attribute {quote(name)} would replace a part of the tensor"
+            )
+    spelling = _spelling_of(source)
+    if spelling is None:
+        return {}
+    fields = _all_fields(source, spelling)
+    return {key: fields[_FIELD_IN_STATE[key]] for key in spelling.state_keys}
+
+
+@FAMILY.reduces_tensor(JaggedTensor, state=_repeated_fields)
 def _reduce_jagged(source: JaggedTensor, requires_grad: bool) -> Call:
     check_for_saving(source)
     source._check_cached_bounds()
@@ -140,16 +162,3 @@ def _reduce_jagged(source: JaggedTensor, requires_grad: bool) -> Call:
         return Call(known.JAGGED_TENSOR, (_needed_fields(source),))
     fields = _all_fields(source, spelling)
     return Call(known.JAGGED_TENSOR, ({key: fields[key] for key in spelling.field_keys},))
-
-
-def _repeated_fields(source: JaggedTensor) -> dict[str, Any]:
-    for name in _FIELD_IN_STATE.keys() & (source._attrs or {}).keys():
-        raise UnsupportedError(f"the attribute {quote(name)} would replace a part of the tensor")
-    spelling = _spelling_of(source)
-    if spelling is None:
-        return {}
-    fields = _all_fields(source, spelling)
-    return {key: fields[_FIELD_IN_STATE[key]] for key in spelling.state_keys}
-
-
-STATES[JaggedTensor] = _repeated_fields

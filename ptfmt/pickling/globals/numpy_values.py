@@ -18,30 +18,41 @@ from ...errors import CorruptError, UnsupportedError
 from ...opaque import Global, Opaque
 from ...storage.view import checked_counts
 from ...text import quote
-from ..read.context import BadArguments, Context, Pending, expect, inert
-from .known import builds, named_by
+from .family import (
+    Args,
+    BadArguments,
+    BuildContext,
+    Family,
+    Pending,
+    expect,
+    inert,
+)
+from .known import named_by
 
-Args = tuple[Any, ...]
+FAMILY = Family()
+
 
 _DTYPE = Global("numpy", "dtype")
 # These subclasses add nothing to the pickle, so their values are a plain array's.
 _ARRAY_CLASSES = [Global("numpy", name) for name in ("ndarray", "memmap", "matrix", "recarray")]
 _ARRAY_STEPS = 16
-ML_DTYPES = {Global("ml_dtypes", name): dtype for name, dtype in DTYPES.items() if dtype._ml_dtypes}
+_ML_DTYPES = {
+    Global("ml_dtypes", name): dtype for name, dtype in DTYPES.items() if dtype._ml_dtypes
+}
 
 # Objects are left out, and so are the long doubles, whose bits differ between machines.
 _CODE = re.compile(r"b1|[iu][1248]|f[248]|c8|c16|[mM]8|[SUV][0-9]{1,9}")
 _TIME_UNITS = ("generic", "Y", "M", "W", "D", "h", "m", "s", "ms", "us", "ns", "ps", "fs", "as")
 
 
-@builds(_DTYPE)
-def _build_dtype(context: Context, args: Args) -> Pending:
+@FAMILY.builds(_DTYPE)
+def _build_dtype(context: BuildContext, args: Args) -> Pending:
     code = expect(args, (str, Opaque), (bool, int), (bool, int), optional=2)[0]
 
     def finish(state: Any) -> np.dtype[Any] | Opaque:
         if type(state) is tuple and len(state) > 3 and type(state[3]) is tuple:
             context.charge_copy(state[3])
-        dtype = dtype_from(code, state)
+        dtype = _dtype_from(code, state)
         if dtype is None:
             return inert(context, _DTYPE, args, state)
         dtype = dtype.newbyteorder("|")  # the same dtype as another object, as in the file
@@ -51,7 +62,7 @@ def _build_dtype(context: Context, args: Args) -> Pending:
     return Pending(finish)
 
 
-def _build_array(name: Global, context: Context, args: Args) -> Pending:
+def _build_array(name: Global, context: BuildContext, args: Args) -> Pending:
     kind = expect(args, Opaque, tuple, (bytes, str))[0]
 
     def finish(state: Any) -> Array | Opaque:
@@ -68,7 +79,7 @@ def _build_array(name: Global, context: Context, args: Args) -> Pending:
     return Pending(finish)
 
 
-def _build_from_buffer(name: Global, context: Context, args: Args) -> Array | Opaque:
+def _build_from_buffer(name: Global, context: BuildContext, args: Args) -> Array | Opaque:
     """Protocol 5. With the order "K", the axes are stored in the order that follows it."""
     data, dtype, shape, order, axes = expect(
         args, (bytearray, bytes), object, tuple, str, (tuple, type(None)), optional=1
@@ -86,7 +97,7 @@ def _build_from_buffer(name: Global, context: Context, args: Args) -> Array | Op
     return array
 
 
-def _build_scalar(name: Global, context: Context, args: Args) -> Any:
+def _build_scalar(name: Global, context: BuildContext, args: Args) -> Any:
     dtype, data = expect(args, object, object)
     kind = dtype.kind if isinstance(dtype, np.dtype) else "O"
     if kind in "fiu" and type(data) is bytes and len(data) == dtype.itemsize:
@@ -114,7 +125,7 @@ def _as_bytes(data: Any) -> bytes | bytearray:
 
 
 def _array(
-    context: Context, data: Any, dtype: np.dtype[Any], shape: Any, order: Literal["C", "F"]
+    context: BuildContext, data: Any, dtype: np.dtype[Any], shape: Any, order: Literal["C", "F"]
 ) -> Array:
     """A writable array in the machine's byte order, as numpy would give."""
     shape, data = checked_counts(shape, "shape", context.limits), _as_bytes(data)
@@ -146,19 +157,22 @@ for _core in ("numpy.core", "numpy._core"):
         Global(f"{_core}.multiarray", "scalar"): _build_scalar,
         Global(f"{_core}.numeric", "_frombuffer"): _build_from_buffer,
     }.items():
-        builds(_name)(partial(_builder, _name))
+        FAMILY.builders[_name] = partial(_builder, _name)
 
 
-def _build_class(name: Global, context: Context, args: Args) -> Opaque:
+def _build_class(name: Global, context: BuildContext, args: Args) -> Opaque:
     """As an argument of the builders above, such a class is not foreign. Called, it is."""
     return inert(context, name, args)
 
 
-for _name in (*_ARRAY_CLASSES, *ML_DTYPES):
-    builds(_name)(partial(_build_class, _name))
+for _name in (*_ARRAY_CLASSES, *_ML_DTYPES):
+    FAMILY.builders[_name] = partial(_build_class, _name)
 
 
-def dtype_from(code: Any, state: Any) -> np.dtype[Any] | None:
+# A dtype is worked out from checked parts, so that numpy never sees the file's state.
+
+
+def _dtype_from(code: Any, state: Any) -> np.dtype[Any] | None:
     """The dtype that `numpy.dtype(code)` with this state is, or None if it is not a safe one."""
     if type(state) is not tuple or len(state) not in (8, 9):
         return None
@@ -166,8 +180,8 @@ def dtype_from(code: Any, state: Any) -> np.dtype[Any] | None:
     if type(order) is not str or order not in ("<", ">", "|", "="):
         return None
     name = named_by(code)
-    if name in ML_DTYPES:
-        return None if order == ">" else ML_DTYPES[name].numpy
+    if name in _ML_DTYPES:
+        return None if order == ">" else _ML_DTYPES[name].numpy
     if type(code) is not str or not _CODE.fullmatch(code):
         return None
     try:

@@ -14,15 +14,21 @@ from ...storage.storage import Storage
 from ...tensors.base import BaseTensor
 from ...tensors.dense import Tensor, tensor
 from ...text import quote
-from ..read.context import BadArguments, Context, Pending, expect
 from . import known
-from .known import BUILDERS, builds
-from .tensors import FLAG, build_dense, build_parameter, copy_of
+from .family import (
+    Args,
+    BadArguments,
+    BuildContext,
+    Family,
+    Pending,
+    expect,
+)
+from .tensors import FLAG, build_dense, build_from_type, build_parameter, copy_of
 
-Args = tuple[Any, ...]
+FAMILY = Family()
 
 
-def old_tensor(context: Context, dtype: DType | None, state: Args) -> Tensor:
+def old_tensor(context: BuildContext, dtype: DType | None, state: Args) -> Tensor:
     """From (storage, offset, shape, stride). There were no 0-d tensors: no shape meant empty."""
     storage, offset, shape, stride = state
     if storage is None and dtype is not None:
@@ -36,13 +42,13 @@ def old_tensor(context: Context, dtype: DType | None, state: Args) -> Tensor:
     return build_dense(context, storage, None, (offset, shape, stride))
 
 
-@builds(known.TENSOR_V1)
-def _build_v1(context: Context, args: Args) -> Tensor:
+@FAMILY.builds(known.TENSOR_V1)
+def _build_v1(context: BuildContext, args: Args) -> Tensor:
     return old_tensor(context, None, expect(args, Storage, int, object, object))
 
 
 def _from_state(
-    context: Context, dtype: DType | None, data: Any, is_parameter: bool, state: Any
+    context: BuildContext, dtype: DType | None, data: Any, is_parameter: bool, state: Any
 ) -> BaseTensor:
     """torch tells the three kinds of state by their length, and so does this."""
     requires_grad: Any = is_parameter
@@ -64,32 +70,32 @@ def _from_state(
     return built._describe(requires_grad, is_parameter, None)
 
 
-def _build_tensor(dtype: DType | None, context: Context, args: Args) -> Pending:
+def _build_tensor(dtype: DType | None, context: BuildContext, args: Args) -> Pending:
     expect(args)
     return Pending(partial(_from_state, context, dtype, None, False))
 
 
-builds(known.TENSOR)(partial(_build_tensor, None))
+FAMILY.builders[known.TENSOR] = partial(_build_tensor, None)
 for _name, _dtype in known.TENSOR_CLASSES.items():
     if not _name.module.endswith("sparse"):
-        builds(_name)(partial(_build_tensor, _dtype))
+        FAMILY.builders[_name] = partial(_build_tensor, _dtype)
 
 
-@builds(Global("torch.autograd.variable", "Variable"))
-def _build_variable(context: Context, args: Args) -> Pending:
+@FAMILY.builds(Global("torch.autograd.variable", "Variable"))
+def _build_variable(context: BuildContext, args: Args) -> Pending:
     (data,) = expect(args, Tensor, optional=1)
     return Pending(partial(_from_state, context, None, data, False))
 
 
-@builds(known.PARAMETER)
-def _build_parameter(context: Context, args: Args) -> Any:
+@FAMILY.builds(known.PARAMETER)
+def _build_parameter(context: BuildContext, args: Args) -> Any:
     if len(args) > 1:  # torch 0.4 passes requires_grad, and gives no state
         return build_parameter(context, args)
     (data,) = expect(args, Tensor, optional=1)
     return Pending(partial(_from_state, context, None, data, True))
 
 
-def _build_listed_storage(dtype: DType, context: Context, args: Args) -> Storage:
+def _build_listed_storage(dtype: DType, context: BuildContext, args: Args) -> Storage:
     """Outside `torch.save`, a storage was pickled as a list of its numbers."""
     (numbers,) = expect(args, list)
     context.budget.repeat(16 * len(numbers), "copying arrays")
@@ -109,7 +115,7 @@ def _build_listed_storage(dtype: DType, context: Context, args: Args) -> Storage
 
 for _name, _element in known.STORAGE_CLASSES.items():
     if _element is not None and _element.kind in ("float", "integer") and not _element._ml_dtypes:
-        builds(_name)(partial(_build_listed_storage, _element))
+        FAMILY.builders[_name] = partial(_build_listed_storage, _element)
 
 # The module of tensors was renamed in torch 1.9.
-builds(Global("torch.tensor", "_rebuild_from_type"))(BUILDERS[known.FROM_TYPE_V1])
+FAMILY.builders[Global("torch.tensor", "_rebuild_from_type")] = build_from_type

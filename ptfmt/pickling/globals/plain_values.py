@@ -14,66 +14,82 @@ from ...storage.storage import Storage
 from ...text import quote
 from ...values import Device, OrderedSet, QScheme, Size, TensorLayout, set_order
 from ..identity import fresh
-from ..read.context import BadArguments, Context, expect, inert
 from . import known
-from .known import Call, builds, named_by, reduces
+from .family import (
+    Args,
+    BadArguments,
+    BuildContext,
+    Call,
+    Family,
+    expect,
+    inert,
+)
+from .known import named_by
 
-Args = tuple[Any, ...]
+FAMILY = Family()
+
+
 _NUMBER = (float, int)
 _BOUND = (int, type(None))
 
 
-@builds(known.ORDERED_DICT)
-def _build_ordered_dict(context: Context, args: Args) -> OrderedDict[Any, Any]:
+@FAMILY.builds(known.ORDERED_DICT)
+def _build_ordered_dict(context: BuildContext, args: Args) -> OrderedDict[Any, Any]:
     if not args:
         return OrderedDict()
     (pairs,) = expect(args, (list, tuple, dict))  # Python 2 passes the items as an argument
     context.charge_copy(pairs)
-    if type(pairs) is not dict:
-        if not all(type(pair) in (list, tuple) and len(pair) == 2 for pair in pairs):
-            raise BadArguments("needs a list of pairs")
+    if type(pairs) is dict:
+        context.check_keys(pairs)
+    elif all(type(pair) in (list, tuple) and len(pair) == 2 for pair in pairs):
         context.check_keys([key for key, _ in pairs])
     else:
-        context.check_keys(pairs)
+        raise BadArguments("needs a list of pairs")
     return OrderedDict(pairs)
 
 
-@builds(known.COUNTER)
-def _build_counter(context: Context, args: Args) -> Counter[Any]:
+def check_attribute_name(name: Any) -> None:
+    """An OrderedDict may carry attributes, but none that would hide its methods."""
+    if type(name) is not str or name.startswith("__") or hasattr(OrderedDict, name):
+        raise UnsupportedError(f"an OrderedDict cannot have an attribute named {quote(name)}")
+
+
+@FAMILY.builds(known.COUNTER)
+def _build_counter(context: BuildContext, args: Args) -> Counter[Any]:
     counts = expect(args, dict, optional=1)[0] or {}
     context.charge_copy(counts)
     return Counter(counts)
 
 
-@reduces(Counter)
+@FAMILY.reduces(Counter)
 def _reduce_counter(counts: Counter[Any]) -> Call:
     return Call(known.COUNTER, (dict(counts),))
 
 
-def _set_items(context: Context, args: Args) -> list[Any]:
+def _set_items(context: BuildContext, args: Args) -> list[Any]:
     items = list(expect(args, (list, tuple), optional=1)[0] or ())
     context.charge_copy(items)
     context.check_keys(items, set())
     return items
 
 
-@builds(known.SET)
-def _build_set(context: Context, args: Args) -> set[Any]:
+@FAMILY.builds(known.SET)
+def _build_set(context: BuildContext, args: Args) -> set[Any]:
     items = _set_items(context, args)
     return OrderedSet.of(items) if context.lossless else set(items)
 
 
-@builds(known.FROZENSET)
-def _build_frozenset(context: Context, args: Args) -> frozenset[Any]:
+@FAMILY.builds(known.FROZENSET)
+def _build_frozenset(context: BuildContext, args: Args) -> frozenset[Any]:
     return frozenset(_set_items(context, args))
 
 
-@reduces(set, OrderedSet, frozenset)
+@FAMILY.reduces(set, OrderedSet, frozenset)
 def _reduce_set(items: set[Any] | frozenset[Any]) -> Call:
     return Call(known.FROZENSET if type(items) is frozenset else known.SET, (set_order(items),))
 
 
-def _latin1(context: Context, text: str, encoding: str) -> bytes:
+def _latin1(context: BuildContext, text: str, encoding: str) -> bytes:
     if encoding not in ("latin1", "latin-1"):
         raise BadArguments(f"is only ever used with latin1, not {quote(encoding)}")
     context.budget.repeat(len(text), "copying bytes")
@@ -83,25 +99,25 @@ def _latin1(context: Context, text: str, encoding: str) -> bytes:
         raise BadArguments("is given text that is not latin1") from None
 
 
-@builds(known.ENCODE)
-def _build_bytes(context: Context, args: Args) -> bytes:
+@FAMILY.builds(known.ENCODE)
+def _build_bytes(context: BuildContext, args: Args) -> bytes:
     return _latin1(context, *expect(args, str, str))
 
 
-@builds(known.BYTES)
-def _build_empty_bytes(context: Context, args: Args) -> bytes:
+@FAMILY.builds(known.BYTES)
+def _build_empty_bytes(context: BuildContext, args: Args) -> bytes:
     expect(args)
     return b""
 
 
-@reduces(bytes)
+@FAMILY.reduces(bytes)
 def _reduce_bytes(data: bytes) -> Call:
     # pickle spells b"" as bytes(), which weights_only refuses. This form serves for it too.
     return Call(known.ENCODE, (data.decode("latin-1"), "latin1"))
 
 
-@builds(known.BYTEARRAY)
-def _build_bytearray(context: Context, args: Args) -> bytearray:
+@FAMILY.builds(known.BYTEARRAY)
+def _build_bytearray(context: BuildContext, args: Args) -> bytearray:
     if len(args) == 2:  # Python 2
         return bytearray(_latin1(context, *expect(args, str, str)))
     data = expect(args, bytes, optional=1)[0] or b""
@@ -109,13 +125,13 @@ def _build_bytearray(context: Context, args: Args) -> bytearray:
     return bytearray(data)
 
 
-@reduces(bytearray)
+@FAMILY.reduces(bytearray)
 def _reduce_bytearray(data: bytearray) -> Call:
     return Call(known.BYTEARRAY, (bytes(data),) if data else ())
 
 
-@builds(known.COMPLEX)
-def _build_complex(context: Context, args: Args) -> complex:
+@FAMILY.builds(known.COMPLEX)
+def _build_complex(context: BuildContext, args: Args) -> complex:
     real, imaginary = expect(args, _NUMBER, _NUMBER, optional=1)
     try:
         return complex(real, 0 if imaginary is None else imaginary)
@@ -123,39 +139,40 @@ def _build_complex(context: Context, args: Args) -> complex:
         raise BadArguments("is given a number too large for a float") from None
 
 
-@reduces(complex)
+@FAMILY.reduces(complex)
 def _reduce_complex(number: complex) -> Call:
     return Call(known.COMPLEX, (number.real, number.imag))
 
 
-@builds(known.RANGE)
-def _build_range(context: Context, args: Args) -> range:
-    if expect(args, int, int, int)[2] == 0:
+@FAMILY.builds(known.RANGE)
+def _build_range(context: BuildContext, args: Args) -> range:
+    start, stop, step = expect(args, int, int, int)
+    if step == 0:
         raise BadArguments("is given a step of 0")
-    return range(*args)
+    return range(start, stop, step)
 
 
-@builds(known.SLICE)
-def _build_slice(context: Context, args: Args) -> slice | Opaque:
+@FAMILY.builds(known.SLICE)
+def _build_slice(context: BuildContext, args: Args) -> slice | Opaque:
     bounds = expect(args, object, object, object)
     if all(bound is None or isinstance(bound, (int, float, str, np.number)) for bound in bounds):
         return slice(*bounds)
     return inert(context, known.SLICE, args)  # nothing looks inside a slice for tensors
 
 
-@reduces(range, slice)
+@FAMILY.reduces(range, slice)
 def _reduce_range(value: range | slice) -> Call:
     kind = known.RANGE if type(value) is range else known.SLICE
     return Call(kind, (value.start, value.stop, value.step))
 
 
-@reduces(type(...))
+@FAMILY.reduces(type(...))
 def _reduce_ellipsis(value: object) -> Global:
     return known.ELLIPSIS
 
 
-@builds(known.SIZE)
-def _build_size(context: Context, args: Args) -> Size:
+@FAMILY.builds(known.SIZE)
+def _build_size(context: BuildContext, args: Args) -> Size:
     sizes = expect(args, (tuple, list, Size), optional=1)[0] or ()
     context.charge_copy(sizes)
     if not all(type(size) is int for size in sizes):
@@ -163,20 +180,20 @@ def _build_size(context: Context, args: Args) -> Size:
     return Size(sizes)
 
 
-@reduces(Size)
+@FAMILY.reduces(Size)
 def _reduce_size(size: Size) -> Call:
     return Call(known.SIZE, ((*size,),))
 
 
-@builds(known.DEVICE)
-def _build_device(context: Context, args: Args) -> Device:
+@FAMILY.builds(known.DEVICE)
+def _build_device(context: BuildContext, args: Args) -> Device:
     try:
         return Device(*expect(args, str, _BOUND, optional=1))
     except UnsupportedError as error:
         raise CorruptError(error.cause) from None
 
 
-@reduces(Device)
+@FAMILY.reduces(Device)
 def _reduce_device(device: Device) -> Call:
     index = () if device.index is None else (device.index,)
     return Call(known.DEVICE, (fresh(device.type), *index))
@@ -185,30 +202,32 @@ def _reduce_device(device: Device) -> Call:
 _LAYOUTS = {f"torch.{name}": TensorLayout(name) for name in TensorLayout.NAMES}
 
 
-@builds(known.GET_LAYOUT)
-def _build_layout(context: Context, args: Args) -> TensorLayout:
+@FAMILY.builds(known.GET_LAYOUT)
+def _build_layout(context: BuildContext, args: Args) -> TensorLayout:
     (name,) = expect(args, str)
     if name not in _LAYOUTS:
         raise BadArguments(f"is given {quote(name)}, which is not a layout")
     return _LAYOUTS[name]
 
 
-@reduces(TensorLayout)
+@FAMILY.reduces(TensorLayout)
 def _reduce_layout(layout: TensorLayout) -> Call:
     return Call(known.GET_LAYOUT, (f"torch.{layout.name}",))
 
 
-@reduces(DType, QScheme)
+@FAMILY.reduces(DType, QScheme)
 def _reduce_constant(value: DType | QScheme) -> Global:
     return Global("torch", value.name)
 
+
+# The helpers through which other picklers write ordinary objects
 
 _RECONSTRUCTOR = Global("copyreg", "_reconstructor")
 _JIT = "torch.jit._pickle"
 
 
-@builds(_RECONSTRUCTOR)
-def _build_instance(context: Context, args: Args) -> Any:
+@FAMILY.builds(_RECONSTRUCTOR)
+def _build_instance(context: BuildContext, args: Args) -> Any:
     """Protocols 0 and 1 have no NEWOBJ. `value` is the object as its built-in base class."""
     kind, base, value = expect(args, Opaque, Opaque, object)
     if named_by(kind) == _RECONSTRUCTOR:
@@ -228,27 +247,21 @@ def _build_instance(context: Context, args: Args) -> Any:
     return made
 
 
-@builds(*(Global(_JIT, f"build_{kind}list") for kind in ("int", "double", "bool", "tensor")))
-def _build_typed_list(context: Context, args: Args) -> Any:
+@FAMILY.builds(*(Global(_JIT, f"build_{kind}list") for kind in ("int", "double", "bool", "tensor")))
+def _build_typed_list(context: BuildContext, args: Args) -> Any:
     return expect(args, list)[0]
 
 
-@builds(Global(_JIT, "restore_type_tag"))
-def _build_tagged(context: Context, args: Args) -> Any:
+@FAMILY.builds(Global(_JIT, "restore_type_tag"))
+def _build_tagged(context: BuildContext, args: Args) -> Any:
     return expect(args, (list, dict), str)[0]
 
 
-@builds(Global("torch.storage", "_load_from_bytes"))
-def _build_inline_storage(context: Context, args: Args) -> Storage:
+@FAMILY.builds(Global("torch.storage", "_load_from_bytes"))
+def _build_inline_storage(context: BuildContext, args: Args) -> Storage:
     """Outside `torch.save`, a storage is pickled as a whole checkpoint of itself."""
     (data,) = expect(args, bytes)
     storage = context.read_nested(data)
     if type(storage) is not Storage:
         raise BadArguments(f"should hold a storage, but holds {quote(storage)}")
     return storage
-
-
-def check_attribute_name(name: Any) -> None:
-    """An OrderedDict may carry attributes, but none that would hide its methods."""
-    if type(name) is not str or name.startswith("__") or hasattr(OrderedDict, name):
-        raise UnsupportedError(f"an OrderedDict cannot have an attribute named {quote(name)}")

@@ -4,14 +4,13 @@ being a Parameter, being of a subclass, and having attributes."""
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
 
 from ...dtypes import UINT8, Array, DType
 from ...errors import CorruptError, UnsupportedError
-from ...opaque import Global, Opaque
+from ...opaque import Opaque
 from ...storage.arrays import lay_out, plain_array
 from ...storage.storage import Storage
 from ...storage.view import View, check_fits, checked_view
@@ -20,12 +19,23 @@ from ...tensors.dense import Tensor, tensor
 from ...text import quote
 from ...values import Device
 from ..identity import fresh
-from ..read.context import ITEM_COST, BadArguments, Context, expect
-from ..write.keys import StorageOf
 from . import known
-from .known import TENSOR_REDUCERS, Call, builds, named_by, reduces_tensor
+from .family import (
+    ITEM_COST,
+    Args,
+    BadArguments,
+    BuildContext,
+    Call,
+    Family,
+    StorageOf,
+    TensorReducer,
+    expect,
+)
+from .known import named_by
 
-Args = tuple[Any, ...]
+FAMILY = Family()
+
+
 _T = TypeVar("_T", bound=BaseTensor)
 
 FLAG = (bool, int)
@@ -33,14 +43,14 @@ HOOKS = (OrderedDict, dict, type(None))  # backward hooks: always saved empty, a
 _SIGNS = (dict, type(None))
 
 
-def build_view(context: Context, dtype: DType, shape: Any, stride: Any, offset: Any) -> View:
+def build_view(context: BuildContext, dtype: DType, shape: Any, stride: Any, offset: Any) -> View:
     view = checked_view(dtype, shape, stride, offset, context.limits)
     context.budget.repeat(ITEM_COST * (4 + len(view.shape)), "checking tensors")
     return view
 
 
 def build_dense(
-    context: Context,
+    context: BuildContext,
     storage: Storage,
     dtype: DType | None,
     geometry: Args,
@@ -70,28 +80,28 @@ def build_dense(
     return built
 
 
-@builds(known.TENSOR_V2)
-def _build_v2(context: Context, args: Args) -> Tensor:
+@FAMILY.builds(known.TENSOR_V2)
+def _build_v2(context: BuildContext, args: Args) -> Tensor:
     args = expect(args, Storage, int, object, object, FLAG, HOOKS, _SIGNS, optional=1)
     return build_dense(context, args[0], None, args[1:4], args[4], args[6])
 
 
-@builds(known.TENSOR_V3)
-def _build_v3(context: Context, args: Args) -> Tensor:
+@FAMILY.builds(known.TENSOR_V3)
+def _build_v3(context: BuildContext, args: Args) -> Tensor:
     args = expect(args, Storage, int, object, object, FLAG, HOOKS, DType, _SIGNS, optional=1)
     return build_dense(context, args[0], args[6], args[1:4], args[4], args[7])
 
 
-@builds(known.META_TENSOR)
-def _build_meta(context: Context, args: Args) -> Tensor:
+@FAMILY.builds(known.META_TENSOR)
+def _build_meta(context: BuildContext, args: Args) -> Tensor:
     dtype, shape, stride, requires_grad = expect(args, DType, object, object, FLAG)
     view = build_view(context, dtype, shape, stride, 0)
     storage = Storage._without_data(view.byte_range[1], dtype, "meta")
     return Tensor(storage, view)._describe(requires_grad, False, None)
 
 
-@builds(known.DEVICE_TENSOR, known.DEVICE_TENSOR_FROM_NUMPY, known.XLA_TENSOR)
-def _build_on_device(context: Context, args: Args) -> Tensor:
+@FAMILY.builds(known.DEVICE_TENSOR, known.DEVICE_TENSOR_FROM_NUMPY, known.XLA_TENSOR)
+def _build_on_device(context: BuildContext, args: Args) -> Tensor:
     data, dtype, device, requires_grad = expect(args, (Tensor, np.ndarray), DType, object, FLAG)
     if type(device) not in (str, Device):
         raise BadArguments(f"needs a device, not {quote(device)}")
@@ -105,14 +115,14 @@ def _build_on_device(context: Context, args: Args) -> Tensor:
     return built._describe(requires_grad, False, None)
 
 
-def copy_of(context: Context, inner: _T) -> _T:
+def copy_of(context: BuildContext, inner: _T) -> _T:
     """Wrappers change a copy: the pickle may use the inner tensor again."""
     context.charge_copy(inner._attrs or ())
     return inner._copy()
 
 
-@builds(known.PLAIN_PARAMETER, known.PARAMETER_WITH_STATE)
-def build_parameter(context: Context, args: Args) -> BaseTensor:
+@FAMILY.builds(known.PLAIN_PARAMETER, known.PARAMETER_WITH_STATE)
+def build_parameter(context: BuildContext, args: Args) -> BaseTensor:
     inner, requires_grad, _, state = expect(args, object, FLAG, HOOKS, object, optional=3)
     if not isinstance(inner, BaseTensor):
         raise BadArguments(f"needs a tensor, not {quote(inner)}")
@@ -123,23 +133,18 @@ def build_parameter(context: Context, args: Args) -> BaseTensor:
     return parameter
 
 
-STATEFUL_BUILDERS: dict[Global, Callable[[Context, Args, Any], BaseTensor]] = {}
-"""Builders for tensors whose data is in their state, by the function that from_type applies."""
-
-STATES: dict[type, Callable[[Any], dict[str, Any]]] = {}
-"""The inverse: what a kind of tensor puts in its state, ahead of its attributes."""
-
 _IS_PARAMETER = "_is_param"  # nn.Parameter(t) keeps the class of `t`, and sets this attribute
 
 
-@builds(known.FROM_TYPE_V1, known.FROM_TYPE_V2)
-def _build_from_type(context: Context, args: Args) -> BaseTensor | Opaque:
+@FAMILY.builds(known.FROM_TYPE_V1, known.FROM_TYPE_V2)
+def build_from_type(context: BuildContext, args: Args) -> BaseTensor | Opaque:
     function, subclass, inner_args, state = expect(args, Opaque, Opaque, tuple, object)
     name, class_name = named_by(function), named_by(subclass)
     if name is None or class_name is None or name in (known.FROM_TYPE_V1, known.FROM_TYPE_V2):
         raise BadArguments("needs a function that makes a tensor, and a class")
-    if name in STATEFUL_BUILDERS:
-        built = STATEFUL_BUILDERS[name](context, inner_args, state)
+    stateful = context.stateful_builder(name)
+    if stateful is not None:
+        built = stateful(context, inner_args, state)
     else:
         inner = context.call(function, inner_args)
         if not isinstance(inner, BaseTensor):
@@ -150,25 +155,23 @@ def _build_from_type(context: Context, args: Args) -> BaseTensor | Opaque:
     if class_name not in (known.PARAMETER, known.TENSOR, known.JAGGED_CLASS):
         context.note_foreign(class_name)
         built._class = subclass
-    if name not in STATEFUL_BUILDERS:
+    if stateful is None:
         set_state(context, built, state)
     if class_name == known.PARAMETER:
         built.is_parameter = True
     if built._custom_state is not None and built._class is None:
         raise BadArguments(f"is given {quote(state)} as a plain tensor's attributes")
-    if _has_own_class(built) and (built._attrs or {}).get(_IS_PARAMETER) is True:
+    has_own_class = built._class is not None or stateful is not None
+    if has_own_class and (built._attrs or {}).get(_IS_PARAMETER) is True:
         built.is_parameter = True
     return built
 
 
-def _has_own_class(source: BaseTensor) -> bool:
-    return source._class is not None or type(source) in STATES
-
-
-def set_state(context: Context, target: BaseTensor, state: Any) -> None:
+def set_state(context: BuildContext, target: BaseTensor, state: Any) -> None:
     """Keep a tensor's state as data: None, attributes, or (attributes, slots)."""
     slotted = type(state) is tuple and len(state) == 2 and type(state[1]) is dict
-    tables = [table for table in (state if slotted else (state,)) if table is not None]
+    attrs, slots = state if slotted else (state, None)
+    tables = [table for table in (attrs, slots) if table is not None]
     for table in tables:
         if type(table) is dict:
             context.charge_copy(table)
@@ -178,49 +181,58 @@ def set_state(context: Context, target: BaseTensor, state: Any) -> None:
             target._custom_state = state
             return
     for table in tables:
-        if target._class is None and (taken := known.VALUE_PROPERTIES.intersection(table)):
+        taken = known.VALUE_PROPERTIES.intersection(table)
+        if taken and target._class is None:
             raise CorruptError(f"torch would take the attribute {quote(min(taken))} for its values")
         target.attrs.update(table)
-    if (state[0] if slotted else state) == {}:
+    if attrs == {}:
         target._empty_state = True
-    if slotted:
-        target._slots = tuple(state[1])
+    if slots is not None:
+        target._slots = tuple(slots)
 
 
-def state_of(source: BaseTensor) -> Any:
+def _has_own_class(source: BaseTensor, reducer: TensorReducer) -> bool:
+    return source._class is not None or reducer.state is not None
+
+
+def _state_of(source: BaseTensor, reducer: TensorReducer) -> Any:
     """The inverse of `set_state`."""
     if source._custom_state is not None:
         return source._custom_state
     attrs = dict(source._attrs or {})
     if not all(type(key) is str for key in attrs):
         raise UnsupportedError("the names of a tensor's attributes must be strings")
-    if source._class is None and (taken := known.TENSOR_PROPERTIES.intersection(attrs)):
+    taken = known.TENSOR_PROPERTIES.intersection(attrs)
+    if taken and source._class is None:
         raise UnsupportedError(
             f"the attribute {quote(min(taken))} is a property of torch's tensors, so torch could "
             "not load it as an attribute; give it another name"
         )
-    if type(source) in STATES:
-        attrs = STATES[type(source)](source) | attrs
-    if _has_own_class(source) and source.is_parameter:
-        attrs[_IS_PARAMETER] = True
-    elif _has_own_class(source) and attrs.get(_IS_PARAMETER) is True:
-        del attrs[_IS_PARAMETER]
+    if reducer.state is not None:
+        attrs = reducer.state(source) | attrs
+    if _has_own_class(source, reducer):
+        if source.is_parameter:
+            attrs[_IS_PARAMETER] = True
+        elif attrs.get(_IS_PARAMETER) is True:
+            del attrs[_IS_PARAMETER]
     slots = {name: attrs.pop(name) for name in source._slots or () if name in attrs}
     table = attrs if attrs or source._empty_state else None
     return (table, slots) if slots else table
 
 
-def reduce_tensor(source: BaseTensor) -> Call:
-    """The reducer for the tensor's kind, inside whatever wrappers it needs."""
-    state = state_of(source)
+def reduce_tensor(source: BaseTensor, reducer: TensorReducer) -> Call:
+    """The call that the reducer for the tensor's kind gives, inside whatever wrappers it needs."""
+    state = _state_of(source, reducer)
     if source.requires_grad:
         check_differentiable(source._dtype)
-    wrapped = source.is_parameter and not (_has_own_class(source) and source._custom_state is None)
-    call = TENSOR_REDUCERS[type(source)](source, bool(source.requires_grad) and not wrapped)
+    flag_is_in_state = _has_own_class(source, reducer) and source._custom_state is None
+    wrapped = source.is_parameter and not flag_is_in_state
+    call = reducer.call(source, bool(source.requires_grad) and not wrapped)
     if source._class is not None or (state is not None and not wrapped):
         plain = known.JAGGED_CLASS if call.function == known.JAGGED_TENSOR else known.TENSOR
         subclass = plain if source._class is None else source._class
-        call, state = Call(known.FROM_TYPE_V2, (call.function, subclass, call.args, state)), None
+        call = Call(known.FROM_TYPE_V2, (call.function, subclass, call.args, state))
+        state = None
     if not wrapped:
         return call
     args: Args = (call, bool(source.requires_grad), OrderedDict())
@@ -229,14 +241,18 @@ def reduce_tensor(source: BaseTensor) -> Call:
     return Call(known.PARAMETER_WITH_STATE, (*args, state))
 
 
-@reduces_tensor(Tensor)
+@FAMILY.reduces_tensor(Tensor)
 def _reduce_dense(source: Tensor, requires_grad: bool) -> Call:
     view = source._view
     if source.storage.device == "meta":
         if view.dtype.kind == "quantized":
             raise UnsupportedError("torch cannot load a meta tensor of a quantized dtype")
         return Call(known.META_TENSOR, (view.dtype, (*view.shape,), (*view.stride,), requires_grad))
-    signs = {fresh(key): True for key, on in (("neg", source._neg), ("conj", source._conj)) if on}
+    signs = {}
+    if source._neg:
+        signs[fresh("neg")] = True
+    if source._conj:
+        signs[fresh("conj")] = True
     if source._host_copy_of is None:
         return _dense_call(source, view, requires_grad, signs)
     on_host = _dense_call(source, view, False, signs)
@@ -248,17 +264,17 @@ def reduce_array(array: Array) -> Call:
     return dense_call(array, False)
 
 
-def dense_call(holder: Tensor | Array, requires_grad: bool) -> Call:
+def dense_call(dense: Tensor | Array, requires_grad: bool) -> Call:
     """The call for the values of a dense tensor or an array, with no wrappers."""
-    if isinstance(holder, Tensor):
-        return _reduce_dense(holder, requires_grad)
-    return _dense_call(holder, lay_out(plain_array(holder))[0], requires_grad, {})
+    if isinstance(dense, Tensor):
+        return _reduce_dense(dense, requires_grad)
+    return _dense_call(dense, lay_out(plain_array(dense))[0], requires_grad, {})
 
 
 def _dense_call(
-    holder: Tensor | Array, view: View, requires_grad: bool, signs: dict[str, bool]
+    dense: Tensor | Array, view: View, requires_grad: bool, signs: dict[str, bool]
 ) -> Call:
-    storage = StorageOf(holder, view.dtype)
+    storage = StorageOf(dense, view.dtype)
     args: Args = (storage, view.offset, (*view.shape,), (*view.stride,), requires_grad)
     extra = (signs,) if signs else ()
     if view.dtype._storage_class:

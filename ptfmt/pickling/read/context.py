@@ -1,4 +1,4 @@
-"""What the pickles of one file share while they are read, and the checks that builders use."""
+"""What the pickles of one file share while they are read."""
 
 from __future__ import annotations
 
@@ -9,15 +9,16 @@ from ...errors import CorruptError, UnsupportedError
 from ...limits import Budget
 from ...opaque import Global, Making, Opaque, Origins
 from ...text import quote
-from ..globals.known import BUILDERS, INERT, SAFE, look_up
+from ..globals.family import ITEM_COST, BadArguments, StatefulBuilder
+from ..globals.known import INERT, SAFE
+from ..globals.registry import builder_for, stateful_builder_for
 from .hashing import KeyGuard
 
-ITEM_COST = 64  # about the bytes, and the time, that one item of a copied container takes
-_DEEPEST_CALL = 8  # some builders apply a function that is their argument
+_MAX_CALL_DEPTH = 8  # some builders apply a function that is their argument
 
 
 class Context:
-    """The budget and the policy for one call."""
+    """The budget and the policy for one call. Builders know it as a `BuildContext`."""
 
     def __init__(self, budget: Budget, *, weights_only: bool, lossless: bool) -> None:
         self.budget = budget
@@ -26,7 +27,7 @@ class Context:
         self.lossless = lossless  # keep what is needed only to write the same bytes again
         self.foreign: dict[str, None] = {}  # names, in order of first use
         self.origins = Origins()
-        self.check_keys = KeyGuard(budget).check
+        self.check_keys: Callable[..., None] = KeyGuard(budget).check
         self._inert: set[Global] = set()  # names whose calls were already let through
         self._calls = 0  # builders that are running
 
@@ -57,9 +58,9 @@ class Context:
             raise CorruptError(f"the arguments of {callee.name} are {quote(args)}, not a tuple")
         if callee._making == "reference" and callee._global not in self._inert:
             name = callee._global
-            builder = look_up(BUILDERS, name)
+            builder = builder_for(name)
             if builder is not None:
-                if self._calls == _DEEPEST_CALL:
+                if self._calls == _MAX_CALL_DEPTH:
                     raise CorruptError(f"{name} is wrapped in more calls than any pickler makes")
                 self._calls += 1
                 try:
@@ -73,8 +74,12 @@ class Context:
             self.note_foreign(name)
             self._inert.add(name)
         made = callee._called(making, args)
-        object.__setattr__(made, "_origins", self.origins)  # its own is slow
+        object.__setattr__(made, "_origins", self.origins)  # Opaque.__setattr__ is slow
         return made
+
+    def stateful_builder(self, name: Global) -> StatefulBuilder | None:
+        """The builder for `name` that takes a tensor's state too, if it has one."""
+        return stateful_builder_for(name)
 
     def read_nested(self, data: bytes) -> Any:
         """The structure saved in a whole checkpoint that a pickle holds as bytes."""
@@ -82,38 +87,3 @@ class Context:
 
     def charge_copy(self, items: Collection[Any]) -> None:
         self.budget.repeat(ITEM_COST * len(items), "copying containers")
-
-
-class Pending:
-    """What a builder returns for an object that only its BUILD state completes."""
-
-    def __init__(self, finish: Callable[[Any], Any]) -> None:
-        self.finish: Callable[[Any], Any] | None = finish  # None once it has run
-        self.value: Any = None
-
-
-class BadArguments(Exception):
-    """Raised by `expect`, and reworded by `Context.call`, which knows the global's name."""
-
-
-def expect(args: tuple[Any, ...], *kinds: Any, optional: int = 0) -> tuple[Any, ...]:
-    """Check a builder's arguments, and give them with None for the optional ones left out.
-
-    Each of `kinds` is an exact type, a tuple of exact types, or `object` for anything.
-    """
-    if not len(kinds) - optional <= len(args) <= len(kinds):
-        raise BadArguments(f"is given {len(args)} arguments, but takes {len(kinds)}")
-    for number, (value, kind) in enumerate(zip(args, kinds, strict=False), 1):
-        found = type(value)
-        if not (found is kind or kind is object or (type(kind) is tuple and found in kind)):
-            wanted = (kind[0] if type(kind) is tuple else kind).__name__
-            raise BadArguments(f"needs a {wanted} as argument {number}, not {quote(value)}")
-    return args + (None,) * (len(kinds) - len(args))
-
-
-def inert(context: Context, name: Global, args: tuple[Any, ...], state: Any = None) -> Opaque:
-    """What a builder gives for a call that it declines: the same as if there were no builder."""
-    context.note_foreign(name)
-    made = Opaque(name)._called("call", args)
-    made.state, made._has_state, made._origins = state, state is not None, context.origins
-    return made

@@ -27,7 +27,8 @@ class KeyGuard:
         self._limits = budget.limits
         self._by_hash: dict[str, list[Any]] = {}  # as text, or this table could be crowded too
         self._collided = False
-        self._models: dict[int, tuple[_DictModel, Any]] = {}  # the table is held for its id
+        # Each table is kept with its model, so that its id is not given to another.
+        self._models: dict[int, tuple[_DictModel, Any]] = {}
 
     def check(self, keys: Collection[Any], into: Collection[Any] | None = None) -> None:
         """Make sure that putting `keys` into a table, by default a new dict, is quick."""
@@ -38,11 +39,13 @@ class KeyGuard:
                 chosen = chosen or kind is not str
                 if kind is not int or not -_DISTINCT_HASHES < key < _DISTINCT_HASHES:
                     self._check_one(key)
-        into = {} if into is None else into
+        if into is None:
+            into = {}
         if id(into) in self._models:
             self._models[id(into)][0].add(keys)
         elif chosen and len(keys) + len(into) > _SMALL_TABLE:
-            model = (_SetModel if isinstance(into, set) else _DictModel)(self._budget)
+            model_class = _SetModel if isinstance(into, set) else _DictModel
+            model = model_class(self._budget)
             self._models[id(into)] = model, into
             model.add([*into, *keys])
 
@@ -86,11 +89,15 @@ class KeyGuard:
                     extra += 4
                 elif kind not in _PLAIN:
                     extra += 4  # its hash may be written in Python
-            level, depth = below, depth + bool(below)
+            level = below
+            if level:
+                depth += 1
         if depth > self._limits.depth:
             self._limits.check("depth", depth, "the depth of a key")
         # Comparing two frozensets can try each member of one against each of the other.
-        return (nodes + extra) * (nodes if has_sets and self._collided else 1)
+        if has_sets and self._collided:
+            return (nodes + extra) * nodes
+        return nodes + extra
 
 
 def _not_a_key(key: Any) -> CorruptError:

@@ -1,4 +1,4 @@
-"""The state of an unpickling, and the loop that drives it. `instructions` has the opcodes.
+"""The state of an unpickling, and the loop that drives it. `unpickler` has the opcodes.
 
 The standard unpickler cannot be bounded: it has no hook for the memo, for declared lengths, for
 hashing or for BUILD, and each of those can crash or stall the process. So ptfmt has its own.
@@ -19,9 +19,10 @@ from ...errors import CorruptError, Error
 from ...files.source import Source
 from ...limits import KiB, MiB
 from ...opaque import Global, Opaque
+from ..globals.family import Pending
 from ..globals.known import named_by
 from ..identity import StringIdentities
-from .context import Context, Pending
+from .context import Context
 from .persistent import StorageTable
 
 Instruction = Callable[["Machine", int], int]
@@ -30,6 +31,7 @@ _BURST = 1024
 _LOOKAHEAD = 16 * _BURST  # a burst's worth of fixed-size instructions
 _OBJECT_BYTES = 64  # what an opcode costs in memory, on average, in a real checkpoint
 _STEPS = 2  # and in time
+_UNSET = object()
 
 
 class Stop(Exception):
@@ -55,14 +57,14 @@ class Machine:
         self.storages = storages
         self.stack: list[Any] = []
         self.frames: list[list[Any]] = []  # the stacks that marks have put aside
-        self.buried = 0  # their total height
+        self.frames_height = 0  # their total height
         self.memo: list[Any] = []
         # Indices out of sequence. The keys are strings, whose hashes a file cannot choose.
         self.scattered: dict[str, Any] = {}
         self.protocol = 0
         self.steps = 0  # of slow instructions, not yet accounted for
         self.references: dict[Global, Opaque] = {}
-        self.unbuilt = 0  # how many Pending objects still wait for their BUILD
+        self.pending = 0  # how many Pending objects still wait for their BUILD
         self.skip_ahead: Callable[[int], int] | None = None
         self._source = data if isinstance(data, Source) else None
         self._start = start
@@ -83,7 +85,7 @@ class Machine:
             except Stop:
                 self.account(done)
                 self.limits.check("pickle_bytes", position + 1, "the pickle")
-                if self.unbuilt:
+                if self.pending:
                     raise CorruptError("an object in the pickle never gets its state") from None
                 return self.stack[-1], self._start + position + 1
         except (IndexError, struct.error) as error:
@@ -110,7 +112,7 @@ class Machine:
         self.check_height()
 
     def check_height(self) -> None:
-        height = self.buried + len(self.stack)
+        height = self.frames_height + len(self.stack)
         if height > self.limits.stack_height:
             self.limits.check("stack_height", height, "the pickle's stack")
 
@@ -122,7 +124,9 @@ class Machine:
                 self.limits.check("pickle_bytes", end, "the pickle")
                 # Tensor data may follow the pickle, so steps are small while copying is cheap.
                 held = len(self.data)
-                step = max(held // 8, _LOOKAHEAD + 4 * KiB) if held < 8 * MiB else held
+                step = held
+                if held < 8 * MiB:
+                    step = max(held // 8, _LOOKAHEAD + 4 * KiB)
                 size = min(max(end + _LOOKAHEAD, held + step), available)
                 if size > held:
                     self.data += self._source.read(self._start + held, size - held)
@@ -152,7 +156,7 @@ class Machine:
         """Everything above the last mark."""
         self.check_height()
         items, self.stack = self.stack, self.frames.pop()
-        self.buried -= len(self.stack) + 1
+        self.frames_height -= len(self.stack) + 1
         return items
 
     def memorize(self, index: int) -> None:
@@ -170,8 +174,10 @@ class Machine:
             self.steps += 2
 
     def memo_size(self) -> int:
-        unused = bool(self.memo) and self.memo[0] is _UNSET
-        return len(self.memo) - unused + len(self.scattered)
+        size = len(self.memo) + len(self.scattered)
+        if self.memo and self.memo[0] is _UNSET:
+            return size - 1
+        return size
 
     def recall(self, index: int) -> Any:
         if index < len(self.memo):
@@ -200,11 +206,9 @@ class Machine:
                     keys.append(key)
         if keys:
             ends = (frame[-2:] for frame in self.frames[-64:] if len(frame) > 1)
-            keys[:0] = [key for key, last in ends if type(key) is str and isinstance(last, dict)]
+            outer = [key for key, last in ends if type(key) is str and isinstance(last, dict)]
+            keys = outer + keys
         return ".".join(key[:200] for key in keys) or None
-
-
-_UNSET = object()
 
 
 def truncated() -> CorruptError:

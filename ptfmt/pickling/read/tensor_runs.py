@@ -1,12 +1,20 @@
-"""Finding, in bulk, the stretches of a pickle that look like plain tensors.
+"""The unpickler's fast path: many plain tensors in one step.
 
-Tensors of one shape have the same opcodes but for their key and their PUT indices. So a window of
-the pickle is copied as text in which each likely PUT is five characters that no byte decodes to.
-One pattern then cuts the text into tensors, and equal shapes come out as equal strings.
+Most of a checkpoint's pickle is one sequence of about 30 opcodes, repeated. When the interpreter
+reaches one, three steps deal with the others ahead. Whatever is unusual is left to the
+instructions, so this module never decides that a pickle is bad.
 
-A find is only a guess: it may lie inside a string, and a likely PUT may be part of an integer.
-The caller uses a find only when the interpreter arrives at its first byte, and only if
-`tensor_forms` accounts for its every character, which a misplaced mark makes impossible.
+1. `_scan` finds them. Tensors of one shape have the same opcodes but for their key and their PUT
+   indices. So a window of the pickle is copied as text in which each likely PUT is five characters
+   that no byte decodes to. One pattern then cuts the text into tensors, and equal shapes come out
+   as equal strings.
+2. `_Forms` checks each distinct string once, as the instructions and builders would.
+3. `TensorRuns` replaces the opcodes of each run of neighbours with a single step. The memo entries
+   that a run defines are hardly ever used, so they are made only if one is.
+
+What the scan finds is only a guess: it may lie inside a string, and a likely PUT may be part of an
+integer. It is used only when the interpreter arrives at its first byte, and only if its form
+accounts for its every character, which a misplaced mark makes impossible.
 """
 
 from __future__ import annotations
@@ -27,22 +35,25 @@ from ...storage.view import Shape, View, check_fits, check_size
 from ...tensors.base import check_differentiable
 from ...tensors.dense import Tensor
 from ..globals import known
+from ..globals.family import ITEM_COST, Args
 from ..globals.known import named_by
 from ..identity import fresh
 from ..opcodes import SHORT_MEMO
-from .context import ITEM_COST
 from .machine import Machine, Skipped
 from .persistent import element_type
 
-PUT = "\u0100\u0101\u0101\u0101\u0101"
-BYTE = r"[\0-\xff]"
-GET = rf"(?:h{BYTE}|j{BYTE}{{4}})"
-_CALL = f"t{PUT}R{PUT}"  # how a tensor ends
+_PUT = "\u0100\u0101\u0101\u0101\u0101"
+_BYTE = r"[\0-\xff]"
+_GET = rf"(?:h{_BYTE}|j{_BYTE}{{4}})"
+_CALL = f"t{_PUT}R{_PUT}"  # how a tensor ends
 _END = "\u0102" * len(_CALL)
 _LONG_BINPUT, _BINUNICODE = b"rX"
 
 
-class Finds(NamedTuple):
+# Finding the tensors
+
+
+class _Finds(NamedTuple):
     """Parallel columns, with a row for each tensor."""
 
     names: list[str]  # the string just before it, if only that parts it from the last; else ""
@@ -53,78 +64,81 @@ class Finds(NamedTuple):
     ends: Array
     first_puts: Array  # the memo indices that it sets
     last_puts: Array
-    sound: Array  # whether its key has the stated length and its PUTs count up by one
+    valid: Array  # whether its key has the stated length and its PUTs count up by one
     follows: Array  # whether nothing, or only its name, parts it from the last
 
 
 @functools.cache
-def _pattern() -> re.Pattern[str]:
-    head = rf"({GET}\(\({GET}{GET})"
-    return re.compile(rf"{head}X{BYTE}\0\0\0([0-9]+){PUT}([^{_END[0]}]{{0,512}}){_END}")
+def _tensor_pattern() -> re.Pattern[str]:
+    head = rf"({_GET}\(\({_GET}{_GET})"
+    return re.compile(rf"{head}X{_BYTE}\0\0\0([0-9]+){_PUT}([^{_END[0]}]{{0,512}}){_END}")
 
 
-def scan(data: bytes, start: int, stop: int, memo_size: int) -> Finds | None:
+def _scan(data: bytes, start: int, stop: int, memo_size: int) -> _Finds | None:
     """The tensors between `start`, where the memo has `memo_size` entries, and `stop`."""
     window = data[start:stop]
     octets = np.frombuffer(window, np.uint8)
     words = np.ndarray((max(len(window) - 3, 0),), "<u4", window, 0, (1,))
     puts = np.flatnonzero(octets[:-4] == _LONG_BINPUT)
     indices = words[puts + 1].astype(np.int64)
-    likely = (indices >= memo_size) & (indices < memo_size + len(window) // len(PUT))
+    likely = (indices >= memo_size) & (indices < memo_size + len(window) // len(_PUT))
     puts, indices = puts[likely], indices[likely]
 
-    parts = _pattern().split(_marked(octets, puts).replace(_CALL, _END))
+    parts = _tensor_pattern().split(_marked(octets, puts).replace(_CALL, _END))
     if len(parts) == 1:
         return None
     gaps, heads, keys, tails = (parts[column:-1:4] for column in range(4))
     lengths = np.fromiter(map(len, parts), np.int64, len(parts) - 1).reshape(-1, 4)
     gap_lengths, head_lengths, key_lengths, _ = lengths.T
-    ends = np.cumsum(lengths.sum(axis=1) + 5 + len(PUT) + len(_END))
+    ends = np.cumsum(lengths.sum(axis=1) + 5 + len(_PUT) + len(_END))
     gap_starts = np.append(0, ends[:-1])
     starts = gap_starts + gap_lengths
 
     first, last = np.searchsorted(puts, starts), np.searchsorted(puts, ends) - 1
     series = np.cumsum(np.diff(indices, prepend=0) != 1)  # equal while the indices count up
-    sound = (series[first] == series[last]) & (octets[starts + head_lengths + 1] == key_lengths)
+    valid = (series[first] == series[last]) & (octets[starts + head_lengths + 1] == key_lengths)
     names = [gap[5:-5] for gap in gaps]
     named = (
         (octets[gap_starts] == _BINUNICODE)
-        & (words[gap_starts + 1] == gap_lengths - 5 - len(PUT))
-        & (puts[first - 1] == starts - len(PUT))
+        & (words[gap_starts + 1] == gap_lengths - 5 - len(_PUT))
+        & (puts[first - 1] == starts - len(_PUT))
         & (first - np.append(0, last[:-1]) == 2)
         & np.fromiter(map(str.isascii, names), bool, len(names))
     )
     # The instructions take care over the identity of single characters and of "latin1".
-    named &= (gap_lengths > 6 + len(PUT)) & ("latin1" not in names)
+    named &= (gap_lengths > 6 + len(_PUT)) & ("latin1" not in names)
     follows = (named | (gap_lengths == 0)) & (series[first] == np.append(-1, series[last[:-1]]))
     extents = start + starts, start + ends, indices[first], indices[last]
-    return Finds(names, heads, keys, tails, *extents, sound, follows)
+    return _Finds(names, heads, keys, tails, *extents, valid, follows)
 
 
 def _marked(octets: Array, puts: Array) -> str:
     wide = octets.astype("<u2")
-    for offset in range(len(PUT) - 1, -1, -1):  # openers last, so that an overlap shows
-        wide[puts + offset] = ord(PUT[offset])
+    for offset in range(len(_PUT) - 1, -1, -1):  # openers last, so that an overlap shows
+        wide[puts + offset] = ord(_PUT[offset])
     return str(wide.data, "utf-16-le")
 
+
+# Checking each form
 
 _K = TypeVar("_K")
 _V = TypeVar("_V")
 
 # Only from 0 to 2**47, which no dtype's width takes out of range.
 _INT = (
-    rf"(?:K{BYTE}|M{BYTE}{{2}}|(?:J{BYTE}{{3}}|\x8a\x05{BYTE}{{4}}|\x8a\x06{BYTE}{{5}})[\0-\x7f])"
+    rf"(?:K{_BYTE}|M{_BYTE}{{2}}|"
+    rf"(?:J{_BYTE}{{3}}|\x8a\x05{_BYTE}{{4}}|\x8a\x06{_BYTE}{{5}})[\0-\x7f])"
 )
-_TUPLE = rf"\)|(?:{_INT}\x85|{_INT}{{2}}\x86|{_INT}{{3}}\x87|\({_INT}{{4,32}}t){PUT}"
+_TUPLE = rf"\)|(?:{_INT}\x85|{_INT}{{2}}\x86|{_INT}{{3}}\x87|\({_INT}{{4,32}}t){_PUT}"
 _TAIL = (
-    rf"({GET}|X{BYTE}\0\0\0[a-z]+:[0-9]+{PUT})({_INT})t{PUT}Q"  # the device and element count
+    rf"({_GET}|X{_BYTE}\0\0\0[a-z]+:[0-9]+{_PUT})({_INT})t{_PUT}Q"  # the device and element count
     rf"({_INT})({_TUPLE})({_TUPLE})"  # the offset, shape and stride
-    rf"([\x88\x89])({GET})\)R{PUT}({GET}?)"  # requires_grad, hooks and v3's dtype
+    rf"([\x88\x89])({_GET})\)R{_PUT}({_GET}?)"  # requires_grad, hooks and v3's dtype
 )
 _FIXED_OPCODES = 19  # all but the PUTs, the items of the tuples and v3's dtype
 
 
-class Kind(NamedTuple):
+class _Kind(NamedTuple):
     """What nearly all of a file's tensors have in common."""
 
     tag: str
@@ -137,7 +151,7 @@ class Kind(NamedTuple):
     requires_grad: bool
 
 
-class Form(NamedTuple):
+class _Form(NamedTuple):
     """What tensors with the same opcodes, but for their key, have in common."""
 
     view: View
@@ -147,7 +161,7 @@ class Form(NamedTuple):
     requires_grad: bool
     opcodes: int  # without the PUTs
     cost: int
-    kind: Kind
+    kind: _Kind
 
 
 class _Unusual(Exception):
@@ -164,16 +178,16 @@ class _Cache(dict[_K, _V]):
 
 
 @functools.cache
-def _patterns() -> tuple[re.Pattern[str], re.Pattern[str]]:
-    return re.compile(_TAIL), re.compile(f"{_INT}|{GET}")
+def _form_patterns() -> tuple[re.Pattern[str], re.Pattern[str]]:
+    return re.compile(_TAIL), re.compile(f"{_INT}|{_GET}")
 
 
-class Forms(dict[tuple[str, str], Form | None]):
-    """Maps the head and tail that `tensor_scan` found to their `Form`, or to None if anything is
+class _Forms(dict[tuple[str, str], _Form | None]):
+    """Maps the head and tail that `_scan` found to their `_Form`, or to None if anything is
     unusual. That answer is not kept, since it may be due to a memo entry that comes later."""
 
     def __init__(self, machine: Machine) -> None:
-        tail, operands = _patterns()
+        tail, operands = _form_patterns()
         numbers = _Cache(_number)
         self._match = tail.fullmatch
         self._limits = machine.limits
@@ -183,7 +197,7 @@ class Forms(dict[tuple[str, str], Form | None]):
         )
         self._kinds = _Cache(functools.partial(_kind, machine))
 
-    def __missing__(self, spelling: tuple[str, str]) -> Form | None:
+    def __missing__(self, spelling: tuple[str, str]) -> _Form | None:
         match = self._match(spelling[1])
         if match is None:
             return None
@@ -200,23 +214,28 @@ class Forms(dict[tuple[str, str], Form | None]):
             check_fits(view, nbytes)
         except (Error, _Unusual):
             return None
-        opcodes = _FIXED_OPCODES + 2 * (rank + (rank > 3)) + kind.v3
+        opcodes = _FIXED_OPCODES + 2 * rank
+        if rank > 3:  # the shape and the stride each need a MARK
+            opcodes += 2
+        if kind.v3:
+            opcodes += 1
         columns = kind.element, kind.device, kind.requires_grad, opcodes, ITEM_COST * (4 + rank)
-        form = self[spelling] = Form(view, nbytes, *columns, kind)
+        form = self[spelling] = _Form(view, nbytes, *columns, kind)
         return form
 
 
 def _number(opcode: str) -> int:
     """The operand of an integer or a GET."""
-    return int.from_bytes(opcode[1 + (opcode[0] == "\x8a") :].encode("latin-1"), "little")
+    start = 2 if opcode[0] == "\x8a" else 1  # LONG1 has a length before its operand
+    return int.from_bytes(opcode[start:].encode("latin-1"), "little")
 
 
-def _kind(machine: Machine, spelling: tuple[str, ...]) -> Kind:
+def _kind(machine: Machine, spelling: tuple[str, ...]) -> _Kind:
     head, location, flag, *rest = spelling
-    gets = _patterns()[1].findall(head + "".join(rest))
+    gets = _form_patterns()[1].findall(head + "".join(rest))
     function, tag, storage_class, hooks, *v3 = [machine.recall(_number(get)) for get in gets]
     inline = location[0] == "X"
-    device = location[5 : -len(PUT)] if inline else machine.recall(_number(location))
+    device = location[5 : -len(_PUT)] if inline else machine.recall(_number(location))
     element = element_type(storage_class)
     dtype = v3[0] if v3 else element or UINT8
     usual = (
@@ -228,14 +247,17 @@ def _kind(machine: Machine, spelling: tuple[str, ...]) -> Kind:
     )
     if not usual:
         raise _Unusual
-    if flag == "\x88":
+    requires_grad = flag == "\x88"
+    if requires_grad:
         check_differentiable(dtype)
-    return Kind(tag, storage_class, element, dtype, device, inline, bool(v3), flag == "\x88")
+    return _Kind(tag, storage_class, element, dtype, device, inline, bool(v3), requires_grad)
 
+
+# Taking each run
 
 # A dtype's first use hides its other uses in the same window, and first uses come early.
-_FIRST_WINDOW, _LARGEST_WINDOW = 8 * KiB, 128 * KiB
-_WIDTH = len(Form._fields)
+_FIRST_WINDOW, _MAX_WINDOW = 8 * KiB, 128 * KiB
+_WIDTH = len(_Form._fields)
 
 
 class _Run(NamedTuple):
@@ -244,7 +266,7 @@ class _Run(NamedTuple):
     puts: int
     names: list[str]  # "" where a tensor has none, and for the first, whose name is already read
     keys: list[str]
-    forms: list[Form]
+    forms: list[_Form]
 
 
 class TensorRuns:
@@ -253,7 +275,7 @@ class TensorRuns:
 
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
-        self._forms: Forms | None = None
+        self._forms: _Forms | None = None
         self._runs: dict[int, _Run] = {}
         self._scanned = 0
         self._window = _FIRST_WINDOW
@@ -272,15 +294,15 @@ class TensorRuns:
         if b"((" not in machine.data[position + 2 : position + 7]:
             return
         self._scanned = position + self._window
-        self._window = min(2 * self._window, _LARGEST_WINDOW)
-        found = scan(machine.data, position, self._scanned, len(machine.memo))
+        self._window = min(2 * self._window, _MAX_WINDOW)
+        found = _scan(machine.data, position, self._scanned, len(machine.memo))
         if found is None:
             return
         if self._forms is None:
-            self._forms = Forms(machine)
+            self._forms = _Forms(machine)
         spellings = zip(found.heads, found.tails, strict=True)
         forms: list[Any] = list(map(self._forms.__getitem__, spellings))
-        usable = found.sound & np.fromiter(map(bool, forms), bool, len(forms))
+        usable = found.valid & np.fromiter(map(bool, forms), bool, len(forms))
         joined = found.follows & usable & np.append(False, usable[:-1])
         firsts = np.flatnonzero(usable & ~joined)
         lasts = np.flatnonzero(usable & ~np.append(joined[1:], False))
@@ -299,15 +321,16 @@ class TensorRuns:
         views, sizes, elements, devices, flags, opcodes, costs, _ = [
             fields[column::_WIDTH] for column in range(_WIDTH)
         ]
-        storages = machine.storages and machine.storages.load_many(
-            run.keys, sizes, elements, devices
-        )
+        if machine.storages is None:
+            return False
+        storages = machine.storages.load_many(run.keys, sizes, elements, devices)
         if not storages:
             return False
         tensors = list(map(Tensor, storages, views))
         for tensor in compress(tensors, flags):
             tensor.requires_grad = True
         height = len(machine.stack)
+        # Names that are empty are left out. No count of opcodes is 0, so every tensor is kept.
         machine.stack += compress(_interleave(run.names, tensors), _interleave(run.names, opcodes))
         names = len(machine.stack) - height - len(tensors)
         machine.memo += [_Entries(run, tensors)] * run.puts
@@ -327,7 +350,8 @@ class _Entries(Skipped):
         self._run, self._tensors = run, tensors
 
     def fill(self, memo: list[Any]) -> None:
-        run, entries = self._run, list[Any]()
+        run = self._run
+        entries: list[Any] = []
         for name, key, form, tensor in zip(
             run.names, run.keys, run.forms, self._tensors, strict=True
         ):
@@ -337,12 +361,18 @@ class _Entries(Skipped):
             shape, stride = (*view.shape,), (*view.stride,)
             count = form.nbytes // (kind.element or UINT8).itemsize
             hooks: OrderedDict[Any, Any] = OrderedDict()
-            args = (tensor.storage, view.offset, shape, stride, kind.requires_grad, hooks)
-            entries += [name, key] if name else [key]
-            entries += [device] * kind.inline_device
-            entries += [(kind.tag, kind.storage_class, key, device, count)]
-            entries += [shape, stride] if shape else []
-            entries += [hooks, (*args, view.dtype) if kind.v3 else args, tensor]
+            args: Args = (tensor.storage, view.offset, shape, stride, kind.requires_grad, hooks)
+            if kind.v3:
+                args += (view.dtype,)
+            if name:
+                entries.append(name)
+            entries.append(key)
+            if kind.inline_device:
+                entries.append(device)
+            entries.append((kind.tag, kind.storage_class, key, device, count))
+            if shape:
+                entries += shape, stride
+            entries += hooks, args, tensor
         for index, entry in enumerate(entries, run.first_put):
             if memo[index] is self:
                 memo[index] = entry

@@ -1,4 +1,4 @@
-"""What each opcode of protocols 0 to 5 does to a `Machine`.
+"""The restricted unpickler: `unpickle`, and what each opcode of protocols 0 to 5 does.
 
 Opcodes that change an object accept only the exact containers that a pickle builds, and state is
 kept as data. A global is an inert reference, and calling one goes through `Context.call`.
@@ -19,9 +19,11 @@ from ...files.source import Source
 from ...opaque import Global, Making, Opaque
 from ...text import quote
 from ...values import DICTS
-from ..globals.known import BUILDERS, CONSTANTS, FROZENSET, HARMLESS, STORAGE_CLASSES, look_up
+from ..globals.family import BadArguments, Pending
+from ..globals.known import CONSTANTS, FROZENSET, HARMLESS, STORAGE_CLASSES
 from ..globals.plain_values import check_attribute_name
-from .context import BadArguments, Context, Pending
+from ..globals.registry import builder_for
+from .context import Context
 from .machine import Instruction, Machine, Stop
 from .persistent import StorageTable
 from .tensor_runs import TensorRuns
@@ -29,6 +31,24 @@ from .tensor_runs import TensorRuns
 _U8, _U16, _I32, _U32, _U64 = (Struct(f"<{code}") for code in "BHiIQ")
 _DIGITS_PER_BYTE = 3  # 2.41, rounded up
 _SET_BYTES = 216  # an empty set is by far the largest object that one byte can ask for
+
+
+def unpickle(
+    data: bytes | Source,
+    context: Context,
+    storages: StorageTable | None = None,
+    *,
+    start: int = 0,
+    fast: bool = True,
+) -> tuple[Any, int]:
+    """The value of the pickle at `start`, and the position after it.
+
+    `fast=False` leaves everything to the instructions, which is how tests check the fast path.
+    """
+    machine = Machine(data, start, context, storages)
+    if fast and storages is not None and isinstance(data, bytes):
+        machine.skip_ahead = TensorRuns(machine)
+    return machine.run(INSTRUCTIONS)
 
 
 def _unknown(machine: Machine, at: int) -> int:
@@ -71,7 +91,7 @@ def _stop(machine: Machine, at: int) -> int:
 
 @_opcode(b"(")
 def _mark(machine: Machine, at: int) -> int:
-    machine.buried += len(machine.stack) + 1
+    machine.frames_height += len(machine.stack) + 1
     machine.frames.append(machine.stack)
     machine.stack = []
     return at
@@ -121,8 +141,10 @@ def _memoize(machine: Machine, at: int) -> int:
 @_opcode(b"h")
 def _binget(machine: Machine, at: int) -> int:
     value = machine.recall(machine.data[at])
-    if type(value) is Opaque and machine.skip_ahead and (end := machine.skip_ahead(at - 1)) > at:
-        return end
+    if type(value) is Opaque and machine.skip_ahead:
+        end = machine.skip_ahead(at - 1)
+        if end > at:
+            return end
     machine.stack.append(value)
     return at + 1
 
@@ -130,8 +152,10 @@ def _binget(machine: Machine, at: int) -> int:
 @_opcode(b"j")
 def _long_binget(machine: Machine, at: int) -> int:
     value = machine.recall(_U32.unpack_from(machine.data, at)[0])
-    if type(value) is Opaque and machine.skip_ahead and (end := machine.skip_ahead(at - 1)) > at:
-        return end
+    if type(value) is Opaque and machine.skip_ahead:
+        end = machine.skip_ahead(at - 1)
+        if end > at:
+            return end
     machine.stack.append(value)
     return at + 4
 
@@ -198,7 +222,9 @@ def _binary_int(machine: Machine, data: bytes) -> int:
 
 
 def _decimal_int(machine: Machine, line: bytes) -> int:
-    return line == b"01" if line in (b"00", b"01") else int(line.removesuffix(b"L"), 0)
+    if line in (b"00", b"01"):  # how protocols 0 and 1 write False and True
+        return line == b"01"
+    return int(line.removesuffix(b"L"), 0)
 
 
 def _text(machine: Machine, data: bytes) -> str:
@@ -238,7 +264,7 @@ def _quoted_string(machine: Machine, line: bytes) -> str | bytes:
 for _code, _instruction in {
     b"N": _pushes(lambda: None),
     b"\x88": _pushes(lambda: True),
-    b"\x89": _pushes(bool),
+    b"\x89": _pushes(lambda: False),
     b")": _pushes(tuple),
     b"]": _pushes(list),
     b"}": _pushes(dict),
@@ -262,7 +288,7 @@ for _code, _instruction in {
     b"S": _in_a_line(_quoted_string),
     b"V": _in_a_line(lambda _, line: line.decode("raw-unicode-escape")),
 }.items():
-    _opcode(_code)(_instruction)
+    INSTRUCTIONS[ord(_code)] = _instruction
 
 
 # Containers
@@ -398,7 +424,7 @@ def _reference(machine: Machine, module: Any, qualname: Any) -> Any:
     if name in CONSTANTS:
         return CONSTANTS[name]
     if name not in machine.references:
-        if name not in STORAGE_CLASSES and not look_up(BUILDERS, name):
+        if name not in STORAGE_CLASSES and not builder_for(name):
             machine.context.note_foreign(name)
         machine.references[name] = Opaque(name)
     return machine.references[name]
@@ -428,14 +454,16 @@ def _stack_global(machine: Machine, at: int) -> int:
 def _call(machine: Machine, callee: Any, args: Any, making: Making) -> Any:
     result = machine.context.call(callee, args, making)
     machine.steps += 18 if type(result) is Opaque else 64
-    machine.unbuilt += type(result) is Pending
+    if type(result) is Pending:
+        machine.pending += 1
     return result
 
 
 @_opcode(b"R", b"\x81")
 def _reduce(machine: Machine, at: int) -> int:
-    stack, is_reduce = machine.stack, machine.data[at - 1] == ord("R")
-    stack[-2:] = (_call(machine, stack[-2], stack[-1], "call" if is_reduce else "new"),)
+    stack = machine.stack
+    making: Making = "call" if machine.data[at - 1] == ord("R") else "new"
+    stack[-2:] = (_call(machine, stack[-2], stack[-1], making),)
     return at
 
 
@@ -462,7 +490,8 @@ def _inst(machine: Machine, at: int) -> int:
 @_opcode(b"o")
 def _obj(machine: Machine, at: int) -> int:
     items = machine.pop_mark()
-    machine.stack.append(_call(machine, items[0], tuple(items[1:]), "call" if items[1:] else "new"))
+    callee, args = items[0], tuple(items[1:])
+    machine.stack.append(_call(machine, callee, args, "call" if args else "new"))
     return at
 
 
@@ -477,7 +506,7 @@ def _build(machine: Machine, at: int) -> int:
         except BadArguments as error:
             raise CorruptError(f"an object's state {error}") from None
         target.finish = None
-        machine.unbuilt -= 1
+        machine.pending -= 1
     elif _is_object(target) and not target._has_state:
         target.state, target._has_state = state, True
     elif type(target) is OrderedDict and type(state) is dict and not vars(target):
@@ -521,21 +550,3 @@ def _extension(machine: Machine, at: int) -> int:
 @_opcode(b"\x97", b"\x98")
 def _out_of_band(machine: Machine, at: int) -> int:
     raise UnsupportedError("the pickle uses out-of-band buffers, which are not in the file")
-
-
-def unpickle(
-    data: bytes | Source,
-    context: Context,
-    storages: StorageTable | None = None,
-    *,
-    start: int = 0,
-    fast: bool = True,
-) -> tuple[Any, int]:
-    """The value of the pickle at `start`, and the position after it.
-
-    `fast=False` leaves everything to the instructions, which is how tests check the fast path.
-    """
-    machine = Machine(data, start, context, storages)
-    if fast and storages is not None and isinstance(data, bytes):
-        machine.skip_ahead = TensorRuns(machine)
-    return machine.run(INSTRUCTIONS)

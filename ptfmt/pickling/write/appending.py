@@ -10,6 +10,7 @@ from ...storage.storage import FileStorageMap, Storage
 from .. import opcodes as op
 from .emitter import Emitter
 from .keys import StorageKeys
+from .memo import Memo
 
 _Earlier = FileStorageMap[tuple[int, DType | None]]
 
@@ -29,10 +30,8 @@ class GrowingDict:
 
     def __init__(self, allow_globals: Collection[str]) -> None:
         self._allowed = allow_globals
-        self._out = bytearray(op.PROTO + b"\x02" + op.EMPTY_DICT + op.put(0))
-        self._count = 1
-        self._once: dict[Any, int] = {}
-        self._key_memo: list[int] = []
+        self._memo = Memo()
+        self._out = bytearray(op.HEADER + op.EMPTY_DICT + self._memo.put())
         self._sizes: list[int] = []
         self._earlier: _Earlier = FileStorageMap()
 
@@ -40,23 +39,17 @@ class GrowingDict:
         """Add an entry. If it is refused, the pickle is left as it was."""
         first = len(self._sizes)
         keys = _ContinuedKeys(self._sizes, self._earlier)
-        emitter = Emitter(keys, self._allowed)
-        emitter.count, emitter.once, emitter.key_memo = (
-            self._count,
-            dict(self._once),
-            self._key_memo,
-        )
-        emitter.out[:] = op.text(name)
+        memo_count = self._memo.count
+        emitter = Emitter(keys, self._allowed, self._memo)
         try:
-            entry = emitter.dump(value)
+            emitter.write(value)
+            self._out += op.text(name) + emitter.out + op.SETITEM
         except BaseException:
-            del self._sizes[first:], self._key_memo[first:]
+            del self._sizes[first:]
+            self._memo.truncate(memo_count)
             raise
-        finally:  # an emitter is part of a cycle, so would hold the arrays until a collection
-            emitter.alive.clear()
-            del emitter.keys
-        self._out += entry.removesuffix(op.STOP) + op.SETITEM
-        self._count, self._once = emitter.count, emitter.once
+        finally:
+            self._memo.forget_objects()
         keys.remember()
         return NewStorages(range(first, len(self._sizes)), self._sizes[first:], keys.payloads)
 

@@ -4,8 +4,8 @@ The bytes of a pickle depend on more than the values. CPython's C pickler number
 tuple, container, global and call result in a memo, and writes a second use of the same *object*
 as that number. It also batches items in its own way. This module does both exactly alike.
 
-It never calls an object's own `__reduce__`: each type has a writer here or a reducer in `known`.
-A writer for a container is a generator that yields its members, so depth uses no Python stack.
+It never calls an object's own `__reduce__`: each type has a writer here or a reducer in the
+registry. A container's writer is a generator of its members, so depth uses no Python stack.
 """
 
 from __future__ import annotations
@@ -28,52 +28,48 @@ from ...errors import (
 )
 from ...opaque import GETATTR, Global, Opaque, Origins
 from ...storage.storage import Storage
-from ...tensors.base import BaseTensor
 from ...tensors.dense import Tensor
 from ...text import escape, quote
 from ...tree.names import place_of
 from ...values import TensorLayout
 from .. import opcodes as op
-from ..globals.known import (
-    BUILDERS,
-    CONSTANTS,
-    ORDERED_DICT,
-    REDUCERS,
-    SAFE,
-    TENSOR_REDUCERS,
-    Call,
-    look_up,
-    storage_class,
-)
+from ..globals.family import Call, StorageOf
+from ..globals.known import CONSTANTS, ORDERED_DICT, SAFE, storage_class
 from ..globals.plain_values import check_attribute_name
+from ..globals.registry import COMMON, builder_for, reducer_for, tensor_reducer_for
 from ..globals.tensors import reduce_array, reduce_tensor
-from .keys import StorageKeys, StorageOf
+from .keys import StorageKeys
+from .memo import Memo
 from .templates import SHARED_LOCATIONS, Templates
 
 Members = Iterator[Any]
 _BATCH = 1000
-_WORTH_BULK = 16
-_FLOAT = struct.Struct(">cd").pack
+_MIN_BULK = 16  # fewer keys and values than this are quicker to write one by one
+_MAX_INT_BITS = 2039  # what LONG1 can hold; weights_only=True refuses LONG4
 
 
 class Emitter:
     """Writes one pickle, and collects in `keys` the storages that it refers to."""
 
-    def __init__(self, keys: StorageKeys, allow_globals: Collection[str] = ()) -> None:
+    def __init__(
+        self, keys: StorageKeys, allow_globals: Collection[str] = (), memo: Memo | None = None
+    ) -> None:
         self.keys = keys
-        self.out = bytearray(op.PROTO + b"\x02")
-        self.count = 0  # of memo entries
-        self.memo: dict[int, int] = {}  # by identity
-        self.once: dict[Any, int] = {}  # by value, for what torch has only one object of
-        self.key_memo: list[int] = []
-        self.alive: list[Any] = []  # an id is only an identity while its object lives
+        self.out = bytearray()
+        self.memo = Memo() if memo is None else memo
         self._allowed = allow_globals
         self._origins: Origins | None = None  # set while inside a foreign object
         self._unfinished: set[int] = set()
-        self._templates = Templates(self)
+        self._templates = Templates(self.out, self.memo, keys)
 
     def dump(self, root: Any) -> bytes:
-        out, memo, writers = self.out, self.memo, _WRITERS
+        """The whole pickle of `root`."""
+        self.write(root)
+        return b"".join((op.HEADER, self.out, op.STOP))
+
+    def write(self, root: Any) -> None:
+        """Add to `out` the opcodes that put `root` on the stack."""
+        out, memo, writers = self.out, self.memo.by_identity, _WRITERS
         stack: list[Members] = [iter((root,))]
         owners: list[Any] = [root]
         value = root
@@ -87,25 +83,13 @@ class Emitter:
                     if members is not None:
                         stack.append(members)
                         owners.append(value)
-                        value = self  # no suspect until the new generator yields one
+                        value = self  # an error before the first member belongs to the owner
                         break
                 else:
                     stack.pop()
                     value = owners.pop()
         except Error as error:
             raise error.at(place=place_of(root, [value, *reversed(owners)])) from None
-        return bytes(out + op.STOP)
-
-    def _put(self) -> int:
-        self.out += op.put(self.count)
-        self.count += 1
-        return self.count - 1
-
-    def _remember(self, value: Any) -> None:
-        self.memo[id(value)] = count = self.count
-        self.alive.append(value)
-        self.out += op.put(count)
-        self.count = count + 1
 
     def _begin(self, value: Any) -> None:
         """Mark a value that is numbered only after its members, so cannot be one of them."""
@@ -118,25 +102,28 @@ class Emitter:
 
     def _end(self, value: Any) -> None:
         self._unfinished.remove(id(value))
-        self._remember(value)
+        self.out += self.memo.put_object(value)
 
-    def _constant(self, value: bool | None) -> None:
-        self.out += op.NONE if value is None else op.NEWTRUE if value else op.NEWFALSE
+    def _none(self, value: None) -> None:
+        self.out += op.NONE
+
+    def _bool(self, value: bool) -> None:
+        self.out += op.NEWTRUE if value else op.NEWFALSE
 
     def _int(self, value: int) -> None:
-        if value.bit_length() > 2039 and value != -(1 << 2039):
+        if value.bit_length() > _MAX_INT_BITS and value != -(1 << _MAX_INT_BITS):
             raise UnsupportedError(f"weights_only=True cannot load {quote(value)}")
         self.out += op.integer(value)
 
     def _float(self, value: float) -> None:
-        self.out += _FLOAT(op.BINFLOAT, value)
+        self.out += op.double(value)
 
     def _str(self, value: str) -> None:
         try:
             self.out += op.text(value)
         except struct.error:
             raise UnsupportedError("it is 4 GiB or longer; save it as a uint8 array") from None
-        self._remember(value)
+        self.out += self.memo.put_object(value)
 
     def _tuple(self, items: tuple[Any, ...]) -> Members | None:
         if not items:
@@ -146,31 +133,38 @@ class Emitter:
 
     def _filled_tuple(self, items: tuple[Any, ...]) -> Members:
         self._begin(items)
-        self.out += op.MARK if len(items) > 3 else b""
-        yield from items
-        self.out += op.TUPLE if len(items) > 3 else op.SHORT_TUPLES[len(items)]
+        if len(items) > 3:
+            self.out += op.MARK
+            yield from items
+            self.out += op.TUPLE
+        else:
+            yield from items
+            self.out += op.SHORT_TUPLES[len(items)]
         self._end(items)
 
     def _list(self, items: list[Any]) -> Members:
         self.out += op.EMPTY_LIST
-        self._remember(items)
+        self.out += self.memo.put_object(items)
         return self._batches(items[:], 1, exact=True)
 
     def _dict(self, table: dict[Any, Any]) -> Members:
         self.out += op.EMPTY_DICT
-        self._remember(table)
+        self.out += self.memo.put_object(table)
         return self._batches(list(chain.from_iterable(table.items())), 2, exact=True)
 
     def _batches(self, members: Sequence[Any], width: int, *, exact: bool) -> Members:
         """List items (`width` 1) or keys and values (2). The C pickler has one loop for exact
         lists and dicts and another for the rest, and they differ at the edges."""
         one, many = (op.APPEND, op.APPENDS) if width == 1 else (op.SETITEM, op.SETITEMS)
-        extra = exact and width == 2 and len(members) > 0  # a full last batch gets an empty one
-        for start in range(0, len(members) + extra, _BATCH * width):
+        end = len(members)
+        if exact and width == 2 and members:
+            end += 1  # a full last batch is followed by an empty one
+        for start in range(0, end, _BATCH * width):
             batch = members[start : start + _BATCH * width]
             alone = len(members if exact else batch) == width
-            self.out += b"" if alone else op.MARK
-            many_items = width == 2 and len(batch) >= _WORTH_BULK and self._origins is None
+            if not alone:
+                self.out += op.MARK
+            many_items = width == 2 and len(batch) >= _MIN_BULK and self._origins is None
             if not (many_items and self._templates.write_items(batch)):
                 yield from batch
             self.out += one if alone else many
@@ -178,7 +172,7 @@ class Emitter:
     def _ordered_dict(self, table: OrderedDict[Any, Any]) -> Members:
         self._global(ORDERED_DICT)
         self.out += op.EMPTY_TUPLE + op.REDUCE
-        self._remember(table)
+        self.out += self.memo.put_object(table)
         yield from self._batches(list(chain.from_iterable(table.items())), 2, exact=False)
         if vars(table):
             for name in vars(table):
@@ -215,14 +209,14 @@ class Emitter:
 
     def _standing_for(self, form: Opaque, value: Any) -> Members:
         yield form
-        self.memo[id(value)] = self.memo[id(form)]
+        self.memo.alias_object(value, form)
 
     def _global(self, name: Global) -> None:
-        if name in self.once:
-            self.out += op.get(self.once[name])
+        if name in self.memo.by_value:
+            self.out += op.get(self.memo.by_value[name])
             return
         # Allowing a class allows the numpy values and builtins that ptfmt rebuilt inside it.
-        rebuilt = self._origins is not None and (name in CONSTANTS or bool(look_up(BUILDERS, name)))
+        rebuilt = self._origins is not None and (name in CONSTANTS or bool(builder_for(name)))
         if name not in SAFE and str(name) not in self._allowed and not rebuilt:
             raise UnsupportedError(
                 f"it needs {quote(str(name))}, which torch.load(weights_only=True) refuses",
@@ -243,17 +237,17 @@ class Emitter:
         for attribute in inner:
             self.out += op.text(attribute) + op.SHORT_TUPLES[2] + op.REDUCE
         if inner:
-            self.once[name] = self._put()
+            self.out += self.memo.put_value(name)
 
     def _spell_once(self, name: Global) -> None:
-        if name in self.once:
-            self.out += op.get(self.once[name])
+        if name in self.memo.by_value:
+            self.out += op.get(self.memo.by_value[name])
             return
         # Protocol 2 uses the names of Python 2.
         module = REVERSE_IMPORT_MAPPING.get(name.module, name.module)
         module, qualname = REVERSE_NAME_MAPPING.get(name, (module, name.qualname))
         self.out += op.GLOBAL + f"{module}\n{qualname}\n".encode()
-        self.once[name] = self._put()
+        self.out += self.memo.put_value(name)
 
     def _call(self, call: Call, value: Any = None) -> Members:
         """`value` is the object that the call stands for, if the structure can refer to it."""
@@ -264,15 +258,17 @@ class Emitter:
         self._end(value)
 
     def _layout(self, layout: TensorLayout) -> Members:
-        if layout in self.once:
-            self.out += op.get(self.once[layout])
+        if layout in self.memo.by_value:
+            self.out += op.get(self.memo.by_value[layout])
         else:
-            yield REDUCERS[TensorLayout](layout)
-            self.once[layout] = self.count - 1
+            yield COMMON.reducers[TensorLayout](layout)
+            self.memo.alias_value(layout, self.memo.count - 1)
 
     def _array(self, array: Array) -> Members | None:
-        if self._origins is not None and (members := self._as_it_came(array)):
-            return members
+        if self._origins is not None:
+            members = self._as_it_came(array)
+            if members is not None:
+                return members
         if self._templates.write_array(array):
             return None
         return self._call(reduce_array(array), array)
@@ -280,65 +276,68 @@ class Emitter:
     def _tensor(self, tensor: Tensor) -> Members | None:
         if self._templates.write_tensor(tensor):
             return None
-        return self._any_tensor(tensor)
-
-    def _any_tensor(self, tensor: BaseTensor) -> Members:
-        return self._call(reduce_tensor(tensor), tensor)
+        return self._call(reduce_tensor(tensor, COMMON.tensor_reducers[Tensor]), tensor)
 
     def _storage(self, storage: Storage) -> None:
         self._persistent_id(StorageOf(storage, storage.dtype))
 
     def _persistent_id(self, reference: StorageOf) -> None:
-        holder, dtype = reference
-        key = self.keys.key_for(holder, dtype)
-        self.alive.append(holder)
-        storage = holder.storage if isinstance(holder, Tensor) else holder
+        tensor_like, dtype = reference
+        key = self.keys.key_for(tensor_like, dtype)
+        self.memo.keep_alive(tensor_like)
+        storage = tensor_like.storage if isinstance(tensor_like, Tensor) else tensor_like
         tag, device = "storage", "cpu"
         if isinstance(storage, Storage):
             tag, device = storage._tag, storage.device
         self.out += op.MARK
         self._literal(tag)
         self._global(storage_class(dtype))
-        if key < len(self.key_memo):
-            self.out += op.get(self.key_memo[key])
+        if key < len(self.memo.storage_keys):
+            self.out += op.get(self.memo.storage_keys[key])
         else:
             self.out += op.text(str(key))
-            self.key_memo.append(self._put())
+            self.out += self.memo.put_storage_key()
         if device in SHARED_LOCATIONS:
             self._literal(device)
         else:
             self.out += op.text(device)
-            self._put()
+            self.out += self.memo.put()
         itemsize = dtype.itemsize if dtype is not None and dtype._storage_class else 1
         self.out += op.integer(self.keys.sizes[key] // itemsize) + op.TUPLE
-        self._put()
+        self.out += self.memo.put()
         self.out += op.BINPERSID
 
     def _literal(self, text: str) -> None:
         """A constant in torch's source, which user data may happen to share."""
-        index = self.once.get(text, self.memo.get(id(text)))
-        if index is None:
-            self._str(text)
+        memo = self.memo
+        if text in memo.by_value:
+            self.out += op.get(memo.by_value[text])
+            return
+        if id(text) in memo.by_identity:
+            self.out += op.get(memo.by_identity[id(text)])
         else:
-            self.out += op.get(index)
-        self.once[text] = self.count - 1 if index is None else index
+            self._str(text)
+        memo.alias_value(text, memo.by_identity[id(text)])
 
     def _other(self, value: Any) -> Members | None:
-        if members := self._as_it_came(value):
+        members = self._as_it_came(value)
+        if members is not None:
             return members
-        if look_up(TENSOR_REDUCERS, type(value)):
-            return self._any_tensor(value)
-        if type(value) in REDUCERS:
-            reduced = REDUCERS[type(value)](value)
+        reducer = reducer_for(type(value))
+        if reducer is not None:
+            reduced = reducer(value)
             return self._call(reduced, value) if isinstance(reduced, Call) else iter((reduced,))
+        tensor_reducer = tensor_reducer_for(type(value))
+        if tensor_reducer is not None:
+            return self._call(reduce_tensor(value, tensor_reducer), value)
         if isinstance(value, np.ndarray):
             return self._call(reduce_array(value), value)
-        return iter((as_plain_value(value),))
+        return iter((_as_plain_value(value),))
 
 
 _WRITERS: dict[type, Callable[[Emitter, Any], Members | None]] = {
-    type(None): Emitter._constant,
-    bool: Emitter._constant,
+    type(None): Emitter._none,
+    bool: Emitter._bool,
     int: Emitter._int,
     float: Emitter._float,
     str: Emitter._str,
@@ -357,6 +356,8 @@ _WRITERS: dict[type, Callable[[Emitter, Any], Members | None]] = {
 }
 
 
+# Values that have no writer: the few that can be converted, and advice for the rest
+
 _STAND_INS = {
     "torch.Size": "ptfmt.Size(size)",
     "torch.device": "ptfmt.Device(str(device))",
@@ -366,7 +367,7 @@ _STAND_INS = {
 }
 
 
-def as_plain_value(value: Any) -> Any:
+def _as_plain_value(value: Any) -> Any:
     """The Python number or string that equals a numpy scalar. Anything else is refused."""
     if isinstance(value, (np.str_, np.bytes_)):
         return value.item()

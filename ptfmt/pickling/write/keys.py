@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Sequence
-from typing import NamedTuple
 
 from ...dtypes import UINT8, Array, DType
 from ...errors import (
@@ -16,13 +15,6 @@ from ...storage.arrays import ArrayStore, is_flat, lay_out, plain_array
 from ...storage.storage import Storage
 from ...storage.view import View
 from ...tensors.dense import Tensor
-
-
-class StorageOf(NamedTuple):
-    """In a reducer's result: the persistent id of `holder`'s storage, seen as `dtype`."""
-
-    holder: Tensor | Array | Storage
-    dtype: DType | None
 
 
 class StorageKeys:

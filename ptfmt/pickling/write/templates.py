@@ -11,7 +11,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,9 +23,8 @@ from ...tensors.base import check_differentiable
 from ...tensors.dense import Tensor
 from .. import opcodes as op
 from ..globals import known
-
-if TYPE_CHECKING:
-    from .emitter import Emitter
+from .keys import StorageKeys
+from .memo import Memo
 
 SHARED_LOCATIONS = ("cpu", "meta", "mps")
 """torch returns these as literals. It builds the others, such as "cuda:0", anew for each use."""
@@ -58,8 +57,12 @@ class _Template(NamedTuple):
 
 
 class Templates:
-    def __init__(self, emitter: Emitter) -> None:
-        self._emitter = emitter
+    """Writes to an emitter's output, with that emitter's memo and storage keys."""
+
+    def __init__(self, out: bytearray, memo: Memo, keys: StorageKeys) -> None:
+        self._out = out
+        self._memo = memo
+        self._keys = keys
         self._known: dict[tuple[Any, ...], _Template] = {}
         self._frames: dict[tuple[DType, str, bool], _Frame] = {}
 
@@ -68,38 +71,32 @@ class Templates:
         template = self._known.get(_FORM(array)) or self._for_array(array)
         if template is None:
             return False
-        key = self._emitter.keys.key_for_array(array, template.view, array)
+        key = self._keys.key_for_array(array, template.view, array)
         return self._write(template, key, array)
 
     def write_items(self, batch: Sequence[Any]) -> bool:
         """The same for a dict's keys and values in turn, if they are new strings and new arrays."""
-        emitter, names, arrays = self._emitter, batch[0::2], batch[1::2]
+        names, arrays = batch[0::2], batch[1::2]
         if not self._known:  # none can be made until some tensors have been written
             return False
         if set(map(type, names)) != {str} or set(map(type, arrays)) != {np.ndarray}:
             return False
-        ids = list(map(id, batch))
-        if len(set(ids)) < len(ids) or not emitter.memo.keys().isdisjoint(ids):
+        ids = set(map(id, batch))
+        if len(ids) < len(batch) or not self._memo.by_identity.keys().isdisjoint(ids):
             return False
-        known = self._known.get
-        templates: list[Any] = [known(_FORM(array)) or self._for_array(array) for array in arrays]
+        cached = self._known.get
+        templates: list[Any] = [cached(_FORM(array)) or self._for_array(array) for array in arrays]
         if not all(templates) or max(map(len, names)) >= 1 << 30:
             return False
-        keys = emitter.keys.add_arrays(arrays, [template.view for template in templates])
+        keys = self._keys.add_arrays(arrays, [template.view for template in templates])
         if keys is None:
             return False
+        entries = [template.puts for template in templates]
+        indices = self._memo.add_named_tensors(names, arrays, entries)
         parts: list[bytes] = []
-        indices: list[int] = []
-        count = emitter.count
-        for name, key, template in zip(names, keys, templates, strict=True):
-            parts += op.text(name), op.put(count), template.spell(key, count + 1)
-            indices += count, count + template.puts
-            count += 1 + template.puts
-        emitter.out += b"".join(parts)
-        emitter.key_memo += [index + 1 for index in indices[0::2]]
-        emitter.count = count
-        emitter.memo.update(zip(ids, indices, strict=True))
-        emitter.alive += batch
+        for name, index, key, template in zip(names, indices, keys, templates, strict=True):
+            parts += op.text(name), op.put(index), template.spell(key, index + 1)
+        self._out += b"".join(parts)
         return True
 
     def write_tensor(self, tensor: Tensor) -> bool:
@@ -111,17 +108,12 @@ class Templates:
         template = self._known.get(form) or self._make(form, *form)
         if template is None:
             return False
-        return self._write(template, self._emitter.keys.key_for(tensor, view.dtype), tensor)
+        return self._write(template, self._keys.key_for(tensor, view.dtype), tensor)
 
     def _write(self, template: _Template, key: int, value: Any) -> bool:
-        emitter = self._emitter
-        if key < len(emitter.key_memo):  # a shared storage
+        if key < len(self._memo.storage_keys):  # a shared storage
             return False
-        emitter.out += template.spell(key, emitter.count)
-        emitter.key_memo.append(emitter.count)
-        emitter.count += template.puts
-        emitter.memo[id(value)] = emitter.count - 1
-        emitter.alive.append(value)
+        self._out += template.spell(key, self._memo.add_tensor(value, template.puts))
         return True
 
     def _for_array(self, array: Array) -> _Template | None:
@@ -152,22 +144,29 @@ class Templates:
         return template
 
     def _make_frame(self, dtype: DType, device: str, requires_grad: bool) -> _Frame | None:
-        once, typed = self._emitter.once, dtype._storage_class is not None
-        needed: list[Any] = [known.TENSOR_V2 if typed else known.TENSOR_V3, "storage"]
-        needed += [known.storage_class(dtype), known.ORDERED_DICT]
-        needed += [] if typed else [Global("torch", dtype.name)]
-        needed += [device] if device in SHARED_LOCATIONS else []
-        if self._emitter.count < op.SHORT_MEMO or device == "meta" or set(needed) - once.keys():
+        written = self._memo.by_value
+        if self._memo.count < op.SHORT_MEMO or device == "meta":
+            return None
+        typed = dtype._storage_class is not None
+        function = known.TENSOR_V2 if typed else known.TENSOR_V3
+        storage_class = known.storage_class(dtype)
+        try:
+            head = op.get(written[function]) + op.MARK + op.MARK
+            head += op.get(written["storage"]) + op.get(written[storage_class]) + op.BINUNICODE
+            hooks = op.get(written[known.ORDERED_DICT]) + op.EMPTY_TUPLE + op.REDUCE
+            closing = op.TUPLE
+            if not typed:
+                closing = op.get(written[Global("torch", dtype.name)]) + op.TUPLE
+            location: tuple[bytes, ...] = (op.text(device), b"")
+            if device in SHARED_LOCATIONS:
+                location = (op.get(written[device]),)
+        except KeyError:  # the emitter has yet to write one of these for the first time
             return None
         if requires_grad:
             check_differentiable(dtype)
-        function, tag, storage_class, hooks, *rest = [op.get(once[name]) for name in needed]
-        frame = self._frames[dtype, device, requires_grad] = _Frame(
-            function + op.MARK + op.MARK + tag + storage_class + op.BINUNICODE,
-            (rest.pop(),) if device in SHARED_LOCATIONS else (op.text(device), b""),
-            (op.NEWTRUE if requires_grad else op.NEWFALSE) + hooks + op.EMPTY_TUPLE + op.REDUCE,
-            b"".join(rest) + op.TUPLE,
-        )
+        flag = op.NEWTRUE if requires_grad else op.NEWFALSE
+        frame = _Frame(head, location, flag + hooks, closing)
+        self._frames[dtype, device, requires_grad] = frame
         return frame
 
 

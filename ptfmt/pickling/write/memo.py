@@ -1,0 +1,91 @@
+"""The memo of a pickle being written: the number that each thing already written goes by."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+from .. import opcodes as op
+
+
+class Memo:
+    """Its users read the fields directly, for speed, but only its methods change them.
+
+    The `put` methods make one entry and return the opcode that says so. The `add` methods make
+    the many entries of whole tensors, whose opcodes the caller has in a template.
+    """
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.by_identity: dict[int, int] = {}
+        self.by_value: dict[Any, int] = {}  # for what torch has only one object of
+        self.storage_keys: list[int] = []  # the entry of each storage's key, in the keys' order
+        self._alive: list[Any] = []  # an id is an identity only while its object lives
+
+    def put(self) -> bytes:
+        """An entry that nothing will refer to."""
+        self.count += 1
+        return op.put(self.count - 1)
+
+    def put_object(self, value: Any) -> bytes:
+        self.by_identity[id(value)] = index = self.count
+        self._alive.append(value)
+        self.count = index + 1
+        return op.put(index)
+
+    def put_value(self, value: Any) -> bytes:
+        self.by_value[value] = self.count
+        return self.put()
+
+    def put_storage_key(self) -> bytes:
+        self.storage_keys.append(self.count)
+        return self.put()
+
+    def add_tensor(self, tensor: Any, entries: int) -> int:
+        """The index of the first entry, which is a new storage key. The last is the tensor."""
+        first = self.count
+        self.count = first + entries
+        self.storage_keys.append(first)
+        self.by_identity[id(tensor)] = first + entries - 1
+        self._alive.append(tensor)
+        return first
+
+    def add_named_tensors(
+        self, names: Sequence[str], tensors: Sequence[Any], entries: Sequence[int]
+    ) -> list[int]:
+        """`add_tensor` for many, each after an entry for its name. The indices of the names."""
+        bounds = list(accumulate([1 + count for count in entries], initial=self.count))
+        starts = bounds[:-1]
+        lasts = [end - 1 for end in bounds[1:]]
+        self.count = bounds[-1]
+        self.storage_keys += [start + 1 for start in starts]
+        self.by_identity.update(zip(map(id, names), starts, strict=True))
+        self.by_identity.update(zip(map(id, tensors), lasts, strict=True))
+        self._alive += names
+        self._alive += tensors
+        return starts
+
+    def alias_object(self, value: Any, written: Any) -> None:
+        """From now on, `value` refers to the entry of the object written in its place."""
+        self.by_identity[id(value)] = self.by_identity[id(written)]
+
+    def alias_value(self, value: Any, index: int) -> None:
+        """From now on, anything equal to `value` refers to the entry at `index`."""
+        self.by_value[value] = index
+
+    def keep_alive(self, value: Any) -> None:
+        self._alive.append(value)
+
+    def forget_objects(self) -> None:
+        """Let the objects written so far be freed. One that is met again is written again."""
+        self.by_identity.clear()
+        self._alive.clear()
+
+    def truncate(self, count: int) -> None:
+        """Drop all but the first `count` entries."""
+        self.count = count
+        self.by_identity = {key: at for key, at in self.by_identity.items() if at < count}
+        self.by_value = {key: at for key, at in self.by_value.items() if at < count}
+        while self.storage_keys and self.storage_keys[-1] >= count:
+            self.storage_keys.pop()
