@@ -45,13 +45,13 @@ def find(checkpoint: Checkpoint, name: str) -> Any:
         node, rest = waiting.pop()
         for label, value in members(node):
             budget.repeat(16 + len(name), "looking for the name")
-            near.append(name[: len(name) - len(rest)] + label)
+            near.append(name.removesuffix(rest) + label)
             if label == rest:
                 return value
             if label.startswith(rest + "."):
-                below.setdefault(label[len(rest) + 1 :], value)
+                below.setdefault(label.removeprefix(rest + "."), value)
             elif rest.startswith(label + ".") and is_container(value):
-                waiting.append((value, rest[len(label) + 1 :]))
+                waiting.append((value, rest.removeprefix(label + ".")))
     if not below:
         raise unknown_name(name, [*near, *checkpoint], checkpoint)
     return below

@@ -8,6 +8,7 @@ import numpy as np
 
 from .checkpoint import Checkpoint
 from .tensors.base import BaseTensor
+from .tensors.dense import dense_parts
 from .tensors.jagged import JaggedTensor
 from .tensors.marks import MARK_ATTRIBUTES
 from .tree.rebuild import substitute
@@ -47,8 +48,8 @@ def strip_marks(tree: _T) -> _T:
     for value in survey.tensor_likes:
         if isinstance(value, JaggedTensor):
             value._spelling = None  # torch's own spelling marks the cached lengths
-        for tensor in (value, *value._parts().values()) if isinstance(value, BaseTensor) else ():
-            if isinstance(tensor, BaseTensor):
+        if isinstance(value, BaseTensor):
+            for tensor in (value, *dense_parts(value)):
                 for name in MARK_ATTRIBUTES.intersection(tensor._attrs or ()):
                     del tensor.attrs[name]
     return tree

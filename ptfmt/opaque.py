@@ -1,4 +1,7 @@
-"""Objects of foreign classes, held as inert data."""
+"""Objects of foreign classes, held as inert data, and how they read as plain values.
+
+A tensor's subclass is an Opaque too, so nothing here knows about tensors.
+"""
 
 from __future__ import annotations
 
@@ -54,7 +57,9 @@ _TRACED = Global("torch.fx.graph_module", "reduce_graph_module")
 _COMPILED = Global("torch._dynamo.eval_frame", "OptimizedModule")
 _NOTHING = object()
 _KEYS_IN_REPR = 6
-_LONGEST_ATTRIBUTE = 256
+_MAX_ATTRIBUTE_LENGTH = 256
+_MAX_PATH_PARTS = 64
+_MAX_PATH_LENGTH = 4096
 
 
 class Opaque:
@@ -101,11 +106,12 @@ class Opaque:
         An enum gives its value, a path its text and a class its name. Tensors are not copied,
         and an object with no such reading stays an `Opaque`.
         """
-        return to_plain(self)
+        return _to_plain(self)
 
     def _called(self, making: Making, args: tuple[Any, ...]) -> Opaque:
         # A file can ask for this with every fourth byte, so it avoids the slow `__setattr__`.
-        result, assign = object.__new__(Opaque), object.__setattr__
+        result = object.__new__(Opaque)
+        assign = object.__setattr__
         assign(result, "_global", self._global)
         assign(result, "_making", making)
         assign(result, "_callee", self)
@@ -119,7 +125,7 @@ class Opaque:
             return False
         if len(self.args) != 2 or tuple(map(type, self.args)) != (Opaque, str):
             return False
-        return len(self.args[1]) <= _LONGEST_ATTRIBUTE
+        return len(self.args[1]) <= _MAX_ATTRIBUTE_LENGTH
 
     def _fields(self) -> Mapping[Any, Any]:
         """The attributes that the state stands for, if it has one of the usual shapes."""
@@ -242,13 +248,16 @@ class Opaque:
             return f"<Opaque reference to {escape(self.name)}>"
         contents = self._contents()
         shown = [quote(unwrapped(item)) for item in islice(contents, _KEYS_IN_REPR)]
-        shown += ["..."] * (len(contents) > _KEYS_IN_REPR)
+        if len(contents) > _KEYS_IN_REPR:
+            shown.append("...")
         opening, closing = "{}" if isinstance(contents, Mapping) else "()"
         inside = f" {opening}{', '.join(shown)}{closing}" if shown else ""
         return f"<Opaque {escape(self.name)}{inside}>"
 
 
 _OWN_FIELDS = frozenset(Opaque.__annotations__)
+
+CONTAINERS = DICTS | SETS | {list, tuple, Opaque}
 
 
 def unwrapped(value: Any) -> Any:
@@ -261,13 +270,7 @@ def unwrapped(value: Any) -> Any:
     return value
 
 
-CONTAINERS = DICTS | SETS | {list, tuple, Opaque}
-
-
-_MOST_PARTS, _LONGEST_PATH = 64, 4096
-
-
-def to_plain(root: Any) -> Any:
+def _to_plain(root: Any) -> Any:
     """A copy of `root` without Opaques. Sharing and cycles are kept, and depth costs no stack."""
     copies: dict[int, Any] = {}
     unfilled: list[tuple[Any, Any]] = []
@@ -290,7 +293,9 @@ def to_plain(root: Any) -> Any:
             continue
         for key, value in source.items():
             label = simple_value(key)
-            copy[key if label in source or label in copy else label] = convert(value)
+            if label in source or label in copy:  # another key reads the same
+                label = key
+            copy[label] = convert(value)
     return result
 
 
@@ -314,8 +319,8 @@ def simple_value(value: Any) -> Any:
 
 
 def _is_path(parts: tuple[Any, ...]) -> bool:
-    is_text = len(parts) <= _MOST_PARTS and all(type(part) is str for part in parts)
-    return is_text and sum(map(len, parts)) <= _LONGEST_PATH
+    is_text = len(parts) <= _MAX_PATH_PARTS and all(type(part) is str for part in parts)
+    return is_text and sum(map(len, parts)) <= _MAX_PATH_LENGTH
 
 
 def _is_small_number(value: Any) -> bool:
@@ -324,27 +329,38 @@ def _is_small_number(value: Any) -> bool:
 
 
 def plain_contents(value: Opaque) -> Any:
+    """The simple value, table or sequence that an object stands for, or else the object."""
     simple = simple_value(value)
     if simple is not value:
         return simple
     contents = value._contents()
     if contents is value.args:  # a named tuple's fields, or else what some function was given
         return contents if value._making == "new" and value.state is None else value
-    return contents if contents or value.state is None or value._fields() else value
+    if contents or value.state is None or value._fields():
+        return contents
+    return value  # its state has none of the usual shapes, and would be lost
 
 
 def _empty_copy(value: Any) -> Any:
+    """The dict or list to fill in the place of `value`, or `value` if it stays as it is."""
     if type(value) in DICTS or (type(value) is not Opaque and isinstance(value, Mapping)):
         return {}
     holds_more = type(value) is tuple and not CONTAINERS.isdisjoint(map(type, value))
     return [] if type(value) is list or holds_more else value
 
 
-_Entry = tuple[Any, Global, tuple[Any, ...], Any]  # a value, and the call and state that made it
+_Origin = tuple[Any, Global, tuple[Any, ...], Any]  # a value, and the call and state that made it
 
 
 class Origins:
-    def __init__(self, entries: list[_Entry] | None = None) -> None:
+    """How a file's numpy values were pickled, kept for the foreign objects that hold them.
+
+    On its own, an array is saved as a tensor and a numpy scalar as a number. Inside a foreign
+    object they belong to that object's class, which would break on anything else. So there they
+    are written as they came.
+    """
+
+    def __init__(self, entries: list[_Origin] | None = None) -> None:
         # An entry holds its value, so that the id is not given to another.
         self._entries = {id(entry[0]): entry for entry in entries or ()}
 

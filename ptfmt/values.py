@@ -1,4 +1,4 @@
-"""Small torch values that are not tensors. Each saves back as what it was."""
+"""Small torch values other than tensors, and plain containers. Each saves back as what it was."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ class Device:
             given = quote(type) if index is None else f"{quote(type)} with index {quote(index)}"
             raise UnsupportedError(f"{given} is not a device such as 'cpu' or 'cuda:0'")
         object.__setattr__(self, "type", match[1])
-        object.__setattr__(self, "index", match[2] and int(match[2]))
+        object.__setattr__(self, "index", None if match[2] is None else int(match[2]))
 
     def __str__(self) -> str:
         return self.type if self.index is None else f"{self.type}:{self.index}"
@@ -110,11 +110,10 @@ class OrderedSet(set[Any]):
 def set_order(items: set[Any] | frozenset[Any]) -> list[Any]:
     """A set's items: in the file's order, unless it has been changed since."""
     order = getattr(items, "_order", ())
-    return list(order if len(order) == len(items) and items.issuperset(order) else items)
+    is_unchanged = len(order) == len(items) and items.issuperset(order)
+    return list(order if is_unchanged else items)
 
 
 # Exact types: any subclass is foreign, and only ever reaches the emitter, which refuses it.
 DICTS = frozenset({dict, OrderedDict, Counter})
-
-
 SETS = frozenset({set, OrderedSet, frozenset})

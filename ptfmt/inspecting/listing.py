@@ -1,4 +1,4 @@
-"""The tensors of a checkpoint as a list, and as a tree of their names."""
+"""The tensors of a checkpoint as a tree of their names."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from ..tensors.base import BaseTensor
 from ..tensors.ties import ties
 
-_DEEPEST = 32  # dots past this many stay in the last part, so that the tree is never deep
+_MAX_DEPTH = 32  # dots past this many stay in the last part, so that the tree is never deep
 
 
 def shape_text(tensor: BaseTensor) -> str:
@@ -33,9 +33,10 @@ def name_tree(tensors: Mapping[str, BaseTensor]) -> Branch:
     counted: set[tuple[int, str]] = set()
     for name, tensor in tensors.items():
         path = [root]
-        for part in name.split(".", _DEEPEST):
+        for part in name.split(".", _MAX_DEPTH):
             path.append(path[-1].branches.setdefault(part, Branch(part)))
-        path[-1].tensor, first = tensor, tied.get(name, name)
+        path[-1].tensor = tensor
+        first = tied.get(name, name)
         for branch in path:
             branch.count += 1
             if (id(branch), first) not in counted:
@@ -50,6 +51,7 @@ def _join_single_branches(parent: Branch) -> None:
     for key, branch in parent.branches.items():
         while branch.tensor is None and len(branch.branches) == 1:
             (only,) = branch.branches.values()
-            only.name, branch = f"{branch.name}.{only.name}", only
+            only.name = f"{branch.name}.{only.name}"
+            branch = only
         parent.branches[key] = branch
         _join_single_branches(branch)

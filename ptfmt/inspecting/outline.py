@@ -20,9 +20,11 @@ from ..tree.survey import Survey
 from ..values import DICTS
 from .listing import shape_text
 
-_MOST_TENSORS = 24  # members with tensors shown in one container: `ls` is for the rest
-_MOST_ITEMS = 16  # of a list of plain values
-_DEEPEST = 100  # levels: no reader, human or JSON, takes many more
+_MAX_TENSORS = 24  # members with tensors shown in one container: `ls` is for the rest
+_MAX_ITEMS = 16  # of a list of plain values
+_MAX_DEPTH = 100  # levels: no reader, human or JSON, takes many more
+_MAX_TEXT = 200  # characters of a string, or of a part of a name
+_BRACKETS: dict[type, str] = {list: "[]", tuple: "()"}
 
 
 def lines(root: Any, budget: Budget, *, whole: bool = False) -> Iterator[str]:
@@ -41,18 +43,18 @@ def lines(root: Any, budget: Budget, *, whole: bool = False) -> Iterator[str]:
             return
         yield start + describe(value, whole)
         # Every state_dict has a _metadata, which is only the versions of its modules.
-        if not inside or depth == _DEEPEST or (label == "_metadata" and not whole):
+        if not inside or depth == _MAX_DEPTH or (label == "_metadata" and not whole):
             return
         seen[id(value)] = quote(name[:-1]) if depth else "the whole"
-        bulky = 0
+        tensor_count = 0
         for label, member in inside:
             if not whole and (is_tensor_like(member) or id(member) in with_tensors):
-                bulky += 1
-                if bulky > _MOST_TENSORS:
+                tensor_count += 1
+                if tensor_count > _MAX_TENSORS:
                     continue
-            yield from visit(label, member, f"{name[-200:]}{label[:200]}.", depth + 1)
-        if bulky > _MOST_TENSORS:
-            yield f"{'  ' * (depth + 1)}... and {bulky - _MOST_TENSORS:,} more with tensors"
+            yield from visit(label, member, f"{name[-_MAX_TEXT:]}{label[:_MAX_TEXT]}.", depth + 1)
+        if tensor_count > _MAX_TENSORS:
+            yield f"{'  ' * (depth + 1)}... and {tensor_count - _MAX_TENSORS:,} more with tensors"
 
     for line in visit("", root, "", 0):
         budget.repeat(len(line), "the text to show")
@@ -62,37 +64,48 @@ def lines(root: Any, budget: Budget, *, whole: bool = False) -> Iterator[str]:
 def describe(value: Any, whole: bool = False) -> str:
     """A value in a few words, leaving out what it contains."""
     if isinstance(value, BaseTensor):
-        kind = kind_of(value).replace("dense", "")
-        words = [kind, "tensor", value.torch_dtype, shape_text(value), format_bytes(value.nbytes)]
-        words += [value.device] * (value.device != "cpu") + ["parameter"] * value.is_parameter
-        return " ".join(filter(None, [*words, value.subclass]))
+        return _describe_tensor(value)
     if isinstance(value, np.ndarray):
-        small = value.size <= _MOST_ITEMS and value.dtype.kind in "biufc"
-        shown = f" {value.tolist()}" if small and value.size else ""
-        return f"numpy array {escape(str(value.dtype))} {list(value.shape)}{shown}"
+        text = f"numpy array {escape(str(value.dtype))} {list(value.shape)}"
+        if 0 < value.size <= _MAX_ITEMS and value.dtype.kind in "biufc":
+            text += f" {value.tolist()}"
+        return text
     if type(value) is Opaque:
         if value._making == "reference":
             return f"reference to {value.name}"
         simple = simple_value(value)
         return value.name if simple is value else f"{value.name}({describe(simple)})"
     if is_container(value):
-        return f"{type(value).__name__}, {len(value):,} item{'s' * (len(value) != 1)}"
+        noun = "item" if len(value) == 1 else "items"
+        return f"{type(value).__name__}, {len(value):,} {noun}"
     if isinstance(value, (str, bytes, bytearray)):
-        return repr(value if whole else value[:200]) + "..." * (not whole and len(value) > 200)
+        if whole or len(value) <= _MAX_TEXT:
+            return repr(value)
+        return f"{value[:_MAX_TEXT]!r}..."
     if isinstance(value, (range, slice)):
-        return f"{type(value).__name__}({', '.join(map(quote, _bounds(value)))})"
+        bounds = map(quote, (value.start, value.stop, value.step))
+        return f"{type(value).__name__}({', '.join(bounds)})"
     if isinstance(value, int):
         return quote(value)
     return escape(str(value) if isinstance(value, np.generic) else repr(value))
 
 
+def _describe_tensor(tensor: BaseTensor) -> str:
+    kind = kind_of(tensor)
+    words = ["tensor" if kind == "dense" else f"{kind} tensor"]
+    words += [tensor.torch_dtype, shape_text(tensor), format_bytes(tensor.nbytes)]
+    if tensor.device != "cpu":
+        words.append(tensor.device)
+    if tensor.is_parameter:
+        words.append("parameter")
+    if tensor.subclass:
+        words.append(tensor.subclass)
+    return " ".join(words)
+
+
 def _has_members(value: Any) -> bool:
     """A path or an enum reads better as one value."""
     return is_container(value) and simple_value(value) is value
-
-
-def _bounds(value: range | slice) -> tuple[Any, Any, Any]:
-    return value.start, value.stop, value.step
 
 
 def _is_sequence(value: Any) -> bool:
@@ -101,10 +114,10 @@ def _is_sequence(value: Any) -> bool:
 
 def _inline(container: Any, items: list[Any], whole: bool) -> str:
     # The items are never whole: one long string may be in a list a million times.
-    shown = [describe(item) for item in (items if whole else items[:_MOST_ITEMS])]
+    shown = [describe(item) for item in (items if whole else items[:_MAX_ITEMS])]
     if len(shown) < len(items):
         shown.append(f"... {len(items):,} in all")
-    brackets = "[]" if type(container) is list else "()" if type(container) is tuple else "{}"
+    brackets = _BRACKETS.get(type(container), "{}")
     return brackets[0] + ", ".join(shown) + brackets[1]
 
 
@@ -120,11 +133,12 @@ def plain(root: Any, budget: Budget) -> Any:
             return value
         if isinstance(value, int) and value.bit_length() <= 4096:
             return value
-        if isinstance(value, (BaseTensor, np.ndarray)):
-            dtype = value.torch_dtype if isinstance(value, BaseTensor) else str(value.dtype)
-            kind = kind_of(value) if isinstance(value, BaseTensor) else "numpy"
-            return {"$tensor": kind, "dtype": dtype, "shape": list(value.shape)}
-        if not _has_members(value) or depth == _DEEPEST:
+        if isinstance(value, BaseTensor):
+            kind = kind_of(value)
+            return {"$tensor": kind, "dtype": value.torch_dtype, "shape": list(value.shape)}
+        if isinstance(value, np.ndarray):
+            return {"$tensor": "numpy", "dtype": str(value.dtype), "shape": list(value.shape)}
+        if not _has_members(value) or depth == _MAX_DEPTH:
             return {"$value": describe(value)}
         if id(value) in names:
             return {"$same": names[id(value)]}
@@ -135,7 +149,8 @@ def plain(root: Any, budget: Budget) -> Any:
             if label in inside:  # keys such as 1 and "1"
                 label = f"{label}#{len(inside)}"
             inside[label] = visit(member, f"{name}{label}.", depth + 1)
-        if not any(isinstance(member, (dict, list)) for member in inside.values()):  # may repeat
+        # A container of plain values is clearer repeated than named.
+        if not any(isinstance(member, (dict, list)) for member in inside.values()):
             del names[id(value)]
         return inside if type(value) in DICTS or type(value) is Opaque else list(inside.values())
 

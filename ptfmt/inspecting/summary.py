@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..checkpoint import Checkpoint
+from ..checkpoint import Checkpoint, fresh_budget
 from ..rewrite.compaction import wasted_bytes
 from ..tensors.base import BaseTensor, kind_of
 from ..tensors.ties import ties
@@ -51,7 +51,7 @@ class Summary:
 def summarize(checkpoint: Checkpoint) -> Summary:
     tied = ties(checkpoint)
     distinct = {name: tensor for name, tensor in checkpoint.items() if name not in tied}
-    tensor_likes = Survey(checkpoint.tree, checkpoint._reading.limits).tensor_likes
+    tensor_likes = Survey(checkpoint.tree, fresh_budget(checkpoint).limits).tensor_likes
     by_dtype: Counter[str] = Counter()
     for tensor in distinct.values():
         by_dtype[tensor.torch_dtype] += tensor.nbytes

@@ -12,6 +12,7 @@ from ..text import quote, quote_all
 
 _PROGRAM_FORMATS = ("torchscript", "pt2")
 _BOOKKEEPING = ("format", "total_size", "total_parameters")  # these describe only the old file
+_MAX_NAMES = 8  # in one sentence
 
 
 @dataclass
@@ -46,23 +47,27 @@ class Losses:
                 "the device tag": tensor.device != "cpu",
                 "the subclass": tensor.subclass is not None,
             }
-            for trait in filter(traits.get, traits):
-                self.flags.setdefault(trait, []).append(name)
+            for trait, applies in traits.items():
+                if applies:
+                    self.flags.setdefault(trait, []).append(name)
 
     def sentences(self) -> Iterator[str]:
         yield from self.other
-        for names, what in (
+        lists = [
             (self.dropped, "left out, as the target cannot hold them"),
             (self.simplified, "foreign objects reduced to the data that they hold"),
             (self.arrays, "numpy arrays written as tensors"),
             (self.copied, "tensors that shared memory with another, written as copies"),
             (self.aliases, "tied tensors left out, and named in the metadata"),
             (self.separated, "views that lay across another, given storages of their own"),
-            *((names, f"{trait} is not kept") for trait, names in self.flags.items()),
-        ):
+        ]
+        lists += [(names, f"{trait} is not kept") for trait, names in self.flags.items()]
+        for names, what in lists:
             if names:
-                yield f"{what}: {quote_all(dict.fromkeys(names), 8)}"
+                yield f"{what}: {quote_all(dict.fromkeys(names), _MAX_NAMES)}"
         counts = [f"{count:,} in {quote(name)}" for name, count in self.overflows.items() if count]
         if counts:
-            more = f" and more in {len(counts) - 8:,} others" if len(counts) > 8 else ""
-            yield f"values beyond the range of the new dtype: {', '.join(counts[:8])}{more}"
+            shown = ", ".join(counts[:_MAX_NAMES])
+            if len(counts) > _MAX_NAMES:
+                shown += f" and more in {len(counts) - _MAX_NAMES:,} others"
+            yield f"values beyond the range of the new dtype: {shown}"

@@ -13,7 +13,6 @@ from .base import BaseTensor
 from .dense import Tensor, tensor
 
 TENSOR_LIKE = (BaseTensor, Storage, np.ndarray)
-"""The values that have bulk data."""
 
 
 def is_tensor_like(value: Any) -> bool:
@@ -34,7 +33,9 @@ def is_numeric_array(value: Any) -> bool:
 def as_tensor(value: Any) -> BaseTensor | None:
     """A tensor as it is, a numpy array or a bare storage as one, and None for the rest."""
     if isinstance(value, Storage):
-        dtype = value.dtype if value.dtype and value.dtype.kind != "quantized" else DType("uint8")
+        dtype = value.dtype
+        if dtype is None or dtype.kind == "quantized":
+            dtype = DType("uint8")
         return Tensor.from_storage(value, dtype, value.nbytes // dtype.itemsize)
     if is_numeric_array(value):
         return tensor(value)
