@@ -15,9 +15,9 @@ from ..files.opening import Input, display_name, open_source, path_of
 from ..limits import Budget, Limits
 from ..loading import open as open_checkpoint
 from ..text import escape
-from . import containers, cures, rules
+from . import cures, rules, scanning
 from .findings import Fault, Findings
-from .source_file import SourceFile
+from .scanning import SourceFile
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ def check(
     try:
         with closing(open_source(f, storage_options)) as source:
             findings.budget.input_bytes = source.size
-            if not containers.scan(source, findings):
+            if not scanning.scan(source, findings):
                 _diagnose(f if path_of(f) else SourceFile(source), findings, storage_options)
             elif _has_safetensors_name(f):
                 findings.need("format", rules.MISNAMED)

@@ -1,4 +1,4 @@
-"""The checks that torch's rebuild functions make on their arguments.
+"""The checks that torch's rebuild functions and plain constructors make on their arguments.
 
 ptfmt's own checks are stricter. The aim here is to fail exactly when torch does.
 """
@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from encodings import aliases, normalize_encoding
 from functools import partial
 from typing import Any
 
@@ -18,16 +19,23 @@ from ..errors import LimitError
 from ..pickling.globals import known
 from ..tensors.quantized import PACKED_BITS
 from ..text import quote
-from ..values import QScheme, TensorLayout
-from . import plain_calls, rules
+from ..values import Device, QScheme, TensorLayout
+from . import rules
 from .findings import Fault, Findings
-from .standins import BadArguments, Made, Named, Storage, Table, Tensor, require
+from .standins import BadArguments, Made, Named, Storage, Table, Tensor, is_hashable, require
 
 _NOT_CALLABLE = {f"torch.{name}" for name in (*DTYPES, *QScheme.NAMES)}.union(rules.STORAGE_CLASSES)
 _LAYOUTS = {f"torch.{layout}" for layout in TensorLayout.NAMES}
 _TENSOR_TYPES = {
     str(name) for name in (known.TENSOR, known.PARAMETER, known.JAGGED_CLASS, known.DTENSOR_CLASS)
 }
+_WRONG = "its arguments are wrong"
+_COLLECTIONS = ("builtins.set", "builtins.bytearray", "_codecs.encode")
+_ENCODINGS = {*aliases.aliases, *aliases.aliases.values()}
+_DEVICE_TYPES = """
+    cpu cuda ipu xpu mkldnn opengl opencl ideep hip ve fpga maia ort xla lazy vulkan mps meta hpu
+    mtia privateuseone
+"""
 
 
 class Calls:
@@ -53,7 +61,7 @@ class Calls:
             rules.JAGGED_FUNCTION: self._jagged,
             rules.JAGGED_CLASS: lambda values, offsets: Tensor(values.dtype, offsets.shape),
             "torch.serialization._get_layout": self._layout,
-            **plain_calls.FUNCTIONS,
+            **_PLAIN_FUNCTIONS,
         }
         for name in (*rules.TENSOR_CLASSES, "torch.Tensor"):
             self._functions[name] = _construct
@@ -65,8 +73,8 @@ class Calls:
         self._charge(args)
         if name not in self._functions:
             return Made(name, args)
-        if name in plain_calls.FUNCTIONS and name != "_codecs.encode" and args:
-            self._charge(plain_calls.members(args[0]) or ())
+        if name in _PLAIN_FUNCTIONS and name != "_codecs.encode" and args:
+            self._charge(members(args[0]) or ())
         try:
             return self._functions[name](*args)
         except LimitError:
@@ -87,7 +95,7 @@ class Calls:
         self._findings.budget.limits.check("dimensions", len(values), "a tensor's rank")
         # torch looks for a boolean only in the first place.
         require(not values or type(values[0]) is int, "a size is no integer")
-        return plain_calls.size(values)
+        return _size(values)
 
     def _geometry(self, dtype: DType, offset: Any, size: Any, stride: Any) -> Tensor:
         shape, steps, (start,) = map(self._integers, (size, stride, [offset]))
@@ -326,3 +334,84 @@ def _with_state(tensor: Tensor, state: Any) -> Tensor:
         for name in sorted(filter(tensor.attrs.__contains__, known.READ_ONLY_PROPERTIES)):
             raise BadArguments(f"the attribute {quote(name)} is a read-only property")
     return tensor
+
+
+def members(value: object) -> Sequence[Any] | None:
+    """What iterating `value` gives, as far as that is known. None if it cannot be iterated."""
+    if isinstance(value, Table):
+        return [*value.fields, *[None] * value.has_other_keys]
+    if isinstance(value, Made) and value.name in _COLLECTIONS:
+        return ()
+    return value if isinstance(value, list | tuple | str) else None
+
+
+def _iterated(value: object) -> Sequence[Any]:
+    found = members(value)
+    require(found is not None, _WRONG)
+    return found or ()
+
+
+def _size(sizes: object = ()) -> tuple[int, ...]:
+    numbers = _iterated(sizes)
+    require(all(isinstance(n, int) and abs(n) < 1 << 63 for n in numbers), "a size is no integer")
+    return tuple(map(int, numbers))
+
+
+def _ordered_dict(items: object = ()) -> Table:
+    made = Table("collections.OrderedDict")
+    if isinstance(items, Table):
+        made.fields, made.has_other_keys = dict(items.fields), items.has_other_keys
+    else:
+        for pair in _iterated(items):
+            require(isinstance(pair, list | tuple | str) and len(pair) == 2, _WRONG)
+            require(is_hashable(pair[0]), "a key cannot be hashed")
+            made.set(*pair)
+    return made
+
+
+def _counter(items: object = None) -> Table:
+    _set(() if items is None else items)
+    return Table("collections.Counter")
+
+
+def _set(items: object = ()) -> Made:
+    require(all(map(is_hashable, _iterated(items))), "an item cannot be hashed")
+    return Made("builtins.set")
+
+
+def _encode(text: object, encoding: str = "utf-8", errors: object = "strict") -> Made:
+    require(type(text) is type(errors) is str and len(encoding) < 64, _WRONG)
+    # Asking `codecs` would import a module that the file names.
+    require(normalize_encoding(encoding.lower()) in _ENCODINGS, "its encoding is unknown")
+    return Made("_codecs.encode")
+
+
+def _bytearray(source: Any = (), *encoding: Any) -> Made:
+    if isinstance(source, str) or encoding:
+        _encode(source, encoding[0] if encoding else "", *encoding[1:])
+    elif not (isinstance(source, int) and source >= 0):
+        require(all(isinstance(n, int) and 0 <= n < 256 for n in _iterated(source)), _WRONG)
+    return Made("builtins.bytearray")
+
+
+def _complex(*parts: Any) -> Made:
+    require(len(parts) < 3 and all(isinstance(part, int | float) for part in parts), _WRONG)
+    return Made("builtins.complex")
+
+
+def _device(kind: Any, index: Any = None) -> Made:
+    require(type(kind) is str and (index is None or type(index) is int), _WRONG)
+    require(Device(kind, index).type in _DEVICE_TYPES.split(), "torch has no such device")
+    return Made("torch.device")
+
+
+_PLAIN_FUNCTIONS: dict[str, Callable[..., object]] = {
+    "torch.Size": _size,
+    "torch.device": _device,
+    "collections.OrderedDict": _ordered_dict,
+    "collections.Counter": _counter,
+    "_codecs.encode": _encode,
+    "builtins.set": _set,
+    "builtins.bytearray": _bytearray,
+    "builtins.complex": _complex,
+}

@@ -13,7 +13,7 @@ import argparse
 import sys
 
 from ..conformance.description import document, to_text
-from ..conformance.dumping import describe_checkpoint
+from ..conformance.ptfmt_describer import describe_checkpoint
 from ..errors import Error, UnsupportedError
 from ..limits import DEFAULT_LIMITS
 from . import options, output

@@ -23,8 +23,8 @@ from ..skeleton.finalizing import finalize
 from .cases import Case
 from .comparison import MalformedError, difference, without_numpy
 from .description import Node
-from .dumping import describe_checkpoint
 from .programs import Program
+from .ptfmt_describer import describe_checkpoint
 from .torch_process import Torch
 from .verdicts import Crashed, Outcome, Refused, Result, Suite, Wrong
 

@@ -1,10 +1,15 @@
-"""URLs, and the fsspec file systems behind them."""
+"""URLs as files, folders and sinks, through the fsspec file systems behind them.
+
+No sink here touches the old object unless the new one is complete.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
 import re
+import tempfile
 import threading
 from collections import deque
 from collections.abc import Hashable, Iterator
@@ -17,9 +22,8 @@ from ..errors import UnsupportedError
 from .folders import Files
 from .range_requests import Ask, WebServer, as_os_errors, ask_s3, ask_store, version_of
 from .remote import open_remote, replaced
-from .sink import Sink
+from .sink import AtomicFileSink, Sink, StreamSink
 from .source import Source
-from .uploads import StagedUpload, StreamedUpload
 
 _WEB, _S3 = ("http", "https"), ("s3", "s3a")
 
@@ -216,3 +220,49 @@ class _ListedFiles(_UnlistedFiles):
         inside = (entry for entry in entries if entry["name"].strip("/") != path.strip("/"))
         named = {entry["name"].rstrip("/").rpartition("/")[2]: entry for entry in inside}
         return dict(sorted(named.items()))
+
+
+class StreamedUpload(StreamSink):
+    """For a store that takes an object in parts, and shows it only once the last is in."""
+
+    def __init__(self, filesystem: Any, path: str, name: str) -> None:
+        super().__init__(filesystem.open(path, "wb"), name)
+        self._done = False
+
+    def write_at(self, offset: int, data: bytes | memoryview) -> None:
+        with as_os_errors(self.name):
+            super().write_at(offset, data)
+
+    def commit(self) -> None:
+        with as_os_errors(self.name):
+            self._file.close()
+        self._done = True
+
+    def discard(self) -> None:
+        if not self._done:
+            self._file.closed = True  # or collecting the object would publish what it holds
+            with contextlib.suppress(OSError), as_os_errors(self.name):
+                self._file.discard()
+
+
+class StagedUpload(AtomicFileSink):
+    """For any other store, where merely opening a path may empty it: a local copy comes first."""
+
+    def __init__(self, filesystem: Any, path: str, name: str) -> None:
+        self._filesystem, self._path = filesystem, path
+        self._folder = tempfile.TemporaryDirectory(prefix="ptfmt-")
+        self._copy = os.path.join(self._folder.name, "upload")
+        super().__init__(self._copy, fsync=False)
+        self.name = name
+
+    def commit(self) -> None:
+        super().commit()
+        with as_os_errors(self.name):
+            self._filesystem.put_file(self._copy, self._path)
+        self._filesystem.invalidate_cache(self._path)
+
+    def discard(self) -> None:
+        try:
+            super().discard()
+        finally:
+            self._folder.cleanup()

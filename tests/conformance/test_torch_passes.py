@@ -14,7 +14,7 @@ import ptfmt
 from ptfmt.checking import rules
 from ptfmt.conformance import runner
 from ptfmt.conformance.comparison import difference
-from ptfmt.conformance.dumping import describe_checkpoint
+from ptfmt.conformance.ptfmt_describer import describe_checkpoint
 from ptfmt.conformance.torch_process import Torch
 from tests.support.alterations import ODD_ARGUMENTS, WRONG_ARGUMENTS, altered
 from tests.support.cases import ROOT

@@ -15,9 +15,8 @@ from typing import IO, Any
 import numpy as np
 
 from . import rules
-from .calls import Calls
+from .calls import Calls, members
 from .findings import Fault, Findings
-from .plain_calls import members
 from .standins import Made, Named, Table, Tensor, is_hashable, make_tuple
 
 PersistentLoad = Callable[[tuple[Any, ...]], object]
