@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -19,8 +20,9 @@ from .transfer import PIECE, ranges
 Chunks = Iterator[bytes]
 
 _CHUNK = 128 * KiB  # zlib copies what it has not used yet at every step
-_FIRST_PIECE = 128  # all that a reader of a .npy header wants, so later damage is spared it
+_FIRST_PIECE = 128  # enough for a .npy header, so that damage further on does not fail its read
 _XZ_MEMORY = 256 * MiB  # `xz -9` needs 65 MiB; the header can ask for 4 GiB
+_GZIP_WINDOW_BITS = 31  # the largest window, plus 16 to ask for a gzip header
 _LZMA_PREFACE = 9  # in a zip: a version, a length, and five bytes of settings
 
 
@@ -61,12 +63,16 @@ def whole_file(kind: str, chunks: Chunks) -> Chunks:
     failure: type[Exception] = OSError
     if kind == "xz":
         module = _module("lzma")
-        make, failure = lambda: module.LZMADecompressor(memlimit=_XZ_MEMORY), module.LZMAError
+        make = partial(module.LZMADecompressor, memlimit=_XZ_MEMORY)
+        failure = module.LZMAError
+    elif kind == "bzip2":
+        make = _module("bz2").BZ2Decompressor
     else:
-        make = _module("bz2").BZ2Decompressor if kind == "bzip2" else lambda: _Zlib(31)
+        make = partial(_Zlib, _GZIP_WINDOW_BITS)
     left: bytes | None = b""
     while left is not None:
-        if left := left.lstrip(b"\0"):
+        left = left.lstrip(b"\0")
+        if left:
             decoder = make()
             yield from _one_stream(decoder, chain([left], chunks), failure)
             left = decoder.unused_data
@@ -81,23 +87,26 @@ def _one_stream(decoder: Any, chunks: Chunks, failure: type[Exception] = OSError
 
 
 def _pieces(decoder: Any, chunks: Chunks, failure: type[Exception]) -> Chunks:
-    most = _FIRST_PIECE
+    max_length = _FIRST_PIECE
     while not decoder.eof:
         chunk = next(chunks, None) if decoder.needs_input else b""
         if chunk is None:
             return
         try:
-            piece = decoder.decompress(chunk, most)
+            piece = decoder.decompress(chunk, max_length)
         except failure as error:
             raise damaged(str(error)) from None
         yield piece
-        most = PIECE if piece else most
+        if piece:
+            max_length = PIECE
 
 
 class _Zlib:
     """zlib with the interface that bz2 and lzma share."""
 
-    needs_input, eof, unused_data = True, False, b""
+    needs_input = True
+    eof = False
+    unused_data = b""
 
     def __init__(self, window_bits: int) -> None:
         try:
@@ -106,13 +115,13 @@ class _Zlib:
             import zlib
         self._decoder, self._failure = zlib.decompressobj(window_bits), zlib.error
 
-    def decompress(self, chunk: bytes, most: int) -> bytes:
+    def decompress(self, chunk: bytes, max_length: int) -> bytes:
         decoder = self._decoder
         try:
-            piece: bytes = decoder.decompress(chunk or decoder.unconsumed_tail, most)
+            piece: bytes = decoder.decompress(chunk or decoder.unconsumed_tail, max_length)
         except self._failure as error:
             raise damaged(str(error)) from None
-        self.needs_input = len(piece) < most and not decoder.unconsumed_tail
+        self.needs_input = len(piece) < max_length and not decoder.unconsumed_tail
         self.eof, self.unused_data = decoder.eof, decoder.unused_data
         return piece
 

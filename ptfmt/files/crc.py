@@ -28,7 +28,9 @@ def join_crcs(parts: Iterable[tuple[int, int]]) -> int:
     """The CRC of consecutive runs of bytes, from the (CRC, length) of each."""
     whole = 0
     for crc, length in parts:
-        whole = (_multiply(whole, _shift(length)) if whole else 0) ^ crc
+        if whole:
+            whole = _multiply(whole, _shift(length))
+        whole ^= crc
     return whole
 
 

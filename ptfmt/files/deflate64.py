@@ -60,7 +60,7 @@ def _decoder() -> tuple[Any, Callable[[bytes], bytes]]:
 
 @functools.cache
 def _buffer(size: int) -> bytearray:
-    """inflate64 never lets go of an object that it is given, so it is given the same ones."""
+    """inflate64 leaks a reference to every input, so one buffer of each size is reused."""
     return bytearray(size)
 
 

@@ -14,8 +14,9 @@ from typing import Any
 from .source import FileSource, Source
 
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP, errno.EINVAL)
-_ELSEWHERE = re.compile(r"[\\\0]|^[A-Za-z]:|::")  # "::" chains one URL to another
-_held: weakref.WeakSet[FileSource] = weakref.WeakSet()
+_ESCAPES_FOLDER = re.compile(r"[\\\0]|^[A-Za-z]:|::")  # "::" chains one URL to another
+_MAX_OPEN_FILES = 4096
+_open_files: weakref.WeakSet[FileSource] = weakref.WeakSet()
 
 
 def stays_inside(name: str) -> bool:
@@ -23,7 +24,7 @@ def stays_inside(name: str) -> bool:
 
     The name is judged, and not where it resolves to: model caches are made of symbolic links.
     """
-    if _ELSEWHERE.search(name) or (os.name == "nt" and ":" in name):
+    if _ESCAPES_FOLDER.search(name) or (os.name == "nt" and ":" in name):
         return False
     return all(part.strip(". ") for part in name.split("/"))
 
@@ -90,23 +91,23 @@ class LocalFiles(Files):
 
     def open(self, name: str) -> Source:
         shown, path = os.path.join(self.name, name), os.path.join(self._path, name)
-        file = _Held.unopened(path, shown, self._seen[name])
-        if len(_held) >= _descriptor_allowance():
-            return _Revisited(file)
+        file = _CountedFile.unopened(path, shown, self._seen[name])
+        if len(_open_files) >= _descriptor_allowance():
+            return _ReopenedFile(file)
         file.fileno()
-        _held.add(file)
+        _open_files.add(file)
         return file
 
 
-class _Held(FileSource):
+class _CountedFile(FileSource):
     """A file that counts against the allowance for as long as it is open."""
 
     def close(self) -> None:
         super().close()
-        _held.discard(self)
+        _open_files.discard(self)
 
 
-class _Revisited(Source):
+class _ReopenedFile(Source):
     """A file that is opened for each read, for a folder can have more than a process may hold."""
 
     parallel = True
@@ -130,5 +131,7 @@ def _descriptor_allowance() -> int:
         import resource
     except ImportError:
         return 256
-    most = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    return 4096 if most < 0 else min(most // 4, 4096)
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    if limit < 0:  # unlimited
+        return _MAX_OPEN_FILES
+    return min(limit // 4, _MAX_OPEN_FILES)

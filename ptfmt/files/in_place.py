@@ -24,7 +24,7 @@ _NO_ALLOCATION = (errno.EINVAL, errno.EOPNOTSUPP, errno.ENOSYS)
 
 
 class SharedFile(FileSource):
-    """It stays the same file while its bytes change. Only a writable one may be written to."""
+    """A file whose bytes may change while it is open. Its inode and size identify it."""
 
     def __init__(self, descriptor: int, name: str, path: str, writable: bool) -> None:
         super().__init__(descriptor, name, path)
@@ -36,7 +36,7 @@ class SharedFile(FileSource):
 
     @staticmethod
     def like(source: FileSource, *, writable: bool) -> SharedFile:
-        """The very file that `source` has open by path."""
+        """The same file that `source` has open, which must have been opened by path."""
         path = str(source.path)
         if not writable:
             return SharedFile(os.dup(source.fileno()), source.name, path, False)

@@ -1,4 +1,4 @@
-"""The files of a skeleton's journal, whatever they say.
+"""The files of a skeleton's journal. What is in them is `skeleton/`'s concern.
 
 `model.pt.journal/` holds numbered folders, of which only the highest counts. Each is made whole
 and then renamed into place, so when several processes start a journal at once, exactly one wins.
@@ -50,14 +50,18 @@ class JournalFolder:
         draft = os.path.join(root, f"{random_name()}.tmp")
         # The logs quote some of the data, so they are no more open than the skeleton is.
         mode = os.stat(self.skeleton).st_mode & 0o066
+        searchable = (mode & 0o044) >> 2  # whoever may read the folder may also enter it
         try:
-            os.makedirs(draft, 0o700 | mode | (mode & 0o044) >> 2)
+            os.makedirs(draft, 0o700 | mode | searchable)
             _write(os.path.join(draft, _HEADER), 0, header, sync=True)
             sync_folder(draft)
             os.rename(draft, following.path)
         except BaseException as error:
             _remove_folder(draft)
-            if not (isinstance(error, OSError) and self.latest(self.skeleton).number > self.number):
+            lost_race = (
+                isinstance(error, OSError) and self.latest(self.skeleton).number > self.number
+            )
+            if not lost_race:
                 _remove_if_empty(root)
                 raise
         sync_folder(root)
@@ -66,8 +70,8 @@ class JournalFolder:
             if int(name) <= self.number:
                 _remove_folder(os.path.join(root, name))
 
-    def header(self, most: int) -> bytes | None:
-        return self.read(_HEADER, 0, most) if self.number else None
+    def header(self, max_bytes: int) -> bytes | None:
+        return self.read(_HEADER, 0, max_bytes) if self.number else None
 
     def survey(self) -> tuple[dict[str, int], bool]:
         """The size of each log, and whether the mark is there."""
@@ -77,14 +81,14 @@ class JournalFolder:
                 sizes[name] = os.stat(os.path.join(self.path, name)).st_size
         return sizes, _SEALING in names
 
-    def read(self, name: str, start: int, most: int) -> bytes | None:
-        """Up to `most` bytes of one of the files, or None if it is not there."""
+    def read(self, name: str, start: int, max_bytes: int) -> bytes | None:
+        """Up to `max_bytes` bytes of one of the files, or None if it is not there."""
         path = os.path.join(self.path, name)
         with _absent_is_fine():
             flags = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0)  # it could be a pipe
             with contextlib.closing(FileSource(open_descriptor(path, flags), path)) as file:
                 if stat.S_ISREG(os.fstat(file.fileno()).st_mode) and start <= file.size:
-                    return file.read(start, min(most, file.size - start))
+                    return file.read(start, min(max_bytes, file.size - start))
         return None
 
     def write_log(self, name: str, start: int, data: bytes, *, sync: bool) -> None:
@@ -103,7 +107,7 @@ class JournalFolder:
 
 
 def remove_journal(skeleton: str) -> None:
-    """Remove all that ptfmt keeps beside a file, the journal that counts last."""
+    """Remove all that ptfmt keeps beside a file. The current journal is removed last."""
     root = skeleton + SUFFIX
     names = _names_in(root)
     numbered = sorted(filter(_NUMBERED.fullmatch, names), key=int)
@@ -113,7 +117,10 @@ def remove_journal(skeleton: str) -> None:
 
 
 def _write(path: str, start: int, data: bytes, *, sync: bool) -> None:
-    descriptor = open_descriptor(path, os.O_WRONLY | (0 if start else os.O_CREAT | os.O_EXCL))
+    flags = os.O_WRONLY
+    if start == 0:
+        flags |= os.O_CREAT | os.O_EXCL
+    descriptor = open_descriptor(path, flags)
     try:
         write_fully(descriptor, start, data, threading.Lock())
         if sync:

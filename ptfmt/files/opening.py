@@ -81,7 +81,10 @@ def split_member(path: str) -> tuple[str, str] | None:
     """The archive and the member in a path such as "runs.zip/best.pt", if it is one."""
     if is_url(path):
         found = re.fullmatch(r"(\w+://.*?/.*?\.(?:zip|tar|tgz|gz))/([^?]+)(\?.*)?", path)
-        return found and (found[1] + (found[3] or ""), found[2])
+        if found is None:
+            return None
+        archive, inner, query = found.groups("")
+        return archive + query, inner
     outer = path
     while not os.path.exists(outer) and outer != os.path.dirname(outer):
         outer = os.path.dirname(outer)

@@ -18,16 +18,16 @@ from ..errors import Error
 from ..limits import MiB
 from .transfer import PIECE
 
-_PATIENCE = 120  # seconds of silence; a whole request may take any time
-_LARGEST_READ = 256 * MiB  # for stores that give a range as one bytes object
+_IDLE_TIMEOUT = 120  # seconds of silence; a whole request may take any time
+_MAX_READ = 256 * MiB  # for stores that give a range as one bytes object
 _VERSION_KEYS = (  # what the stores of fsspec call the things that change with the bytes
     *("ETag", "etag", "generation", "blob_id", "md5Hash", "sha", "CRC"),
     *("mtime", "LastModified", "last_modified", "updated", "created"),
 )
 
 
-class BrokenOff(ConnectionError):
-    """A transfer that stopped early. What came before is sound."""
+class IncompleteTransfer(ConnectionError):
+    """A transfer that stopped early. The bytes that did arrive are good."""
 
 
 class Reply(NamedTuple):
@@ -36,10 +36,10 @@ class Reply(NamedTuple):
     size: int | None  # of the whole file
     version: Hashable  # differs once the file has changed, if `pinned`
     pinned: bool
-    chunks: Iterator[bytes]  # may raise `BrokenOff`
+    chunks: Iterator[bytes]  # may raise `IncompleteTransfer`
 
 
-Ask = Callable[[int, int | None], AbstractContextManager[Reply]]
+RequestRange = Callable[[int, int | None], AbstractContextManager[Reply]]
 """Asks for the bytes from a start to a stop, or to the end."""
 
 
@@ -52,12 +52,12 @@ class WebServer:
         self._filesystem, self._name = filesystem, name
         options = {"headers": {}, **filesystem.kwargs, "auto_decompress": False}
         if "timeout" not in filesystem.client_kwargs:
-            patience = ClientTimeout(sock_connect=_PATIENCE, sock_read=_PATIENCE)
-            options.setdefault("timeout", patience)
+            timeout = ClientTimeout(sock_connect=_IDLE_TIMEOUT, sock_read=_IDLE_TIMEOUT)
+            options.setdefault("timeout", timeout)
         self._first = self._latest = filesystem.encode_url(url), options
 
     @contextmanager
-    def ask(self, start: int, stop: int | None) -> Iterator[Reply]:
+    def request(self, start: int, stop: int | None) -> Iterator[Reply]:
         filesystem, name, target = self._filesystem, self._name, self._latest
         response = self._get(*target, _range(start, stop))
         if not response.ok and target is not self._first:
@@ -71,7 +71,7 @@ class WebServer:
                     response.headers, _chunks(filesystem, name, response.content.read), name
                 )
             else:
-                raise _refusal(response.status, response.reason, name)
+                raise _status_error(response.status, response.reason, name)
         finally:
             filesystem.loop.call_soon_threadsafe(response.release)
 
@@ -92,12 +92,15 @@ class WebServer:
 
 
 @contextmanager
-def ask_s3(filesystem: Any, path: str, name: str, start: int, stop: int | None) -> Iterator[Reply]:
+def request_s3(
+    filesystem: Any, path: str, name: str, start: int, stop: int | None
+) -> Iterator[Reply]:
     bucket, key, version = filesystem.split_path(path)
     if not key or key.endswith("/"):
         raise OSError(errno.EISDIR, os.strerror(errno.EISDIR), name)
     wanted = {"Bucket": bucket, "Key": key, "Range": _range(start, stop), **filesystem.req_kw}
-    wanted.update({"VersionId": version} if version else {})
+    if version:
+        wanted["VersionId"] = version
     try:
         response = _wait(filesystem, name, lambda: filesystem._call_s3("get_object", **wanted))
     except FileNotFoundError:
@@ -106,8 +109,8 @@ def ask_s3(filesystem: Any, path: str, name: str, start: int, stop: int | None) 
             code = errno.EISDIR if filesystem.isdir(path) else errno.ENOENT
         raise OSError(code, os.strerror(code), name) from None
     except OSError as error:
-        said = getattr(error.__cause__, "response", {}).get("Error", {})
-        if said.get("Code") != "InvalidRange":
+        details = getattr(error.__cause__, "response", {}).get("Error", {})
+        if details.get("Code") != "InvalidRange":
             raise
         yield _EMPTY
         return
@@ -119,7 +122,7 @@ def ask_s3(filesystem: Any, path: str, name: str, start: int, stop: int | None) 
 
 
 @contextmanager
-def ask_store(
+def request_store(
     filesystem: Any, path: str, name: str, start: int, stop: int | None
 ) -> Iterator[Reply]:
     """Any other store. It is asked what it has both before the first read and after each."""
@@ -138,8 +141,9 @@ def ask_store(
             chunks = iter(lambda: file.read(32 * PIECE), b"")
             yield Reply(0, before[0], *before, bool(before[1]), chunks)
         return
-    end = min(stop or 0, start + _LARGEST_READ)
-    end = end if before is None else min(end, before[0] or 0)
+    end = min(stop or 0, start + _MAX_READ)
+    if before is not None:
+        end = min(end, before[0] or 0)
     with as_os_errors(name):
         data = _read_range(filesystem, path, start, end)
     size, version = describe()
@@ -151,7 +155,7 @@ def ask_store(
 
 
 def version_of(entry: Mapping[str, Any]) -> tuple[str, ...]:
-    """The marks in a store's description of a file that change with its bytes, the best first."""
+    """The fields of a store's entry that change with the file's bytes, most reliable first."""
     return tuple(str(entry[key]) for key in _VERSION_KEYS if entry.get(key))
 
 
@@ -175,15 +179,19 @@ def _range(start: int, stop: int | None) -> str:
 def _reply(headers: Mapping[str, str], chunks: Iterator[bytes], name: str) -> Reply:
     declared, extent = headers.get("content-length", ""), headers.get("content-range")
     length = int(declared) if re.fullmatch("[0-9]{1,19}", declared) else None
-    version = headers.get("etag") or headers.get("last-modified"), headers.get("content-encoding")
+    validator = headers.get("etag") or headers.get("last-modified")
+    version = (validator, headers.get("content-encoding"))
     pinned = bool(headers.get("etag")) or _has_settled(headers)
     if extent is None:
         return Reply(0, length, length, version, pinned, chunks)
     found = re.fullmatch(r"bytes[ =](\d{1,19})-(\d{1,19})/(\d{1,19}|\*)", extent.strip(), re.ASCII)
-    if not found or length not in (None, int(found[2]) + 1 - int(found[1])):
-        raise OSError(errno.EPROTO, "the server's reply contradicts its own Content-Range", name)
-    start, size = int(found[1]), None if found[3] == "*" else int(found[3])
-    return Reply(start, int(found[2]) + 1 - start, size, version, pinned, chunks)
+    if found:
+        start = int(found[1])
+        range_length = int(found[2]) + 1 - start
+        size = None if found[3] == "*" else int(found[3])
+        if length in (None, range_length):
+            return Reply(start, range_length, size, version, pinned, chunks)
+    raise OSError(errno.EPROTO, "the server's reply contradicts its own Content-Range", name)
 
 
 def _has_settled(headers: Mapping[str, str]) -> bool:
@@ -195,7 +203,7 @@ def _has_settled(headers: Mapping[str, str]) -> bool:
         return False
 
 
-def _refusal(status: int, reason: str | None, name: str) -> OSError:
+def _status_error(status: int, reason: str | None, name: str) -> OSError:
     answer = f"the server answered {status} {reason or ''}".strip()
     if status in (401, 403):
         step = "log in, or pass a token or headers in storage_options"
@@ -208,7 +216,9 @@ def _chunks(filesystem: Any, name: str, read: Callable[[int], Any]) -> Iterator[
         while chunk := _wait(filesystem, name, lambda: read(PIECE)):
             yield chunk
     except OSError as error:
-        raise BrokenOff(errno.EIO, f"the transfer broke off ({error.strerror})", name) from error
+        raise IncompleteTransfer(
+            errno.EIO, f"the transfer broke off ({error.strerror})", name
+        ) from error
 
 
 def _wait(filesystem: Any, name: str, start: Callable[[], Any]) -> Any:

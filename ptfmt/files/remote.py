@@ -1,4 +1,4 @@
-"""A source whose every read is a request, and which believes no reply that it can check."""
+"""A source whose every read is a request. Each reply's range, size and version are checked."""
 
 from __future__ import annotations
 
@@ -7,28 +7,36 @@ import os
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, suppress
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from ..errors import CorruptError
 from ..limits import KiB, MiB
-from .range_requests import Ask, BrokenOff, Reply
+from .range_requests import IncompleteTransfer, Reply, RequestRange
 from .source import Source
 from .temporary import spool
-
-if TYPE_CHECKING:
-    from .urls import Address
 
 _HEAD = 32 * KiB
 _SLACK = 1 * KiB  # after a small read: a zip header is read in parts
 _NEIGHBOURS = 16 * KiB  # after a prefetch: the small records that follow a pickle
-_GROWTH, _MOST_AHEAD = 8, 4 * MiB  # for a pickle whose end is not known beforehand
-_BLOCKS_KEPT = 16
+# Reading ahead grows with the offset, for a pickle whose end is not known beforehand.
+_READ_AHEAD_FACTOR = 8
+_MAX_READ_AHEAD = 4 * MiB
+_MAX_CACHED_BLOCKS = 16
 _RETRIES = 2
 
 _T = TypeVar("_T")
 
 
-def open_remote(address: Address, version: Hashable = None) -> Source:
+class RemoteFile(Protocol):
+    """Where a file is. It holds no connection, so it can be sent to another process."""
+
+    @property
+    def name(self) -> str: ...
+
+    def requester(self) -> RequestRange: ...
+
+
+def open_remote(address: RemoteFile, version: Hashable = None) -> Source:
     """`version` is that of an earlier reply, which the file must still have."""
     return _with_retries(lambda: _open(address, version))
 
@@ -40,29 +48,29 @@ def replaced(name: str) -> CorruptError:
 
 def _with_retries(attempt: Callable[[], _T]) -> _T:
     for _ in range(_RETRIES):
-        with suppress(BrokenOff):
+        with suppress(IncompleteTransfer):
             return attempt()
     return attempt()
 
 
-def _open(address: Address, version: Hashable) -> Source:
+def _open(address: RemoteFile, version: Hashable) -> Source:
     """A server that will not serve ranges has its file copied, in the same request."""
-    ask = address.asker()
-    with ask(0, _HEAD) as reply:
+    request = address.requester()
+    with request(0, _HEAD) as reply:
         if version not in (None, reply.version):
             raise replaced(address.name)
         if reply.start == 0 and reply.length == reply.size:
-            return spool(_all_of(reply, address.name), address.name)
+            return spool(_checked_chunks(reply, address.name), address.name)
         if reply.size is not None:
-            source = RemoteSource(address, ask, reply)
+            source = RemoteSource(address, request, reply)
             head = bytearray(min(_HEAD, reply.size))
-            count = source._take(reply, 0, memoryview(head))
+            count = source._copy_reply(reply, 0, memoryview(head))
             source._blocks.append((0, bytes(head[:count])))
             return source
-    with ask(0, None) as reply:  # it serves ranges, but keeps the size to itself
+    with request(0, None) as reply:  # the server gives ranges, but not the file's size
         if reply.start:
             raise _wrong_range(address.name)
-        return spool(_all_of(reply, address.name), address.name)
+        return spool(_checked_chunks(reply, address.name), address.name)
 
 
 class RemoteSource(Source):
@@ -72,34 +80,36 @@ class RemoteSource(Source):
     piece = 32 * MiB
     gap = 256 * KiB
 
-    def __init__(self, address: Address, ask: Ask, first: Reply) -> None:
+    def __init__(self, address: RemoteFile, request: RequestRange, first: Reply) -> None:
         self.name, self.size, self.pinned = address.name, first.size or 0, first.pinned
         self._address = address
         self._version = first.version
-        self._askers = {os.getpid(): ask}  # a connection does not survive a fork
-        self._blocks: deque[tuple[int, bytes | bytearray]] = deque(maxlen=_BLOCKS_KEPT)
+        self._requesters = {os.getpid(): request}  # a connection does not survive a fork
+        self._blocks: deque[tuple[int, bytes | bytearray]] = deque(maxlen=_MAX_CACHED_BLOCKS)
 
     def read(self, offset: int, size: int) -> bytes:
         self._check_range(offset, size)
-        kept = self._kept(offset)
-        if len(kept) < size:
-            continued = self._kept(offset - 1) and size >= _HEAD // 2
-            ahead = min(_GROWTH * max(size, offset), _MOST_AHEAD) if continued else _SLACK
-            kept = self._fetch(offset, offset + size + ahead)
-        return bytes(kept[:size])
+        cached = self._cached(offset)
+        if len(cached) < size:
+            continued = self._cached(offset - 1) and size >= _HEAD // 2
+            ahead = _SLACK
+            if continued:
+                ahead = min(_READ_AHEAD_FACTOR * max(size, offset), _MAX_READ_AHEAD)
+            cached = self._fetch(offset, offset + size + ahead)
+        return bytes(cached[:size])
 
     def prefetch(self, start: int, stop: int) -> None:
         start, stop = max(start, 0), min(stop, self.size)
-        if len(self._kept(start)) < stop - start:
+        if len(self._cached(start)) < stop - start:
             self._fetch(start, stop + _NEIGHBOURS)
 
     def pin(self) -> Source:
         if self.pinned:
             return self
-        with self._ask(0, None) as reply:
+        with self._request(0, None) as reply:
             if reply.start or reply.length not in (None, reply.size):
                 raise _wrong_range(self.name)
-            return spool(_all_of(reply, self.name), self.name)
+            return spool(_checked_chunks(reply, self.name), self.name)
 
     def close(self) -> None:
         super().close()
@@ -107,15 +117,15 @@ class RemoteSource(Source):
 
     def __getstate__(self) -> dict[str, Any]:
         self.check_open()
-        return {**vars(self), "_askers": {}, "_blocks": deque(maxlen=_BLOCKS_KEPT)}
+        return {**vars(self), "_requesters": {}, "_blocks": deque(maxlen=_MAX_CACHED_BLOCKS)}
 
-    def _ask(self, start: int, stop: int | None) -> AbstractContextManager[Reply]:
-        if os.getpid() not in self._askers:
-            self._askers[os.getpid()] = self._address.asker()
-        return self._askers[os.getpid()](start, stop)
+    def _request(self, start: int, stop: int | None) -> AbstractContextManager[Reply]:
+        if os.getpid() not in self._requesters:
+            self._requesters[os.getpid()] = self._address.requester()
+        return self._requesters[os.getpid()](start, stop)
 
-    def _kept(self, offset: int) -> memoryview:
-        """The longest run from `offset` on that is at hand."""
+    def _cached(self, offset: int) -> memoryview:
+        """The longest cached run of bytes that starts at `offset`."""
         blocks = self._blocks.copy()
         runs = (memoryview(data)[offset - start :] for start, data in blocks if start <= offset)
         return max(runs, key=len, default=memoryview(b""))
@@ -127,18 +137,18 @@ class RemoteSource(Source):
         return memoryview(data)
 
     def _fill(self, offset: int, out: memoryview) -> int:
-        kept = self._kept(offset)[: len(out)]
-        if kept:
-            out[: len(kept)] = kept
-            return len(kept)
+        cached = self._cached(offset)[: len(out)]
+        if cached:
+            out[: len(cached)] = cached
+            return len(cached)
 
-        def request() -> int:
-            with self._ask(offset, offset + len(out)) as reply:
-                return self._take(reply, offset, out)
+        def attempt() -> int:
+            with self._request(offset, offset + len(out)) as reply:
+                return self._copy_reply(reply, offset, out)
 
-        return _with_retries(request)
+        return _with_retries(attempt)
 
-    def _take(self, reply: Reply, offset: int, out: memoryview) -> int:
+    def _copy_reply(self, reply: Reply, offset: int, out: memoryview) -> int:
         """Copy what a reply has of the bytes wanted. It may have more of them, or only some."""
         if reply.version != self._version or reply.size not in (None, self.size):
             raise replaced(self.name)
@@ -147,20 +157,21 @@ class RemoteSource(Source):
             raise _wrong_range(self.name)
         at, stop = reply.start, offset + len(out)
         try:
-            for chunk in _all_of(reply._replace(length=end - reply.start), self.name):
+            for chunk in _checked_chunks(reply._replace(length=end - reply.start), self.name):
                 low, high = max(at, offset), min(at + len(chunk), stop)
                 if low < high:
                     out[low - offset : high - offset] = memoryview(chunk)[low - at : high - at]
                 at += len(chunk)
-                if stop <= at < end and reply.length is not None:  # else only its end proves it
+                # A reply that states no length can be checked only by reading it to its end.
+                if stop <= at < end and reply.length is not None:
                     break
-        except BrokenOff:  # the rest can be asked for anew
+        except IncompleteTransfer:  # the rest can be asked for anew
             if at <= offset:
                 raise
         return min(at, stop) - offset
 
 
-def _all_of(reply: Reply, name: str) -> Iterator[bytes]:
+def _checked_chunks(reply: Reply, name: str) -> Iterator[bytes]:
     count = 0
     for chunk in reply.chunks:
         count += len(chunk)

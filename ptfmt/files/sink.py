@@ -17,7 +17,7 @@ from .source import open_descriptor
 from .transfer import PIECE, ranges
 
 _S = TypeVar("_S", bound="Sink")
-_MOST_AT_ONCE = 1 * GiB  # macOS and Windows refuse a write of 2 GiB, where Linux shortens it
+_MAX_WRITE = 1 * GiB  # macOS and Windows refuse a write of 2 GiB, where Linux shortens it
 _ACL = "system.posix_acl_access"
 
 
@@ -96,7 +96,7 @@ class AtomicFileSink(Sink):
         try:
             self._descriptor = open_descriptor(self._temporary, flags, 0o600 if old else 0o666)
         except FileExistsError:
-            self._temporary = None  # it is another's
+            self._temporary = None  # someone else made it, so it must not be removed
             raise
         if old is not None:
             _copy_permissions(self._target, old, self._temporary)
@@ -213,8 +213,10 @@ def is_replaceable(path: str) -> bool:
     Those are written in place, so any doubt raises: `os.path.isfile` would answer it with False.
     """
     status = _status_or_none(path)
-    if status is None or not stat.S_ISREG(status.st_mode):
-        return status is None
+    if status is None:
+        return True
+    if not stat.S_ISREG(status.st_mode):
+        return False
     return status.st_nlink > 0 or _status_or_none(os.path.realpath(path)) is not None
 
 
@@ -226,7 +228,7 @@ def write_fully(
 ) -> None:
     """A positioned write that goes on after short writes. `lock` stands in for `os.pwrite`."""
     while data:
-        part = data if len(data) <= _MOST_AT_ONCE else memoryview(data)[:_MOST_AT_ONCE]
+        part = data if len(data) <= _MAX_WRITE else memoryview(data)[:_MAX_WRITE]
         if hasattr(os, "pwrite"):
             count = os.pwrite(descriptor, part, offset)
         else:

@@ -17,7 +17,7 @@ Job = Callable[[], int]
 
 PIECE = 1 * MiB  # still in the processor's cache when its CRC is computed
 SPAN = 8 * MiB  # one job: long enough to repay its set-up, short enough to share out evenly
-_MOST_THREADS = 4  # more only queue for the memory bus or the file's lock
+_MAX_THREADS = 4  # more only queue for the memory bus or the file's lock
 
 
 class Meter:
@@ -71,8 +71,9 @@ def run_jobs(jobs: Sequence[Job], meter: Meter | None = None, *, parallel: bool 
             meter.advance(sum(moved.pop() for _ in range(len(moved))))
 
     helpers: list[tuple[threading.Thread, threading.Event]] = []
+    threads = min(len(jobs), _thread_count()) if parallel else 1
     try:
-        for _ in range(min(len(jobs), _thread_count()) - 1 if parallel else 0):
+        for _ in range(threads - 1):  # the caller's thread works too
             done = threading.Event()
             helpers.append((threading.Thread(target=assist, args=(done,), name="ptfmt"), done))
             try:
@@ -105,4 +106,4 @@ def _join(helpers: list[tuple[threading.Thread, threading.Event]]) -> None:
 
 def _thread_count() -> int:
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(usable or 1, _MOST_THREADS)
+    return min(usable or 1, _MAX_THREADS)

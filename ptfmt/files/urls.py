@@ -20,16 +20,24 @@ from urllib.parse import quote
 
 from ..errors import UnsupportedError
 from .folders import Files
-from .range_requests import Ask, WebServer, as_os_errors, ask_s3, ask_store, version_of
+from .range_requests import (
+    RequestRange,
+    WebServer,
+    as_os_errors,
+    request_s3,
+    request_store,
+    version_of,
+)
 from .remote import open_remote, replaced
 from .sink import AtomicFileSink, Sink, StreamSink
 from .source import Source
 
-_WEB, _S3 = ("http", "https"), ("s3", "s3a")
+_WEB = ("http", "https")
+_S3 = ("s3", "s3a")
 
 
 class Address(NamedTuple):
-    """It holds no connection, so it can be sent to another process."""
+    """A URL and its options. It holds no connection, so it can be sent to another process."""
 
     url: str
     name: str  # for messages
@@ -53,12 +61,13 @@ class Address(NamedTuple):
             raise UnsupportedError(f"fsspec cannot use this URL: {error}") from None
         return filesystem, path
 
-    def asker(self) -> Ask:
+    def requester(self) -> RequestRange:
         if self.scheme == "hf":
-            return self._on_the_hub().asker()
+            return self._on_the_hub().requester()
         if self.scheme in _WEB:
-            return WebServer(*self.resolve(), self.name).ask
-        return partial(ask_s3 if self.scheme in _S3 else ask_store, *self.resolve(), self.name)
+            return WebServer(*self.resolve(), self.name).request
+        request = request_s3 if self.scheme in _S3 else request_store
+        return partial(request, *self.resolve(), self.name)
 
     def _on_the_hub(self) -> Address:
         """The web address of a file at Hugging Face, whose API allows too few calls for reads."""
@@ -91,9 +100,9 @@ class Address(NamedTuple):
         folder, suffix = _without_suffix(self.url)
         part = quote(name, errors="surrogateescape") if self.scheme in _WEB else name
         shown = f"{self.name.rstrip('/')}/{name}"
-        return Address(
-            folder + "/" * (not folder.endswith("/")) + part + suffix, shown, self.options
-        )
+        if not folder.endswith("/"):
+            folder += "/"
+        return Address(folder + part + suffix, shown, self.options)
 
 
 def split_url(url: str) -> tuple[str, str]:
@@ -104,7 +113,7 @@ def split_url(url: str) -> tuple[str, str]:
 
 
 def _without_suffix(url: str) -> tuple[str, str]:
-    """Part the path from a query, or from the outer URL in a chain such as zip://a::s3://b."""
+    """Split the path from a query, or from the outer URL in a chain such as zip://a::s3://b."""
     scheme = url.partition("://")[0]
     suffix = r"\?" if scheme.lower() in _WEB else r"::(?=\w+(?:://|::))"
     found = re.compile(suffix).search(url, len(scheme))
@@ -136,7 +145,7 @@ class _UnlistedFiles(Files):
 
     def _ask_size(self, name: str) -> int | None:
         try:
-            with (self._folder / name).asker()(0, 1) as reply:
+            with (self._folder / name).requester()(0, 1) as reply:
                 self._versions[name] = reply.version
                 return reply.size if reply.size is not None else sum(map(len, reply.chunks))
         except FileNotFoundError:
@@ -175,10 +184,10 @@ class _ListedFiles(_UnlistedFiles):
         source = super().open(name)
         if name in self._versions or self._folder.scheme == "hf":  # its API allows too few calls
             return source
-        with ExitStack() as unless_sound:
-            unless_sound.callback(source.close)
+        with ExitStack() as on_error:
+            on_error.callback(source.close)
             self._check_unchanged(name)
-            unless_sound.pop_all()
+            on_error.pop_all()
         return source
 
     def _check_unchanged(self, name: str) -> None:
@@ -187,7 +196,8 @@ class _ListedFiles(_UnlistedFiles):
         filesystem.invalidate_cache(path)
         with as_os_errors(address.name):
             described = version_of(filesystem.info(path))
-        # Some stores spell a mark in two ways, so only a new listing can prove a change.
+        # Some stores give a version differently in `ls` and `info`, so
+        # only a new listing can prove a change.
         if described[:1] != listed[:1]:
             folder, slash, base = name.rpartition("/")
             if version_of(self._list(folder + slash).get(base, {})) != listed:
