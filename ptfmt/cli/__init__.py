@@ -63,7 +63,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             status = _run(command, words)
         sys.stdout.flush()
     except UsageError as error:
-        output.note(f"{explain(error)}; see 'ptfmt {command + ' ' if command else ''}--help'")
+        program = f"ptfmt {command}" if command else "ptfmt"
+        output.note(f"{explain(error)}; see '{program} --help'")
         return USAGE
     except BrokenPipeError:
         _abandon_output()
@@ -108,7 +109,8 @@ def _overview() -> _Parser:
     parser = _parser("ptfmt", _OVERVIEW, f"commands:\n{listing}\n{_STATUSES}")
     parser.add_argument("--version", action="version", version=f"ptfmt {__version__}")
     parser.add_argument("command", metavar="COMMAND", choices=COMMANDS, help="each has a --help")
-    parser.add_argument("rest", nargs=argparse.REMAINDER, help=argparse.SUPPRESS).required = False
+    rest = parser.add_argument("rest", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    rest.required = False  # or argparse names it when the command is missing
     return parser
 
 

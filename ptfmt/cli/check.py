@@ -17,7 +17,7 @@ from ..checking import Compatibility, check, rules
 from ..errors import UnsupportedError
 from ..text import escape
 from . import options, output
-from .failures import FINE, FOUND
+from .failures import PROBLEM_FOUND, SUCCESS
 
 _JSON_VERSION = 1
 
@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> int:
         output.print_json({"version": _JSON_VERSION, **fields, **dataclasses.asdict(answer)})
     else:
         _print(answer)
-    return FINE if answer.ok else FOUND
+    return SUCCESS if answer.ok else PROBLEM_FOUND
 
 
 def _print(answer: Compatibility) -> None:
@@ -57,8 +57,12 @@ def _print(answer: Compatibility) -> None:
 
 
 def _spans(releases: tuple[str, ...]) -> str:
-    runs = [list(run) for loads, run in groupby(rules.RELEASES, releases.__contains__) if loads]
-    spans = [run[0] if len(run) == 1 else f"{run[0]} to {run[-1]}" for run in runs]
+    """The releases as ranges, such as "1.13 to 2.4, 2.13"."""
+    spans = []
+    for loads, group in groupby(rules.RELEASES, lambda release: release in releases):
+        if loads:
+            first, *later = group
+            spans.append(f"{first} to {later[-1]}" if later else first)
     return ", ".join(spans) or "none"
 
 

@@ -22,11 +22,11 @@ from ..conformance.torch_process import NoTorchError, Torch
 from ..conformance.verdicts import Result, Suite
 from ..text import quote
 from . import options, output
-from .failures import FINE, FOUND, UsageError
+from .failures import PROBLEM_FOUND, SUCCESS, UsageError
 
-_MOST_LISTED = 20
+_MAX_LISTED = 20
 _WORST_FIRST = ("wrong", "crashed", "refused")
-_LONGEST_TIMEOUT = 86_400
+_MAX_TIMEOUT = 86_400
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -67,13 +67,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.json + args.junit + args.list > 1:
         raise UsageError("give only one of --json, --junit and --list")
-    if args.jobs < 1 or not 0 < args.timeout <= _LONGEST_TIMEOUT:
+    if args.jobs < 1 or not 0 < args.timeout <= _MAX_TIMEOUT:
         raise UsageError("--jobs and --timeout must be above 0, and --timeout at most a day")
     cases = _select(args.tier, args.case)
     if args.list:
         for case in cases:
             output.line(str(case.path))
-        return FINE
+        return SUCCESS
     suites = [suite for suite in _suites(args, cases) if suite.results]
     if not suites:
         raise UsageError("a writer is given only valid cases, and none is selected")
@@ -84,7 +84,7 @@ def run(args: argparse.Namespace) -> int:
     else:
         for suite in suites:
             _print(suite, args.verbose)
-    return FINE if all(suite.passed for suite in suites) else FOUND
+    return SUCCESS if all(suite.passed for suite in suites) else PROBLEM_FOUND
 
 
 def _select(tiers: list[str], patterns: list[str]) -> list[Case]:
@@ -115,8 +115,10 @@ def _suites(args: argparse.Namespace, cases: list[Case]) -> list[Suite]:
 
 
 def _program(flag: str, command: str | None, placeholder: str, timeout: float) -> Program | None:
+    if command is None:
+        return None
     try:
-        return None if command is None else Program(command, placeholder, timeout)
+        return Program(command, placeholder, timeout)
     except ValueError as error:
         raise UsageError(f"{flag}: {error}") from None
 
@@ -125,12 +127,16 @@ def _print(suite: Suite, verbose: bool) -> None:
     output.line(suite.title, "bold")
     for line in report.table(suite):
         output.line(line)
-    misses = [r for r in suite.results if not (r.correct if verbose else r.passed)]
+    if verbose:
+        misses = [result for result in suite.results if not result.correct]
+    else:
+        misses = [result for result in suite.results if not result.passed]
     misses.sort(key=lambda result: (result.passed, _WORST_FIRST.index(result.verdict)))
-    for result in misses if verbose else misses[:_MOST_LISTED]:
+    listed = misses if verbose else misses[:_MAX_LISTED]
+    for result in listed:
         output.line(_miss(result), "red" if result.verdict == "wrong" else None)
-    if not verbose and len(misses) > _MOST_LISTED:
-        output.line(f"and {len(misses) - _MOST_LISTED} more, which --verbose lists")
+    if len(listed) < len(misses):
+        output.line(f"and {len(misses) - len(listed)} more, which --verbose lists")
     output.line(report.summary(suite), "bold green" if suite.passed else "bold red")
     output.line()
 

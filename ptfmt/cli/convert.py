@@ -21,7 +21,7 @@ from ..skeleton.specs import dtype_named
 from ..tensors.rounding import Rounder
 from ..text import format_bytes
 from . import options, output
-from .failures import FINE
+from .failures import SUCCESS
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -62,9 +62,10 @@ def run(args: argparse.Namespace) -> int:
         output.print_json(dataclasses.asdict(result))
     else:
         amount = f"{output.counted(result.tensors, 'tensor')}, {format_bytes(result.nbytes)}"
-        shards = f" in {output.counted(len(result.files) - 1, 'shard')}" * (len(result.files) > 1)
-        output.line(f"wrote {result.files[-1]}: {amount}{shards}")
-    return FINE
+        if len(result.files) > 1:  # the last file is the index
+            amount += f" in {output.counted(len(result.files) - 1, 'shard')}"
+        output.line(f"wrote {result.files[-1]}: {amount}")
+    return SUCCESS
 
 
 def _float_dtype(text: str) -> DType:

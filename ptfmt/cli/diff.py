@@ -18,7 +18,7 @@ from collections import Counter
 from ..inspecting.difference import Comparison, Difference
 from ..text import quote
 from . import options, output
-from .failures import FINE, FOUND
+from .failures import PROBLEM_FOUND, SUCCESS
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -49,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
         alike = "within the tolerance" if args.atol or args.rtol else "the same"
         tally = ", ".join([*counts, f"{output.counted(same, 'tensor')} {alike}"])
         output.line(tally, "bold red" if found else "bold green")
-    return FOUND if found or unfinished else FINE
+    return PROBLEM_FOUND if found or unfinished else SUCCESS
 
 
 def _detail(difference: Difference) -> str:

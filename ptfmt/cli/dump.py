@@ -17,7 +17,7 @@ from ..conformance.ptfmt_describer import describe_checkpoint
 from ..errors import Error, UnsupportedError
 from ..limits import DEFAULT_LIMITS
 from . import options, output
-from .failures import FINE, FOUND, explain
+from .failures import PROBLEM_FOUND, SUCCESS, explain
 
 _FRAMES_PER_LEVEL = 8  # the most that describing one level of a structure takes
 
@@ -34,10 +34,10 @@ def run(args: argparse.Namespace) -> int:
         sys.stdout.write(_dump(args) + "\n")
     except Error as error:
         output.note(explain(error.at(file=args.file)))
-        return FOUND
+        return PROBLEM_FOUND
     finally:
         sys.setrecursionlimit(usual)
-    return FINE
+    return SUCCESS
 
 
 def _dump(args: argparse.Namespace) -> str:

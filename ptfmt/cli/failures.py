@@ -7,8 +7,8 @@ import errno
 from ..errors import Error, NoDataError, RequestError, UnsealedWarning
 from ..text import escape
 
-FINE = 0
-FOUND = 1  # a difference, damage or an unfinished skeleton
+SUCCESS = 0
+PROBLEM_FOUND = 1  # a difference, damage or an unfinished skeleton
 USAGE = 2
 FAILED = 3  # the input is unreadable or the output unwritable
 INTERRUPTED = 130  # these two are what a shell reports for the signal
@@ -31,11 +31,11 @@ class UsageError(Exception):
 def status_for(error: BaseException) -> int:
     if isinstance(error, RequestError):
         return USAGE
-    return FOUND if isinstance(error, NoDataError) else FAILED
+    return PROBLEM_FOUND if isinstance(error, NoDataError) else FAILED
 
 
 def explain(problem: BaseException | str) -> str:
-    """One inert line for an error or a warning."""
+    """One line, with control characters escaped, for an error or a warning."""
     if isinstance(problem, MemoryError):
         return "out of memory"
     if isinstance(problem, OSError):
@@ -49,8 +49,12 @@ def explain(problem: BaseException | str) -> str:
 
 def _explain_system(error: OSError) -> str:
     if error.strerror is None:  # fsspec gives only the path
-        absent = isinstance(error, FileNotFoundError)
-        return f"{error}: not found; check the address" if absent else str(error) or repr(error)
-    where = "" if error.filename is None else f"{error.filename}: "
-    step = _NEXT_STEPS.get(error.errno or 0)
-    return f"{where}{error.strerror}" + (f"; {step}" if step else "")
+        if isinstance(error, FileNotFoundError):
+            return f"{error}: not found; check the address"
+        return str(error) or repr(error)
+    text = error.strerror
+    if error.filename is not None:
+        text = f"{error.filename}: {text}"
+    if error.errno in _NEXT_STEPS:
+        text += f"; {_NEXT_STEPS[error.errno]}"
+    return text

@@ -18,7 +18,7 @@ from ..rewrite.losses import Losses
 from ..skeleton.from_files import fill
 from ..text import quote
 from . import options, output
-from .failures import FINE
+from .failures import SUCCESS
 
 _NUMBER = r"\s*(-?\d{1,19})?\s*"
 
@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
         output.line(f"wrote to {args.name}; {output.counted(len(missing), 'tensor')} left to fill")
     else:
         output.line(f"wrote to {args.name}; all is filled, so 'ptfmt finalize' can seal it")
-    return FINE
+    return SUCCESS
 
 
 def _index(text: str) -> tuple[Any, ...]:
@@ -61,7 +61,8 @@ def _index(text: str) -> tuple[Any, ...]:
         elif match is None or not part.strip():
             raise argparse.ArgumentTypeError(f"{quote(text)} is not an index such as 0:8,3")
         elif ":" in part:
-            items.append(slice(*(number and int(number) for number in match.groups())))
+            bounds = [None if number is None else int(number) for number in match.groups()]
+            items.append(slice(*bounds))
         else:
             items.append(int(part))
     return tuple(items)

@@ -15,7 +15,7 @@ from ..errors import NoDataError, UnsealedWarning
 from ..loading import open as open_file
 from ..skeleton.finalizing import finalize
 from . import options, output
-from .failures import FINE, FOUND, explain
+from .failures import PROBLEM_FOUND, SUCCESS, explain
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -40,9 +40,9 @@ def run(args: argparse.Namespace) -> int:
         if args.json:
             with open_file(args.file, limits=limits) as skeleton:
                 output.print_json({"file": args.file, "ok": False, "missing": skeleton.missing()})
-        return FOUND
+        return PROBLEM_FOUND
     if args.json:
         output.print_json({"file": args.file, "ok": True, "missing": []})
     else:
         output.line(f"sealed {args.file}")
-    return FINE
+    return SUCCESS

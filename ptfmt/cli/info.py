@@ -17,9 +17,9 @@ from ..inspecting.summary import Filling, Summary, summarize
 from ..limits import Budget
 from ..text import format_bytes
 from . import options, output
-from .failures import FINE
+from .failures import SUCCESS
 
-_MOST_BARS = 12
+_MAX_BARS = 12
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -32,12 +32,13 @@ def run(args: argparse.Namespace) -> int:
     warnings.simplefilter("ignore", UnsealedWarning)  # the summary says it
     with options.open_checkpoint(args.file, args) as checkpoint:
         summary = summarize(checkpoint)
-    details, summary.details = summary.details, {}
+    details = summary.details
+    summary.details = {}  # they come from the file, so only a walk with a budget may copy them
     budget = Budget(options.limits(args))
     if args.json:
         fields = dataclasses.asdict(summary) | {"details": plain(details, budget)}
         output.print_json({"file": checkpoint._name, **fields})
-        return FINE
+        return SUCCESS
     output.facts([("file", checkpoint._name), *_facts(summary)])
     for title, sizes in (("dtype", summary.bytes_by_dtype), ("module", summary.bytes_by_module)):
         if sizes:
@@ -46,14 +47,16 @@ def run(args: argparse.Namespace) -> int:
         output.heading("details")
         for line in list(lines(details, budget))[1:]:
             output.line(line)
-    return FINE
+    return SUCCESS
 
 
 def _facts(summary: Summary) -> Iterator[tuple[str, str]]:
     yield "format", summary.format
     special = {kind: count for kind, count in summary.kinds.items() if kind != "dense"}
-    special |= {"tied": summary.tied} if summary.tied else {}
-    yield "tensors", f"{summary.tensors:,}" + (f" ({_tally(special)})" if special else "")
+    if summary.tied:
+        special["tied"] = summary.tied
+    count = f"{summary.tensors:,}"
+    yield "tensors", f"{count} ({_tally(special)})" if special else count
     yield "parameters", f"{summary.parameters:,}"
     yield "tensor data", format_bytes(summary.nbytes)
     waste = f"{format_bytes(summary.wasted_bytes)}; 'ptfmt repack' frees it"
@@ -62,8 +65,10 @@ def _facts(summary: Summary) -> Iterator[tuple[str, str]]:
         yield "devices", _tally(summary.devices)
     if summary.numpy_arrays:
         yield "numpy arrays", f"{summary.numpy_arrays:,}"
-    for number, name in enumerate(summary.foreign_globals or ["none"]):
-        yield "" if number else "foreign globals", name
+    first, *others = summary.foreign_globals or ["none"]
+    yield "foreign globals", first
+    for name in others:
+        yield "", name
     if summary.skeleton is not None:
         yield "skeleton", filling_text(summary.skeleton)
 
@@ -84,9 +89,10 @@ def _tally(counts: dict[str, int]) -> str:
 
 
 def _chart(title: str, sizes: dict[str, int]) -> None:
-    bars, total = list(sizes.items()), max(sum(sizes.values()), 1)
-    if len(bars) > _MOST_BARS:
-        rest = bars[_MOST_BARS - 1 :]
-        bars[_MOST_BARS - 1 :] = [(f"({len(rest):,} more)", sum(size for _, size in rest))]
+    bars = list(sizes.items())
+    total = max(sum(sizes.values()), 1)
+    if len(bars) > _MAX_BARS:
+        rest = bars[_MAX_BARS - 1 :]
+        bars[_MAX_BARS - 1 :] = [(f"({len(rest):,} more)", sum(size for _, size in rest))]
     output.heading(title)
     output.chart([(name, n, f"{format_bytes(n):>10} {n / total:4.0%}") for name, n in bars])

@@ -19,7 +19,7 @@ from ..tensors.dense import Tensor
 from ..tensors.ties import sharing, ties
 from ..text import format_bytes, matches, quote
 from . import options, output
-from .failures import FINE, UsageError, explain
+from .failures import SUCCESS, UsageError, explain
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -40,18 +40,22 @@ def run(args: argparse.Namespace) -> int:
     with options.open_checkpoint(args.file, args) as checkpoint:
         names = [name for name in checkpoint if args.glob is None or matches(name, [args.glob])]
         tensors = {name: checkpoint[name] for name in names}
-        # What a chosen tensor is tied to need not be chosen itself.
-        links = (ties(checkpoint), sharing(checkpoint)) if args.ties or args.json else ({}, {})
+        tied: dict[str, str] = {}
+        shared: dict[str, str] = {}
+        if args.ties or args.json:
+            # A listed tensor may be tied to one that the pattern leaves out.
+            tied, shared = ties(checkpoint), sharing(checkpoint)
         if not tensors:
             output.note(f"no tensor fits {quote(args.glob)}" if checkpoint else "no tensors in it")
         if args.json and args.tree:
             output.print_json(_branches_json(name_tree(tensors), "", args.depth))
         elif args.json:
             locate = args.offsets or not is_url(args.file)  # each offset may take a request
-            output.print_json([_entry(*named, *links, locate) for named in tensors.items()])
+            entries = [_entry(name, tensors[name], tied, shared, locate) for name in names]
+            output.print_json(entries)
         else:
-            _print(tensors, args, *links)
-    return FINE
+            _print(tensors, args, tied, shared)
+    return SUCCESS
 
 
 def _entry(
@@ -80,6 +84,8 @@ def _offset(tensor: BaseTensor) -> int | None:
 
 
 def _branches_json(parent: Branch, prefix: str, depth: int | None) -> list[dict[str, Any]]:
+    if depth == 0:
+        return []
     below = None if depth is None else depth - 1
     return [
         {
@@ -88,7 +94,7 @@ def _branches_json(parent: Branch, prefix: str, depth: int | None) -> list[dict[
             "nbytes": branch.nbytes,
             "children": _branches_json(branch, f"{prefix}{branch.name}.", below),
         }
-        for branch in (parent.branches.values() if depth != 0 else ())
+        for branch in parent.branches.values()
     ]
 
 
@@ -103,7 +109,7 @@ def _print(
 
     def row(label: str, name: str) -> list[str]:
         tensor, kind = tensors[name], kind_of(tensors[name])
-        dtype = tensor.torch_dtype + ("" if kind == "dense" else f" ({kind})")
+        dtype = tensor.torch_dtype if kind == "dense" else f"{tensor.torch_dtype} ({kind})"
         cells = [label, dtype, shape_text(tensor), format_bytes(tensor.nbytes)]
         if args.offsets:
             offset = _offset(tensor)
@@ -119,16 +125,22 @@ def _print(
     def tree_rows(parent: Branch, prefix: str, rails: str, level: int) -> Iterator[list[str]]:
         tee, last_tee, rail = output.glyphs(("├─ ", "└─ ", "│  "), ("|- ", "`- ", "|  "))
         for number, branch in enumerate(parent.branches.values(), 1):
-            last, name = number == len(parent.branches), prefix + branch.name
-            label = rails + (last_tee if last else tee) * (level > 1) + branch.name
+            name = prefix + branch.name
+            if level == 1:
+                joint, indent = "", ""
+            elif number == len(parent.branches):
+                joint, indent = last_tee, "   "
+            else:
+                joint, indent = tee, rail
+            label = rails + joint + branch.name
             if branch.branches:
                 count = output.counted(branch.count, "tensor")
-                yield [label, "", count, format_bytes(branch.nbytes), *[""] * (len(headers) - 4)]
+                cells = [label, "", count, format_bytes(branch.nbytes)]
+                yield cells + [""] * (len(headers) - len(cells))
             if branch.tensor is not None:
                 yield row(label, name)
             if level != args.depth:
-                inner = rails + ("   " if last else rail) * (level > 1)
-                yield from tree_rows(branch, name + ".", inner, level + 1)
+                yield from tree_rows(branch, name + ".", rails + indent, level + 1)
 
     if args.tree:
         rows = list(tree_rows(name_tree(tensors), "", "", 1))

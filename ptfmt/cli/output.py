@@ -1,6 +1,6 @@
 """Printing: rich tables and progress on a terminal, plain text in a pipe.
 
-Every string is made inert here, so commands can pass names from a file as they are. rich is
+Control characters are escaped here, so commands can pass names from a file as they are. rich is
 imported only for a terminal.
 """
 
@@ -23,16 +23,16 @@ if TYPE_CHECKING:
 
 _T = TypeVar("_T")
 
-_LONGEST_CELL = 4096
-_LONGEST_LABEL = 40
-_LONGEST_BAR = 40
-_WIDEST_PADDING = 100  # one absurd name must not push every row across the screen
-_MOST_RICH_ROWS = 500  # rich lays out about 2,000 rows a second
-_PATIENCE = 0.3  # seconds of work before a progress bar is worth drawing
+_MAX_CELL_WIDTH = 4096
+_MAX_LABEL_WIDTH = 40
+_MAX_BAR_WIDTH = 40
+_MAX_PADDING = 100  # one absurd name must not push every row across the screen
+_MAX_RICH_ROWS = 500  # rich lays out about 2,000 rows a second
+_PROGRESS_DELAY = 0.3  # seconds of work before a progress bar is worth drawing
 
 
 def prepare_streams() -> None:
-    """Neither a stream that was closed, as by `>&-`, nor a name that it cannot encode may fail."""
+    """Let printing survive a closed stream, as from `>&-`, and a name that cannot be encoded."""
     for name in ("stdout", "stderr"):
         if getattr(sys, name) is None:
             setattr(sys, name, io.StringIO())
@@ -82,7 +82,7 @@ def heading(text: str) -> None:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def number(value: float, digits: int = 6) -> str:
@@ -103,16 +103,23 @@ def facts(pairs: Sequence[tuple[str, str]], indent: int = 0) -> None:
 
 def chart(bars: Sequence[tuple[str, int, str]]) -> None:
     """A bar for each (label, amount, caption). The longest has the full width."""
-    labels = [escape(label, _LONGEST_LABEL) for label, _, _ in bars]
-    label_width, caption_width = max(map(len, labels)), max(len(bar[2]) for bar in bars)
-    most, steps = max(max(bar[1] for bar in bars), 1), glyphs("▏▎▍▌▋▊▉█", "#")
+    labels = [escape(label, _MAX_LABEL_WIDTH) for label, _, _ in bars]
+    label_width = max(map(len, labels))
+    caption_width = max(len(caption) for _, _, caption in bars)
+    largest = max(1, *(amount for _, amount, _ in bars))
+    steps = glyphs("▏▎▍▌▋▊▉█", "#")  # the fractions of one character
     room = console(sys.stdout).width if is_terminal(sys.stdout) else 80
-    width = min(max(room - label_width - caption_width - 7, 8), _LONGEST_BAR)
+    width = min(max(room - label_width - caption_width - 7, 8), _MAX_BAR_WIDTH)
     rows = []
     for label, (_, amount, caption) in zip(labels, bars, strict=True):
-        whole, part = divmod(-(-amount * width * len(steps) // most), len(steps))
-        bar = steps[-1] * whole + (steps[part - 1] if part else "")
-        figures = f"  {caption:>{caption_width}}" + "  " * bool(bar)
+        length = -(-amount * width * len(steps) // largest)  # in steps, rounded up
+        whole, part = divmod(length, len(steps))
+        bar = steps[-1] * whole
+        if part:
+            bar += steps[part - 1]
+        figures = f"  {caption:>{caption_width}}"
+        if bar:
+            figures += "  "
         rows.append([(f"  {label:<{label_width}}", "cyan"), (figures, ""), (bar, "magenta")])
     _spans(rows)
 
@@ -131,21 +138,24 @@ def _spans(rows: list[list[tuple[str, str]]]) -> None:
 
 def table(headers: Sequence[str], rows: Sequence[Sequence[str]], right: Sequence[str] = ()) -> None:
     """Columns, with those named in `right` aligned to the right. A pipe gets no headers."""
-    cells = [[escape(cell, _LONGEST_CELL) for cell in row] for row in rows]
+    cells = [[escape(cell, _MAX_CELL_WIDTH) for cell in row] for row in rows]
     flush_right = [header in right for header in headers]
     if not cells:
         return
     if not is_terminal(sys.stdout):
         _plain_table(cells, flush_right)
-    elif len(cells) > _MOST_RICH_ROWS:
+    elif len(cells) > _MAX_RICH_ROWS:
         _plain_table([list(headers), *cells], flush_right)
     else:
         _rich_table(headers, cells, flush_right)
 
 
 def _plain_table(rows: list[list[str]], flush_right: list[bool]) -> None:
-    widths = [min(max(map(len, column)), _WIDEST_PADDING) for column in zip(*rows, strict=True)]
-    fields = (f"{{:{'>' if r else '<'}{w}}}" for r, w in zip(flush_right, widths, strict=True))
+    widths = [min(max(map(len, column)), _MAX_PADDING) for column in zip(*rows, strict=True)]
+    fields = []
+    for right, width in zip(flush_right, widths, strict=True):
+        align = ">" if right else "<"
+        fields.append("{:" + f"{align}{width}" + "}")
     form = "  ".join(fields)
     sys.stdout.writelines(form.format(*row).rstrip() + "\n" for row in rows)
 
@@ -179,7 +189,9 @@ def _finite(value: Any) -> Any:
         return str(value)
     if isinstance(value, dict):
         return dict(zip(value, map(_finite, value.values()), strict=True))
-    return list(map(_finite, value)) if isinstance(value, (list, tuple)) else value
+    if isinstance(value, (list, tuple)):
+        return list(map(_finite, value))
+    return value
 
 
 @contextmanager
@@ -194,7 +206,7 @@ def progress(label: str) -> Iterator[Progress | None]:
 
         def advance(done: int, total: int) -> None:
             nonlocal draw
-            if draw is None and time.monotonic() - start >= _PATIENCE:
+            if draw is None and time.monotonic() - start >= _PROGRESS_DELAY:
                 draw = shown.enter_context(_progress_bar(label))
             if draw is not None:
                 draw(done, total)

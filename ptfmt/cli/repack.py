@@ -22,7 +22,7 @@ from ..rewrite.repacking import Salvage, repack, salvage
 from ..text import format_bytes
 from ..tree.survey import Survey
 from . import options, output
-from .failures import FINE, FOUND, UsageError
+from .failures import PROBLEM_FOUND, SUCCESS, UsageError
 from .verify import problem_json, problem_line
 
 
@@ -81,7 +81,9 @@ def run(args: argparse.Namespace) -> int:
         for problem in kept.lost:
             output.line(f"lost {problem_line(problem)}")
         facts = [f"{format_bytes(nbytes)} of data"]
-        facts += [f"{format_bytes(freed)} freed from views"] * bool(freed)
-        facts += [f"{output.counted(len(kept.lost), 'tensor')} lost"] * args.salvage
+        if freed:
+            facts.append(f"{format_bytes(freed)} freed from views")
+        if args.salvage:
+            facts.append(f"{output.counted(len(kept.lost), 'tensor')} lost")
         output.line(f"wrote {args.target}: {', '.join(facts)}")
-    return FOUND if kept.lost else FINE
+    return PROBLEM_FOUND if kept.lost else SUCCESS

@@ -25,7 +25,7 @@ from ..tensors.dense import tensor as wrap
 from ..tensors.streaming import Streamer, check_expansion
 from ..tensors.tensor_like import as_tensor
 from . import options, output
-from .failures import FINE
+from .failures import SUCCESS
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -50,7 +50,7 @@ def run(args: argparse.Namespace) -> int:
         else:
             for line in outline.lines(value, budget, whole=args.all):
                 output.line(line)
-    return FINE
+    return SUCCESS
 
 
 def _examine(name: str, tensor: BaseTensor, file: Checkpoint, quiet: bool) -> dict[str, Any]:
@@ -82,7 +82,8 @@ def _examine(name: str, tensor: BaseTensor, file: Checkpoint, quiet: bool) -> di
 
 
 def _examine_values(tensor: Tensor, quiet: bool) -> dict[str, Any]:
-    streamer, found = Streamer(), None
+    streamer = Streamer()
+    found = None
     if tensor._dtype._has_numpy:
         with output.progress("reading") as progress:
             found = statistics(tensor, streamer, progress)
@@ -92,16 +93,22 @@ def _examine_values(tensor: Tensor, quiet: bool) -> dict[str, Any]:
             _print_values(shown, tensor)
         if found is not None and found.count > 1:
             _print_statistics(found, tensor._dtype.kind == "complex")
-    if shown is not None and shown.dtype.kind == "c":
-        shown = np.stack([shown.real, shown.imag], -1)
-    values = shown.tolist() if shown is not None and tensor.size <= WHOLE else None
-    return {"values": values, **({} if found is None else dataclasses.asdict(found))}
+    facts: dict[str, Any] = {"values": None}
+    if shown is not None and tensor.size <= WHOLE:
+        if shown.dtype.kind == "c":  # JSON has no complex numbers
+            shown = np.stack([shown.real, shown.imag], -1)
+        facts["values"] = shown.tolist()
+    if found is not None:
+        facts |= dataclasses.asdict(found)
+    return facts
 
 
 def _print_values(shown: Any, tensor: Tensor) -> None:
     threshold = WHOLE if tensor.size <= WHOLE else 0
     digits = 4 if tensor._dtype._swap_width < 4 else 8
-    text = np.array2string(shown, 100, digits, threshold=threshold, edgeitems=EDGE)
+    text = np.array2string(
+        shown, max_line_width=100, precision=digits, threshold=threshold, edgeitems=EDGE
+    )
     if not tensor._dtype._has_numpy:
         output.line("its stored bits:")
     for line in text.split("\n"):
@@ -116,11 +123,15 @@ def _print_statistics(found: Statistics, magnitudes: bool) -> None:
     output.facts(rows, indent=2)
     if found.histogram:
         output.heading("histogram")
-        bins = [(_edge(b.low), _edge(b.high)) for b in found.histogram]
-        width = max(len(low) for low, _ in bins)
-        labels = [low.rjust(width) + (f" to {high}" if high != low else "") for low, high in bins]
-        counts = [b.count for b in found.histogram]
-        output.chart([(label, n, f"{n:,}") for label, n in zip(labels, counts, strict=True)])
+        width = max(len(_edge(bucket.low)) for bucket in found.histogram)
+        bars = []
+        for bucket in found.histogram:
+            low, high = _edge(bucket.low), _edge(bucket.high)
+            label = low.rjust(width)
+            if high != low:
+                label += f" to {high}"
+            bars.append((label, bucket.count, f"{bucket.count:,}"))
+        output.chart(bars)
 
 
 def _edge(value: float) -> str:

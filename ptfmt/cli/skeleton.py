@@ -18,7 +18,7 @@ from contextlib import ExitStack, closing
 from os.path import realpath
 from typing import Any
 
-from ..errors import Error, UnsealedWarning
+from ..errors import UnsealedWarning, located
 from ..files.opening import open_sink, open_source
 from ..files.targets import Targets
 from ..layout import Layout
@@ -30,7 +30,7 @@ from ..skeleton.specs import read_spec
 from ..text import format_bytes, quote
 from ..tree.survey import Survey
 from . import options, output
-from .failures import FINE, UsageError
+from .failures import SUCCESS, UsageError
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -70,10 +70,16 @@ def run(args: argparse.Namespace) -> int:
     if over_target or (args.layout == "-" and args.json):
         raise UsageError("give --layout a file of its own")
     options.check_pt_name(args.target)
-    for path in [args.target, args.layout][: 1 + to_file]:
-        Targets(args.force).check(path)
+    targets = Targets(args.force)
+    targets.check(args.target)
+    if to_file:
+        targets.check(args.layout)
     with ExitStack() as stack:
-        tree, allowed = (_from_spec(args), []) if args.spec else _from_checkpoint(args, stack)
+        allowed: list[str] = []
+        if args.spec:
+            tree = _from_spec(args)
+        else:
+            tree, allowed = _from_checkpoint(args, stack)
         # Opened first, so that a layout that cannot be written stops the skeleton too.
         sink = stack.enter_context(open_sink(args.layout)) if to_file else None
         layout = create(
@@ -86,21 +92,19 @@ def run(args: argparse.Namespace) -> int:
         if sink is not None:
             sink.write_at(0, layout.to_json().encode() + b"\n")
     _report(layout, args)
-    return FINE
+    return SUCCESS
 
 
 def _from_spec(args: argparse.Namespace) -> Any:
-    try:
-        with closing(open_source(args.spec)) as source:
-            options.limits(args).check("index_bytes", source.size, "the spec")
-            return read_spec(source.read(0, source.size), dict(args.dim))
-    except Error as error:
-        raise error.at(file=args.spec) from None
+    with located(file=args.spec), closing(open_source(args.spec)) as source:
+        options.limits(args).check("index_bytes", source.size, "the spec")
+        return read_spec(source.read(0, source.size), dict(args.dim))
 
 
 def _from_checkpoint(args: argparse.Namespace, stack: ExitStack) -> tuple[Any, list[str]]:
     warnings.simplefilter("ignore", UnsealedWarning)  # its data is not used
-    checkpoint, losses = stack.enter_context(options.open_checkpoint(args.like, args)), Losses()
+    checkpoint = stack.enter_context(options.open_checkpoint(args.like, args))
+    losses = Losses()
     survey = Survey(checkpoint.tree, options.limits(args))
     survey, allowed = savable(checkpoint, survey, args.allow_global, args.drop_foreign, losses)
     output.warn(losses.sentences())

@@ -14,7 +14,7 @@ from typing import Any
 from ..errors import CorruptError, Error
 from ..verification import Report, verify
 from . import options, output
-from .failures import FINE, FOUND, explain
+from .failures import PROBLEM_FOUND, SUCCESS, explain
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> int:
         output.print_json({**vars(report), "ok": report.ok, "problems": problems})
     else:
         _print(report)
-    return FINE if report.ok else FOUND
+    return SUCCESS if report.ok else PROBLEM_FOUND
 
 
 def problem_json(problem: Error) -> dict[str, Any]:
@@ -60,5 +60,6 @@ def _print(report: Report) -> None:
     else:
         problems = output.counted(len(report.problems), "problem")
         output.line(f"failed: {', '.join([problems, *found])}", "bold red")
-        if (report.verified or report.unverified) and CorruptError in map(type, report.problems):
+        damaged = any(type(problem) is CorruptError for problem in report.problems)
+        if damaged and (report.verified or report.unverified):
             output.line("fetch the file again, or keep the rest with 'ptfmt repack --salvage'")

@@ -145,7 +145,7 @@ def test_a_terminal(tmp_path, command):
 @posix
 def test_long_work_draws_a_bar_on_standard_error(tmp_path):
     path = saved_at(tmp_path / "m.pt", {"w": arange(2**20)})
-    impatient = "ptfmt.cli.output._PATIENCE = 0"
+    impatient = "ptfmt.cli.output._PROGRESS_DELAY = 0"
     shown = on_terminal("convert", path, tmp_path / "o.npz", stream="stderr", code=impatient)
     assert "converting" in shown and "MiB" in shown and re.search(r"\d:\d\d:\d\d", shown)
 
