@@ -22,14 +22,23 @@ from ..text import quote
 from ..values import Device, QScheme, TensorLayout
 from . import rules
 from .findings import Fault, Findings
-from .standins import BadArguments, Made, Named, Storage, Table, Tensor, is_hashable, require
+from .standins import (
+    BadArguments,
+    DictLike,
+    Global,
+    Instance,
+    Storage,
+    Tensor,
+    is_hashable,
+    require,
+)
 
 _NOT_CALLABLE = {f"torch.{name}" for name in (*DTYPES, *QScheme.NAMES)}.union(rules.STORAGE_CLASSES)
 _LAYOUTS = {f"torch.{layout}" for layout in TensorLayout.NAMES}
 _TENSOR_TYPES = {
     str(name) for name in (known.TENSOR, known.PARAMETER, known.JAGGED_CLASS, known.DTENSOR_CLASS)
 }
-_WRONG = "its arguments are wrong"
+_WRONG_ARGUMENTS = "its arguments are wrong"
 _COLLECTIONS = ("builtins.set", "builtins.bytearray", "_codecs.encode")
 _ENCODINGS = {*aliases.aliases, *aliases.aliases.values()}
 _DEVICE_TYPES = """
@@ -66,13 +75,13 @@ class Calls:
         for name in (*rules.TENSOR_CLASSES, "torch.Tensor"):
             self._functions[name] = _construct
 
-    def call(self, callee: Named, args: Sequence[Any]) -> object:
+    def call(self, callee: Global, args: Sequence[Any]) -> object:
         name = callee.name
         if name in _NOT_CALLABLE:
             raise Fault("value", name, "it is called, but it is not a function")
         self._charge(args)
         if name not in self._functions:
-            return Made(name, args)
+            return Instance(name, args)
         if name in _PLAIN_FUNCTIONS and name != "_codecs.encode" and args:
             self._charge(members(args[0]) or ())
         try:
@@ -81,8 +90,8 @@ class Calls:
             raise
         except (BadArguments, TypeError, ValueError, AttributeError) as error:
             if any(_is_foreign(argument) for argument in args):
-                return Made(name, args)  # Whether that would do is known only to its class.
-            cause = str(error) if isinstance(error, BadArguments) else "its arguments are wrong"
+                return Instance(name, args)  # Only its class knows whether that would work.
+            cause = str(error) if isinstance(error, BadArguments) else _WRONG_ARGUMENTS
             raise Fault("value", name, cause) from None
 
     def _charge(self, items: Any) -> None:
@@ -98,9 +107,13 @@ class Calls:
         return _size(values)
 
     def _geometry(self, dtype: DType, offset: Any, size: Any, stride: Any) -> Tensor:
-        shape, steps, (start,) = map(self._integers, (size, stride, [offset]))
+        shape = self._integers(size)
+        steps = self._integers(stride)
+        (start,) = self._integers([offset])
         require(len(shape) == len(steps), "its sizes and strides differ in number")
-        require(min(0, start, *shape, *steps) == 0, "a size, stride or offset is negative")
+        require(
+            all(n >= 0 for n in (start, *shape, *steps)), "a size, stride or offset is negative"
+        )
         require(math.prod(shape) < 1 << 63, "it has too many elements")
         return Tensor(dtype, shape, steps, start)
 
@@ -137,7 +150,7 @@ class Calls:
         require(not grad or kind in (None, "float", "complex", "packed"), "integers require grad")
         if flags:
             self._findings.need("value", rules.FLAGS)
-            require(_is_named(flags), "its flags are not a dict of names")
+            require(_has_only_string_keys(flags), "its flags are not a dict of names")
             require("conj" not in flags.fields or kind == "complex", "a real tensor is conjugated")
         return tensor
 
@@ -154,7 +167,7 @@ class Calls:
         return _with_state(self._flagged(data, grad), state)
 
     def _from_type(self, function: Any, cls: Any, args: Any, state: Any) -> object:
-        require(isinstance(function, Named) and isinstance(args, tuple), "it is given no call")
+        require(isinstance(function, Global) and isinstance(args, tuple), "it is given no call")
         if function.name.endswith("_rebuild_from_type_v2"):
             return Tensor()  # torch never writes this, and following it would have no bound.
         tensor = self.call(function, args)
@@ -169,9 +182,9 @@ class Calls:
         require(_dtype(dtype).kind != "quantized", "a meta tensor is quantized")
         return self._flagged(self._geometry(_dtype(dtype), 0, size, stride), grad)
 
-    def _layout(self, name: Any) -> Made:
+    def _layout(self, name: Any) -> Instance:
         require(isinstance(name, str) and name in _LAYOUTS, f"there is no layout {quote(name)}")
-        return Made(name)
+        return Instance(name)
 
     def _quantized(
         self, storage: Any, offset: Any, size: Any, stride: Any, parameters: Any, *rest: Any
@@ -259,13 +272,13 @@ class Calls:
 
     def _jagged(self, table: Any) -> Tensor:
         fields = table.fields
-        require(_is_named(table), "its fields are not a dict of names")
+        require(_has_only_string_keys(table), "its fields are not a dict of names")
         require({"values", "offsets"} <= fields.keys(), "it lacks values or offsets")
         (count,), lengths = fields["offsets"].shape, fields.get("lengths")
         require(lengths is None or lengths.shape[:1] == (count - 1,), "it lacks some lengths")
         rank = len(fields["values"].shape)
         require(-rank < fields.get("_ragged_idx", 1) <= rank, "its ragged index is out of range")
-        cache = fields.get("_metadata_cache") or Table()
+        cache = fields.get("_metadata_cache") or DictLike()
         for name in ("min_seqlen", "max_seqlen"):
             marks = getattr(cache.fields.get(name), "attrs", {})
             if "_dynamo_dynamic_indices" in marks and "_dynamo_dynamic_range" not in marks:
@@ -282,36 +295,36 @@ class Calls:
         dtype = tensor.dtype.numpy.newbyteorder(storage.byteorder)
         if 0 in tensor.shape:
             return np.zeros(tensor.shape, np.int64)
-        steps = [
-            s * dtype.itemsize * (n > 1) for n, s in zip(tensor.shape, tensor.stride, strict=True)
-        ]
+        # The stride of an axis of length 1 is never used, and may be too large for numpy.
+        axes = zip(tensor.shape, tensor.stride, strict=True)
+        steps = [stride * dtype.itemsize if size > 1 else 0 for size, stride in axes]
         data = storage.read().ljust(storage.nbytes, b"\0")
         view = np.ndarray(tensor.shape, dtype, data, tensor.offset * dtype.itemsize, steps)
         return view.astype(np.int64)
 
 
 def _is_foreign(value: object) -> bool:
-    if not isinstance(value, Named | Made):
+    if not isinstance(value, Global | Instance):
         return False
     return value.name not in rules.RULE_FOR and value.name not in _LAYOUTS
 
 
 def _from_foreign(first: Any, *rest: Any) -> Tensor:
     """For functions whose first argument, a subclass or an ndarray, torch does not have."""
-    require(_is_foreign(first) or first.name in _TENSOR_TYPES, "its arguments are wrong")
+    require(_is_foreign(first) or first.name in _TENSOR_TYPES, _WRONG_ARGUMENTS)
     return Tensor()
 
 
 def _construct(*arguments: Any) -> Tensor:
-    """The constructors of old, which take sizes, or one list, storage or tensor."""
+    """The old tensor constructors, which take sizes, or one list, storage or tensor."""
     sizes = all(type(argument) is int and argument >= 0 for argument in arguments)
     data = len(arguments) == 1 and isinstance(arguments[0], list | tuple | Storage | Tensor)
-    require(sizes or data, "its arguments are wrong")
+    require(sizes or data, _WRONG_ARGUMENTS)
     return Tensor()
 
 
 def _dtype(value: Any) -> DType:
-    name = value.name.removeprefix("torch.") if isinstance(value, Named) else None
+    name = value.name.removeprefix("torch.") if isinstance(value, Global) else None
     require(name in DTYPES, "its dtype is not a dtype")
     return DTYPES[str(name)]
 
@@ -322,32 +335,38 @@ def _fits(tensor: Tensor, nbytes: int) -> bool:
     return 0 in tensor.shape or (tensor.offset + last + 1) * tensor.dtype.itemsize <= nbytes
 
 
-def _is_named(value: object) -> bool:
-    return isinstance(value, Table) and not value.has_other_keys
+def _has_only_string_keys(value: object) -> bool:
+    return isinstance(value, DictLike) and not value.has_other_keys
 
 
 def _with_state(tensor: Tensor, state: Any) -> Tensor:
     require(not isinstance(state, tuple) or len(state) == 2, "its state is not a pair")
-    for part in state if isinstance(state, tuple) else [state]:
-        require(not part or _is_named(part), "its attributes are not a dict of names")
-        tensor.attrs = part.fields if part else tensor.attrs
-        for name in sorted(filter(tensor.attrs.__contains__, known.READ_ONLY_PROPERTIES)):
-            raise BadArguments(f"the attribute {quote(name)} is a read-only property")
+    parts = state if isinstance(state, tuple) else [state]
+    for part in parts:
+        if part:
+            require(_has_only_string_keys(part), "its attributes are not a dict of names")
+            tensor.attrs = part.fields
+        read_only = [name for name in known.READ_ONLY_PROPERTIES if name in tensor.attrs]
+        if read_only:
+            raise BadArguments(f"the attribute {quote(min(read_only))} is a read-only property")
     return tensor
 
 
 def members(value: object) -> Sequence[Any] | None:
     """What iterating `value` gives, as far as that is known. None if it cannot be iterated."""
-    if isinstance(value, Table):
-        return [*value.fields, *[None] * value.has_other_keys]
-    if isinstance(value, Made) and value.name in _COLLECTIONS:
+    if isinstance(value, DictLike):
+        keys: list[str | None] = list(value.fields)
+        if value.has_other_keys:
+            keys.append(None)  # one placeholder for all the keys that are not strings
+        return keys
+    if isinstance(value, Instance) and value.name in _COLLECTIONS:
         return ()
     return value if isinstance(value, list | tuple | str) else None
 
 
 def _iterated(value: object) -> Sequence[Any]:
     found = members(value)
-    require(found is not None, _WRONG)
+    require(found is not None, _WRONG_ARGUMENTS)
     return found or ()
 
 
@@ -357,52 +376,56 @@ def _size(sizes: object = ()) -> tuple[int, ...]:
     return tuple(map(int, numbers))
 
 
-def _ordered_dict(items: object = ()) -> Table:
-    made = Table("collections.OrderedDict")
-    if isinstance(items, Table):
+def _ordered_dict(items: object = ()) -> DictLike:
+    made = DictLike("collections.OrderedDict")
+    if isinstance(items, DictLike):
         made.fields, made.has_other_keys = dict(items.fields), items.has_other_keys
     else:
         for pair in _iterated(items):
-            require(isinstance(pair, list | tuple | str) and len(pair) == 2, _WRONG)
+            require(isinstance(pair, list | tuple | str) and len(pair) == 2, _WRONG_ARGUMENTS)
             require(is_hashable(pair[0]), "a key cannot be hashed")
             made.set(*pair)
     return made
 
 
-def _counter(items: object = None) -> Table:
+def _counter(items: object = None) -> DictLike:
     _set(() if items is None else items)
-    return Table("collections.Counter")
+    return DictLike("collections.Counter")
 
 
-def _set(items: object = ()) -> Made:
+def _set(items: object = ()) -> Instance:
     require(all(map(is_hashable, _iterated(items))), "an item cannot be hashed")
-    return Made("builtins.set")
+    return Instance("builtins.set")
 
 
-def _encode(text: object, encoding: str = "utf-8", errors: object = "strict") -> Made:
-    require(type(text) is type(errors) is str and len(encoding) < 64, _WRONG)
+def _encode(text: object, encoding: str = "utf-8", errors: object = "strict") -> Instance:
+    require(type(text) is str and type(errors) is str and len(encoding) < 64, _WRONG_ARGUMENTS)
     # Asking `codecs` would import a module that the file names.
     require(normalize_encoding(encoding.lower()) in _ENCODINGS, "its encoding is unknown")
-    return Made("_codecs.encode")
+    return Instance("_codecs.encode")
 
 
-def _bytearray(source: Any = (), *encoding: Any) -> Made:
+def _bytearray(source: Any = (), *encoding: Any) -> Instance:
     if isinstance(source, str) or encoding:
         _encode(source, encoding[0] if encoding else "", *encoding[1:])
     elif not (isinstance(source, int) and source >= 0):
-        require(all(isinstance(n, int) and 0 <= n < 256 for n in _iterated(source)), _WRONG)
-    return Made("builtins.bytearray")
+        require(
+            all(isinstance(n, int) and 0 <= n < 256 for n in _iterated(source)), _WRONG_ARGUMENTS
+        )
+    return Instance("builtins.bytearray")
 
 
-def _complex(*parts: Any) -> Made:
-    require(len(parts) < 3 and all(isinstance(part, int | float) for part in parts), _WRONG)
-    return Made("builtins.complex")
+def _complex(*parts: Any) -> Instance:
+    require(
+        len(parts) < 3 and all(isinstance(part, int | float) for part in parts), _WRONG_ARGUMENTS
+    )
+    return Instance("builtins.complex")
 
 
-def _device(kind: Any, index: Any = None) -> Made:
-    require(type(kind) is str and (index is None or type(index) is int), _WRONG)
+def _device(kind: Any, index: Any = None) -> Instance:
+    require(type(kind) is str and (index is None or type(index) is int), _WRONG_ARGUMENTS)
     require(Device(kind, index).type in _DEVICE_TYPES.split(), "torch has no such device")
-    return Made("torch.device")
+    return Instance("torch.device")
 
 
 _PLAIN_FUNCTIONS: dict[str, Callable[..., object]] = {

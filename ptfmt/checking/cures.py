@@ -1,4 +1,4 @@
-"""From what a file needs, to what stands in one release's way and what to do about it."""
+"""Why one release of torch would refuse a file, given its findings, and what to do about it."""
 
 from __future__ import annotations
 
@@ -58,9 +58,10 @@ def _cause(name: str) -> str:
     rule = rules.RULE_FOR.get(name)
     if rule is None:
         return "weights_only never takes it"
-    return f"weights_only takes it from torch {rule.first}" + (
-        f" and before {rule.end}" if rule.end else ""
-    )
+    cause = f"weights_only takes it from torch {rule.first}"
+    if rule.end:
+        cause += f" and before {rule.end}"
+    return cause
 
 
 def _advice(name: str, release: Release, otherwise: str) -> str:
@@ -80,12 +81,12 @@ def _global(name: str, module: str, release: Release) -> Fields:
     cause = _cause(name) if rule else "it is not allowed by default"
     too_new = rule is not None and release < release_number(rule.first)
     # The name goes into a line of code, so it must be nothing but a name.
-    spellable = all(
+    is_plain_name = all(
         part.isascii() and part.isidentifier() and not keyword.iskeyword(part)
         for part in name.split(".")
     )
     no_allow_list = release < release_number(rules.FIRST_WITH_SAFE_GLOBALS)
-    if too_new or no_allow_list or name in _REMOVED or not spellable:
+    if too_new or no_allow_list or name in _REMOVED or not is_plain_name:
         advice = _advice(name, release, _REPACK if rule else _DROP_FOREIGN)
         return "global", name, cause, advice, False
     entry = f"({name}, '{name}')" if name.startswith(_KNOWN_BY_ANOTHER_NAME) else name

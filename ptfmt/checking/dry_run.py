@@ -17,12 +17,12 @@ import numpy as np
 from . import rules
 from .calls import Calls, members
 from .findings import Fault, Findings
-from .standins import Made, Named, Table, Tensor, is_hashable, make_tuple
+from .standins import DictLike, Global, Instance, Tensor, is_hashable, make_tuple
 
 PersistentLoad = Callable[[tuple[Any, ...]], object]
 
-_STEPS_PER_OPCODE = 3  # the most at which a pickle of any length that is not compressed fits
-_OPCODES_PER_PAYMENT = 1024
+_STEPS_PER_OPCODE = 3  # any more, and a long uncompressed pickle could exceed its budget
+_OPCODES_PER_CHARGE = 1024
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 _LITERALS = {"BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT", "BINUNICODE"}
 
@@ -50,12 +50,13 @@ def dry_run(file: IO[bytes], findings: Findings, persistent_load: PersistentLoad
 
 
 def _instructions(file: IO[bytes], findings: Findings) -> Iterator[tuple[str, Any]]:
-    name, start, unpaid = "", file.tell(), 0
+    name, start, uncharged = "", file.tell(), 0
     while name != "STOP":
         code = file.read(1)
+        if not code:
+            raise Fault("opcode", "STOP", "the pickle ends without it")
         if code not in rules.OPCODES:
-            what = f"byte 0x{code.hex()}" if code else "STOP"
-            raise Fault("opcode", what, "it is no opcode" if code else "the pickle ends without it")
+            raise Fault("opcode", f"byte 0x{code.hex()}", "it is no opcode")
         name, operand = rules.OPCODES[code].name, rules.OPCODES[code].arg
         try:
             if name in ("GLOBAL", "INST"):
@@ -63,14 +64,14 @@ def _instructions(file: IO[bytes], findings: Findings) -> Iterator[tuple[str, An
             elif name in ("STRING", "UNICODE", "PERSID"):
                 argument = file.readline()  # Decoding these can warn, and torch never does it.
             else:
-                argument = operand and operand.reader(file)
+                argument = operand.reader(file) if operand else None
         except ValueError:
             raise Fault("opcode", name, "its operand is cut short or malformed") from None
-        unpaid += 1
-        if unpaid == _OPCODES_PER_PAYMENT or name == "STOP":
-            findings.budget.spend("opcodes", unpaid, "the number of opcodes")
-            findings.budget.work(_STEPS_PER_OPCODE * unpaid, "following the pickle")
-            unpaid = 0
+        uncharged += 1
+        if uncharged == _OPCODES_PER_CHARGE or name == "STOP":
+            findings.budget.spend("opcodes", uncharged, "the number of opcodes")
+            findings.budget.work(_STEPS_PER_OPCODE * uncharged, "following the pickle")
+            uncharged = 0
         yield name, argument
     findings.budget.limits.check("pickle_bytes", file.tell() - start, "the pickle")
 
@@ -99,7 +100,8 @@ class _Lister:
         if name in ("MEMOIZE", "BINPUT", "LONG_BINPUT"):
             self._memo[len(self._memo) if argument is None else argument] = last
         elif name != "FRAME":
-            self._last_two = last, self._memo.get(argument) if "BINGET" in name else argument
+            pushed = self._memo.get(argument) if "BINGET" in name else argument
+            self._last_two = (last, pushed)
 
 
 class _Machine:
@@ -125,24 +127,25 @@ class _Machine:
             case "EMPTY_LIST":
                 stack.append([])
             case "EMPTY_DICT":
-                stack.append(Table())
+                stack.append(DictLike())
             case "EMPTY_SET":
-                stack.append(Made("builtins.set"))
+                stack.append(Instance("builtins.set"))
             case "GLOBAL":
-                stack.append(Named(".".join(_python_3_name(*argument))))
+                stack.append(Global(".".join(_python_3_name(*argument))))
             case "MARK":
                 self._below_marks.append(stack)
                 self._stack = []
             case "TUPLE" | "TUPLE1" | "TUPLE2" | "TUPLE3":
-                items = self._marked() if name == "TUPLE" else self._popped(int(name[-1]))
+                items = self._pop_to_mark() if name == "TUPLE" else self._pop(int(name[-1]))
                 self._stack.append(make_tuple(items))
             case "APPEND" | "APPENDS":
-                self._extend(self._popped(1) if name == "APPEND" else self._marked(), name)
+                self._extend(self._pop(1) if name == "APPEND" else self._pop_to_mark(), name)
             case "SETITEM" | "SETITEMS":
-                self._update(self._popped(2) if name == "SETITEM" else self._marked(), name)
+                self._update(self._pop(2) if name == "SETITEM" else self._pop_to_mark(), name)
             case "REDUCE" | "NEWOBJ":
-                callee, args = self._popped(2)
-                if not isinstance(callee, Named) or (args := members(args)) is None:
+                callee, args = self._pop(2)
+                args = members(args)
+                if not isinstance(callee, Global) or args is None:
                     raise Fault("opcode", name, "torch calls only globals, on tuples")
                 stack.append(self._calls.call(callee, args))
             case "BUILD":
@@ -155,10 +158,10 @@ class _Machine:
             case "STOP":
                 self.result = stack.pop()
 
-    def _popped(self, count: int) -> list[Any]:
+    def _pop(self, count: int) -> list[Any]:
         return [self._stack.pop() for _ in range(count)][::-1]
 
-    def _marked(self) -> list[Any]:
+    def _pop_to_mark(self) -> list[Any]:
         items, self._stack = self._stack, self._below_marks.pop()
         return items
 
@@ -166,7 +169,7 @@ class _Machine:
         target = self._stack[-1]
         if isinstance(target, list):
             target.extend(items)
-        elif isinstance(target, Made):
+        elif isinstance(target, Instance):
             self._findings.need("value", rules.LIST_SUBCLASS)
         else:
             raise Fault("opcode", opcode, "its target is not a list")
@@ -175,23 +178,23 @@ class _Machine:
         target, keys = self._stack[-1], items[::2]
         if len(items) % 2 or not all(map(is_hashable, keys)):
             raise Fault("opcode", opcode, "a key lacks its value, or cannot be hashed")
-        if isinstance(target, Table):
+        if isinstance(target, DictLike):
             for key, value in zip(keys, items[1::2], strict=True):
                 target.set(key, value)
-        elif isinstance(target, Made):
+        elif isinstance(target, Instance):
             self._findings.need("value", rules.DICT_SUBCLASS)
         else:
             raise Fault("opcode", opcode, "its target is not a dict")
 
     def _build(self, state: object, target: object) -> None:
-        if isinstance(target, Made):
+        if isinstance(target, Instance):
             if target.name == rules.RANGE_CLASS and isinstance(state, list):
                 self._findings.need("value", rules.LIST_RANGE)
             elif target.name == "numpy.dtype" and target.args:
                 # BUILD needs the object's own class allowed, and no GLOBAL names that.
                 self._findings.need_global(*_numpy_dtype_class(target.args[0]))
-        elif isinstance(target, Table) and target.name != "builtins.dict":
-            if not isinstance(state, Table):
+        elif isinstance(target, DictLike) and target.name != "builtins.dict":
+            if not isinstance(state, DictLike):
                 raise Fault("opcode", "BUILD", "the attributes of a dict are not a dict")
         elif not isinstance(target, Tensor) or not isinstance(state, tuple):
             raise Fault("opcode", "BUILD", "its target takes no such state")

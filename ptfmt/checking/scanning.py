@@ -1,6 +1,6 @@
 """Finding the pickle and the storages as torch would, with its blind spots.
 
-It minds neither CRCs, duplicates nor overlaps, so ptfmt's own zip reader cannot stand in.
+torch ignores CRCs, duplicate names and overlaps, so ptfmt's own zip reader cannot be used here.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from ..text import quote
 from . import rules
 from .dry_run import Unfollowed, dry_run
 from .findings import Fault, Findings
-from .standins import Named, Storage
+from .standins import Global, Storage
 
 _MAGIC = 0x1950A86A20F9469CFC6C
 
@@ -41,8 +41,9 @@ def scan(source: Source, findings: Findings) -> bool:
             findings.need("format", rules.TAR)
         else:
             return False
-        for value_check in () if findings.faults else findings.value_checks:
-            value_check()
+        if not findings.faults:
+            for value_check in findings.value_checks:
+                value_check()
     except Fault as fault:
         findings.faults.append(fault)
     return True
@@ -53,7 +54,7 @@ def _storage_id(identifier: tuple[Any, ...], length: int) -> tuple[DType | None,
     if len(identifier) == length:
         _, cls, key, _, count = identifier[:5]
         sized = type(count) is int and 0 <= count < 1 << 63
-        if isinstance(cls, Named) and type(key) in (str, int) and sized:
+        if isinstance(cls, Global) and type(key) in (str, int) and sized:
             untyped = cls.name == "torch.storage.UntypedStorage" and length == 5
             dtype = UINT8 if untyped else rules.STORAGE_CLASSES.get(cls.name)
             if dtype or cls.name not in rules.RULE_FOR:
@@ -164,8 +165,12 @@ def _scan_stream(source: Source, findings: Findings) -> None:
 
     def persistent_load(identifier: tuple[Any, ...]) -> object:
         dtype, key, nbytes = _storage_id(identifier, 6)
-        return storages.setdefault(key, Storage(dtype, nbytes, bytes)) if dtype else identifier[1]
+        if dtype is None:
+            return identifier[1]
+        # It reads as empty until its place is known, which is after the pickles.
+        return storages.setdefault(key, Storage(dtype, nbytes, read=bytes))
 
+    # The five pickles are the magic number, the version, system facts, the tree and the keys.
     results = [dry_run(file, findings, persistent_load) for _ in range(5)]
     if any(isinstance(result, Unfollowed) for result in results):
         return
@@ -197,7 +202,11 @@ class _RawFile(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = 0) -> int:
-        self._position = max(0, offset + (0, self._position, self._source.size)[whence])
+        if whence == io.SEEK_CUR:
+            offset += self._position
+        elif whence == io.SEEK_END:
+            offset += self._source.size
+        self._position = max(0, offset)
         return self._position
 
     def readinto(self, buffer: Any) -> int:
@@ -209,7 +218,10 @@ class _RawFile(io.RawIOBase):
 
 
 class SourceFile(io.BufferedReader):
-    """A length that the file declares allocates no more than the file holds."""
+    """A source as a file object, for the standard library's parsers.
+
+    A read allocates no more than the file holds, whatever length the file declares.
+    """
 
     def __init__(self, source: Source) -> None:
         super().__init__(_RawFile(source), 1 << 16)

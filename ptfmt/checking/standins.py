@@ -19,14 +19,14 @@ def require(condition: object, cause: str) -> None:
 
 
 @dataclass(eq=False)
-class Named:
-    """A global."""
+class Global:
+    """A class, function or constant that the pickle names."""
 
     name: str
 
 
 @dataclass(eq=False)
-class Made:
+class Instance:
     """The result of a call that is not looked into."""
 
     name: str
@@ -34,7 +34,7 @@ class Made:
 
 
 @dataclass(eq=False)
-class Table:
+class DictLike:
     """A dict of any class. Only string keys are kept, since only they are safe to hash."""
 
     name: str = "builtins.dict"
@@ -70,13 +70,13 @@ class Tensor:
 
 
 class UnhashableTuple(tuple[Any, ...]):
-    """Told apart when it is made, so that no key is ever walked."""
+    """A tuple with an unhashable item. It is marked when made, so that no key needs walking."""
 
 
 def is_hashable(value: object) -> bool:
-    if isinstance(value, Made):
+    if isinstance(value, Instance):
         return value.name not in ("builtins.set", "builtins.bytearray")
-    return not isinstance(value, list | Table | UnhashableTuple)
+    return not isinstance(value, list | DictLike | UnhashableTuple)
 
 
 def make_tuple(items: list[Any]) -> tuple[Any, ...]:

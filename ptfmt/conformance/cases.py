@@ -70,11 +70,12 @@ def cases_folder() -> Path:
 def find_cases(tiers: Collection[str] = (), patterns: Collection[str] = ()) -> list[Case]:
     """The cases in any of `tiers` that match any of `patterns`. Either, if empty, allows all."""
     root = cases_folder()
-    cases = [
-        Case(path)
-        for tier in TIERS
-        if tier in tiers or not tiers
-        for validity in ("valid", "invalid")
-        for path in sorted((root / validity / tier).glob("*.pt"))
-    ]
-    return [case for case in cases if not patterns or any(map(case.matches, patterns))]
+    cases = []
+    for tier in TIERS:
+        if tiers and tier not in tiers:
+            continue
+        for validity in ("valid", "invalid"):
+            cases += [Case(path) for path in sorted((root / validity / tier).glob("*.pt"))]
+    if patterns:
+        cases = [case for case in cases if any(map(case.matches, patterns))]
+    return cases

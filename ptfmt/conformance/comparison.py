@@ -11,9 +11,14 @@ import numpy as np
 
 from .description import Describer, Node
 
-_FLOAT_FIELDS = {("float", "value"), ("complex", "real"), ("complex", "imag")}
-_FLOAT_FIELDS |= {("quantized", "scale")}
+_FLOAT_FIELDS = {
+    ("float", "value"),
+    ("complex", "real"),
+    ("complex", "imag"),
+    ("quantized", "scale"),
+}
 _TENSORS = {"tensor", "meta", "sparse", "quantized", "nested", "wrapper", "distributed"}
+_EXPECTED, _ACTUAL = 0, 1  # the two sides, each of which has its own reference ids
 
 
 class MalformedError(ValueError):
@@ -73,14 +78,14 @@ class _Comparison:
             for root in (expected, actual)
         ]
         self._strict, self._ignore = strict, ignore
-        self._met: set[tuple[int, int]] = set()
+        self._compared: set[tuple[int, int]] = set()
         self._storages: tuple[dict[object, object], dict[object, object]] = {}, {}
 
     def nodes(self, expected: Node, actual: Any, place: str) -> None:
-        expected, actual = self._follow(expected, 0), self._follow(actual, 1)
-        if (id(expected), id(actual)) in self._met:
+        expected, actual = self._follow(expected, _EXPECTED), self._follow(actual, _ACTUAL)
+        if (id(expected), id(actual)) in self._compared:
             return
-        self._met.add((id(expected), id(actual)))
+        self._compared.add((id(expected), id(actual)))
         kind = expected["type"]
         if kind in ("storage", "ndarray") and actual["type"] == "tensor" and not self._strict:
             # A reader that gives plain arrays cannot tell these from tensors.
@@ -100,7 +105,9 @@ class _Comparison:
             elif field == "entries" or (kind, field) == ("dict", "items"):
                 self._pairs(value, actual[field], place)
             elif field == "items" and kind in ("set", "frozenset"):
-                self._field(self._sorted(value, 0), self._sorted(actual[field], 1), place)
+                self._field(
+                    self._sorted(value, _EXPECTED), self._sorted(actual[field], _ACTUAL), place
+                )
             else:
                 self._field(value, actual[field], place if field == "items" else f"{place} {field}")
         _require_same_data(expected, actual, place)
@@ -108,8 +115,9 @@ class _Comparison:
     def listing(self, root: Node, items: list[Any]) -> None:
         """Compare a flat list of named tensors with the tensors anywhere in `root`."""
         named = dict(items)
-        for key, value in root["items"] if root["type"] == "dict" else ():
-            if key["type"] == "str" and self._follow(value, 0)["type"] in _TENSORS:
+        top_level = root["items"] if root["type"] == "dict" else []
+        for key, value in top_level:
+            if key["type"] == "str" and self._follow(value, _EXPECTED)["type"] in _TENSORS:
                 if key["value"] not in named:
                     raise _DifferenceError(f"the tensor {key['value']!a} is left out")
                 self.nodes(value, named[key["value"]], f"value[{key['value']!a}]")
@@ -138,8 +146,8 @@ class _Comparison:
     def _pairs(self, expected: list[Any], actual: list[Any], place: str) -> None:
         _require_equal(len(expected), len(actual), f"{place} length")
         if not self._strict:
-            expected = sorted(expected, key=lambda pair: self._outline(pair[0], 0))
-            actual = sorted(actual, key=lambda pair: self._outline(pair[0], 1))
+            expected = sorted(expected, key=lambda pair: self._sort_key(pair[0], _EXPECTED))
+            actual = sorted(actual, key=lambda pair: self._sort_key(pair[0], _ACTUAL))
         for (key, value), (actual_key, actual_value) in zip(expected, actual, strict=True):
             self.nodes(key, actual_key, f"{place} key")
             self.nodes(value, actual_value, f"{place}[{key.get('value', key['type'])!a}]")
@@ -167,14 +175,14 @@ class _Comparison:
         return self._targets[side][node["to"]] if node["type"] == "ref" else node
 
     def _sorted(self, nodes: list[Node], side: int) -> list[Node]:
-        return sorted(nodes, key=lambda node: self._outline(node, side))
+        return sorted(nodes, key=lambda node: self._sort_key(node, side))
 
-    def _outline(self, node: Node, side: int) -> str:
+    def _sort_key(self, node: Node, side: int) -> str:
         """Enough of a key or set member to put both sides in one order."""
         node = self._follow(node, side)
         value = repr(float(node["value"])) if node["type"] == "float" else node.get("value")
         inner = node["items"] if node["type"] == "tuple" else ()
-        parts = [self._outline(item, side) for item in inner]
+        parts = [self._sort_key(item, side) for item in inner]
         return json.dumps([node["type"], value, node.get("data", "").lower(), parts])
 
 

@@ -45,7 +45,8 @@ def _room_after(value: object, room: int) -> int:
     """The room left on a line after `value`. It stops counting once there is none."""
     if not isinstance(value, dict | list):
         return room - len(str(value)) - 4
-    for item in value.items() if isinstance(value, dict) else value:
+    items = value.items() if isinstance(value, dict) else value
+    for item in items:
         room = _room_after(list(item) if isinstance(item, tuple) else item, room - 1)
         if room < 0:
             break
@@ -84,19 +85,21 @@ class Describer:
     """Describes one tree. An object met again becomes a reference, so cycles and sharing end."""
 
     def __init__(self) -> None:
-        # Each object is kept beside its entry, so that its id is not given to another.
+        # Each object is kept alive beside its node, or Python could reuse its id().
         self._nodes: dict[int, tuple[object, Node]] = {}
         self._references = 0
         self._storages: dict[object, int] = {}
 
     def describe(self, value: Any) -> Node:
-        if (scalar := _scalar(value)) is not None and _is_short(value):
+        scalar = _scalar(value)
+        if scalar is not None and _is_short(value):
             return scalar
         if id(value) in self._nodes:
             return self._reference(self._nodes[id(value)][1])
         node: Node = {}
         self._nodes[id(value)] = value, node
         body = scalar or self.special(value) or self._container(value) or self._object(value)
+        # A reference may have given the node an id by now, which is to come last.
         ordered = body | node
         node.clear()
         node.update(ordered)

@@ -77,7 +77,8 @@ class Program:
         if status == 1:
             raise Refused(last_line)
         if status:
-            raise Crashed(f"ended with status {status}" + (last_line and f": {last_line}"))
+            cause = f"ended with status {status}"
+            raise Crashed(f"{cause}: {last_line}" if last_line else cause)
         return printed
 
 

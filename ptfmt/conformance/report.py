@@ -4,20 +4,24 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import get_args
 from xml.etree import ElementTree
 
 from ..text import escape
 from .cases import TIERS
 from .description import Node
-from .verdicts import Result, Suite, Verdict
+from .verdicts import Result, Suite
 
 _VERSION = 1
-_VERDICTS = {"valid": get_args(Verdict), "invalid": get_args(Verdict)[1:]}
+_VERDICTS = {
+    "valid": ("right", "refused", "wrong", "crashed"),
+    "invalid": ("refused", "wrong", "crashed"),
+}
 
 
 def tally(results: Iterable[Result]) -> dict[str, dict[str, int]]:
-    counts = Counter(("valid" if r.case.valid else "invalid", r.verdict) for r in results)
+    counts: Counter[tuple[str, str]] = Counter(
+        ("valid" if r.case.valid else "invalid", r.verdict) for r in results
+    )
     return {
         validity: {verdict: counts[validity, verdict] for verdict in verdicts}
         for validity, verdicts in _VERDICTS.items()
@@ -37,7 +41,8 @@ def table(suite: Suite) -> list[str]:
         return f"{label:<10}" + "  |".join("".join(f"{c:>9}" for c in group) for group in groups)
 
     spans = (f"{kind} cases".center(9 * len(_VERDICTS[kind]) + 3) for kind in shown)
-    lines = [(" " * 11 + "".join(spans)).rstrip(), line("tier", map(_VERDICTS.__getitem__, shown))]
+    top_heading = " " * 11 + "".join(spans)
+    lines = [top_heading.rstrip(), line("tier", (_VERDICTS[kind] for kind in shown))]
     for tier, results in (by_tier(suite) | {"all": suite.results}).items():
         lines.append(line(tier, (tally(results)[kind].values() for kind in shown)))
     return lines

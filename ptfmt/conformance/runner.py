@@ -34,20 +34,20 @@ Compare = Callable[[Node, object], "str | None"]
 Write = Callable[[Case, Path], None]
 
 _PTFMT = f"ptfmt {__version__}"
-_strictly = partial(difference, strict=True)
+_compare_strictly = partial(difference, strict=True)
 # torch is made to load everything onto the CPU.
-_but_for_device = partial(difference, strict=True, ignore={"device"})
+_compare_ignoring_device = partial(difference, strict=True, ignore={"device"})
 
 
 def run_ptfmt(cases: Sequence[Case]) -> list[Suite]:
     """ptfmt is held to every detail, and must give back torch's own files byte for byte."""
 
     def reads(case: Case) -> None:
-        _judge(case, _ptfmt_read(case.path), _strictly)
+        _judge(case, _ptfmt_read(case.path), _compare_strictly)
 
     def writes(case: Case) -> None:
         with _written(case, _ptfmt_write) as path:
-            _judge_file(case, path, _strictly)
+            _judge_file(case, path, _compare_strictly)
             exact = case.origin == "default" and without_numpy(case.value) == case.value
             if exact and path.read_bytes() != case.path.read_bytes():
                 raise Wrong("the values are right, but the bytes are not torch's")
@@ -65,7 +65,9 @@ def run_reader(reader: Program, cases: Sequence[Case], strict: bool, jobs: int) 
 def run_writer(writer: Program, cases: Sequence[Case], strict: bool, jobs: int) -> Suite:
     def writes(case: Case) -> None:
         with _written(case, writer.write) as path:
-            _judge_file(case, path, _strictly if strict else partial(difference, details=False))
+            _judge_file(
+                case, path, _compare_strictly if strict else partial(difference, details=False)
+            )
 
     return _run("writer", writes, _valid(cases), jobs)
 
@@ -84,18 +86,18 @@ def run_torch(torch: Torch, cases: Sequence[Case]) -> list[Suite]:
         return reply["value"]
 
     def reads(case: Case) -> None:
-        _judge(case, load(case, case.path), _but_for_device)
+        _judge(case, load(case, case.path), _compare_ignoring_device)
 
     def resave(case: Case, target: Path) -> None:
         load(case, case.path, save_as=str(target), describe=False)
 
     def writes(case: Case) -> None:
         with _written(case, resave) as path:
-            _judge(case, _read_back(path), _but_for_device)
+            _judge(case, _read_back(path), _compare_ignoring_device)
 
     def reads_ours(case: Case) -> None:
         with _written(case, _ptfmt_write) as path:
-            _judge(case, load(case, path), _as_written(_but_for_device))
+            _judge(case, load(case, path), _allowing_numpy_replaced(_compare_ignoring_device))
 
     name = f"torch {torch.release}"
     roles = {
@@ -103,7 +105,7 @@ def run_torch(torch: Torch, cases: Sequence[Case]) -> list[Suite]:
         "writes": _run(f"{name} writes", writes, _valid(cases)),
         "reads ptfmt's": _run(f"{name} reads what {_PTFMT} writes", reads_ours, _valid(cases)),
     }
-    return [_excused(suite, role, torch.release) for role, suite in roles.items()]
+    return [_with_departures(suite, role, torch.release) for role, suite in roles.items()]
 
 
 def departures(release: str) -> list[Node]:
@@ -118,16 +120,18 @@ def departures(release: str) -> list[Node]:
     ]
 
 
-def _excused(suite: Suite, role: str, release: str) -> Suite:
+def _with_departures(suite: Suite, role: str, release: str) -> Suite:
     known = [entry for entry in departures(release) if role in entry.get("roles", [role])]
 
-    def excuse(result: Result) -> Result:
-        for entry in () if result.correct else known:
+    def mark(result: Result) -> Result:
+        if result.correct:
+            return result
+        for entry in known:
             if entry["verdict"] == result.verdict and any(map(result.case.matches, entry["cases"])):
                 return replace(result, departure=entry["reason"])
         return result
 
-    return Suite(suite.title, [excuse(result) for result in suite.results])
+    return Suite(suite.title, [mark(result) for result in suite.results])
 
 
 def _valid(cases: Sequence[Case]) -> list[Case]:
@@ -146,7 +150,8 @@ def _run(title: str, attempt: Attempt, cases: Sequence[Case], jobs: int = 1) -> 
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", UnsealedWarning)
-            return Suite(title, list((pool.map if jobs > 1 else map)(run_one, cases)))
+            results = pool.map(run_one, cases) if jobs > 1 else map(run_one, cases)
+            return Suite(title, list(results))
     finally:
         pool.shutdown(cancel_futures=True)
 
@@ -164,15 +169,19 @@ def _judge(case: Case, value: object, compare: Compare) -> None:
         raise Wrong(found)
 
 
-def _as_written(compare: Compare) -> Compare:
+def _allowing_numpy_replaced(compare: Compare) -> Compare:
     """`weights_only` refuses numpy values, so a writer may keep them or replace them."""
-    return lambda expected, actual: (
-        compare(expected, actual) and compare(without_numpy(expected), actual)
-    )
+
+    def compare_either(expected: Node, actual: object) -> str | None:
+        if not compare(expected, actual):
+            return None
+        return compare(without_numpy(expected), actual)
+
+    return compare_either
 
 
 def _judge_file(case: Case, path: Path, compare: Compare) -> None:
-    _judge(case, _read_back(path), _as_written(compare))
+    _judge(case, _read_back(path), _allowing_numpy_replaced(compare))
     if case.torch["weights_only"]:
         expected = [f"import {module}" for module in case.torch["imports"]]
         for problem in check(path, torch_version=case.torch["release"]).problems:

@@ -102,7 +102,8 @@ def _sparse(tensor: Any) -> Node:
 
 def _quantized(tensor: Any) -> Node:
     integers = tensor.int_repr()
-    if bits := _QUANTIZED_BITS.get(tensor.dtype):
+    bits = _QUANTIZED_BITS.get(tensor.dtype)
+    if bits:
         # int_repr leaves these packed.
         shifts = torch.arange(0, 8, bits, dtype=torch.uint8)
         unpacked = (integers.reshape(-1, 1) >> shifts) & (2**bits - 1)

@@ -16,14 +16,14 @@ from .description import Node
 # This folder is imported under another name, so the interpreter needs only torch and numpy.
 _BOOTSTRAP = """
 import gc, sys, types
-gc.disable()  # until torch is imported, which is much quicker so
+gc.disable()  # until torch is imported, which is much quicker without collections
 sys.path = [folder for folder in sys.path if folder]
 sys.modules["kit"] = kit = types.ModuleType("kit")
 kit.__path__ = [sys.argv[1]]
 from kit.torch_worker import serve
 serve(sys.argv[2:])
 """
-_START_SECONDS = 300
+_START_TIMEOUT = 300
 
 
 class NoTorchError(Exception):
@@ -51,7 +51,8 @@ class Torch:
         key = tuple(imports)
         worker = self._worker(key)
         print(json.dumps({"path": str(path), **request}), file=worker.stdin, flush=True)
-        if reply := _read_reply(worker, self._timeout):
+        reply = _read_reply(worker, self._timeout)
+        if reply:
             return reply
         return {"loaded": False, "crash": f"torch ended with status {self._stop(key)}"}
 
@@ -59,17 +60,20 @@ class Torch:
         if imports not in self._workers:
             if not shutil.which(self._python):
                 raise NoTorchError(f"{self._python} is not a program that can be run")
-            self._workers[imports] = worker = subprocess.Popen(
+            worker = subprocess.Popen(
                 [self._python, "-c", _BOOTSTRAP, str(Path(__file__).parent), *imports],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
                 text=True,
             )
-            if not (greeting := _read_reply(worker, _START_SECONDS)):
+            self._workers[imports] = worker
+            greeting = _read_reply(worker, _START_TIMEOUT)
+            if not greeting:
                 self._stop(imports)
                 raise NoTorchError(f"{self._python} cannot import torch and numpy")
-            self.release = ".".join(greeting["release"].split("+")[0].split(".")[:3])
+            version = greeting["release"].partition("+")[0]  # without a build such as "+cpu"
+            self.release = ".".join(version.split(".")[:3])
         return self._workers[imports]
 
     def _stop(self, imports: tuple[str, ...]) -> int:
