@@ -54,8 +54,8 @@ class Memo:
     def add_named_tensors(
         self, names: Sequence[str], tensors: Sequence[Any], entries: Sequence[int]
     ) -> list[int]:
-        """`add_tensor` for many, each after an entry for its name. The indices of the names."""
-        bounds = list(accumulate([1 + count for count in entries], initial=self.count))
+        """`add_tensor` for many, whose first entries are their names. The indices of those."""
+        bounds = list(accumulate(entries, initial=self.count))
         starts = bounds[:-1]
         lasts = [end - 1 for end in bounds[1:]]
         self.count = bounds[-1]

@@ -91,7 +91,7 @@ class Templates:
         keys = self._keys.add_arrays(arrays, [template.view for template in templates])
         if keys is None:
             return False
-        entries = [template.puts for template in templates]
+        entries = [1 + template.puts for template in templates]
         indices = self._memo.add_named_tensors(names, arrays, entries)
         parts: list[bytes] = []
         for name, index, key, template in zip(names, indices, keys, templates, strict=True):
@@ -100,10 +100,12 @@ class Templates:
         return True
 
     def write_tensor(self, tensor: Tensor) -> bool:
-        plain = not (tensor.is_parameter or tensor._attrs or tensor._conj or tensor._neg)
-        storage, view = tensor.storage, tensor._view
-        if not plain or tensor._class is not None or tensor._host_copy_of:
+        if tensor.is_parameter or tensor._attrs or tensor._conj or tensor._neg:
             return False
+        if tensor._class is not None or tensor._host_copy_of:
+            return False
+        storage = tensor.storage
+        view = tensor._view
         form = view, storage.nbytes, storage.device, bool(tensor.requires_grad)
         template = self._known.get(form) or self._make(form, *form)
         if template is None:
