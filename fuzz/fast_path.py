@@ -18,15 +18,16 @@ from .oracle import LIMITS, check_refusal
 
 # The fast path starts once memo indices take four bytes. No mutation is spent on getting there.
 _FILLER = [str(number) + "!" for number in range(260)]
+_STORE = Store()
 _FILLED = 261  # entries: the outer list and the strings
 
 
 class _AnyStorages(StorageTable):
-    def locate(self, key, nbytes):
-        return key
+    def locate(self, key, nbytes, dtype, device):
+        return ptfmt.Storage(_STORE, key, nbytes, dtype, device)
 
-    def locate_many(self, keys, sizes):
-        return keys
+    def locate_many(self, *columns):
+        return list(map(self.locate, *columns))
 
 
 def seeds():
@@ -57,7 +58,7 @@ def compare(tail):
 
 def _outcome(tail, fast):
     reading = Reading(limits=LIMITS)
-    machine = Machine(tail, 0, reading, _AnyStorages(Store()))
+    machine = Machine(tail, 0, reading, _AnyStorages())
     machine.protocol, machine.memo = 2, [[], *_FILLER]
     machine.stack = [machine.memo[0]]
     INSTRUCTIONS[ord("(")](machine, 0)

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from .archive.stores import record_store
 from .checkpoint import Checkpoint
 from .errors import (
     FINALIZE,
@@ -20,21 +19,20 @@ from .errors import (
     NoDataError,
 )
 from .files.opening import Input, display_name
-from .files.transfer import SPAN, Job, Meter, Progress, run_jobs
+from .files.transfer import Progress
 from .filling import Fills, attach_fills
 from .formats.detect import read
 from .formats.reading import Contents, Reading
-from .limits import KiB, Limits
+from .limits import Limits
 from .listing import survey_of
-from .storage.storage import EmptyStore, Storage, Store
+from .storage.many import fault_in, find_faults
+from .storage.storage import Storage
 from .tensors.base import BaseTensor
 from .tensors.dense import storages_of
 from .tree.names import name_tensors
 
 if TYPE_CHECKING:
     from .formats.shards import ShardIndex
-
-_SMALL = 128 * KiB  # storages up to this size are read together with their neighbours
 
 
 @dataclass
@@ -101,7 +99,7 @@ def _report(
         files = [_File(name, contents, reading, fills)]
     else:
         files = list(_shards(contents.shards, reading, report))
-    faults = _read_through([storage for file in files for storage in file.storages()], progress)
+    faults = find_faults([storage for file in files for storage in file.storages()], progress)
     for file in files:
         file.judge(faults, report)
     return report
@@ -124,7 +122,7 @@ class _File:
         self._missing = set(fills.missing(self.named))
         self._needs = {name: _stored_parts(holder) for name, holder in self.named.items()}
         self._used = {s._identity: s for group in self._needs.values() for s in group}
-        self._others = _other_records(contents, self._used.values())
+        self._others = contents.records.unused(self._used.values()) if contents.records else []
 
     def storages(self) -> list[Storage]:
         return [*self._used.values(), *self._others]
@@ -142,12 +140,12 @@ class _File:
                 fault = NoDataError("it is not known to be wholly filled")
             if fault is None and isinstance(holder, BaseTensor) and not unsealed:
                 if id(holder) not in invalid:
-                    invalid[id(holder)] = _fault_in(partial(holder._validate, self._budget))
+                    invalid[id(holder)] = fault_in(partial(holder._validate, self._budget))
                 fault = invalid[id(holder)]
             if fault is not None:
                 report.problems.append(_about(name, fault, self._name))
                 blamed.add(fault.place)
-            elif all([s._store.is_checked(s) for s in needs if s.nbytes] or [has_crcs]):
+            elif all([s._has_checksum for s in needs if s.nbytes] or [has_crcs]):
                 report.verified.append(name)
             else:
                 report.unverified.append(name)
@@ -184,81 +182,5 @@ def _about(tensor: str, fault: Error, file: str) -> Error:
     return problem
 
 
-def _stored_parts(holder: BaseTensor | Storage) -> list[Storage]:
-    return [storage for storage in storages_of(holder) if type(storage._store) is not EmptyStore]
-
-
-def _archive_of(storage: Storage) -> object:
-    """The zip archive of which a storage is a whole record, if it is one."""
-    return getattr(storage._store, "archive", None)
-
-
-def _other_records(contents: Contents, used: Iterable[Storage]) -> list[Storage]:
-    """The records of a zip that are not a tensor's storage, each as a storage."""
-    archive = contents.archive
-    if archive is None:
-        return []
-    taken = {storage._slot for storage in used if _archive_of(storage) is archive}
-    store = record_store(archive, verify=True, mmap=False)
-    sizes = enumerate(archive.directory.sizes.tolist())
-    return [Storage(store, index, size) for index, size in sizes if index not in taken]
-
-
-def _read_through(storages: list[Storage], progress: Progress | None) -> dict[Hashable, Error]:
-    """What is wrong with each storage that cannot be read back as it was written."""
-    faults: dict[Hashable, Error] = {}
-
-    def read_alone(storage: Storage) -> int:
-        fault = _fault_in(partial(_read_one, storage))
-        if fault is not None:
-            faults[storage._identity] = fault
-        return storage.nbytes
-
-    def read_together(batch: list[Storage]) -> int:
-        if _fault_in(partial(batch[0]._store.read_many, batch, Meter())) is None:
-            return sum(storage.nbytes for storage in batch)
-        return sum(map(read_alone, batch))
-
-    meter = Meter(progress, sum(storage.nbytes for storage in storages))
-    small = [storage for storage in storages if storage.nbytes <= _SMALL]
-    batches = _batches(storage for storage in small if _archive_of(storage))
-    run_jobs([partial(read_together, batch) for batch in batches], meter, parallel=False)
-    run_jobs([partial(read_alone, s) for s in small if not _archive_of(s)], meter, parallel=False)
-    large = [storage for storage in storages if storage.nbytes > _SMALL]
-    jobs: list[Job] = [partial(read_alone, storage) for storage in large]
-    run_jobs(jobs, meter, parallel=all(storage._store.parallel for storage in large))
-    return faults
-
-
-def _read_one(storage: Storage) -> None:
-    store = storage._store
-    store.check_readable(storage, 0)
-    if store.is_checked(storage) or storage.file_offset is None:
-        for _ in storage._stream():
-            pass
-    else:  # with no checksum, all that can be learnt is that the bytes are there
-        storage._read(max(storage.nbytes - 1, 0), storage.nbytes)
-
-
-def _batches(storages: Iterable[Storage]) -> Iterator[list[Storage]]:
-    """Groups from one store that are at most a span in size."""
-    by_store: dict[Store, list[Storage]] = {}
-    for storage in storages:
-        by_store.setdefault(storage._store, []).append(storage)
-    for group in by_store.values():
-        start = size = 0
-        for end, storage in enumerate(group, 1):
-            size += storage.nbytes
-            if size >= SPAN or end == len(group):
-                yield group[start:end]
-                start, size = end, 0
-
-
-def _fault_in(attempt: partial[Any]) -> Error | None:
-    try:
-        attempt()
-    except LimitError:  # says nothing of whether the file is damaged
-        raise
-    except Error as error:
-        return error.with_traceback(None)  # its frames hold buffers
-    return None
+def _stored_parts(value: BaseTensor | Storage) -> list[Storage]:
+    return [storage for storage in storages_of(value) if not storage._is_empty]

@@ -3,22 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from ..dtypes import Array, Bytes
 from ..errors import Error
 from ..files.crc import crc_function
-from ..files.source import Source
-from ..limits import Limits
 from ..storage.sources import SourceStore
-from ..storage.storage import Storage, Store
+from ..storage.storage import Storage
 from .reader import Archive
 
 
 class RecordStore(SourceStore):
-    """A slot is the index of a record."""
+    """Records that can be read in place. A slot is the index of a record."""
 
     def __init__(self, archive: Archive, *, verify: bool, mmap: bool) -> None:
         super().__init__(archive.source, archive.budget.limits, mmap=mmap)
@@ -29,18 +26,15 @@ class RecordStore(SourceStore):
         try:
             return self.archive.locate(storage._slot)
         except Error as error:
-            raise self.blame(storage, error) from None
+            raise self.error_at(storage, error) from None
 
     def checksum(self, storage: Storage) -> int | None:
         # torch writes 0 for reserved space, and for everything when its CRCs are turned off.
-        return int(self.archive.directory.crcs[storage._slot]) or None if self.verify else None
+        crc = int(self.archive.directory.crcs[storage._slot])
+        return crc if self.verify and crc else None
 
     def place(self, storage: Storage) -> str:
         return self.archive.place(storage._slot)
-
-    def portable(self, storage: Storage) -> tuple[Store, Any]:
-        store = _OneRecord(self.source, self.limits, self.checksum(storage), self.mmap)
-        return store.portable(Storage(store, self.position(storage), storage.nbytes))
 
     def extents(self, storages: Sequence[Storage], sizes: Array) -> tuple[Array, Array]:
         indices = _indices(storages)
@@ -55,27 +49,6 @@ class RecordStore(SourceStore):
         bounds = zip(offsets.tolist(), (offsets + entries.sizes[indices]).tolist(), strict=True)
         computed = np.array([crc32(data[start:end]) for start, end in bounds], np.uint32)
         return None if ((computed != recorded) & (recorded != 0)).any() else offsets
-
-
-def record_store(archive: Archive, *, verify: bool, mmap: bool) -> Store:
-    """The store for an archive. Only one that has compressed records pays for them."""
-    plain = RecordStore(archive, verify=verify, mmap=mmap)
-    if archive.source.pinned and not archive.directory.methods.any():
-        return plain
-    from .packed_stores import MixedStore
-
-    return MixedStore(plain)
-
-
-class _OneRecord(SourceStore):
-    """A record that was already located, without the directory: what a worker is sent."""
-
-    def __init__(self, source: Source, limits: Limits, crc: int | None, mmap: bool) -> None:
-        super().__init__(source, limits, mmap=mmap)
-        self._crc = crc
-
-    def checksum(self, storage: Storage) -> int | None:
-        return self._crc
 
 
 def _indices(storages: Sequence[Storage]) -> Array:

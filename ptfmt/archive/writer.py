@@ -1,7 +1,7 @@
 """Writing the records of a plan to a sink.
 
 The work is cut into jobs, listed in file order. A run of small records is one job and one write.
-A large record is several jobs, each of which computes the CRC of a piece just before writing it.
+A large record is as many jobs as its storage cuts it into, and the storage checks its own bytes.
 A file takes the jobs from several threads in any order; a stream takes them one by one.
 """
 
@@ -12,13 +12,16 @@ from functools import partial
 from itertools import compress, repeat
 from typing import Any
 
+import numpy as np
+
 from ..dtypes import Array
-from ..files.crc import crc_function, join_crcs
+from ..files.crc import crc_function
 from ..files.sink import Sink
-from ..files.transfer import PIECE, SPAN, Job, Meter, ranges, run_jobs
+from ..files.transfer import PIECE, Job, Meter, run_jobs
 from ..limits import KiB
 from ..storage.arrays import bytes_of
-from ..storage.storage import Storage, Store
+from ..storage.many import read_all
+from ..storage.storage import SMALL, Storage
 from . import records
 from .planner import ID_LENGTH, SERIALIZATION_ID, VERSION, Plan
 from .records import DESCRIPTOR_SIGNATURE
@@ -27,8 +30,7 @@ from .serialization_id import lookalike_crc, serialization_id
 Payload = bytes | Array | Storage | None
 """An array's memory is written as it is. None reserves the space, and gets a CRC of 0."""
 
-_SMALL = 128 * KiB  # below this, copying into a batch costs less than another system call
-_LEAST_HOLE = 4 * KiB  # a shorter one frees no disk block
+_MIN_HOLE = 4 * KiB  # a shorter one frees no disk block
 
 
 def close_plan(plan: Plan) -> None:
@@ -82,13 +84,13 @@ class ArchiveWriter:
         plan, start, room = self._plan, first, PIECE
         for index, payload in enumerate(payloads, first):
             size = plan.sizes[index]
-            if size > _SMALL and payload is not None:
+            if size > SMALL and payload is not None:
                 if start < index:
                     yield start, index, False
                 yield index, index + 1, True
                 start, room = index + 1, PIECE
                 continue
-            room -= plan.offsets[index] - plan.headers[index] + (size if size <= _SMALL else 0)
+            room -= plan.offsets[index] - plan.headers[index] + (size if size <= SMALL else 0)
             if room <= 0:
                 yield start, index + 1, False
                 start, room = index + 1, PIECE
@@ -107,9 +109,9 @@ class ArchiveWriter:
         parts[2::3] = records.descriptors(headers, sizes, crcs)
         holes = [at for at, buffer in enumerate(buffers) if buffer is None]
         for at in holes:
-            parts[3 * at + 1] = bytes(sizes[at]) if sizes[at] < _LEAST_HOLE else b""
+            parts[3 * at + 1] = bytes(sizes[at]) if sizes[at] < _MIN_HOLE else b""
         position, done = headers[0], 0
-        for last in [*(at for at in holes if sizes[at] >= _LEAST_HOLE), len(buffers)]:
+        for last in [*(at for at in holes if sizes[at] >= _MIN_HOLE), len(buffers)]:
             data = b"".join(parts[done : 3 * last + 1])
             self._sink.write_at(position, data)
             written = range((done + 1) // 3, last)
@@ -123,39 +125,32 @@ class ArchiveWriter:
 
     def _large_jobs(self, index: int, payload: Payload) -> list[Job]:
         """The header, then spans of the payload, and last the descriptor."""
-        plan, sink, crc32 = self._plan, self._sink, crc_function()
+        plan, sink = self._plan, self._sink
         header, offset, size = plan.headers[index], plan.offsets[index], plan.sizes[index]
-        storage = payload if isinstance(payload, Storage) else None
-        if storage is not None and storage._store.is_sequential(storage):
-            spans = [(0, size)]
-        else:
-            spans = list(ranges(0, size, SPAN))
-        crcs: dict[int, tuple[int, int]] = {}
 
         def write_header() -> int:
             name = plan.names[index]
             sink.write_at(header, *records.local_headers([name], [header], [offset], [size]))
             return 0
 
-        def write_span(start: int, stop: int) -> int:
-            crc, at = 0, start
-            for piece in _pieces(payload, start, stop):
-                if at == 0:
-                    self._note_lookalike(index, bytes(piece[:8]))
-                crc = crc32(piece, crc)
-                sink.write_at(offset + at, piece)
-                at += len(piece)
-            crcs[start] = crc, stop - start
-            return stop - start
+        def write_piece(start: int, piece: memoryview) -> None:
+            if start == 0:
+                self._note_lookalike(index, bytes(piece[:8]))
+            sink.write_at(offset + start, piece)
+            self._meter.advance(len(piece))
+
+        copy = _as_storage(payload)._copy(write_piece)
 
         def write_descriptor() -> int:
-            crc = self._crcs[index] = join_crcs(crcs[start] for start, _ in spans)
-            if storage is not None:
-                storage._store.confirm(storage, crc)  # or damage would get a fresh, valid CRC
+            crc = self._crcs[index] = copy.crc()
             sink.write_at(offset + size, *records.descriptors([header], [size], [crc]))
             return 0
 
-        return [write_header, *(partial(write_span, *span) for span in spans), write_descriptor]
+        def copy_span(job: Job) -> int:
+            job()
+            return 0  # Its pieces were counted one by one, so that progress shows in a long span.
+
+        return [write_header, *(partial(copy_span, job) for job in copy.jobs), write_descriptor]
 
     def _note_lookalike(self, index: int, head: bytes) -> None:
         crc = lookalike_crc(head)
@@ -163,22 +158,19 @@ class ArchiveWriter:
             self._lookalikes[index] = crc
 
 
-def _pieces(payload: Any, start: int, stop: int) -> Iterator[memoryview]:
+def _as_storage(payload: Any) -> Storage:
     if isinstance(payload, Storage):
-        return payload._store.pieces(payload, start, stop)
-    flat = memoryview(payload) if isinstance(payload, bytes) else bytes_of(payload).data
-    return (flat[low:high] for low, high in ranges(start, stop, PIECE))
+        return payload
+    array = np.frombuffer(payload, np.uint8) if isinstance(payload, bytes) else bytes_of(payload)
+    return Storage.from_array(array)
 
 
 def _in_memory(payloads: Sequence[Payload]) -> list[Any]:
     """The payloads with each storage read, neighbours in one file together."""
     buffers: list[Any] = list(payloads)
-    by_store: dict[Store, list[int]] = {}
-    for at, payload in enumerate(payloads):
-        if type(payload) is Storage:
-            by_store.setdefault(payload._store, []).append(at)
-    for store, places in by_store.items():
-        found = store.read_many([buffers[at] for at in places], Meter())
-        for at, (block, start) in zip(places, found, strict=True):
-            buffers[at] = block[start : start + buffers[at].nbytes]
+    storages = {at: payload for at, payload in enumerate(payloads) if type(payload) is Storage}
+    placed = read_all(storages.values())
+    for at, storage in storages.items():
+        block, start = placed[storage]
+        buffers[at] = block[start : start + storage.nbytes]
     return buffers

@@ -22,7 +22,7 @@ from ..lookup import find
 from ..tensors.base import BaseTensor, kind_of
 from ..tensors.dense import Tensor
 from ..tensors.dense import tensor as wrap
-from ..tensors.streaming import Streamer, check_expansion
+from ..tensors.streaming import check_expansion
 from ..tensors.tensor_like import as_tensor
 from . import options, output
 from .failures import SUCCESS
@@ -82,12 +82,11 @@ def _examine(name: str, tensor: BaseTensor, file: Checkpoint, quiet: bool) -> di
 
 
 def _examine_values(tensor: Tensor, quiet: bool) -> dict[str, Any]:
-    streamer = Streamer()
     found = None
     if tensor._dtype._has_numpy:
         with output.progress("reading") as progress:
-            found = statistics(tensor, streamer, progress)
-    shown = corners(tensor, streamer)
+            found = statistics(tensor, progress)
+    shown = corners(tensor)
     if not quiet:
         if shown is not None:
             _print_values(shown, tensor)

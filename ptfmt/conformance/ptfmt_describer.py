@@ -19,7 +19,7 @@ from ..tensors.jagged import JaggedTensor
 from ..tensors.nested import NestedTensor
 from ..tensors.quantized import QuantizedTensor
 from ..tensors.sparse import COO, SparseTensor
-from ..tensors.streaming import Streamer
+from ..tensors.streaming import chunks
 from ..tensors.wrapper import WrapperTensor
 from ..values import Device, QScheme, Size, TensorLayout, set_order
 from .description import JAGGED_CLASS, Describer, Node, array_node, data_field, little_endian_bytes
@@ -39,7 +39,6 @@ class _PtfmtDescriber(Describer):
     def __init__(self, limits: Limits | None) -> None:
         super().__init__()
         self._budget = Budget(limits)
-        self._streamer = Streamer()
         self._counted: set[Hashable] = set()
 
     def special(self, value: Any) -> Node | None:
@@ -162,12 +161,12 @@ class _PtfmtDescriber(Describer):
             return node | {"type": "meta"}
         self._count_as_input(part.storage)
         self._budget.expand(part.nbytes, _WORK)
-        return node | data_field(map(little_endian_bytes, self._streamer.chunks(part)))
+        return node | data_field(map(little_endian_bytes, chunks(part)))
 
     def _verify(self, tensor: BaseTensor) -> None:
         """Reading a view checks no CRC, so go through the storages first."""
         for storage in storages_of(tensor):
-            self._streamer.checked(storage)
+            storage._check()
 
     def _count_as_input(self, storage: Storage) -> None:
         if storage.has_data and storage._identity not in self._counted:

@@ -9,13 +9,14 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ..dtypes import DType
 from ..errors import CorruptError
 from ..files.source import Source
 from ..pickling.read.persistent import StorageTable
-from ..storage.storage import Storage, Store
+from ..storage.derived import swapped
+from ..storage.storage import Storage
 from ..text import quote
 
 if TYPE_CHECKING:
@@ -31,7 +32,7 @@ class Bundle:
 
     part = "file"  # what messages call a member
     remote = False
-    swapped = False  # whether `store` has turned out to be big-endian
+    swapped = False  # whether its storages have turned out to be big-endian
 
     def __init__(self, name: str, reading: Reading) -> None:
         self.name = name
@@ -43,7 +44,7 @@ class Bundle:
     def within(self, folder: str) -> Bundle:
         """The members below `folder`, which ends in "/" unless it is empty."""
         inner = copy.copy(self)
-        vars(inner).pop("store", None)  # the byte order is each checkpoint's own
+        vars(inner).pop("_is_big_endian", None)  # the byte order is each checkpoint's own
         inner.root, inner._whole, inner.swapped = self.root + folder, {}, False
         return inner
 
@@ -84,22 +85,24 @@ class Bundle:
 
     def storage(self, name: str, dtype: DType | None = None, device: str = "cpu") -> Storage:
         """A whole member as a lazy storage. The same name gives the same storage."""
-        size = self.size(name)
-        storage = Storage(self.store, self._slot(self.root + name), size, dtype, device)
-        return self._whole.setdefault(name, storage)
+        self.size(name)
+        if name not in self._whole:
+            self._whole[name] = self.little_endian(self._storage(self.root + name, dtype, device))
+        return self._whole[name]
+
+    def little_endian(self, storage: Storage) -> Storage:
+        """A member's storage with its numbers turned round, if the `byteorder` member asks it."""
+        if not self._is_big_endian:
+            return storage
+        self.swapped = True
+        return swapped(storage, storage.dtype._swap_width if storage.dtype else 1)
 
     @functools.cached_property
-    def store(self) -> Store:
-        """Supplies members as little-endian storages, whatever the `byteorder` member says."""
+    def _is_big_endian(self) -> bool:
         order = self.read("byteorder", "small_record_bytes") if "byteorder" in self else b"little"
-        if order == b"little":
-            return self._store()
-        if order != b"big":
+        if order not in (b"little", b"big"):
             raise CorruptError(f"the byte order is {quote(order)}, neither 'little' nor 'big'")
-        from ..formats.byte_order import SwappedStore
-
-        self.swapped = True
-        return SwappedStore(self._store())
+        return order == b"big"
 
     def _opened(self, path: str, *, pin: bool) -> Source:
         with self.reading.lock:
@@ -128,25 +131,31 @@ class Bundle:
     def _head(self, path: str, size: int) -> bytes:
         return self._opened(path, pin=False).read(0, size)
 
-    def _store(self) -> Store:
+    def _storage(self, path: str, dtype: DType | None, device: str) -> Storage:
+        """A member as it is stored."""
         raise NotImplementedError
 
-    def _slot(self, path: str) -> Any:
-        """What stands for a member in the store."""
-        raise NotImplementedError
-
-    def _slots(self, folder: str, keys: list[str], sizes: Sequence[int]) -> list[Any] | None:
-        """`_slot` in bulk, or None unless every key is a member of its size."""
+    def _storages(
+        self,
+        folder: str,
+        keys: list[str],
+        sizes: Sequence[int],
+        dtypes: Sequence[DType | None],
+        devices: Sequence[str],
+        tag: str,
+    ) -> list[Storage] | None:
+        """`_storage` in bulk, or None unless every key is a member of its size."""
         return None
 
 
 class _MemberTable(StorageTable):
     def __init__(self, bundle: Bundle, folder: str) -> None:
-        super().__init__(bundle.store)
+        super().__init__()
         self._bundle = bundle
         self._folder = bundle.root + folder
+        self._is_big_endian = bundle._is_big_endian
 
-    def locate(self, key: str, nbytes: int) -> Any:
+    def locate(self, key: str, nbytes: int, dtype: DType | None, device: str) -> Storage:
         bundle, path = self._bundle, self._folder + key
         size = bundle._size(path)
         if size is None:
@@ -156,7 +165,15 @@ class _MemberTable(StorageTable):
                 f"its storage should have {nbytes:,} bytes, but the {bundle.part} {quote(path)} "
                 f"has {size:,}"
             )
-        return bundle._slot(path)
+        return bundle.little_endian(bundle._storage(path, dtype, device))
 
-    def locate_many(self, keys: list[str], sizes: Sequence[int]) -> list[Any] | None:
-        return self._bundle._slots(self._folder, keys, sizes)
+    def locate_many(
+        self,
+        keys: list[str],
+        sizes: Sequence[int],
+        dtypes: Sequence[DType | None],
+        devices: Sequence[str],
+    ) -> list[Storage] | None:
+        if self._is_big_endian:
+            return None
+        return self._bundle._storages(self._folder, keys, sizes, dtypes, devices, self.tag)

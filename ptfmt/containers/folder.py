@@ -4,15 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ..dtypes import Bytes
-from ..errors import Error
+from ..dtypes import DType
 from ..files.folders import Files, stays_inside
 from ..files.source import Source
 from ..formats.diagnosis import refuse_pointer
 from ..formats.reading import Reading
-from ..limits import Limits
-from ..storage.sources import SourceStore
-from ..storage.storage import Storage, Store
+from ..storage.sources import ExtentStore
+from ..storage.storage import Storage
 from .bundle import Bundle
 
 
@@ -37,31 +35,8 @@ class Folder(Bundle):
         refuse_pointer(self._opened(path, pin=True))
         return super()._read(path, limit)
 
-    def _store(self) -> Store:
-        return _WholeFiles(self.reading.limits, mmap=self.reading.mmap)
-
-    def _slot(self, path: str) -> Source:
-        return self._opened(path, pin=True)
-
-
-class _WholeFiles(Store):
-    """A slot is a source, all of whose bytes are the storage."""
-
-    parallel = True
-
-    def __init__(self, limits: Limits, *, mmap: bool) -> None:
-        self.limits = limits
-        self._mmap = mmap
-
-    def read_into(self, storage: Storage, start: int, out: memoryview) -> None:
-        try:
-            storage._slot.read_into(start, out)
-        except Error as error:
-            raise self.blame(storage, error) from None
-
-    def check_readable(self, storage: Storage, nbytes: int) -> None:
-        storage._slot.check_open()
-
-    def map(self, storage: Storage) -> Bytes | None:
-        store = SourceStore(storage._slot, self.limits, mmap=self._mmap)
-        return store.map(Storage(store, 0, storage.nbytes, storage.dtype))
+    def _storage(self, path: str, dtype: DType | None, device: str) -> Storage:
+        source, reading = self._opened(path, pin=True), self.reading
+        # An offset would not say which of the folder's files it is in.
+        store = ExtentStore(source, reading.limits, has_offset=False, mmap=reading.mmap)
+        return Storage(store, 0, source.size, dtype, device)

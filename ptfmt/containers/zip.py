@@ -8,12 +8,13 @@ from typing import Any
 
 from ..archive.directory import fold
 from ..archive.reader import Archive
-from ..archive.stores import record_store
+from ..archive.storages import RecordStorages
+from ..dtypes import DType
 from ..errors import Error
 from ..files.source import Source, Window
 from ..formats.kinds import HEAD, kind_of_head
 from ..formats.reading import Reading
-from ..storage.storage import Store
+from ..storage.storage import Storage
 from .bundle import Bundle
 
 
@@ -25,6 +26,7 @@ class ZipBundle(Bundle):
     def __init__(self, archive: Archive, reading: Reading) -> None:
         super().__init__(archive.source.name, reading)
         self.archive = archive
+        self.records = RecordStorages(archive, verify=reading.verify, mmap=reading.mmap)
         self.remote = archive.source.remote
 
     def index(self, path: str) -> int:
@@ -63,15 +65,20 @@ class ZipBundle(Bundle):
         loading = not (self.reading.lossless or self.reading.mmap)
         return kind == "json" or (loading and kind != "zip")
 
-    def _store(self) -> Store:
-        return record_store(self.archive, verify=self.reading.verify, mmap=self.reading.mmap)
+    def _storage(self, path: str, dtype: DType | None, device: str) -> Storage:
+        return self.records.storage(self.index(path), dtype, device)
 
-    def _slot(self, path: str) -> int:
-        return self.index(path)
-
-    def _slots(self, folder: str, keys: list[str], sizes: Sequence[int]) -> list[Any] | None:
+    def _storages(
+        self,
+        folder: str,
+        keys: list[str],
+        sizes: Sequence[int],
+        dtypes: Sequence[DType | None],
+        devices: Sequence[str],
+        tag: str,
+    ) -> list[Storage] | None:
         entries = self.archive.directory
         found: list[Any] = list(map(entries.folded_index.get, map(fold(folder).__add__, keys)))
         if None in found or entries.sizes[found].tolist() != list(sizes):
             return None
-        return found
+        return self.records.storages(found, sizes, dtypes, devices, tag)

@@ -11,7 +11,7 @@ from typing import Any
 from ..errors import UnsupportedError
 from ..limits import KiB
 from .sink import write_fully
-from .source import BytesSource, FileSource, Source
+from .source import BytesSource, FileSource, Source, Window
 from .transfer import PIECE
 
 Pieces = Iterator[bytes | memoryview]
@@ -101,19 +101,21 @@ class Replayed(Source):
         self._pieces, self._piece, self._offset = None, memoryview(b""), 0
 
 
-class Scratch(FileSource):
-    """A source that grows, for one thread. It is gone once it is closed or collected."""
+class Scratch:
+    """One nameless temporary file that holds any number of sources. Callers take turns to add."""
 
     def __init__(self) -> None:
+        self._files: dict[int, FileSource] = {}  # A forked process must not add to its parent's.
+
+    def append(self, pieces: Iterable[bytes | memoryview]) -> Source:
         import tempfile
 
-        with tempfile.TemporaryFile() as file:
-            super().__init__(os.dup(file.fileno()), "a temporary file")
-
-    def append(self, pieces: Iterable[memoryview]) -> int:
-        """Add bytes at the end, and give the offset of the first."""
-        start = self.size
+        if os.getpid() not in self._files:
+            with tempfile.TemporaryFile() as new:
+                self._files[os.getpid()] = FileSource(os.dup(new.fileno()), "a temporary file")
+        file = self._files[os.getpid()]
+        start = file.size
         for piece in pieces:
-            write_fully(self.fileno(), self.size, piece, threading.Lock())
-            self.size += len(piece)
-        return start
+            write_fully(file.fileno(), file.size, piece, file._lock)
+            file.size += len(piece)
+        return Window(file, start, file.size - start)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 
 from ..errors import UnsupportedError
@@ -29,10 +30,17 @@ class Meter:
         self.total = total
         self.done = 0
         self._progress = progress
+        self._thread = threading.get_ident()
+        self._unreported: deque[int] = deque()
 
     def advance(self, nbytes: int) -> None:
-        self.done += nbytes
-        if self._progress is not None:
+        """What other threads add is reported the next time that the meter's own thread adds."""
+        if self._progress is None:
+            self.done += nbytes
+            return
+        self._unreported.append(nbytes)
+        while self._unreported and threading.get_ident() == self._thread:
+            self.done += self._unreported.popleft()
             self._progress(self.done, self.total)
 
 

@@ -164,7 +164,11 @@ def _read_zip(source: Source, reading: Reading, member: str) -> Contents:
     from .npy import arrays_in, read_npz
 
     arrays = None if member else arrays_in(archive)
-    return read_npz(archive, arrays, reading) if arrays else _read_bundle(bundle, reading, member)
+    return (
+        read_npz(bundle.records, arrays, reading)
+        if arrays
+        else _read_bundle(bundle, reading, member)
+    )
 
 
 def _read_bundle(bundle: Bundle, reading: Reading, member: str = "") -> Contents:
@@ -176,7 +180,7 @@ def _read_bundle(bundle: Bundle, reading: Reading, member: str = "") -> Contents
         return _read_member(bundle, name, rest, reading)
     contents = _reader(kind)(bundle, reading)
     if isinstance(bundle, ZipBundle):
-        contents.archive = bundle.archive
+        contents.records = bundle.records
     if bundle.swapped:
         from .byte_order import settle_widths
 

@@ -214,6 +214,4 @@ def _store(bundle: Bundle, index: _Index, name: str, view: View) -> ChunkStore:
         if location.length == math.prod(sizes) * view.dtype.itemsize:  # no room for a header
             opener = partial(_open_shared_chunk, bundle, index, location, name)
         chunks.append(Chunk(offsets, sizes, opener))
-    store = ChunkStore(view, chunks, bundle.reading.limits)
-    store.file = bundle.name
-    return store
+    return ChunkStore(view, chunks, bundle.name, bundle.reading.limits, remote=bundle.remote)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
+from ..dtypes import DType
 from ..errors import CorruptError, UnsupportedError
 from ..files.source import Source, Window
 from ..limits import KiB
@@ -57,10 +58,12 @@ def read_legacy(source: Source, reading: Reading) -> Contents:
 class _StreamTable(StorageTable):
     """The storages come after the pickle, so they are given their places once it has been read."""
 
-    store: CountedStore
+    def __init__(self, store: CountedStore) -> None:
+        super().__init__()
+        self.store = store
 
-    def locate(self, key: str, nbytes: int) -> str:
-        return key
+    def locate(self, key: str, nbytes: int, dtype: DType | None, device: str) -> Storage:
+        return Storage(self.store, key, nbytes, dtype, device)
 
     def load(self, identity: Any) -> Any:
         match as_tuple(identity):

@@ -5,25 +5,24 @@ from __future__ import annotations
 import functools
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..archive.reader import Archive
-from ..archive.stores import record_store
+from ..archive.storages import RecordStorages
 from ..containers.searching import is_litter
-from ..dtypes import DTYPES, Bytes, DType
-from ..errors import CorruptError, Error, UnsupportedError
-from ..files.crc import crc32, join_crcs
+from ..dtypes import DTYPES, DType
+from ..errors import CorruptError, UnsupportedError, located
 from ..files.source import Source
 from ..pickling.read.unpickler import unpickle
+from ..storage.derived import after_header, swapped
 from ..storage.sources import SourceStore
-from ..storage.storage import Storage, Store
+from ..storage.storage import Storage
 from ..storage.view import View, c_strides, checked_counts, contiguous_view
 from ..tensors.dense import Tensor
 from ..text import quote
-from .byte_order import SwappedStore
 from .reading import Contents, Reading
 
 MAGIC = b"\x93NUMPY"
@@ -58,15 +57,13 @@ def arrays_in(archive: Archive) -> dict[str, int] | None:
     return {name.removesuffix(".npy"): records[name] for name in names}
 
 
-def read_npz(archive: Archive, members: dict[str, int], reading: Reading) -> Contents:
-    store, tree = record_store(archive, verify=reading.verify, mmap=reading.mmap), {}
+def read_npz(records: RecordStorages, members: dict[str, int], reading: Reading) -> Contents:
+    archive, tree = records.archive, {}
     for name, index in members.items():
-        member = Storage(store, index, int(archive.directory.sizes[index]))
-        try:
-            tree[name] = _read_array(member, functools.partial(archive.head, index), reading)
-        except Error as error:
-            raise error.at(tensor=name, place=archive.place(index)) from None
-    return Contents(tree, "npz", archive)
+        head = functools.partial(archive.head, index)
+        with located(tensor=name, place=archive.place(index)):
+            tree[name] = _read_array(records.storage(index), head, reading)
+    return Contents(tree, "npz", records)
 
 
 def read_npy(source: Source, reading: Reading) -> Any:
@@ -91,10 +88,10 @@ def _read_array(member: Storage, head: Callable[[int], bytes], reading: Reading)
     if header.fortran_order:
         view = View(dtype, shape, c_strides(shape[::-1])[::-1])
     member.dtype = dtype
-    store: Store = _AfterHeader(member, header.raw)
+    storage = after_header(member, header.raw, dtype if dtype._storage_class else None)
     if not header.dtype.isnative:
-        store = SwappedStore(store, dtype._swap_width)
-    return Tensor(Storage(store, 0, size, dtype if dtype._storage_class else None), view)
+        storage = swapped(storage, dtype._swap_width)
+    return Tensor(storage, view)
 
 
 def _read_now(member: Storage, header: Header, reading: Reading) -> Any:
@@ -143,57 +140,3 @@ def _parse_header(raw: bytes, start: int) -> Header:
     except (TypeError, ValueError):
         raise UnsupportedError(f"numpy has no dtype {quote(descr)} on this machine") from None
     return Header(dtype, DTYPES.get(dtype.name), order == "True", sizes, raw)
-
-
-@functools.lru_cache(maxsize=64)
-def _share_of_crc(header: bytes, following: int) -> int:
-    """What a header adds to the CRC of its member. CRCs are linear, so it can be taken out."""
-    return join_crcs([(crc32(header), len(header)), (0, following)])
-
-
-class _AfterHeader(Store):
-    """One storage: what follows the header in `member`."""
-
-    def __init__(self, member: Storage, header: bytes) -> None:
-        self._member, self._header, self._skip = member, header, len(header)
-        inner = member._store
-        self.file, self.limits = inner.file, inner.limits
-        self.parallel, self.piece, self.gap = inner.parallel, inner.piece, inner.gap
-
-    def read_into(self, storage: Storage, start: int, out: memoryview) -> None:
-        try:
-            self._member._store.read_into(self._member, self._skip + start, out)
-        except Error as error:
-            raise self.blame(storage, error) from None
-
-    def pieces(self, storage: Storage, start: int, stop: int) -> Iterator[memoryview]:
-        try:
-            yield from self._member._store.pieces(
-                self._member, self._skip + start, self._skip + stop
-            )
-        except Error as error:
-            raise self.blame(storage, error) from None
-
-    def checksum(self, storage: Storage) -> int | None:
-        whole = self._member._store.checksum(self._member)
-        return None if whole is None else whole ^ _share_of_crc(self._header, storage.nbytes)
-
-    def check_readable(self, storage: Storage, nbytes: int) -> None:
-        self._member._store.check_readable(self._member, nbytes)
-
-    def is_checked(self, storage: Storage) -> bool:
-        return self._member._store.is_checked(self._member)
-
-    def is_sequential(self, storage: Storage) -> bool:
-        return self._member._store.is_sequential(self._member)
-
-    def place(self, storage: Storage) -> str | None:
-        return self._member._store.place(self._member)
-
-    def file_offset(self, storage: Storage) -> int | None:
-        start = self._member.file_offset
-        return None if start is None else start + self._skip
-
-    def map(self, storage: Storage) -> Bytes | None:
-        whole = None if self._skip % 16 else self._member._store.map(self._member)
-        return None if whole is None else whole[self._skip :]

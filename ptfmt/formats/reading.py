@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from ..archive.reader import Archive
+from ..archive.storages import RecordStorages
 from ..errors import UnsupportedError
 from ..files.opening import move_past, open_source, position_of
 from ..files.source import BytesSource, Source, closed_error
@@ -103,8 +104,9 @@ class Contents:
     format: str
 
     # Only for the zip format, whose files can be skeletons.
-    archive: Archive | None = None
-    storages: list[Storage] = field(default_factory=list)  # a slot is an index in the archive
+    records: RecordStorages | None = None
+    # The index of each storage's record, if some record has no CRC.
+    storages: dict[Storage, int] = field(default_factory=dict)
     unsealed: bool = False  # its pickle has a CRC, but some storage has none
 
     # What the format records besides the structure, as plain values: `Checkpoint.details`.
@@ -112,6 +114,10 @@ class Contents:
 
     # A sharded model has this in place of a tree.
     shards: ShardIndex | None = field(default=None, kw_only=True)
+
+    @property
+    def archive(self) -> Archive | None:
+        return None if self.records is None else self.records.archive
 
     def whole(self) -> Contents:
         """For a file that is part of another, and so cannot be an index of yet more files."""

@@ -19,13 +19,14 @@ from ..archive.directory import fold, zip64_values
 from ..archive.planner import PICKLE
 from ..archive.records import DESCRIPTOR, DESCRIPTOR64, LOCAL, SATURATED
 from ..containers.bundle import Bundle
+from ..dtypes import DType
 from ..errors import CorruptError
 from ..files.source import Source
 from ..files.transfer import SPAN, ranges
 from ..limits import Budget, Limits
 from ..pickling.read.persistent import StorageTable
-from ..storage.sources import SourceStore
-from ..storage.storage import Storage, Store
+from ..storage.sources import ExtentStore
+from ..storage.storage import Storage
 from ..text import quote
 from .byte_order import settle_widths
 from .legacy import is_legacy, read_legacy
@@ -164,63 +165,54 @@ def _entry(
 
 
 class _Remains(Bundle):
+    """The records that are whole. Any other is there too, until it is read."""
+
     part = "record"
 
     def __init__(self, source: Source, found: dict[str, _Record], root: str, reading: Reading):
         super().__init__(source.name, reading)
         self.root = root
-        self._records = _RecoveredStore(source, reading.limits, found, root)
+        self._source = source
+        self._found = found
+        self._has_crcs = found[root + PICKLE].crc != 0
 
     def storages(self, folder: str) -> StorageTable:
-        return _HopefulTable(self.store, self.root + folder)
+        return _RemainingTable(self, self.root + folder)
+
+    def record(self, path: str, nbytes: int, dtype: DType | None, device: str) -> Storage:
+        source, record = self._source, self._found.get(path)
+        if record is None or record.size != nbytes:
+            source, position, crc = _Gone(source.name, nbytes), 0, None
+        else:
+            # Beside a pickle that has a CRC, 0 is what an unfilled skeleton has, so it must match.
+            position, crc = record.position, record.crc if self._has_crcs else None
+        store = ExtentStore(source, self.reading.limits, crc=crc, place=f"record {quote(path)}")
+        return Storage(store, position, nbytes, dtype, device)
 
     def _size(self, path: str) -> int | None:
-        record = self._records.found.get(path)
+        record = self._found.get(path)
         return None if record is None else record.size
 
     def _read(self, path: str, limit: str) -> bytes:
-        return Storage(self._records, path, self._records.found[path].size).read()
-
-    def _store(self) -> Store:
-        return self._records
+        return self.record(path, self._found[path].size, None, "cpu").read()
 
 
-class _HopefulTable(StorageTable):
-    """Gives each key a storage. Whether it has a record shows when it is read."""
-
-    def __init__(self, store: Store, folder: str) -> None:
-        super().__init__(store)
+class _RemainingTable(StorageTable):
+    def __init__(self, remains: _Remains, folder: str) -> None:
+        super().__init__()
+        self._remains = remains
         self._folder = folder
 
-    def locate(self, key: str, nbytes: int) -> str:
-        return self._folder + fold(key)
+    def locate(self, key: str, nbytes: int, dtype: DType | None, device: str) -> Storage:
+        stored = self._remains.record(self._folder + fold(key), nbytes, dtype, device)
+        return self._remains.little_endian(stored)
 
 
-class _RecoveredStore(SourceStore):
-    """A slot is a record's name."""
+class _Gone(Source):
+    """Stands for a record that is not whole."""
 
-    def __init__(self, source: Source, limits: Limits, found: dict[str, _Record], root: str):
-        super().__init__(source, limits)
-        self.found = found
-        self._has_crcs = found[root + PICKLE].crc != 0
+    def __init__(self, name: str, size: int) -> None:
+        self.name, self.size = name, size
 
-    def _record(self, storage: Storage) -> _Record:
-        record = self.found.get(storage._slot)
-        if not storage.nbytes:
-            return _Record(0, 0, 0)
-        if record is None or record.size != storage.nbytes:
-            raise self.blame(storage, CorruptError(_GONE))
-        return record
-
-    def position(self, storage: Storage) -> int:
-        return self._record(storage).position
-
-    def checksum(self, storage: Storage) -> int | None:
-        # Beside a pickle that has a CRC, 0 is what an unfilled skeleton has, so it must match.
-        record = self.found.get(storage._slot)
-        return record.crc if record is not None and self._has_crcs else None
-
-    def place(self, storage: Storage) -> str:
-        return f"record {quote(storage._slot)}"
-
-    read_many = Store.read_many  # one by one, so that each is checked
+    def _fill(self, offset: int, out: memoryview) -> int:
+        raise CorruptError(_GONE)

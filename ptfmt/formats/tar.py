@@ -10,6 +10,7 @@ import re
 import struct
 from typing import Any
 
+from ..dtypes import DType
 from ..errors import CorruptError, Error
 from ..files.source import Source, Window
 from ..limits import Budget
@@ -93,15 +94,14 @@ def _number(field: bytes) -> int:
 
 
 class _TarTable(StorageTable):
-    store: CountedStore
-
     def __init__(self, storages: Source, reading: Reading) -> None:
-        super().__init__(CountedStore(storages, reading.limits, mmap=reading.mmap))
+        super().__init__()
+        self.store = CountedStore(storages, reading.limits, mmap=reading.mmap)
         self._reading = reading
         self._objects: dict[str, Any] = {}
 
-    def locate(self, key: str, nbytes: int) -> str:
-        return key
+    def locate(self, key: str, nbytes: int, dtype: DType | None, device: str) -> Storage:
+        return Storage(self.store, key, nbytes, dtype, device)
 
     def load(self, identity: Any) -> Any:
         if type(identity) is tuple and len(identity) == 3:

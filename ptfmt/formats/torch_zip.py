@@ -17,5 +17,9 @@ def read_torch_zip(bundle: Bundle, reading: Reading) -> Contents:
         return Contents(tree, "zip")
     entries = bundle.archive.directory
     lacking = (entries.crcs == 0) & (entries.sizes > 0)
-    unsealed = bool(lacking.any()) and not lacking[bundle.index(bundle.root + PICKLE)]
-    return Contents(tree, "zip", bundle.archive, list(table.by_key.values()), unsealed)
+    if not lacking.any():
+        return Contents(tree, "zip", bundle.records)
+    stored = {key: storage for key, storage in table.by_key.items() if not storage._is_empty}
+    indices = {storage: bundle.index(f"{bundle.root}data/{key}") for key, storage in stored.items()}
+    unsealed = not lacking[bundle.index(bundle.root + PICKLE)]
+    return Contents(tree, "zip", bundle.records, indices, unsealed)

@@ -8,23 +8,21 @@ from __future__ import annotations
 from typing import Any
 
 from ..containers.bundle import Bundle
-from ..dtypes import UINT8
+from ..dtypes import UINT8, DType
 from ..errors import CorruptError, Error
 from ..opaque import Global, Making, Opaque
-from ..pickling.globals.known import SPARSE_TENSOR, named_by
+from ..pickling.globals.known import named_by
 from ..pickling.read.context import Context
 from ..pickling.read.persistent import StorageTable, element_type
 from ..pickling.read.unpickler import unpickle
 from ..storage.storage import Storage
 from ..tensors.dense import Tensor
 from ..text import quote
-from ..values import Size, TensorLayout
 from .reading import Contents, Reading
 
 CONSTANTS = "CONSTANTS"  # the code calls its constants CONSTANTS.c0, CONSTANTS.c1 and so on
 
 _TENSOR_FROM_ID = Global("torch.jit._pickle", "build_tensor_from_id")
-_SPARSE_LAYOUTS = {1: TensorLayout("sparse_coo"), 2: TensorLayout("sparse_csr")}
 
 
 def read_torchscript(bundle: Bundle, reading: Reading) -> Contents:
@@ -74,13 +72,8 @@ class ScriptContext(Context):
         name = named_by(callee)
         if name is not None and name.module.startswith("__torch__") and type(args) is not tuple:
             args = (args,)  # an enum's value comes bare
-        match args:
-            case (number,) if name == _TENSOR_FROM_ID:
-                return self.tensor(number)
-            case (int(layout), tuple(shape), _, *parts, _) if name == SPARSE_TENSOR:
-                self.charge_copy(shape)
-                if layout in _SPARSE_LAYOUTS and all(type(size) is int for size in shape):
-                    args = (_SPARSE_LAYOUTS[layout], (*parts, Size(shape)))
+        if name == _TENSOR_FROM_ID and type(args) is tuple and len(args) == 1:
+            return self.tensor(args[0])
         return super().call(callee, args, making)
 
 
@@ -90,10 +83,10 @@ class _ScriptTable(StorageTable):
     def __init__(self, bundle: Bundle, folder: str) -> None:
         self._members = bundle.storages(folder)
         self._bundle, self._folder = bundle, folder
-        super().__init__(self._members.store)
+        super().__init__()
 
-    def locate(self, key: str, nbytes: int) -> Any:
-        return self._members.locate(key, nbytes)
+    def locate(self, key: str, nbytes: int, dtype: DType | None, device: str) -> Storage:
+        return self._members.locate(key, nbytes, dtype, device)
 
     def storage(self, kind: Any, key: Any, device: Any, count: Any) -> Storage:
         if type(key) is str and type(count) is int and self._folder + key in self._bundle:

@@ -6,12 +6,13 @@ from ..archive.directory import MissingDirectory
 from ..archive.planner import PICKLE, Plan, leading_records
 from ..archive.records import LOCAL, STORED
 from ..archive.writer import close_plan
+from ..dtypes import DType
 from ..errors import Error
 from ..files.source import Source
 from ..limits import KiB, Limits
 from ..pickling.read.persistent import StorageTable
 from ..pickling.read.unpickler import unpickle
-from ..storage.storage import EmptyStore
+from ..storage.storage import Storage
 from .diagnosis import cut_short
 from .reading import Reading
 
@@ -20,12 +21,12 @@ _UNWRITTEN = 4 * KiB  # zeros at the end, where a zip has its directory
 
 class _Sizes(StorageTable):
     def __init__(self) -> None:
-        super().__init__(EmptyStore())
+        super().__init__()
         self.sizes: dict[str, int] = {}
 
-    def locate(self, key: str, nbytes: int) -> str:
+    def locate(self, key: str, nbytes: int, dtype: DType | None, device: str) -> Storage:
         self.sizes[key] = nbytes
-        return key
+        return Storage._without_data(nbytes, dtype, device)
 
 
 def explain(source: Source, limits: Limits) -> MissingDirectory | None:

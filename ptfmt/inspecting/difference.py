@@ -17,7 +17,10 @@ from ..tensors.base import BaseTensor, kind_of
 from ..tensors.dense import Tensor, tensor
 from ..tensors.dtensor import DTensor
 from ..tensors.rounding import widened
-from ..tensors.streaming import Streamer, check_expansion, permuted, storage_order, with_view
+from ..tensors.streaming import (
+    check_expansion,
+    chunks,
+)
 from ..tensors.wrapper import WrapperTensor
 from .listing import shape_text
 
@@ -50,7 +53,7 @@ class Comparison:
     def __init__(self, a: Checkpoint, b: Checkpoint, atol: float = 0, rtol: float = 0) -> None:
         self._old, self._new = bulk_data(a.tree, a), bulk_data(b.tree, b)
         self._atol, self._rtol = atol, rtol
-        self._streamer, self._meter = Streamer(), Meter()
+        self._meter = Meter()
         self.common = [name for name in self._old if name in self._new]
         self._alike = [
             name for name in self.common if self._old[name].shape == self._new[name].shape
@@ -90,11 +93,11 @@ class Comparison:
 
     def _compare_values(self, a: Tensor, b: Tensor, found: Difference, *, exact: bool) -> None:
         """Add to `found`. No tolerance applies to `exact` parts, such as indices."""
-        axes = storage_order(a._view)  # any order will do, and this one reads fastest
-        a, b = (with_view(t, permuted(t._view, axes)) for t in (a, b))
+        axes = a._view.storage_order()  # any order will do, and this one reads fastest
+        a, b = (t._with_view(t._view.permuted(axes)) for t in (a, b))
         tolerance = (0.0, 0.0) if exact else (self._atol, self._rtol)
         count = 0
-        for x, y in zip(self._streamer.chunks(a), self._streamer.chunks(b), strict=True):
+        for x, y in zip(chunks(a), chunks(b), strict=True):
             self._meter.advance(x.nbytes)
             if a._dtype is b._dtype and np.array_equal(x, y):
                 continue

@@ -11,10 +11,9 @@ import numpy as np
 
 from ..dtypes import Array
 from ..files.transfer import Meter, Progress
-from ..storage.view import select
 from ..tensors.dense import Tensor
 from ..tensors.rounding import widened
-from ..tensors.streaming import Streamer, permuted, storage_order, with_view
+from ..tensors.streaming import chunks
 
 WHOLE = 1000  # elements up to which all are shown, as in numpy
 EDGE = 3  # elements shown at each end of a longer axis
@@ -45,12 +44,12 @@ class Statistics:
     histogram: list[Bin] = field(default_factory=list)
 
 
-def statistics(tensor: Tensor, streamer: Streamer, progress: Progress | None = None) -> Statistics:
+def statistics(tensor: Tensor, progress: Progress | None = None) -> Statistics:
     """Two passes: one for the range, and one for what depends on it."""
-    tensor = with_view(tensor, permuted(tensor._view, storage_order(tensor._view)))
+    tensor = tensor._with_view(tensor._view.permuted(tensor._view.storage_order()))
     meter, found = Meter(progress, 2 * tensor.nbytes), Statistics(tensor.size)
     low, high = math.inf, -math.inf
-    for chunk in streamer.chunks(tensor):
+    for chunk in chunks(tensor):
         values, nan = _finite(chunk, tensor)
         found.nan += nan
         found.inf += len(chunk) - len(values) - nan
@@ -61,7 +60,7 @@ def statistics(tensor: Tensor, streamer: Streamer, progress: Progress | None = N
     if low > high:
         return found
     moments, histogram = _Moments(low, high), _Histogram(low, high)
-    for chunk in streamer.chunks(tensor):
+    for chunk in chunks(tensor):
         values, _ = _finite(chunk, tensor)
         if len(values):
             moments.add(values)
@@ -143,7 +142,7 @@ class _Histogram:
         return list(map(Bin, self._edges, [*highs, self._high], counts))
 
 
-def corners(tensor: Tensor, streamer: Streamer) -> Array | None:
+def corners(tensor: Tensor) -> Array | None:
     """A small array that numpy prints as it would the whole tensor, or None if there is none.
 
     A long axis keeps `EDGE` elements from each end, and one between them to be elided.
@@ -156,6 +155,6 @@ def corners(tensor: Tensor, streamer: Streamer) -> Array | None:
     ends = (slice(EDGE), slice(-EDGE, None))
     bits = np.zeros(shape, dtype._raw)
     for index in itertools.product(*(ends if cut else (slice(None),) for cut in long)):
-        for chunk in streamer.chunks(with_view(tensor, select(view, index) or view)):
+        for chunk in chunks(tensor._with_view(view.part(index))):
             bits[index] = chunk.reshape(np.shape(bits[index]))
     return widened(bits.reshape(-1), dtype).reshape(shape) if dtype._has_numpy else bits

@@ -1,4 +1,4 @@
-"""Giving tensors storages that hold only what they show, and in another float dtype if asked.
+"""Giving tensors storages that hold only what they show.
 
 torch saves the whole storage behind a view, so one row of a matrix can take the room of all.
 Here the views of a storage are sorted into clusters that overlap. A cluster keeps the stretch of
@@ -8,20 +8,17 @@ does each distinct view get a storage of its own. A storage with no waste is lef
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from functools import partial
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from ..dtypes import UINT8, Array, DType
+from ..dtypes import UINT8
 from ..limits import Limits
-from ..storage.arrays import bytes_of
-from ..storage.storage import EmptyStore, Storage, Store
+from ..storage.derived import copy_of
+from ..storage.storage import Storage
 from ..storage.view import View, c_strides
 from ..tensors.base import BaseTensor
 from ..tensors.dense import Tensor, dense_parts
-from ..tensors.rounding import Rounder
-from ..tensors.streaming import Streamer, check_expansion, permuted, storage_order, with_view
+from ..tensors.streaming import check_expansion
 
 
 class Cut(NamedTuple):
@@ -31,19 +28,72 @@ class Cut(NamedTuple):
     views: dict[View, View]
 
 
-def wasted_bytes(holders: Iterable[Any]) -> int:
+class Compaction(NamedTuple):
+    replacements: dict[int, BaseTensor]  # by the id of each tensor that changes
+    separated: list[str]  # the names of tensors that overlapped another, and no longer do
+
+
+def wasted_bytes(values: Iterable[Any]) -> int:
     """How many of the stored bytes compacting would save."""
-    holders = list(holders)
-    whole = _held_whole(holders)
+    return sum(group[0].storage.nbytes - _size(_cuts(group)) for group in _groups(list(values)))
+
+
+def compact(values: Iterable[Any], limits: Limits | None) -> Compaction:
+    """Replacements for the tensors of one file. Nothing is read until they are saved."""
+    values = list({id(value): value for value in values}.values())
+    new: dict[int, Any] = {}
+    sources: list[Tensor] = []
+    separated: list[str] = []
+    for group in _groups(values):
+        storage, cuts = group[0].storage, _cuts(group)
+        # A computed storage is cut even with no waste, so each part is made under its own name.
+        if _size(cuts) < storage.nbytes or storage._is_computed:
+            read = _recut(group, cuts, new)
+            sources += read
+            separated += _overlapping(read)
+    check_expansion(sources, limits, "compacting")
+    for value in values:
+        if id(value) not in new and any(id(part) in new for part in dense_parts(value)):
+            new[id(value)] = value._with_parts(lambda part: new.get(id(part), part))
+    return Compaction(new, separated)
+
+
+def _groups(values: list[Any]) -> Iterable[list[Tensor]]:
+    """The tensors on each storage that has data and is not saved bare, and so may be cut."""
+    bare = {value._identity for value in values if isinstance(value, Storage)}
     groups: dict[Hashable, list[Tensor]] = {}
-    for part in (part for holder in holders for part in dense_parts(holder)):
-        if type(part.storage._store) is not EmptyStore and part.storage._identity not in whole:
-            groups.setdefault(part.storage._identity, []).append(part)
-    return sum(group[0].storage.nbytes - _size(_cuts(group)) for group in groups.values())
+    for value in values:
+        for part in dense_parts(value):
+            identity = part.storage._identity
+            if not part.storage._is_empty and identity not in bare:
+                groups.setdefault(identity, []).append(part)
+    return groups.values()
 
 
-def _held_whole(holders: list[Any]) -> set[Hashable]:
-    return {holder._identity for holder in holders if isinstance(holder, Storage)}
+def _recut(group: list[Tensor], cuts: list[Cut], new: dict[int, Any]) -> list[Tensor]:
+    """Add the group's replacements to `new`, and give the tensors that they will read."""
+    first = {tensor._view: tensor for tensor in reversed(group)}
+    places: dict[View, tuple[Storage, View]] = {}
+    sources = []
+    for cut in cuts:
+        source = first[next(iter(cut.views))]._with_view(cut.source)
+        sources.append(source)
+        storage = copy_of(source.storage, cut.source)
+        places.update((old, (storage, view)) for old, view in cut.views.items())
+    for tensor in group:
+        twin = new[id(tensor)] = tensor._copy()
+        twin.storage, twin._view = places[tensor._view]
+    return sources
+
+
+def _overlapping(sources: list[Tensor]) -> Iterator[str]:
+    """The names of those that begin before an earlier one ends."""
+    reach = 0
+    for source in sources:
+        low, high = source._view.byte_range
+        if low < reach:
+            yield source._name or ""
+        reach = max(reach, high)
 
 
 def _size(cuts: list[Cut]) -> int:
@@ -89,112 +139,8 @@ def _shifted(view: View, low: int) -> View:
 
 def _alone(view: View) -> Cut:
     """The view without its gaps. The order of its axes and its repeats are kept."""
-    sizes = zip(view.shape, view.stride, strict=True)
-    distinct = view._replace(shape=tuple(size if step else min(size, 1) for size, step in sizes))
-    axes = storage_order(view)
-    source = permuted(distinct, axes)
+    axes = view.storage_order()
+    source = view.without_repeats().permuted(axes)
     steps = dict(zip(axes, c_strides(source.shape), strict=True))
     stride = tuple(steps[axis] if step else 0 for axis, step in enumerate(view.stride))
     return Cut(source, {view: View(view.dtype, view.shape, stride)})
-
-
-class Compactor:
-    """Makes the replacements for the tensors of one file. Nothing is read until they are saved."""
-
-    def __init__(self, limits: Limits | None = None, rounder: Rounder | None = None) -> None:
-        self.separated: list[str] = []  # tensors that overlapped another, and no longer do
-        self.on_piece: Callable[[int], object] = lambda nbytes: None
-        self.streams = False  # whether any replacement has to be computed
-        self._limits = limits
-        self._rounder = rounder
-        self._streamer = Streamer()
-
-    def replacements(self, holders: Iterable[Any]) -> dict[int, BaseTensor]:
-        """What to put in the place of each tensor that changes, by its id."""
-        holders = list({id(holder): holder for holder in holders}.values())
-        whole = _held_whole(holders)
-        groups: dict[tuple[Hashable, DType | None, bool], list[Tensor]] = {}
-        for holder in holders:
-            for part in dense_parts(holder):
-                rounded = self._rounded_from(holder, part)
-                key = part.storage._identity, rounded, rounded is not None and part._neg
-                groups.setdefault(key, []).append(part)
-        new: dict[int, Any] = {}
-        sources: list[Tensor] = []
-        for (identity, rounded, _), group in groups.items():
-            storage, cuts = group[0].storage, _cuts(group)
-            fixed = identity in whole or type(storage._store) is EmptyStore
-            if rounded is not None or (not fixed and _size(cuts) < storage.nbytes):
-                sources += self._recut(group, cuts, rounded is not None, new)
-        check_expansion(sources, self._limits, "compacting")
-        for holder in holders:
-            if id(holder) not in new and any(id(part) in new for part in dense_parts(holder)):
-                new[id(holder)] = holder._with_parts(lambda part: new.get(id(part), part))
-        return new
-
-    def _rounded_from(self, holder: BaseTensor, part: Tensor) -> DType | None:
-        """The dtype of a part that is to be rounded. Indices and scales never are."""
-        wanted = self._rounder is not None and self._rounder.changes(holder._dtype)
-        return part._dtype if wanted and part._dtype is holder._dtype else None
-
-    def _recut(
-        self, group: list[Tensor], cuts: list[Cut], rounded: bool, new: dict[int, Any]
-    ) -> list[Tensor]:
-        """Add the group's replacements to `new`, and give the tensors that they will read."""
-        rounder = self._rounder if rounded else None
-        first = {tensor._view: tensor for tensor in reversed(group)}
-        places: dict[View, tuple[Storage, View]] = {}
-        sources, reach = [], -math.inf
-        for cut in cuts:
-            source = with_view(first[next(iter(cut.views))], cut.source)
-            source._conj, source._neg = False, rounded and source._neg
-            sources.append(source)
-            storage = self._storage_of(source, rounder)
-            places.update((old, (storage, view)) for old, view in cut.views.items())
-            low, high = cut.source.byte_range
-            if low < reach:
-                self.separated.append(source._name or "")
-            reach = max(reach, high)
-        for tensor in group:
-            twin = new[id(tensor)] = tensor._copy()
-            twin.storage, twin._view = places[tensor._view]
-            if rounder is not None:
-                twin._view, twin._neg = twin._view._replace(dtype=rounder.dtype), False
-        return sources
-
-    def _storage_of(self, source: Tensor, rounder: Rounder | None) -> Storage:
-        old = source.storage
-        dtype = old.dtype if rounder is None else rounder.dtype
-        nbytes = source.nbytes if rounder is None else source.size * rounder.dtype.itemsize
-        if type(old._store) is EmptyStore:
-            return Storage(EmptyStore(), 0, nbytes, dtype, old.device)
-        self.streams = True
-        store = _ComputedStore(partial(self._pieces, source, rounder))
-        store.tag = old._store.tag
-        return Storage(store, 0, nbytes, dtype, old.device)
-
-    def _pieces(self, source: Tensor, rounder: Rounder | None) -> Iterator[memoryview]:
-        for chunk in rounded_chunks(self._streamer, source, rounder):
-            yield bytes_of(chunk).data
-            self.on_piece(chunk.nbytes)
-
-
-def rounded_chunks(streamer: Streamer, tensor: Tensor, rounder: Rounder | None) -> Iterator[Array]:
-    """`Streamer.chunks`, rounded if the tensor is of a float dtype that `rounder` changes."""
-    chunks = streamer.chunks(tensor)
-    if rounder is None or not rounder.changes(tensor._dtype):
-        return chunks
-    return (rounder.round(chunk, tensor._dtype, tensor._name or "") for chunk in chunks)
-
-
-class _ComputedStore(Store):
-    """One storage whose bytes are made as they are saved, from first to last."""
-
-    def __init__(self, compute: Callable[[], Iterator[memoryview]]) -> None:
-        self._compute = compute
-
-    def is_sequential(self, storage: Storage) -> bool:
-        return True
-
-    def pieces(self, storage: Storage, start: int, stop: int) -> Iterator[memoryview]:
-        return self._compute()  # saving asks for a sequential storage whole

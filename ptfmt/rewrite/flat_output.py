@@ -5,35 +5,81 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ..dtypes import DType
+from ..checkpoint import Checkpoint, fresh_budget
 from ..errors import Advice, UnsupportedError, option
 from ..files.sink import Sink
 from ..files.transfer import Meter
 from ..formats import npz_writer, safetensors_writer
 from ..formats.flat import Entry
 from ..storage.arrays import bytes_of
-from ..storage.storage import EmptyStore
 from ..tensors.base import BaseTensor, kind_of
 from ..tensors.dense import Tensor
-from ..tensors.rounding import Rounder
-from ..tensors.streaming import Streamer
+from ..tensors.streaming import check_expansion, chunks
+from ..tensors.ties import sharing, ties
 from ..text import quote_all
-from .compaction import rounded_chunks
+from .losses import Losses
+from .selection import Selection
 
 _WRITERS: dict[str, Any] = {"safetensors": safetensors_writer, "npz": npz_writer}
 
 
-def check_holdable(tensors: Mapping[str, BaseTensor], format: str, rounder: Rounder | None) -> None:
+class FlatPlanner:
+    """Plans the safetensors or npz files of one conversion."""
+
+    keeps_ties = False
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        selection: Selection,
+        losses: Losses,
+        format: str,
+        *,
+        drop_tied: bool,
+    ) -> None:
+        self._selection = selection
+        self._losses = losses
+        self._format = format
+        self._drop_tied = drop_tied
+        self._limits = fresh_budget(checkpoint).limits
+        self._metadata = {"format": "pt"}  # transformers refuses a file without it.
+        if format == checkpoint.format == "safetensors":
+            self._metadata |= checkpoint.details["metadata"]
+        else:
+            losses.note_metadata(checkpoint.details)
+
+    def structured(self, path: str) -> None:
+        """These formats have no structure."""
+
+    def flatten(self, tensors: dict[str, BaseTensor]) -> dict[str, BaseTensor]:
+        """The tensors to write. It raises if the format cannot hold them."""
+        if self._drop_tied:
+            aliases = ties(tensors)
+            self._metadata |= aliases  # The safetensors library's save_model puts them there.
+            self._losses.aliases += aliases
+            tensors = {name: tensor for name, tensor in tensors.items() if name not in aliases}
+        _check_holdable(tensors, self._format)
+        check_expansion(tensors.values(), self._limits, "the converted data")
+        self._losses.note_flags(tensors)
+        self._losses.copied += sharing(tensors)
+        self._losses.dropped += self._selection.plain_values(in_tensors=True)
+        return tensors
+
+    def output(self, tensors: dict[str, BaseTensor], path: str) -> FlatOutput:
+        return FlatOutput(tensors, path, self._format, self._metadata)
+
+
+def _check_holdable(tensors: Mapping[str, BaseTensor], format: str) -> None:
     """Raise, naming every tensor that the format cannot hold."""
     if not tensors:
         raise UnsupportedError(f"there are no tensors in it, and {format} holds nothing else")
     refused: dict[str, list[str]] = {}
     roundable = False
     for name, tensor in tensors.items():
-        dtype = _written_dtype(tensor, rounder)
+        dtype = tensor._dtype
         if not isinstance(tensor, Tensor):
             reason = f"{kind_of(tensor)} tensors"
-        elif type(tensor.storage._store) is EmptyStore:
+        elif tensor.storage._is_empty:
             reason = "tensors with no data"
         else:
             reason = _WRITERS[format].objection(name, dtype, tensor.shape, tensors)
@@ -51,34 +97,21 @@ def check_holdable(tensors: Mapping[str, BaseTensor], format: str, rounder: Roun
         raise UnsupportedError(f"{format} cannot hold {found}", advice=advice)
 
 
-def _written_dtype(tensor: BaseTensor, rounder: Rounder | None) -> DType:
-    rounded = rounder is not None and rounder.changes(tensor._dtype)
-    return rounder.dtype if rounded and rounder else tensor._dtype
-
-
 class FlatOutput:
-    """One file of tensors that have passed `check_holdable`."""
+    """One file of tensors that the format is known to hold."""
 
     def __init__(
-        self,
-        tensors: Mapping[str, Any],
-        path: str,
-        format: str,
-        rounder: Rounder | None,
-        metadata: dict[str, str],
+        self, tensors: Mapping[str, Any], path: str, format: str, metadata: dict[str, str]
     ) -> None:
         self.path = path
         self._tensors: Mapping[str, Tensor] = tensors
-        self._rounder = rounder
-        entries = [Entry(name, _written_dtype(t, rounder), t.shape) for name, t in tensors.items()]
+        entries = [Entry(name, tensor._dtype, tensor.shape) for name, tensor in tensors.items()]
         self.nbytes = sum(entry.nbytes for entry in entries)
         self._writer = _WRITERS[format].Writer(entries, metadata)
 
     def write(self, sink: Sink, meter: Meter) -> None:
-        streamer = Streamer()
-
         def pieces(name: str) -> Iterator[memoryview]:
-            for chunk in rounded_chunks(streamer, self._tensors[name], self._rounder):
+            for chunk in chunks(self._tensors[name]):
                 yield bytes_of(chunk).data
                 meter.advance(chunk.nbytes)
 

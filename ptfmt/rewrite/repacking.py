@@ -103,7 +103,7 @@ def repack(
             survey = Survey(remove_marks(survey.root), budget.limits)
         survey, allowed = savable(checkpoint, survey, list(allow_globals), drop_foreign, losses)
         freed = wasted_bytes(survey.tensor_likes)
-        output = PtOutput(survey.root, path, budget, losses, alignment=alignment, allowed=allowed)
+        output = PtOutput(survey, path, budget, losses, alignment=alignment, allowed=allowed)
         with targets.writing([path]) as open_target, open_target(path) as sink:
             output.write(sink, Meter(progress, output.nbytes))
     return output.nbytes, freed

@@ -11,7 +11,6 @@ from numbers import Integral
 from ..errors import RequestError
 from ..files.targets import names_beside
 from ..tensors.base import BaseTensor
-from ..tensors.rounding import Rounder
 from ..tensors.ties import sharing, ties
 from ..text import parse_bytes, quote
 
@@ -26,9 +25,7 @@ def checked_size(size: object) -> int:
     return count
 
 
-def split(
-    tensors: Mapping[str, BaseTensor], most: int, rounder: Rounder | None, *, tie: bool
-) -> list[Group]:
+def split(tensors: Mapping[str, BaseTensor], most: int, *, tie: bool) -> list[Group]:
     """Groups of at most `most` bytes of data, in order. A larger tensor is a group by itself.
 
     With `tie`, tied tensors go together and count once.
@@ -40,8 +37,6 @@ def split(
     for name, tensor in tensors.items():
         if name not in tied:
             nbytes = tensor.nbytes
-            if rounder is not None and rounder.changes(tensor._dtype):
-                nbytes = nbytes * rounder.dtype.itemsize // tensor._dtype.itemsize
             if groups[-1] and size + nbytes > most:
                 groups.append({})
                 size = 0

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from ..archive.reader import Archive
@@ -15,10 +15,10 @@ from ..files.source import FileSource
 from ..files.transfer import PIECE
 from ..formats.reading import Contents
 from ..limits import KiB
-from ..storage.storage import EmptyStore, Storage, Store
+from ..storage.storage import Storage, Store
 from ..storage.view import View
 from ..tensors.base import BaseTensor
-from ..tensors.dense import Tensor
+from ..tensors.dense import dense_parts
 from ..tree.names import name_tensors
 from ..tree.survey import Survey
 from .fills import Fills
@@ -33,19 +33,17 @@ class SkeletonFills(Fills):
 
     def __init__(self, contents: Contents, archive: Archive, reserved: list[Storage]) -> None:
         survey = Survey(contents.tree, archive.budget.limits)
-        self._reserved = {storage._slot: storage for storage in reserved}
+        self._records = contents.storages
         self._storages = set(reserved)
-        self._views: dict[int, dict[View, None]] = {record: {} for record in self._reserved}
+        self._views: dict[int, dict[View, None]] = {self._records[s]: {} for s in reserved}
         self._all = set(contents.storages)
-        for holder in {id(holder): holder for holder in survey.tensor_likes}.values():
-            for storage, view in _views_of(holder):
+        for value in {id(value): value for value in survey.tensor_likes}.values():
+            for storage, view in _views_of(value):
                 self._all.add(storage)
                 if storage in self._storages:
-                    self._views[storage._slot][view] = None
+                    self._views[self._records[storage]][view] = None
         self._bare: dict[str, Storage] = {}  # saved as storages, so not listed by a checkpoint
-        if any(
-            holder in self._storages for holder in survey.tensor_likes if type(holder) is Storage
-        ):
+        if any(value in self._storages for value in survey.tensor_likes if type(value) is Storage):
             self._bare = name_tensors(survey, archive.budget, Storage)
         self._store: SkeletonStore | None = None
 
@@ -61,15 +59,12 @@ class SkeletonFills(Fills):
             self._store, self.journalled = new, True
             if session.file.writable:
                 call_at_end(new, session.flush_unclosed)
-        new.tag = old.tag
-        for storage in self._all:
-            if storage._store is old:
-                storage._store = new
+        old.hand_over(self._all, new)
 
     def missing(self, tensors: Mapping[str, BaseTensor]) -> list[str]:
         current = self._store is None or self._store.session.look()
-        holders: list[tuple[str, Any]] = [*tensors.items(), *self._bare.items()]
-        names = [name for name, holder in holders if not self._is_filled(holder)]
+        named: list[tuple[str, Any]] = [*tensors.items(), *self._bare.items()]
+        names = [name for name, value in named if not self._is_filled(value)]
         if names and not current and self._store is not None:
             raise written_anew(self._store.source.name)
         return names
@@ -90,22 +85,19 @@ class SkeletonFills(Fills):
         if self._store is not None:
             self._store.session.close()
 
-    def _is_filled(self, holder: BaseTensor | Storage) -> bool:
+    def _is_filled(self, value: BaseTensor | Storage) -> bool:
         return all(
             self._store is not None and self._store.covers(storage, [view])
-            for storage, view in _views_of(holder)
+            for storage, view in _views_of(value)
             if storage in self._storages and view.size
         )
 
 
 def attach(contents: Contents, archive: Archive, *, writable: bool) -> Fills:
-    stored = [s for s in contents.storages if type(s._store) is not EmptyStore]
     crcs = archive.directory.crcs.tolist()
-    reserved = [storage for storage in stored if storage.nbytes and not crcs[storage._slot]]
-    old = stored[0]._store if stored else None
-    source = (
-        local_source(archive) if isinstance(old, RecordStore) and is_as_saved(archive) else None
-    )
+    records = contents.storages.items()
+    reserved = [storage for storage, record in records if storage.nbytes and not crcs[record]]
+    source = local_source(archive) if is_as_saved(archive) else None
     session = _open_session(archive, source, writable, renew=False) if source and reserved else None
     try:
         if session is None and not _is_skeleton(contents, reserved, writable):
@@ -119,8 +111,8 @@ def attach(contents: Contents, archive: Archive, *, writable: bool) -> Fills:
             session = _open_session(archive, source, writable, renew=True)
         contents.unsealed = True
         fills = SkeletonFills(contents, archive, reserved)
-        if isinstance(old, RecordStore):
-            fills.guard(old, session)
+        if contents.records is not None:
+            fills.guard(contents.records.in_place, session)
     except BaseException:
         if session is not None:
             session.close()
@@ -151,14 +143,10 @@ def _is_skeleton(contents: Contents, reserved: list[Storage], writable: bool) ->
     return writable and not any(s._read(0, min(s.nbytes, 4 * KiB)).any() for s in reserved)
 
 
-def _views_of(holder: Any) -> Iterator[tuple[Storage, View]]:
-    if isinstance(holder, Storage):
-        yield holder, View(UINT8, (holder.nbytes,), (1,))
-    elif isinstance(holder, Tensor):
-        yield holder.storage, holder._view
-    elif isinstance(holder, BaseTensor):
-        for part in holder._parts().values():
-            yield from _views_of(part)
+def _views_of(value: Any) -> list[tuple[Storage, View]]:
+    if isinstance(value, Storage):
+        return [(value, View(UINT8, (value.nbytes,), (1,)))]
+    return [(part.storage, part._view) for part in dense_parts(value)]
 
 
 def _sealed() -> UnsupportedError:

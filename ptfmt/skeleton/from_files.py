@@ -14,14 +14,12 @@ from ..formats import npy
 from ..formats.reading import Reading
 from ..limits import Limits
 from ..lookup import unknown_name
-from ..storage.gather import blocks
 from ..storage.sources import SourceStore
-from ..storage.storage import EmptyStore, Storage
-from ..storage.view import c_strides, select
+from ..storage.storage import Storage
+from ..storage.view import c_strides
 from ..tensors.base import kind_of
 from ..tensors.dense import Tensor, storages_of
 from ..tensors.rounding import Rounder
-from ..tensors.streaming import CHUNK, with_view
 from ..text import quote, quote_all
 from ..tree.survey import Survey
 
@@ -29,9 +27,10 @@ from ..tree.survey import Survey
 def reserve(tree: Any, limits: Limits) -> None:
     """Turn every storage in a structure into reserved space. Views and ties stay as they are."""
     storages = {s for holder in Survey(tree, limits).tensor_likes for s in storages_of(holder)}
-    stores = {storage._identity: EmptyStore() for storage in storages}
-    for storage, store in [(storage, stores[storage._identity]) for storage in storages]:
-        storage._store, storage._slot = store, 0
+    reserved = {s._identity: Storage._without_data(s.nbytes, s.dtype, s.device) for s in storages}
+    # Every identity is taken first, since redirecting a storage changes its own.
+    for storage, space in [(storage, reserved[storage._identity]) for storage in storages]:
+        storage._redirect(space)
 
 
 def fill(
@@ -40,7 +39,7 @@ def fill(
     """Write the array in a .npy file into a tensor, or the part of it that `index` picks."""
     whole = _dense_tensor(skeleton, name)
     try:
-        target = with_view(whole, select(whole._view, index) or whole._view)
+        target = whole._with_view(whole._view.part(index))
     except (IndexError, ValueError) as error:
         raise RequestError(str(error), file=skeleton._name, tensor=name) from None
     with closing(Reading(limits=skeleton._reading.limits)) as reading:
@@ -62,10 +61,8 @@ def fill(
                 file=path,
             )
         rounder = Rounder(target._dtype)
-        for block in blocks(target.shape, 16 * CHUNK) if target.size else ():
-            bits = with_view(values, select(values._view, block) or values._view).raw()
-            rounded = rounder.round(bits.reshape(-1), values._dtype, name)
-            target[block] = rounded.view(target.dtype).reshape(bits.shape)
+        values._name = name
+        target[...] = rounder.cast(values)
         return rounder
 
 

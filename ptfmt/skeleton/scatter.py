@@ -8,7 +8,7 @@ from ..dtypes import Array
 from ..files.in_place import SharedFile
 from ..files.transfer import PIECE
 from ..storage.arrays import bytes_of, is_flat
-from ..storage.gather import blocks
+from ..storage.boxes import blocks
 from .entries import Witness
 from .regions import Region
 

@@ -5,17 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from ..archive.stores import RecordStore
-from ..dtypes import Array, Bytes
+from ..dtypes import Bytes
 from ..errors import ASSUME_FILLED, FINALIZE, Advice, Error, NoDataError, UnsupportedError
 from ..files.in_place import written_anew
 from ..files.transfer import Meter
 from ..limits import Limits
-from ..storage.gather import gather
 from ..storage.sources import SourceStore
-from ..storage.storage import Placed, Storage, Store
+from ..storage.storage import Placed, Storage, Store, read_each
 from ..storage.view import View, select
 from .regions import Region, regions_of
 from .session import Session
@@ -50,7 +47,7 @@ class SkeletonStore(SourceStore):
         try:
             return self._locate(storage._slot)
         except Error as error:
-            raise self.blame(storage, error) from None
+            raise self.error_at(storage, error) from None
 
     def checksum(self, storage: Storage) -> int | None:
         return self._crcs.get(storage._slot)
@@ -106,17 +103,17 @@ class SkeletonStore(SourceStore):
     def read_many(self, storages: Sequence[Storage], meter: Meter) -> list[Placed]:
         for storage in storages:  # before any time or memory is spent on the others
             self.check_readable(storage, storage.nbytes)
-        return Store.read_many(self, storages, meter)
+        return read_each(storages, meter)
 
     def map(self, storage: Storage) -> Bytes | None:
         return super().map(storage) if self.mmap and self.has_data(storage) else None
 
-    def gather(self, storage: Storage, view: View, dtype: np.dtype[Any]) -> Array | None:
+    def for_view(self, storage: Storage, view: View) -> Storage:
         if storage._slot not in self._reserved:
-            return None
+            return storage
         self._require(storage, lambda: self.covers(storage, [view]))
         plain = SourceStore(self.source, self.limits)
-        return gather(Storage(plain, self.position(storage), storage.nbytes), view, dtype)
+        return Storage(plain, self.position(storage), storage.nbytes)
 
     def assign(self, storage: Storage, view: View, index: Any, value: Any) -> None:
         self.source.check_open()
@@ -163,7 +160,7 @@ class SkeletonStore(SourceStore):
                 FINALIZE,
                 ASSUME_FILLED,
             )
-            raise self.blame(storage, NoDataError(cause, advice=advice))
+            raise self.error_at(storage, NoDataError(cause, advice=advice))
 
 
 class UnjournalledStore(RecordStore):
@@ -174,16 +171,6 @@ class UnjournalledStore(RecordStore):
 
     def is_filled(self, storage: Storage, view: View, index: Any) -> bool:
         return not _picked(view, index).size or self.has_data(storage)
-
-    def portable(self, storage: Storage) -> tuple[Store, Any]:
-        if self.has_data(storage):
-            return super().portable(storage)
-        return _ReservedRecord(self.source, self.limits, mmap=self.mmap), self.position(storage)
-
-
-class _ReservedRecord(SourceStore):
-    def has_data(self, storage: Storage) -> bool:
-        return False
 
 
 def _picked(view: View, index: Any) -> View:

@@ -11,8 +11,9 @@ from ..dtypes import Array, DType
 from ..errors import NoDataError, UnsupportedError
 from ..files.transfer import PIECE, SPAN
 from ..storage.arrays import plain_array
-from ..storage.gather import _in_storage_order, blocks
-from ..storage.view import View, select
+from ..storage.boxes import blocks
+from ..storage.gather import in_storage_order
+from ..storage.view import View
 from ..tensors.base import BaseTensor
 from ..tensors.dense import Tensor
 from ..text import quote
@@ -35,23 +36,23 @@ def checked_parts(view: View, value: Any) -> Iterator[tuple[View, Array]]:
     storage = value.storage
     if not (storage.has_data or value.is_filled()):
         with value._named_in_errors():
-            storage._store.check_readable(storage, 0)
+            storage._check_readable()
             raise NoDataError("it is not known to be filled, so it cannot fill another tensor")
-    if view.nbytes <= _LARGEST_READ:
-        yield view, _read(value, ...)
+    # The whole storage is checked, or damage would be sealed under a new, valid CRC. A read that
+    # takes all of it does that on the way.
+    whole = _read(value, ...) if view.nbytes <= _LARGEST_READ else None
+    with value._named_in_errors():
+        storage._check()
+    if whole is not None:
+        yield view, whole
         return
-    if storage._store.is_checked(storage) and value.nbytes >= storage.nbytes:
-        with value._named_in_errors():
-            for _ in storage._stream():  # or damage would be sealed under a new, valid CRC
-                pass
     for index in blocks(view.shape, _LARGEST_READ // view.dtype.itemsize):
-        yield select(view, index) or view, _read(value, index)
+        yield view.part(index), _read(value, index)
 
 
 def _read(tensor: Tensor, index: Any) -> Array:
-    if tensor._dtype._has_numpy:
-        return np.asarray(tensor[index])
-    return Tensor(tensor.storage, select(tensor._view, index) or tensor._view).raw()
+    part = tensor._with_view(tensor._view.part(index))
+    return part.numpy() if tensor._dtype._has_numpy else part.raw()
 
 
 def _checked_array(view: View, value: Any) -> Array:
@@ -131,7 +132,7 @@ def in_file_order(view: View, values: Array, base: int) -> Iterator[tuple[Region
     if view.is_contiguous:
         yield Region(base + view.offset * itemsize, values.nbytes), values
         return
-    view, values = _in_storage_order(view, values)
+    view, values = in_storage_order(view, values)
     while view.stride and not view.stride[-1]:  # an expanded axis has room for one value
         _check_repeats(values)
         view, values = (
@@ -144,7 +145,7 @@ def in_file_order(view: View, values: Array, base: int) -> Iterator[tuple[Region
         yield region, values
         return
     for row in range(view.shape[0]):  # elements that share bytes: the last stands, as in numpy
-        yield from in_file_order(select(view, row) or view, values[row, ...], base)
+        yield from in_file_order(view.part(row), values[row, ...], base)
 
 
 def _check_repeats(values: Array) -> None:

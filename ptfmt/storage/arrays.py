@@ -1,18 +1,16 @@
-"""numpy arrays as storages, laid out as `torch.from_numpy` would have them."""
+"""numpy arrays as runs of bytes, laid out as `torch.from_numpy` would have them."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from ..dtypes import Array, Bytes, DType
 from ..errors import UnsupportedError
-from ..files.transfer import ranges
 from ..text import quote
-from .storage import Storage, Store
+from .boxes import Box, fill_range, slices_of
 from .view import View, c_strides
 
 
@@ -53,48 +51,11 @@ def bytes_of(array: Array) -> Bytes:
     return array.reshape(-1).view(np.uint8)
 
 
-class ArrayStore(Store):
-    """One storage: the elements of an array, in C order. They are compacted as they are read."""
+def read_bytes(array: Array, start: int, out: memoryview) -> None:
+    """Fill `out` from byte `start` of the array's little-endian elements in C order."""
 
-    parallel = True
+    def fill(box: Box, block: Array) -> None:
+        block[...] = array[slices_of(box)]
 
-    def __init__(self, array: Array, wrapped: Array | None = None) -> None:
-        self.array = array
-        self.wrapped = wrapped  # the caller's own array, by which tied weights are recognised
-
-    def map(self, storage: Storage) -> Bytes | None:
-        return bytes_of(self.array) if is_flat(self.array) else None
-
-    def read_into(self, storage: Storage, start: int, out: memoryview) -> None:
-        itemsize = self.array.itemsize
-        first, skipped = divmod(start, itemsize)
-        native = self.array.dtype if self.array.dtype.isnative else self.array.dtype.newbyteorder()
-        if skipped or len(out) % itemsize:
-            whole = np.empty(-(-(skipped + len(out)) // itemsize), native)
-            _copy_elements(self.array, first, whole)
-            out[:] = bytes_of(whole).data[skipped : skipped + len(out)]
-        elif out:
-            _copy_elements(self.array, first, np.frombuffer(out, np.uint8).view(native))
-
-    def pieces(self, storage: Storage, start: int, stop: int) -> Iterator[memoryview]:
-        flat = self.map(storage)
-        if flat is None:
-            return super().pieces(storage, start, stop)
-        return (flat.data[low:high] for low, high in ranges(start, stop, self.piece))
-
-
-def _copy_elements(array: Array, first: int, out: Array) -> None:
-    """Copy elements `first` onward, counted in C order, in as few strided blocks as can be."""
-    if array.ndim <= 1:
-        out[:] = array.reshape(-1)[first : first + len(out)]
-        return
-    per_row = array.size // len(array)
-    while len(out):
-        row, inside = divmod(first, per_row)
-        rows = 0 if inside else len(out) // per_row
-        count = rows * per_row or min(per_row - inside, len(out))
-        if rows:
-            out[:count].reshape(rows, *array.shape[1:])[...] = array[row : row + rows]
-        else:
-            _copy_elements(array[row], inside, out[:count])
-        first, out = first + count, out[count:]
+    native = array.dtype if array.dtype.isnative else array.dtype.newbyteorder()
+    fill_range(array.shape, native, start, out, fill)

@@ -18,7 +18,7 @@ from ..files.transfer import Meter
 from ..limits import Limits
 from ..text import quote
 from .sources import SourceStore
-from .storage import Placed, Storage, Store
+from .storage import Placed, Storage
 
 COUNT_BYTES = 8
 
@@ -51,9 +51,11 @@ class CountedStore(SourceStore):
         start, nbytes = offset * itemsize, count * itemsize
         if nbytes == root.nbytes:
             return root
+        if root._is_empty:
+            return Storage._without_data(nbytes, root.dtype, root.device)
         whole = root._slot if type(root._slot) is _Part else _Part(root, 0, root.nbytes)
         part = _Part(whole.root, whole.start + start, nbytes)
-        return Storage(root._store, part, nbytes, root.dtype, root.device)
+        return Storage(self, part, nbytes, root.dtype, root.device)
 
     def position(self, storage: Storage) -> int:
         key = storage._slot
@@ -65,16 +67,12 @@ class CountedStore(SourceStore):
             found = read_count(self.source, self.starts[key] - COUNT_BYTES)
             if found != count_of(storage):
                 cause = f"it should have {count_of(storage):,} elements, but says {found:,}"
-                raise self.blame(storage, CorruptError(f"{cause}: the file is damaged"))
+                raise self.error_at(storage, CorruptError(f"{cause}: the file is damaged"))
             self._checked.add(key)
         return self.starts[key]
 
     def place(self, storage: Storage) -> str:
         return f"storage {quote(_root(storage)._slot)}"
-
-    def portable(self, storage: Storage) -> tuple[Store, Any]:
-        store = SourceStore(self.source, self.limits, mmap=self.mmap)
-        return store.portable(Storage(store, self.position(storage), storage.nbytes))
 
     def read_many(self, storages: Sequence[Storage], meter: Meter) -> list[Placed]:
         roots = list(dict.fromkeys(map(_root, storages)))

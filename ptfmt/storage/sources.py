@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import repeat
@@ -12,11 +11,10 @@ import numpy as np
 
 from ..dtypes import Array, Bytes
 from ..errors import Error
-from ..files.crc import crc32
 from ..files.source import Source, Window
 from ..files.transfer import Job, Meter, run_jobs
 from ..limits import Limits, MiB
-from .storage import Placed, Storage, Store
+from .storage import Placed, Storage, Store, read_each
 
 _BLOCK = 4 * MiB  # the least for which numpy asks for huge pages
 _SLACK = 192  # unused bytes per storage that a shared block may keep: a zip record's framing
@@ -29,12 +27,15 @@ class SourceStore(Store):
     Small neighbours are read together, and then share one block of memory.
     """
 
+    batches = True
+
     def __init__(self, source: Source, limits: Limits, *, mmap: bool = False) -> None:
         self.source = source
         self.limits = limits
         self.mmap = mmap
         self.file = source.name
-        self.parallel, self.piece, self.gap = source.parallel, source.piece, source.gap
+        self.parallel, self.remote = source.parallel, source.remote
+        self.piece, self.gap = source.piece, source.gap
 
     def position(self, storage: Storage) -> int:
         """The offset in the source of the storage's first byte."""
@@ -45,19 +46,7 @@ class SourceStore(Store):
         try:
             self.source.read_into(self.position(storage) + start, out)
         except Error as error:
-            raise self.blame(storage, error) from None
-
-    def read_jobs(self, storage: Storage, start: int, out: memoryview) -> list[Job]:
-        if not self.source.remote:
-            return super().read_jobs(storage, start, out)
-
-        def fetch() -> int:  # in one request, however large
-            self.read_into(storage, start, out)
-            if len(out) == storage.nbytes and self.checksum(storage) is not None:
-                self.confirm(storage, crc32(out))
-            return len(out)
-
-        return [fetch]
+            raise self.error_at(storage, error) from None
 
     def check_readable(self, storage: Storage, nbytes: int) -> None:
         self.source.check_open()
@@ -76,11 +65,13 @@ class SourceStore(Store):
         return np.frombuffer(whole, np.uint8, storage.nbytes, position)
 
     def portable(self, storage: Storage) -> tuple[Store, Any]:
-        if self.source.placed:
-            return self, storage._slot
-        narrowed = copy.copy(self)  # its bytes will be sent along, so they had better be few
-        narrowed.source = Window(self.source, storage._slot, storage.nbytes)
-        return narrowed, 0
+        source, position = self.source, self.position(storage)
+        if not source.placed:  # Its bytes will be sent along, so they had better be few.
+            source, position = Window(source, position, storage.nbytes), 0
+        crc, has_data = self.checksum(storage), self.has_data(storage)
+        return ExtentStore(
+            source, self.limits, crc=crc, has_data=has_data, mmap=self.mmap
+        ), position
 
     def extents(self, storages: Sequence[Storage], sizes: Array) -> tuple[Array, Array]:
         """Where the bytes needed for each storage start and end in the source."""
@@ -102,7 +93,7 @@ class SourceStore(Store):
 
     def read_many(self, storages: Sequence[Storage], meter: Meter) -> list[Placed]:
         if len(storages) < 8:
-            return super().read_many(storages, meter)
+            return read_each(storages, meter)
         placed: list[Any] = [None] * len(storages)
         sizes = np.array([storage.nbytes for storage in storages], np.int64)
         starts, ends = self.extents(storages, sizes)
@@ -118,7 +109,7 @@ class SourceStore(Store):
         jobs: list[Job] = [partial(read_block, run) for run in self.neighbours(starts, ends)]
         run_jobs(jobs, meter, parallel=self.source.remote and self.parallel)
         rest = [index for index, place in enumerate(placed) if place is None]
-        alone = super().read_many([storages[index] for index in rest], meter)
+        alone = read_each([storages[index] for index in rest], meter)
         for index, place in zip(rest, alone, strict=True):
             placed[index] = place
         return placed
@@ -137,6 +128,48 @@ class SourceStore(Store):
             return list(zip(repeat(block), offsets.tolist()))
         bounds = zip(offsets.tolist(), (offsets + sizes).tolist(), strict=True)
         return [(block[low:high].copy(), 0) for low, high in bounds]
+
+
+class ExtentStore(SourceStore):
+    """One storage that was already found in its source, with what is known of it.
+
+    It serves a file of a folder, a record that was salvaged, and any storage that is sent to
+    another process without its file's directory.
+    """
+
+    batches = False
+
+    def __init__(
+        self,
+        source: Source,
+        limits: Limits,
+        *,
+        crc: int | None = None,
+        place: str | None = None,
+        has_data: bool = True,
+        has_offset: bool = True,
+        mmap: bool = False,
+    ) -> None:
+        super().__init__(source, limits, mmap=mmap)
+        self._crc = crc
+        self._place = place
+        self._has_data = has_data
+        self._has_offset = has_offset
+
+    def checksum(self, storage: Storage) -> int | None:
+        return self._crc
+
+    def place(self, storage: Storage) -> str | None:
+        return self._place
+
+    def has_data(self, storage: Storage) -> bool:
+        return self._has_data
+
+    def file_offset(self, storage: Storage) -> int | None:
+        return super().file_offset(storage) if self._has_offset else None
+
+    def portable(self, storage: Storage) -> tuple[Store, Any]:
+        return (self, storage._slot) if self.source.placed else super().portable(storage)
 
 
 def _runs(starts: Array, ends: Array, gap: int) -> Iterator[tuple[int, int]]:

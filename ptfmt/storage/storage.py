@@ -1,34 +1,52 @@
-"""Storages, and the stores that supply their bytes.
+"""Storages, the stores that supply their bytes, and the check that those bytes are sound.
 
 A `Storage` is only a size, a device tag and a slot in a `Store`. The store knows where the bytes
-are, and one store serves a whole file: that keeps 200,000 storages cheap, and lets neighbours be
-read together. To add a new home for bytes, subclass `Store` and supply `read_into`.
+are, and one store may serve a whole file: that keeps 200,000 storages cheap, and lets neighbours
+be read together.
+
+Callers speak to the storage, never to its store, and have three verbs:
+
+    _read_into   a range of the bytes, checked if the range is the whole
+    _stream      all the bytes in order, checked before the stream ends
+    _copy        all the bytes as jobs for threads, checked before the last job ends
+
+Each runs under a `Check`, which sees every read that the verb causes, down to the storages that
+this one is made of. It keeps the CRC of what went by, reads at the end whatever was passed over,
+and compares. So the bytes are nearly always read once, and a store that is made of others needs
+no checking code of its own.
+
+A new store supplies `read_into`, and `checksum` if it has one. One that is made of other
+storages subclasses `DerivedStore` or `ComputedStore` instead.
 """
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Hashable, Iterator, Sequence
+import threading
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
-from weakref import WeakKeyDictionary
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..dtypes import Array, Bytes, DType, is_torchs
-from ..errors import Advice, CorruptError, Error, NoDataError, UnsupportedError
-from ..files.crc import crc_function, join_crcs
+from ..errors import CREATE, Advice, CorruptError, Error, NoDataError, UnsupportedError
 from ..files.transfer import PIECE, SPAN, Job, Meter, ranges, run_jobs
-from ..limits import DEFAULT_LIMITS, KiB
+from ..limits import DEFAULT_LIMITS, KiB, Limits
 from ..text import escape, format_bytes, quote
 from ..values import Device
+from .arrays import bytes_of, is_flat, plain_array, read_bytes
+from .partial_crc import PartialCrc
+from .view import View
 
-if TYPE_CHECKING:
-    from .view import View
-
-_V = TypeVar("_V")
 Placed = tuple[Bytes, int]
 """A buffer, and the offset in it at which a storage's bytes begin."""
+
+TAG = "storage"  # the first word of a persistent id
+SMALL = 128 * KiB  # up to this size, a storage is cheaper to move in a batch than by itself
+_MAX_SHORT_RUNS = 64  # scattered short reads are cheaper to repeat than to keep account of
 
 
 class Storage:
@@ -37,22 +55,28 @@ class Storage:
     `dtype` is the element type that the file gives it, or None if it is untyped.
     """
 
-    __slots__ = ("_slot", "_store", "device", "dtype", "nbytes")
+    __slots__ = ("_is_sound", "_slot", "_store", "_tag", "device", "dtype", "nbytes")
 
     def __init__(
-        self, store: Store, slot: Any, nbytes: int, dtype: DType | None = None, device: str = "cpu"
+        self,
+        store: Store,
+        slot: Any,
+        nbytes: int,
+        dtype: DType | None = None,
+        device: str = "cpu",
+        tag: str = TAG,
     ) -> None:
         self._store = store
         self._slot = slot
         self.nbytes = nbytes
         self.dtype = dtype
         self.device = device
+        self._tag = tag  # the file's own string object, since a pickle's bytes depend on identity
+        self._is_sound = False  # whether the bytes have matched their checksum
 
     @staticmethod
     def from_array(array: Array, *, typed: bool = True, device: str | Device = "cpu") -> Storage:
         """A storage of the elements of `array` in C order. They are not copied."""
-        from .arrays import ArrayStore, plain_array
-
         array = plain_array(array)
         dtype = DType(array.dtype)
         if device_tag(device) == "meta":
@@ -68,10 +92,11 @@ class Storage:
             raise UnsupportedError(f"a storage cannot have {quote(nbytes)} bytes")
         if element is not None and nbytes % element.itemsize:
             raise UnsupportedError(f"{nbytes:,} bytes are not whole {element.name} elements")
-        return Storage._without_data(nbytes, element, device_tag(device))
+        return Storage(EmptyStore(), 0, nbytes, element, device_tag(device))
 
     @staticmethod
     def _without_data(nbytes: int, dtype: DType | None, device: str) -> Storage:
+        """`empty`, for arguments that come from a file and were checked there."""
         return Storage(EmptyStore(), 0, nbytes, dtype, device)
 
     @property
@@ -88,19 +113,7 @@ class Storage:
         """All the bytes, little-endian, checked against their CRC if one is recorded."""
         return self._read(0, self.nbytes).tobytes()
 
-    @property
-    def _tag(self) -> str:
-        return self._store.tag
-
-    @property
-    def _is_empty(self) -> bool:
-        """Whether it is meta, or reserved space in no file yet."""
-        return type(self._store) is EmptyStore
-
-    @property
-    def _identity(self) -> Hashable:
-        """Equal for storages that stand for the same bytes."""
-        return id(self._store), self._slot
+    # The three verbs.
 
     def _read(self, start: int, stop: int) -> Bytes:
         self._store.check_readable(self, stop - start)
@@ -108,26 +121,135 @@ class Storage:
         self._read_into(start, out.data)
         return out
 
-    def _read_into(self, start: int, out: memoryview) -> None:
-        """A read of the whole storage is checked against its CRC; a partial one cannot be."""
-        run_jobs(self._store.read_jobs(self, start, out), parallel=self._store.parallel)
+    def _read_into(self, start: int, out: memoryview, check: Check | None = None) -> None:
+        """Fill `out` from `start` on. A store that is reading its parts passes on its `check`."""
+        if check is not None:
+            check.read_into(self, start, out)
+        elif len(out) < self.nbytes and len(out) <= SPAN:
+            self._store.read_into(self, start, out)
+        else:
+            run_jobs(self._read_jobs(start, out, thorough=False), parallel=self._store.parallel)
 
     def _stream(self) -> Iterator[memoryview]:
-        """All the bytes, in pieces that last until the next. The CRC is checked at the end."""
-        store, crc32, crc = self._store, crc_function(), 0
-        checked = store.checksum(self) is not None
-        for piece in store.pieces(self, 0, self.nbytes):
-            crc = crc32(piece, crc) if checked else 0
-            yield piece
-        store.confirm(self, crc)
+        """All the bytes, in pieces that last until the next."""
+        self._store.check_readable(self, 0)
+        check = Check(self)
+        yield from self._store.pieces(self, 0, self.nbytes, check)
+        check.finish(self)
+
+    def _copy(self, write: Callable[[int, memoryview], object]) -> Copy:
+        """Jobs that call `write(offset, piece)` for all the bytes between them."""
+        store, check = self._store, Check(self)
+        has_own_crc = store.checksum(self) is not None
+
+        def copy_span(start: int, stop: int) -> None:
+            for piece in store.pieces(self, start, stop, check):
+                if not has_own_crc:
+                    check.note(self, start, piece)
+                write(start, piece)
+                start += len(piece)
+
+        jobs = check.jobs(copy_span, self._spans(0, self.nbytes))
+        return Copy(jobs, check.crc_of(self).value)
+
+    def _check(self) -> None:
+        """Check all that the storage is made of, for a caller that will read it in ranges."""
+        self._store.check_readable(self, 0)
+        Check().finish(self)
+
+    def _read_jobs(self, start: int, out: memoryview, *, thorough: bool) -> list[Job]:
+        store, stop = self._store, start + len(out)
+        # A request costs the same however long it is, so a remote read is never cut.
+        spans = [(start, stop)] if store.remote else self._spans(start, stop)
+
+        def read_span(low: int, high: int) -> int:
+            store.read_into(self, low, out[low - start : high - start])
+            return high - low
+
+        if len(out) < self.nbytes:
+            return [partial(read_span, low, high) for low, high in spans]
+        check = Check(self, thorough=thorough)
+
+        def check_span(low: int, high: int) -> None:
+            # A piece is still in the processor's cache when its CRC is computed.
+            in_pieces = high > low and not store.remote
+            for at, end in ranges(low, high, store.piece) if in_pieces else [(low, high)]:
+                check.read_into(self, at, out[at:end])
+
+        return check.jobs(check_span, spans)
+
+    def _spans(self, start: int, stop: int) -> list[tuple[int, int]]:
+        if stop - start <= SPAN or self._store.sequential:
+            return [(start, stop)]
+        return list(ranges(start, stop, SPAN))
+
+    # What else a caller may ask.
+
+    @property
+    def _identity(self) -> Hashable:
+        """Equal for storages that stand for the same bytes."""
+        return self._store.identity(self)
+
+    @property
+    def _limits(self) -> Limits:
+        """Those that its file was opened with."""
+        return self._store.limits
+
+    @property
+    def _is_empty(self) -> bool:
+        """Whether it is meta, or reserved space that is in no file yet."""
+        return type(self._store) is EmptyStore
+
+    @property
+    def _is_computed(self) -> bool:
+        return self._store.computed
+
+    @property
+    def _has_checksum(self) -> bool:
+        """Whether reading all of it would show any damage."""
+        return self._store.has_checksum(self)
+
+    @property
+    def _is_mapped(self) -> bool:
+        """Whether its arrays are views of memory that is already there."""
+        return self._store.map(self) is not None
+
+    @property
+    def _wrapped_array(self) -> Array | None:
+        """The caller's own array, if `ptfmt.tensor` made this storage of one."""
+        return self._store.wrapped if type(self._store) is ArrayStore else None
+
+    def _check_readable(self) -> None:
+        """Raise now if any read is bound to be refused."""
+        self._store.check_readable(self, 0)
+
+    def _is_filled(self, view: View, index: Any = ...) -> bool:
+        return self._store.is_filled(self, view, index)
+
+    def _assign(self, view: View, index: Any, value: Any) -> None:
+        self._store.assign(self, view, index, value)
+
+    def _retyped(self, dtype: DType | None, device: str) -> Storage:
+        """The same bytes under another dtype and device tag."""
+        return Storage(self._store, self._slot, self.nbytes, dtype, device, self._tag)
+
+    def _redirect(self, other: Storage) -> None:
+        """Take the bytes from where `other` does, for every tensor that views this storage."""
+        self._store, self._slot, self._tag = other._store, other._slot, other._tag
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Storage, (*self._store.portable(self), self.nbytes, self.dtype, self.device)
+        store, slot = self._store.portable(self)
+        return Storage, (store, slot, self.nbytes, self.dtype, self.device)
 
     def __repr__(self) -> str:
         kind = self.dtype.name if self.dtype else "untyped"
         absent = "" if self.has_data else ", no data"
         return f"<Storage {format_bytes(self.nbytes)}, {kind}, {escape(self.device)}{absent}>"
+
+
+class Copy(NamedTuple):
+    jobs: list[Job]  # in the order of their bytes; any order, on any threads, will do
+    crc: Callable[[], int]  # of what was written, once every job has run
 
 
 def device_tag(device: str | Device) -> str:
@@ -140,19 +262,153 @@ def device_tag(device: str | Device) -> str:
     return sys.intern(parsed.type if parsed.type in ("cpu", "meta") else str(parsed))
 
 
+class Check:
+    """The account of one pass over `root`, and over the storages that it is made of.
+
+    A pass that is not `thorough` leaves unchecked a storage of which it read less than half. That
+    suits a read, which should cost what it touches, but never a write.
+    """
+
+    def __init__(self, root: Storage | None = None, *, thorough: bool = True) -> None:
+        self.root = root  # it is read exactly once, from end to end
+        self.cursors: dict[Storage, Any] = {}  # for stores that can only go forward
+        self._thorough = thorough
+        self._crcs: dict[Storage, PartialCrc] = {}
+        self._bytes_read: Counter[Storage] = Counter()
+        self._finished: set[Storage] = set()
+        self._lock = threading.Lock()
+
+    def read_into(self, storage: Storage, start: int, out: memoryview) -> None:
+        storage._store.read_under(self, storage, start, out)
+        self.count(storage, len(out))
+
+    def count(self, storage: Storage, nbytes: int) -> None:
+        if storage is not self.root and not self._thorough:
+            with self._lock:
+                self._bytes_read[storage] += nbytes
+
+    def note(self, storage: Storage, start: int, data: bytes | memoryview) -> None:
+        """Take bytes of `storage` into its CRC."""
+        crc = self.crc_of(storage)
+        is_long = len(data) >= SMALL or crc.continues(start)
+        if storage is self.root or is_long or len(crc) < _MAX_SHORT_RUNS:
+            crc.add(start, data)
+
+    def crc_of(self, storage: Storage) -> PartialCrc:
+        crc = self._crcs.get(storage)
+        return self._crcs.setdefault(storage, PartialCrc()) if crc is None else crc
+
+    def is_due(self, storage: Storage) -> bool:
+        """Whether the pass must check a storage."""
+        if self._thorough or storage is self.root:
+            return True
+        return 2 * self._bytes_read[storage] >= storage.nbytes
+
+    def finish(self, storage: Storage) -> None:
+        """Raise unless `storage`, and all that it is made of, match their checksums."""
+        if storage not in self._finished:
+            self._finished.add(storage)
+            storage._store.finish(self, storage)
+
+    def jobs(self, work: Callable[[int, int], None], spans: list[tuple[int, int]]) -> list[Job]:
+        """A job for each span of the root. The last to end finishes the check."""
+        left = len(spans)
+
+        def job(start: int, stop: int) -> int:
+            nonlocal left
+            work(start, stop)
+            with self._lock:
+                left -= 1
+                is_last = not left
+            if is_last and self.root is not None:
+                self.finish(self.root)
+            return stop - start
+
+        return [partial(job, start, stop) for start, stop in spans]
+
+
 class Store:
     """Supplies the little-endian bytes of storages. Every method is safe on several threads."""
 
     file: str | None = None  # for messages
     limits = DEFAULT_LIMITS
     parallel = False  # whether reading on several threads is faster
+    remote = False  # whether each read is a request
+    sequential = False  # whether the bytes are best taken in order
+    computed = False  # whether the values are made as they are read, and lie nowhere
+    batches = False  # whether `read_many` gains by having a store's storages together
     piece = PIECE  # the best size for one read
     gap = 1 * KiB  # unwanted bytes that cost less to read than a second call does
-    tag = "storage"  # the very string object that opened this file's persistent ids
+
+    # The bytes.
 
     def read_into(self, storage: Storage, start: int, out: memoryview) -> None:
         """Fill `out` with the storage's bytes from `start` on, unchecked."""
         raise NotImplementedError
+
+    def pieces(
+        self, storage: Storage, start: int, stop: int, check: Check | None
+    ) -> Iterator[memoryview]:
+        """The bytes from `start` to `stop`, in pieces that last until the next."""
+        buffer = np.empty(min(self.piece, stop - start), np.uint8).data
+        for low, high in ranges(start, stop, self.piece):
+            piece = buffer[: high - low]
+            if check is None:
+                self.read_into(storage, low, piece)
+            else:
+                check.read_into(storage, low, piece)
+            yield piece
+
+    def read_many(self, storages: Sequence[Storage], meter: Meter) -> list[Placed]:
+        """Read whole storages of this store, checked."""
+        return read_each(storages, meter)
+
+    def map(self, storage: Storage) -> Bytes | None:
+        """The bytes without reading them, if they are in memory or mapping was asked for."""
+        return None
+
+    def for_view(self, storage: Storage, view: View) -> Storage:
+        """The storage from which to gather `view`, reading across the gaps in it."""
+        return storage
+
+    def gather_into(self, storage: Storage, view: View, out: Array, check: Check | None) -> bool:
+        """Fill `out` from a view in storage order, if there is a better way than byte ranges."""
+        return False
+
+    # Their check. Only `checksum` is for an ordinary store to supply.
+
+    def checksum(self, storage: Storage) -> int | None:
+        """The CRC-32 that the storage's bytes must have, if one is recorded and wanted."""
+        return None
+
+    def has_checksum(self, storage: Storage) -> bool:
+        return self.checksum(storage) is not None
+
+    def read_under(self, check: Check, storage: Storage, start: int, out: memoryview) -> None:
+        """`read_into`, as part of a pass."""
+        self.read_into(storage, start, out)
+        if self.checksum(storage) is not None:
+            check.note(storage, start, out)
+
+    def finish(self, check: Check, storage: Storage) -> None:
+        """Read what a pass left out, and raise if the storage is damaged."""
+        recorded = self.checksum(storage)
+        if recorded is None or not check.is_due(storage):
+            return
+        crc = check.crc_of(storage)
+        gaps = crc.gaps(storage.nbytes)
+        if gaps and storage._is_sound:
+            return  # Many tensors may each show a little of one storage, which is read only once.
+        for start, stop in gaps:
+            for piece in self.pieces(storage, start, stop, None):
+                crc.add(start, piece)
+                start += len(piece)
+        computed = crc.value()
+        storage._is_sound = computed == recorded
+        if not storage._is_sound:
+            raise self.error_at(storage, crc_mismatch(computed, recorded))
+
+    # Whether there are any. Only a skeleton's can be written to.
 
     def has_data(self, storage: Storage) -> bool:
         return True
@@ -160,32 +416,8 @@ class Store:
     def check_readable(self, storage: Storage, nbytes: int) -> None:
         """Raise now, before `nbytes` are allocated, if reading them is bound to be refused."""
 
-    def is_sequential(self, storage: Storage) -> bool:
-        """Whether the bytes are best taken in one pass, through `pieces`."""
-        return False
-
-    def file_offset(self, storage: Storage) -> int | None:
-        return None
-
-    def map(self, storage: Storage) -> Bytes | None:
-        """The bytes without reading them, if they are in memory or mapping was asked for."""
-        return None
-
-    def gather(self, storage: Storage, view: View, dtype: np.dtype[Any]) -> Array | None:
-        """The elements of `view`, if this store has a better way to them than byte ranges."""
-        return None
-
-    def checksum(self, storage: Storage) -> int | None:
-        """The CRC-32 that the storage's bytes must have, if one is recorded and wanted."""
-        return None
-
-    def is_checked(self, storage: Storage) -> bool:
-        """Whether reading the whole storage would detect damage."""
-        return self.checksum(storage) is not None
-
-    def place(self, storage: Storage) -> str | None:
-        """What messages call the storage."""
-        return None
+    def is_filled(self, storage: Storage, view: View, index: Any) -> bool:
+        return self.has_data(storage)
 
     def assign(self, storage: Storage, view: View, index: Any, value: Any) -> None:
         raise UnsupportedError(
@@ -193,74 +425,63 @@ class Store:
             "with mode 'r+'"
         )
 
-    def is_filled(self, storage: Storage, view: View, index: Any) -> bool:
-        return self.has_data(storage)
+    # Where they are.
+
+    def identity(self, storage: Storage) -> Hashable:
+        return id(self), storage._slot
+
+    def file_offset(self, storage: Storage) -> int | None:
+        return None
+
+    def place(self, storage: Storage) -> str | None:
+        """What messages call the storage."""
+        return None
+
+    def error_at(self, storage: Storage, error: Error) -> Error:
+        """Tie an error to a storage, so that callers can name the tensors on it."""
+        error._storage = storage._identity
+        return error.at(file=self.file, place=self.place(storage))
+
+    @contextmanager
+    def errors_at(self, storage: Storage) -> Iterator[None]:
+        """`error_at` for a block, off the hot paths."""
+        try:
+            yield
+        except Error as error:
+            raise self.error_at(storage, error) from None
 
     def portable(self, storage: Storage) -> tuple[Store, Any]:
         """A store and slot for the same bytes that are light enough to pickle."""
         return self, storage._slot
 
-    def pieces(self, storage: Storage, start: int, stop: int) -> Iterator[memoryview]:
-        """The bytes from `start` to `stop`, unchecked, in pieces that last until the next."""
-        buffer = np.empty(min(self.piece, stop - start), np.uint8).data
-        for low, high in ranges(start, stop, self.piece):
-            self.read_into(storage, low, buffer[: high - low])
-            yield buffer[: high - low]
+    def slots_of(self, storages: Iterable[Storage]) -> set[Any]:
+        """The slots of those among `storages` that this store supplies."""
+        return {storage._slot for storage in storages if storage._store is self}
 
-    def confirm(self, storage: Storage, crc: int) -> None:
-        """Raise if `crc`, computed over the whole storage, is not the recorded one."""
-        recorded = self.checksum(storage)
-        if recorded is not None and recorded != crc:
-            raise self.blame(storage, crc_mismatch(crc, recorded))
-
-    def blame(self, storage: Storage, error: Error) -> Error:
-        """Tie an error to a storage, so that callers can name the tensors on it."""
-        error._storage = storage._identity
-        return error.at(file=self.file, place=self.place(storage))
-
-    def read_many(self, storages: Sequence[Storage], meter: Meter) -> list[Placed]:
-        """Read whole storages, checked, each into writable memory that no other overlaps."""
-        placed: list[Placed] = []
-        jobs: list[Job] = []
+    def hand_over(self, storages: Iterable[Storage], successor: Store) -> None:
+        """Let a store that has the same slots supply this one's storages from now on."""
         for storage in storages:
-            self.check_readable(storage, storage.nbytes)
-            placed.append((np.empty(storage.nbytes, np.uint8), 0))
-            jobs += self.read_jobs(storage, 0, placed[-1][0].data)
-        worthwhile = sum(storage.nbytes for storage in storages) > PIECE
-        run_jobs(jobs, meter, parallel=self.parallel and worthwhile)
-        return placed
-
-    def read_jobs(self, storage: Storage, start: int, out: memoryview) -> list[Job]:
-        """Jobs that fill `out` between them. The last to end checks the CRC of a whole read."""
-        whole = len(out) == storage.nbytes
-        if whole and self.is_sequential(storage):
-            return [partial(_copy_stream, storage, out)]
-        checked = whole and self.checksum(storage) is not None
-        spans = list(ranges(0, len(out), max(SPAN, self.piece))) or [(0, 0)]
-        if self.is_sequential(storage):
-            spans = [(0, len(out))]
-        crc32 = crc_function()
-        crcs: dict[int, tuple[int, int]] = {}
-
-        def read_span(low: int, high: int) -> int:
-            crc = 0
-            for at, end in ranges(low, high, self.piece) if checked and high else [(low, high)]:
-                self.read_into(storage, start + at, out[at:end])
-                crc = crc32(out[at:end], crc) if checked else 0
-            crcs[low] = crc, high - low
-            if checked and len(crcs) == len(spans):
-                self.confirm(storage, join_crcs(crcs[at] for at, _ in spans))
-            return high - low
-
-        return [partial(read_span, low, high) for low, high in spans]
+            if storage._store is self:
+                storage._store = successor
 
 
-def _copy_stream(storage: Storage, out: memoryview) -> int:
-    at = 0
-    for piece in storage._stream():
-        out[at : at + len(piece)] = piece
-        at += len(piece)
-    return at
+def read_each(storages: Sequence[Storage], meter: Meter) -> list[Placed]:
+    """Read whole storages, checked, each into writable memory of its own."""
+    placed: list[Placed] = []
+    jobs: list[Job] = []
+    slow_bytes = 0
+    for storage in storages:
+        store = storage._store
+        store.check_readable(storage, storage.nbytes)
+        buffer = np.empty(storage.nbytes, np.uint8)
+        placed.append((buffer, 0))
+        jobs += storage._read_jobs(0, buffer.data, thorough=True)
+        # Small local reads spend their time in Python, where threads get in each other's way.
+        if store.remote or storage.nbytes > SMALL:
+            slow_bytes += storage.nbytes
+    parallel = slow_bytes > PIECE and all(storage._store.parallel for storage in storages)
+    run_jobs(jobs, meter, parallel=parallel)
+    return placed
 
 
 def crc_mismatch(computed: int, recorded: int) -> CorruptError:
@@ -274,6 +495,33 @@ def crc_mismatch(computed: int, recorded: int) -> CorruptError:
     )
 
 
+class ArrayStore(Store):
+    """One storage: the elements of an array, in C order. They are compacted as they are read."""
+
+    parallel = True
+
+    def __init__(
+        self, array: Array, wrapped: Array | None = None, limits: Limits = DEFAULT_LIMITS
+    ) -> None:
+        self.array = array
+        self.wrapped = wrapped  # the caller's own array, by which tied weights are recognised
+        self.limits = limits
+
+    def map(self, storage: Storage) -> Bytes | None:
+        return bytes_of(self.array) if is_flat(self.array) else None
+
+    def read_into(self, storage: Storage, start: int, out: memoryview) -> None:
+        read_bytes(self.array, start, out)
+
+    def pieces(
+        self, storage: Storage, start: int, stop: int, check: Check | None
+    ) -> Iterator[memoryview]:
+        flat = self.map(storage)
+        if flat is None:
+            return super().pieces(storage, start, stop, check)
+        return (flat.data[low:high] for low, high in ranges(start, stop, self.piece))
+
+
 class EmptyStore(Store):
     """No bytes at all: the storage is meta, or is reserved space in a file yet to be written."""
 
@@ -282,28 +530,12 @@ class EmptyStore(Store):
 
     def check_readable(self, storage: Storage, nbytes: int) -> None:
         if storage.device == "meta":
-            cause = "it is on the meta device, so it has a size but no data"
+            error = NoDataError("it is on the meta device, so it has a size but no data")
         else:
-            cause = (
-                "it is reserved space with no data; write it with skip_data=True or "
-                "ptfmt.create, then fill it"
-            )
-        raise self.blame(storage, NoDataError(cause))
+            ways = "skip_data=True or ptfmt.create", CREATE[1]
+            advice = Advice.naming("write it with {}, then fill it", ways)
+            error = NoDataError("it is reserved space with no data", advice=advice)
+        raise self.error_at(storage, error)
 
     def read_into(self, storage: Storage, start: int, out: memoryview) -> None:
         self.check_readable(storage, len(out))
-
-
-class FileStorageMap(Generic[_V]):
-    """Values for storages that lie in files. It keeps no storage alive, and no file open."""
-
-    def __init__(self) -> None:
-        self._by_store: WeakKeyDictionary[Store, dict[Any, _V]] = WeakKeyDictionary()
-
-    def get(self, storage: Storage) -> _V | None:
-        return self._by_store.get(storage._store, {}).get(storage._slot)
-
-    def set(self, storage: Storage, value: _V) -> None:
-        """A storage in memory is passed over, since its bytes may change."""
-        if storage._store.file is not None:
-            self._by_store.setdefault(storage._store, {})[storage._slot] = value

@@ -65,6 +65,26 @@ class View(NamedTuple):
             dense *= shape[axis]
         return True
 
+    def permuted(self, axes: Sequence[int]) -> View:
+        shape = tuple(self.shape[axis] for axis in axes)
+        stride = tuple(self.stride[axis] for axis in axes)
+        return self._replace(shape=shape, stride=stride)
+
+    def storage_order(self) -> list[int]:
+        """The axes from the one with the longest step to the one with the shortest."""
+        return sorted(range(len(self.shape)), key=lambda axis: -abs(self.stride[axis]))
+
+    def without_repeats(self) -> View:
+        """The view with each expanded axis cut down to its one element."""
+        sizes = zip(self.shape, self.stride, strict=True)
+        return self._replace(shape=tuple(size if step else min(size, 1) for size, step in sizes))
+
+    def part(self, index: Any) -> View:
+        """`select`, for an index that is known to be basic."""
+        picked = select(self, index)
+        assert picked is not None
+        return picked
+
     def on(self, buffer: Any, dtype: np.dtype[Any], start: int = 0) -> Array:
         """This view as an array, given a buffer in which the storage begins at `start`."""
         try:

@@ -16,8 +16,8 @@ from ..dtypes import Array, DType
 from ..errors import CorruptError, UnsupportedError
 from ..limits import DEFAULT_LIMITS, Budget, Limits
 from ..storage.arrays import plain_array
-from ..storage.gather import blocks
-from ..storage.view import Shape, View, contiguous_view, select
+from ..storage.boxes import blocks
+from ..storage.view import Shape, View, contiguous_view
 from ..text import quote
 from .base import BaseTensor
 from .dense import Tensor, tensor
@@ -180,9 +180,7 @@ def window(part: Part, index: Any) -> Part:
     if not isinstance(part, Tensor):
         selected: Array = part[index]
         return selected
-    lazy = part._copy()
-    lazy._view = select(part._view, index) or part._view
-    return lazy
+    return part._with_view(part._view.part(index))
 
 
 def in_blocks(*parts: Part) -> Iterator[list[Array]]:

@@ -12,9 +12,10 @@ from ..dtypes import Array, DType
 from ..errors import Error, UnsupportedError
 from ..files.transfer import SPAN
 from ..limits import Budget
-from ..storage.arrays import ArrayStore, lay_out, plain_array
-from ..storage.gather import blocks, gather, gather_into
-from ..storage.storage import Storage, device_tag
+from ..storage.arrays import lay_out, plain_array
+from ..storage.boxes import blocks
+from ..storage.gather import gather, gather_into
+from ..storage.storage import ArrayStore, Storage, device_tag
 from ..storage.view import Shape, View, as_shape, check_fits, checked_view, contiguous_view, select
 from ..text import quote
 from ..values import Device
@@ -142,7 +143,7 @@ class Tensor(BaseTensor):
     def is_filled(self, index: Any = ...) -> bool:
         """Whether every element that `index` picks has data. Only a skeleton's can lack some."""
         with self._named_in_errors():
-            return self.storage._store.is_filled(self.storage, self._view, index)
+            return self.storage._is_filled(self._view, index)
 
     def __getitem__(self, index: Any) -> Any:
         """Index as numpy does. Integers, slices and a leading list of rows read only their part."""
@@ -159,13 +160,13 @@ class Tensor(BaseTensor):
         try:
             if self._conj or self._neg:
                 raise UnsupportedError("a conjugated or negated view cannot be assigned to")
-            self.storage._store.assign(self.storage, self._view, index, value)
+            self.storage._assign(self._view, index, value)
         except Error:
             with self._named_in_errors():  # entered late, since rows may come by the million
                 raise
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        shared = self.storage._store.map(self.storage) is not None
+        shared = self.storage._is_mapped
         if copy is False and not shared:
             raise ValueError("a lazy tensor cannot become an array without a copy")
         values = self.numpy()
@@ -192,6 +193,12 @@ class Tensor(BaseTensor):
     def __iter__(self) -> Iterator[Any]:
         return map(self.__getitem__, range(len(self)))
 
+    def _with_view(self, view: View) -> Tensor:
+        """Another view of the same storage, under the same name and flags."""
+        twin = self._copy()
+        twin._view = view
+        return twin
+
     def _values(self, view: View) -> Array:
         values = gather(self.storage, view, view.dtype.numpy)
         return resolve_signs(values, self._conj, self._neg) if self._conj or self._neg else values
@@ -210,8 +217,8 @@ class Tensor(BaseTensor):
 
     def _budget(self) -> Budget:
         """A fresh account for one call that may make more bytes than the storage holds."""
-        self.storage._store.check_readable(self.storage, 0)
-        return Budget(self.storage._store.limits, self.storage.nbytes)
+        self.storage._check_readable()
+        return Budget(self.storage._limits, self.storage.nbytes)
 
     def _details(self) -> list[str]:
         words = [] if self._view.is_contiguous else [f"stride {quote(self.stride)}"]

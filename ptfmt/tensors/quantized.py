@@ -11,7 +11,7 @@ import numpy as np
 
 from ..dtypes import Array, DType
 from ..errors import CorruptError, UnsupportedError
-from ..storage.gather import blocks
+from ..storage.boxes import blocks
 from ..storage.view import Shape, View, c_strides
 from ..text import quote, quote_all
 from .composite import (

@@ -7,13 +7,26 @@ A NaN stays a NaN. Its payload may differ, as it does between torch's own kernel
 
 from __future__ import annotations
 
+import threading
 from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 
 from ..dtypes import DTYPES, Array, DType
 from ..errors import UnsupportedError
+from ..storage.boxes import Box, blocks, fill_range
+from ..storage.derived import DerivedStore
+from ..storage.gather import gather_into
+from ..storage.storage import Check, Storage
+from ..storage.view import View
 from ..text import quote, quote_all
+from .base import BaseTensor
+from .dense import Tensor
+from .signs import resolve_signs
+from .streaming import CHUNK
 
 _LARGEST = {
     "float64": 1.7976931348623157e308,
@@ -28,8 +41,15 @@ _LARGEST = {
 }
 
 
+_T = TypeVar("_T", bound=BaseTensor)
+_counting = threading.Lock()
+
+
 class Rounder:
-    """Rounds floats to `dtype`, and counts, by tensor, the finite values beyond its range."""
+    """Casts float tensors to `dtype`, and counts, by name, the finite values beyond its range.
+
+    The tensors are lazy, so the counts are complete only once those have been read.
+    """
 
     def __init__(self, dtype: DType) -> None:
         if dtype.name not in _LARGEST:
@@ -39,19 +59,99 @@ class Rounder:
             )
         self.dtype = dtype
         self.overflows: Counter[str] = Counter()
+        self._made: dict[int, tuple[Any, Any]] = {}  # The original is kept, or its id could recur.
 
-    def changes(self, dtype: DType) -> bool:
-        return dtype.kind == "float" and dtype is not self.dtype
+    def cast(self, tensor: _T) -> _T:
+        """The tensor in the new dtype, or itself if it is not of floats. Nothing is read.
 
-    def round(self, bits: Array, source: DType, name: str) -> Array:
-        """The bits of `self.dtype` for bits of `source`."""
-        values, largest = widened(bits, source), _LARGEST[self.dtype.name]
+        Of a tensor that is made of parts, only the elements are rounded, not indices or scales.
+        """
+        source = tensor._dtype
+        if source.kind != "float" or source is self.dtype:
+            return tensor
+        if id(tensor) not in self._made:
+            made: BaseTensor
+            if isinstance(tensor, Tensor):
+                made = self._cast_dense(tensor, tensor._name or "")
+            else:
+                made = tensor._with_parts(partial(self._cast_part, tensor))
+            self._made[id(tensor)] = tensor, made
+        result: _T = self._made[id(tensor)][1]
+        return result
+
+    def _cast_part(self, whole: BaseTensor, part: Tensor | Array) -> Tensor | Array:
+        if isinstance(part, Tensor) and part._dtype is whole._dtype:
+            return self._cast_dense(part, part._name or whole._name or "")
+        return part
+
+    def _cast_dense(self, tensor: Tensor, name: str) -> Tensor:
+        """The storage is cast, not the view, so that tensors which shared one still do."""
+        old, source = tensor.storage, tensor._dtype
+        nbytes = old.nbytes // source.itemsize * self.dtype.itemsize
+        twin = tensor._with_view(tensor._view._replace(dtype=self.dtype))
+        twin._neg = False
+        if old._is_empty:
+            twin.storage = Storage._without_data(nbytes, self.dtype, old.device)
+        else:
+            self.overflows[name] += 0  # The names are then in order, whichever thread is first.
+            report = partial(_add, self.overflows, name)
+            store = _CastStore(old, source, self.dtype, tensor._neg, report)
+            twin.storage = store.as_storage(nbytes, self.dtype)
+        return twin
+
+
+def _add(counts: Counter[str], name: str, count: int) -> None:
+    with _counting:
+        counts[name] += count
+
+
+class _CastStore(DerivedStore):
+    """Another storage with each of its floats rounded, or widened."""
+
+    computed = True
+
+    def __init__(
+        self,
+        stored: Storage,
+        source: DType,
+        target: DType,
+        negate: bool,
+        report_overflows: Callable[[int], None],
+    ) -> None:
+        super().__init__([stored])
+        self.recipe = "cast", source, target, negate
+        self._source, self._target, self._negate = source, target, negate
+        self._report_overflows = report_overflows
+
+    def derive(self, start: int, out: memoryview, check: Check | None) -> None:
+        def fill(box: Box, block: Array) -> None:
+            self.derive_view(View(self._target, block.shape, (1,), box[0].start), block, check)
+
+        count = self.parts[0].nbytes // self._source.itemsize
+        fill_range((count,), self._target._raw, start, out, fill)
+
+    def derive_view(self, view: View, out: Array, check: Check | None) -> bool:
+        if view.dtype.itemsize != self._target.itemsize:
+            return False
+        view = view._replace(dtype=self._source)
+        for index in blocks(view.shape, self.piece // self._source.itemsize):
+            target = out[index]
+            bits = np.empty(target.shape, self._source._raw)
+            gather_into(self.parts[0], view.part(index), bits, check)
+            for chunk in blocks(target.shape, CHUNK):
+                target[chunk] = self._round(bits[chunk].reshape(-1)).reshape(target[chunk].shape)
+        return True
+
+    def _round(self, bits: Array) -> Array:
+        if self._negate:
+            bits = resolve_signs(bits.view(self._source.numpy), False, True).view(bits.dtype)
+        values, largest = widened(bits, self._source), _LARGEST[self._target.name]
         with np.errstate(all="ignore"):
-            # Written so that a NaN takes the careful path too.
+            # This is written so that a NaN takes the careful path too.
             if not -largest <= float(values.min()) <= float(values.max()) <= largest:
                 beyond = np.isfinite(values) & (np.abs(values.astype(np.float64)) > largest)
-                self.overflows[name] += int(np.count_nonzero(beyond))
-            return _narrowed(values, self.dtype).view(self.dtype._raw)
+                self._report_overflows(int(np.count_nonzero(beyond)))
+            return _narrowed(values, self._target).view(self._target._raw)
 
 
 def widened(bits: Array, dtype: DType) -> Array:

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from itertools import groupby
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
 from ..dtypes import Array
 from ..errors import Error
-from ..files.transfer import Meter, Progress
+from ..files.transfer import Progress
 from ..limits import Budget
-from ..storage.arrays import ArrayStore
-from ..storage.storage import EmptyStore, Placed, Storage, Store
+from ..storage.many import keep_in_memory, read_all
+from ..storage.storage import Placed, Storage
 from ..storage.view import View
 from ..tensors.base import BaseTensor
 from ..tensors.dense import Tensor, storages_of
@@ -28,52 +25,34 @@ def materialize(
     survey: Survey, budget: Budget, progress: Progress | None, *, mmap: bool, validate: bool = True
 ) -> Any:
     """Read every storage once and put arrays in the tensors' places. The structure is used up."""
-    holders = dict(zip(map(id, survey.tensor_likes), survey.tensor_likes, strict=True)).values()
-    dense = [holder for holder in holders if type(holder) is Tensor]
-    others = [h for h in holders if type(h) is not Tensor and not isinstance(h, np.ndarray)]
+    found = survey.tensor_likes
+    distinct = dict(zip(map(id, found), found, strict=True)).values()
+    dense = [value for value in distinct if type(value) is Tensor]
+    others = [v for v in distinct if type(v) is not Tensor and not isinstance(v, np.ndarray)]
     storages = [tensor.storage for tensor in dense]
-    for holder in others:
-        storages += storages_of(holder)
-    culprit = None
+    for value in others:
+        storages += storages_of(value)
+    current = None  # the value to name if an error has no storage
     try:
-        maker = _ArrayMaker(_fetch(dict.fromkeys(storages), progress, mmap), budget)
+        maker = _ArrayMaker(read_all(dict.fromkeys(storages), progress, mmap=mmap), budget)
         replacements = maker.made
         maker.convert_plain(dense)
-        for culprit in dense if len(replacements) < len(dense) else ():
-            maker.convert(culprit)
-        for culprit in others:
-            if isinstance(culprit, Storage):
-                maker.keep_in_memory(culprit)
+        if len(replacements) < len(dense):
+            for current in dense:
+                maker.convert(current)
+        for current in others:
+            if isinstance(current, Storage):
+                maker.keep_in_memory(current)
             else:
-                replacements[id(culprit)] = culprit._with_parts(maker.convert)
+                replacements[id(current)] = current._with_parts(maker.convert)
                 if validate:
-                    replacements[id(culprit)]._validate(budget)
+                    replacements[id(current)]._validate(budget)
     except Error as error:
-        raise error.at(tensor=_name_at_fault(survey, budget, error, culprit)) from None
-    if survey.has_odd_keys:  # a tensor that is a key stays a Tensor, since arrays have no hash
+        raise error.at(tensor=_name_at_fault(survey, budget, error, current)) from None
+    if survey.has_odd_keys:  # A tensor that is a key stays a Tensor, since arrays have no hash.
         for storage in storages:
             maker.keep_in_memory(storage)
     return substitute(survey, replacements, in_place=True)
-
-
-def _fetch(
-    storages: Collection[Storage], progress: Progress | None, mmap: bool
-) -> dict[Storage, Placed]:
-    placed: dict[Storage, Placed] = {}
-    if mmap:
-        maps = ((storage, storage._store.map(storage)) for storage in storages)
-        placed = {storage: (mapped, 0) for storage, mapped in maps if mapped is not None}
-        storages = [storage for storage in storages if storage not in placed]
-    by_store: dict[Store, list[Storage]] = {}
-    for store, neighbours in groupby(storages, attrgetter("_store")):
-        if type(store) is not EmptyStore:
-            by_store.setdefault(store, []).extend(neighbours)
-    meter = Meter(progress)
-    if progress is not None:
-        meter.total = sum(storage.nbytes for group in by_store.values() for storage in group)
-    for store, group in by_store.items():
-        placed.update(zip(group, store.read_many(group, meter), strict=True))
-    return placed
 
 
 class _ArrayMaker:
@@ -115,11 +94,8 @@ class _ArrayMaker:
 
     def keep_in_memory(self, storage: Storage) -> None:
         """Point a storage that stays visible at the bytes that were read for it."""
-        if storage in self._placed and type(storage._store) is not ArrayStore:
-            buffer, start = self._placed[storage]
-            store = ArrayStore(buffer[start : start + storage.nbytes])
-            store.limits = self._budget.limits
-            storage._store, storage._slot = store, 0
+        if storage in self._placed:
+            keep_in_memory(storage, self._placed[storage], self._budget.limits)
 
 
 def _numpy_form(view: View) -> tuple[Any, ...] | None:
@@ -133,8 +109,8 @@ def _numpy_form(view: View) -> tuple[Any, ...] | None:
         return None
 
 
-def _name_at_fault(survey: Survey, budget: Budget, error: Error, culprit: Any) -> str | None:
-    for name, holder in name_tensors(survey, budget, (BaseTensor, Storage)).items():
-        if holder is culprit or any(s._identity == error._storage for s in storages_of(holder)):
+def _name_at_fault(survey: Survey, budget: Budget, error: Error, current: Any) -> str | None:
+    for name, value in name_tensors(survey, budget, (BaseTensor, Storage)).items():
+        if value is current or any(s._identity == error._storage for s in storages_of(value)):
             return name
     return None

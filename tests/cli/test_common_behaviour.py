@@ -151,7 +151,7 @@ def test_long_work_draws_a_bar_on_standard_error(tmp_path):
 
 
 def test_one_large_strided_tensor_is_streamed(cli, monkeypatch):
-    monkeypatch.setattr("ptfmt.tensors.streaming._BLOCK", 2**21)
+    monkeypatch.setattr("ptfmt.storage.gather._BLOCK", 2**21)
     values = np.arange(2**23, dtype=np.float64).reshape(2**4, 2**19)
     saved_at("m.pt", {"w": values.T})
     for words in (

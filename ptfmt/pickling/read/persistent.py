@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from itertools import repeat
 from typing import Any
 
 from ...dtypes import UINT8, DType
 from ...errors import CorruptError, UnsupportedError
 from ...opaque import Global, Opaque
-from ...storage.storage import EmptyStore, Storage, Store
+from ...storage.storage import TAG, Storage
 from ...text import quote
 from ..globals.known import STORAGE_CLASSES, named_by
 
@@ -23,16 +22,22 @@ _AS_TEXT = (
 class StorageTable:
     """One `Storage` for each key. A format says, through `locate`, where a key's bytes are."""
 
-    def __init__(self, store: Store) -> None:
-        self.store = store
+    def __init__(self) -> None:
         self.by_key: dict[str, Storage] = {}
+        self.tag = TAG
 
-    def locate(self, key: str, nbytes: int) -> Any:
-        """The slot in `store` of a new key, which must hold exactly `nbytes`."""
+    def locate(self, key: str, nbytes: int, dtype: DType | None, device: str) -> Storage:
+        """The storage for a new key, which must hold exactly `nbytes`."""
         raise NotImplementedError
 
-    def locate_many(self, keys: list[str], sizes: Sequence[int]) -> list[Any] | None:
-        """`locate` for many keys at once. None hands them over to `locate` one by one."""
+    def locate_many(
+        self,
+        keys: list[str],
+        sizes: Sequence[int],
+        dtypes: Sequence[DType | None],
+        devices: Sequence[str],
+    ) -> list[Storage] | None:
+        """`locate` for many keys at once, with `tag`. None hands them to `locate` one by one."""
         return None
 
     def load(self, identity: Any) -> Any:
@@ -41,7 +46,7 @@ class StorageTable:
         if type(identity) is not tuple or len(identity) != 5 or not _is_tag(identity[0]):
             raise CorruptError(f"{quote(identity)} is not the persistent id of a storage")
         if not self.by_key:
-            self.store.tag = identity[0]
+            self.tag = identity[0]
         return self.storage(*identity[1:])
 
     def storage(self, kind: Any, key: Any, device: Any, count: Any) -> Storage:
@@ -54,13 +59,14 @@ class StorageTable:
         nbytes, earlier = count * itemsize, self.by_key.get(key)
         if earlier is None:
             if device == "meta":
-                storage = Storage(EmptyStore(), 0, nbytes, dtype, device)
+                storage = Storage._without_data(nbytes, dtype, device)
             else:
-                storage = Storage(self.store, self.locate(key, nbytes), nbytes, dtype, device)
+                storage = self.locate(key, nbytes, dtype, device)
+                storage._tag = self.tag
             self.by_key[key] = storage
             return storage
         if nbytes == earlier.nbytes == 0 and dtype is not earlier.dtype:  # torch allows this
-            return Storage(earlier._store, earlier._slot, 0, dtype, device)
+            return earlier._retyped(dtype, device)
         first, second = earlier.dtype or UINT8, dtype or UINT8
         if first is not second or nbytes != earlier.nbytes:
             raise CorruptError(
@@ -79,11 +85,9 @@ class StorageTable:
         """Storages for keys that are all new, or None, with nothing changed, if any is unusual."""
         if len(set(keys)) < len(keys) or not self.by_key.keys().isdisjoint(keys):
             return None
-        slots = self.locate_many(keys, sizes)
-        if slots is None:
-            return None
-        storages = list(map(Storage, repeat(self.store), slots, sizes, dtypes, devices))
-        self.by_key.update(zip(keys, storages, strict=True))
+        storages = self.locate_many(keys, sizes, dtypes, devices)
+        if storages is not None:
+            self.by_key.update(zip(keys, storages, strict=True))
         return storages
 
 

@@ -6,7 +6,8 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from ...dtypes import Array, DType
-from ...storage.storage import FileStorageMap, Storage
+from ...storage.many import FileStorageMap
+from ...storage.storage import Storage
 from .. import opcodes as op
 from .emitter import Emitter
 from .keys import StorageKeys

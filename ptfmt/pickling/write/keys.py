@@ -11,8 +11,8 @@ from ...errors import (
     NoDataError,
     UnsupportedError,
 )
-from ...storage.arrays import ArrayStore, is_flat, lay_out, plain_array
-from ...storage.storage import Storage
+from ...storage.arrays import is_flat, lay_out, plain_array
+from ...storage.storage import ArrayStore, Storage
 from ...storage.view import View
 from ...tensors.dense import Tensor
 
@@ -29,21 +29,21 @@ class StorageKeys:
         self._classes: dict[int, DType] = {}
         self._owners: list[tuple[Array, int]] | None = []  # whose addresses were not looked up
 
-    def key_for(self, holder: Tensor | Array | Storage, dtype: DType | None) -> int:
-        if isinstance(holder, (Tensor, Storage)):
-            storage = holder.storage if isinstance(holder, Tensor) else holder
+    def key_for(self, owner: Tensor | Array | Storage, dtype: DType | None) -> int:
+        if isinstance(owner, (Tensor, Storage)):
+            storage = owner.storage if isinstance(owner, Tensor) else owner
             key = self._key_for_storage(storage, dtype)
-            if isinstance(holder, Tensor):
-                self.placed[id(holder)] = key, holder._view
+            if isinstance(owner, Tensor):
+                self.placed[id(owner)] = key, owner._view
             return key
-        view, in_order = lay_out(plain_array(holder))
+        view, in_order = lay_out(plain_array(owner))
         if dtype is not None and dtype.kind == "quantized":
-            storage = Storage(ArrayStore(in_order, holder), 0, holder.nbytes)
-            self.placed[id(holder)] = self._key_for_storage(storage, dtype), view
-            return self.placed[id(holder)][0]
+            storage = Storage(ArrayStore(in_order, owner), 0, owner.nbytes)
+            self.placed[id(owner)] = self._key_for_storage(storage, dtype), view
+            return self.placed[id(owner)][0]
         if is_flat(in_order):
-            return self.key_for_array(holder, view, in_order)
-        return self.key_for_array(holder, view, Storage(ArrayStore(in_order), 0, holder.nbytes))
+            return self.key_for_array(owner, view, in_order)
+        return self.key_for_array(owner, view, Storage(ArrayStore(in_order), 0, owner.nbytes))
 
     def key_for_array(self, array: Array, view: View, payload: Array | Storage) -> int:
         key = len(self.sizes)
@@ -83,18 +83,18 @@ class StorageKeys:
 
     def _look_up_owners(self) -> None:
         owners, self._owners = self._owners or (), None
-        for owner, key in owners:
-            self._tie(owner, "cpu", key)
+        for array, key in owners:
+            self._tie(array, "cpu", key)
 
     def _key_for_storage(self, storage: Storage, dtype: DType | None) -> int:
-        store, key = storage._store, len(self.sizes)
+        wrapped, key = storage._wrapped_array, len(self.sizes)
         element = dtype if dtype is not None and dtype._storage_class else UINT8
-        if isinstance(store, ArrayStore) and store.wrapped is not None and storage.nbytes:
+        if wrapped is not None and storage.nbytes:
             # A storage's class is its tensors' dtype, so quantized ones cannot share with others.
             quantized = element.name if element.kind == "quantized" else ""
-            key = self._tie(store.wrapped, storage.device + quantized, key)
+            key = self._tie(wrapped, storage.device + quantized, key)
             if key < len(self.sizes) and key not in self._classes:
-                own = DType(store.wrapped.dtype)
+                own = DType(wrapped.dtype)
                 self._classes[key] = own if own._storage_class else UINT8
         else:
             key = self._by_identity.setdefault(storage._identity, key)
