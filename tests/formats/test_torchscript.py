@@ -4,10 +4,11 @@ import enum
 import io
 import json
 
+import numpy as np
 import pytest
 
 import ptfmt
-from tests.support.archives import zipped
+from tests.support.archives import unzipped, zipped
 from tests.support.arrays import ramp, same
 from tests.support.pickles import (
     Code,
@@ -149,3 +150,17 @@ class TestBesideTorch:
         with ptfmt.open(frozen._save_to_buffer_for_lite_interpreter()) as checkpoint:
             assert list(checkpoint) == ["CONSTANTS.c0", "CONSTANTS.c1"]
             assert same(checkpoint["CONSTANTS.c0"], net.weight.detach().numpy())
+
+
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_a_sparse_tensor_keeps_requires_grad(requires_grad):
+    indices = dense(storage_id("1", 3, kind="torch.LongStorage"), (1, 3), (3, 1))
+    hooks = call("collections.OrderedDict")
+    sparse = call(
+        "torch._utils._rebuild_sparse_tensor", 1, (3,), requires_grad, indices, FIRST, hooks
+    )
+    records = unzipped(archive(record("__torch__.Net", weight=sparse)))
+    records["m/data/1"] = np.array([2, 1, 0], np.int64).tobytes()
+    with ptfmt.open(zipped(records)) as checkpoint:
+        assert checkpoint["weight"].requires_grad is requires_grad
+        assert same(checkpoint["weight"].to_dense(), ramp(3)[::-1])
