@@ -1,19 +1,108 @@
-"""An open checkpoint."""
+"""An open checkpoint, and the file or files behind it."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import ItemsView, Iterator, KeysView, Mapping, ValuesView
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
+from .archive.reader import Archive
 from .errors import UnsupportedError
-from .filling import Fills
 from .formats.reading import Contents, Reading
-from .limits import Budget
+from .limits import Budget, Limits
+from .pickling.globals.known import named_by
 from .tensors.base import BaseTensor
 from .text import escape, format_bytes, quote
+from .tree.names import name_tensors
+from .tree.survey import Survey
 
 _ROWS_IN_NOTEBOOK = 200
+
+
+class Fills:
+    """Which parts of a file are filled. These are the answers for one that is no skeleton."""
+
+    journalled = False
+
+    def missing(self, tensors: Mapping[str, BaseTensor]) -> list[str]:
+        return []
+
+    def filled_bytes(self) -> tuple[int, int]:
+        """How many of the reserved bytes are known to be filled, and how many there are."""
+        return 0, 0
+
+    def flush(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+
+class OpenFile:
+    """One file whose structure has been read: a whole checkpoint, or a shard.
+
+    The survey and the names are each made once, on first use, so `load` pays for no names.
+    """
+
+    def __init__(self, name: str, contents: Contents, reading: Reading) -> None:
+        self.name = name
+        self.contents = contents
+        self.reading = reading
+        self.fills = Fills()  # a skeleton's are attached before any tensor is used
+        self._survey: Survey | None = None
+        self._tensors: dict[str, BaseTensor] | None = None
+
+    def survey(self) -> Survey:
+        if self._survey is None:
+            reading = self.reading
+            survey = Survey(self.contents.tree, reading.limits, budget=reading.budget)
+            for node in survey.containers:
+                name = named_by(node)
+                if name is not None:  # a class that ptfmt can build is still foreign as a value
+                    reading.note_foreign(name)
+            self._survey = survey
+        return self._survey
+
+    def tensors(self) -> dict[str, BaseTensor]:
+        """The tensors by name. Each learns its first name and its file, for messages."""
+        if self._tensors is None:
+            tensors = name_tensors(self.survey(), self.reading.budget)
+            file = self.name
+            for name, tensor in reversed(tensors.items()):
+                tensor._name, tensor._file = name, file
+            self._tensors = tensors
+        return self._tensors
+
+    def whole(self) -> OpenFile:
+        return self
+
+    def lacks_crcs(self) -> bool:
+        """Whether it may be a skeleton: a .pt in which some record has no CRC."""
+        archive = self.archive
+        if archive is None:
+            return False
+        return not archive.directory.crcs[archive.directory.sizes > 0].all()
+
+    @property
+    def archive(self) -> Archive | None:
+        """Its archive if it is a .pt in torch's zip format, as every skeleton is."""
+        return self.contents.archive if self.contents.format == "zip" else None
+
+
+class Opened(Protocol):
+    """What opening an input gives: one `OpenFile`, or the shards of a model."""
+
+    name: str
+    contents: Contents
+    reading: Reading
+
+    @property
+    def fills(self) -> Fills: ...
+
+    def tensors(self) -> Mapping[str, BaseTensor]: ...
+
+    def whole(self) -> OpenFile:
+        """All of the input as if it were one file. This opens every shard."""
 
 
 class Checkpoint(Mapping[str, Any]):
@@ -24,47 +113,38 @@ class Checkpoint(Mapping[str, Any]):
     the checkpoint is closed.
     """
 
-    def __init__(
-        self,
-        name: str,
-        reading: Reading,
-        contents: Contents,
-        tensors: Mapping[str, BaseTensor],
-        fills: Fills,
-    ) -> None:
-        self.format = contents.format
-        self.details = contents.details
-        self._name = name
-        self._reading = reading
-        self._contents = contents
-        self._tensors = tensors
-        self._fills = fills
+    def __init__(self, opened: Opened) -> None:
+        self.format = opened.contents.format
+        self.details = opened.contents.details
+        self._name = opened.name
+        self._opened = opened
+        self._tensors = opened.tensors()
 
     @functools.cached_property
     def tree(self) -> Any:
         """The saved structure. For a sharded model, this opens every shard."""
-        return self._contents.tree if self._contents.shards is None else dict(self._tensors)
+        return self._opened.whole().contents.tree
 
     @property
     def foreign_globals(self) -> list[str]:
         """The names that `save` needs in `allow_globals` to write `tree` again."""
         _ = self.tree  # any shard may add some
-        return sorted(self._reading.foreign)
+        return sorted(self._opened.reading.foreign)
 
     def missing(self) -> list[str]:
         """The names of a skeleton's tensors that are not yet wholly filled."""
-        return self._fills.missing(self._tensors)
+        return self._opened.fills.missing(self._tensors)
 
     def flush(self) -> None:
         """Make what was assigned so far durable, and then record it as filled."""
-        self._fills.flush()
+        self._opened.fills.flush()
 
     def close(self) -> None:
         """Flush, and release the file. Arrays that were already read stay valid."""
         try:
-            self._fills.close()
+            self._opened.fills.close()
         finally:
-            self._reading.close()
+            self._opened.reading.close()
 
     def __enter__(self) -> Checkpoint:
         return self
@@ -113,17 +193,36 @@ class Checkpoint(Mapping[str, Any]):
 
         def row(tag: str, *cells: str) -> str:
             texts = (html.escape(escape(cell)) for cell in cells)
-            return f"<tr>{''.join(f'<{tag}><code>{text}</code></{tag}>' for text in texts)}</tr>"
+            inside = "".join(f"<{tag}><code>{text}</code></{tag}>" for text in texts)
+            return f"<tr>{inside}</tr>"
 
         rows = [row("th", "name", "dtype", "shape", "size")]
         for name, t in islice(self.items(), _ROWS_IN_NOTEBOOK):
             rows.append(row("td", name, t.torch_dtype, str(t.shape), format_bytes(t.nbytes)))
         if len(self) > _ROWS_IN_NOTEBOOK:
             rows.append(row("td", f"and {len(self) - _ROWS_IN_NOTEBOOK:,} more", "", "", ""))
-        return f"<table><caption>{html.escape(repr(self)[1:-1])}</caption>{''.join(rows)}</table>"
+        caption = html.escape(repr(self)[1:-1])
+        return f"<table><caption>{caption}</caption>{''.join(rows)}</table>"
+
+
+# What the rest of the package asks of a checkpoint. As methods, these would be public.
+
+
+def opened_of(checkpoint: Checkpoint) -> Opened:
+    return checkpoint._opened
+
+
+def survey_of(checkpoint: Checkpoint) -> Survey:
+    """The survey of `tree` as it was read, for a caller who knows that nobody has changed it."""
+    return checkpoint._opened.whole().survey()
+
+
+def limits_of(checkpoint: Checkpoint) -> Limits:
+    """The limits that it was opened with."""
+    return checkpoint._opened.reading.limits
 
 
 def fresh_budget(checkpoint: Checkpoint) -> Budget:
     """An account for one more pass over the structure, as large as opening had."""
-    budget = checkpoint._reading.budget
+    budget = checkpoint._opened.reading.budget
     return Budget(budget.limits, budget.input_bytes)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from .checkpoint import Checkpoint, fresh_budget
+from .checkpoint import Checkpoint, fresh_budget, limits_of
 from .errors import RequestError
 from .tensors.base import BaseTensor
 from .tensors.tensor_like import TENSOR_LIKE, as_tensor
@@ -17,7 +17,7 @@ from .tree.survey import Survey
 
 def bulk_data(tree: Any, checkpoint: Checkpoint) -> dict[str, BaseTensor]:
     """The tensors in a part of a checkpoint by name, with numpy arrays and bare storages too."""
-    return bulk_data_in(Survey(tree, fresh_budget(checkpoint).limits), checkpoint)
+    return bulk_data_in(Survey(tree, limits_of(checkpoint)), checkpoint)
 
 
 def bulk_data_in(survey: Survey, checkpoint: Checkpoint) -> dict[str, BaseTensor]:

@@ -7,32 +7,20 @@ from collections.abc import Hashable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from .checkpoint import Checkpoint
-from .errors import (
-    FINALIZE,
-    Advice,
-    CorruptError,
-    Error,
-    LimitError,
-    NoDataError,
-)
+from .checkpoint import Checkpoint, Opened, OpenFile, opened_of
+from .errors import FINALIZE, Advice, CorruptError, Error, LimitError, NoDataError, located
 from .files.opening import Input, display_name
 from .files.transfer import Progress
-from .filling import Fills, attach_fills
-from .formats.detect import read
-from .formats.reading import Contents, Reading
+from .formats.reading import Reading
 from .limits import Limits
-from .listing import survey_of
+from .loading import Shards, not_in_shard, open_input
 from .storage.many import fault_in, find_faults
 from .storage.storage import Storage
 from .tensors.base import BaseTensor
 from .tensors.dense import storages_of
 from .tree.names import name_tensors
-
-if TYPE_CHECKING:
-    from .formats.shards import ShardIndex
 
 
 @dataclass
@@ -74,105 +62,104 @@ def verify(
     Damage is reported, not raised, even if it keeps the file from opening. An input that cannot
     be judged raises: one that is no checkpoint, is unsupported or passes a limit.
     """
-    name = display_name(f)
     reading = Reading(lossless=False, limits=limits, storage_options=storage_options)
-    with closing(reading):
-        try:
-            return _report(name, read(f, reading), reading, None, progress)
-        except CorruptError as error:
-            return Report([error.at(file=name)])
-        except Error as error:
-            raise error.at(file=name) from None
+    try:
+        with closing(reading), located(file=display_name(f)):
+            opened = open_input(f, reading, warn=False)  # the report says what a warning would
+            with closing(opened.fills):
+                return _report(opened, progress)
+    except CorruptError as error:
+        return Report([error])
 
 
 def examine(checkpoint: Checkpoint, progress: Progress | None = None) -> Report:
-    """`verify` for a checkpoint that is already open."""
-    parts = checkpoint._name, checkpoint._contents, checkpoint._reading, checkpoint._fills
-    return _report(*parts, progress)
+    """`verify` for a checkpoint that is already open, and whose tree is as it was read."""
+    return _report(opened_of(checkpoint), progress)
 
 
-def _report(
-    name: str, contents: Contents, reading: Reading, fills: Fills | None, progress: Progress | None
-) -> Report:
+def _report(opened: Opened, progress: Progress | None) -> Report:
     report = Report()
-    if contents.shards is None:
-        files = [_File(name, contents, reading, fills)]
+    if isinstance(opened, Shards):
+        audits = list(_audit_shards(opened, report))
     else:
-        files = list(_shards(contents.shards, reading, report))
-    faults = find_faults([storage for file in files for storage in file.storages()], progress)
-    for file in files:
-        file.judge(faults, report)
+        audits = [_Audit(opened.whole())]
+    faults = find_faults([storage for audit in audits for storage in audit.storages()], progress)
+    for audit in audits:
+        audit.add_to(report, faults)
     return report
 
 
-class _File:
-    """A whole checkpoint, or one shard."""
+class _Audit:
+    """The storages that one file needs read, and what their faults mean for its tensors."""
 
-    def __init__(
-        self, name: str, contents: Contents, reading: Reading, fills: Fills | None
-    ) -> None:
-        self._name = name
-        self._contents = contents
-        self._budget = reading.budget
-        survey = survey_of(contents.tree, reading)
-        if fills is None:  # the report takes the place of a skeleton's warning
-            fills = attach_fills(contents, name, writable=False, warn=False)
-            reading._resources.callback(fills.close)
-        self.named = name_tensors(survey, reading.budget, (BaseTensor, Storage))
-        self._missing = set(fills.missing(self.named))
-        self._needs = {name: _stored_parts(holder) for name, holder in self.named.items()}
-        self._used = {s._identity: s for group in self._needs.values() for s in group}
-        self._others = contents.records.unused(self._used.values()) if contents.records else []
+    def __init__(self, file: OpenFile) -> None:
+        self._file = file
+        self.named = name_tensors(file.survey(), file.reading.budget, (BaseTensor, Storage))
+        self._missing = set(file.fills.missing(self.named))
+        self._needs = {name: _stored_parts(value) for name, value in self.named.items()}
+        self._used = {s._identity: s for needs in self._needs.values() for s in needs}
+        records = file.contents.records
+        self._unused = records.unused(self._used.values()) if records else []
+        self._invalid: dict[int, Error | None] = {}  # by id, since a tensor may have many names
 
     def storages(self) -> list[Storage]:
-        return [*self._used.values(), *self._others]
+        return [*self._used.values(), *self._unused]
 
-    def judge(self, faults: dict[Hashable, Error], report: Report) -> None:
-        """Put each tensor into one of the report's lists."""
-        archive, unsealed = self._contents.archive, self._contents.unsealed
-        has_crcs = archive is not None and bool(archive.directory.crcs.any())
-        invalid: dict[int, Error | None] = {}  # by id, since one tensor may have many names
-        blamed = set()  # places, since a tensor's bytes may also be part of another record
-        for name, holder in self.named.items():
-            needs = self._needs[name]
-            fault = next((faults[s._identity] for s in needs if s._identity in faults), None)
-            if name in self._missing:
-                fault = NoDataError("it is not known to be wholly filled")
-            if fault is None and isinstance(holder, BaseTensor) and not unsealed:
-                if id(holder) not in invalid:
-                    invalid[id(holder)] = fault_in(partial(holder._validate, self._budget))
-                fault = invalid[id(holder)]
+    def add_to(self, report: Report, faults: dict[Hashable, Error]) -> None:
+        """Put each tensor into one of the report's lists, and add the faults that lie in none."""
+        file, contents = self._file.name, self._file.contents
+        has_crcs = contents.archive is not None and bool(contents.archive.directory.crcs.any())
+        reported = set()  # places, since a tensor's bytes may also be part of another record
+        for name in self.named:
+            fault = self._fault_of(name, faults)
             if fault is not None:
-                report.problems.append(_about(name, fault, self._name))
-                blamed.add(fault.place)
-            elif all([s._has_checksum for s in needs if s.nbytes] or [has_crcs]):
+                report.problems.append(_about(name, fault, file))
+                reported.add(fault.place)
+                continue
+            checksums = [storage._has_checksum for storage in self._needs[name] if storage.nbytes]
+            # A tensor with no bytes is all in the pickle, so it is as well checked as that is.
+            is_checked = all(checksums) if checksums else has_crcs
+            if is_checked:
                 report.verified.append(name)
             else:
                 report.unverified.append(name)
-        others = (faults.get(storage._identity) for storage in self._others)
-        if not (blamed and self._contents.format == "distributed"):  # its records hold chunks
-            report.problems += [fault for fault in others if fault and fault.place not in blamed]
-        if unsealed and not self._missing:
-            cause, advice = "this skeleton was never finalized", Advice.naming("run {}", FINALIZE)
-            report.problems.append(NoDataError(cause, file=self._name, advice=advice))
+        # The records of a distributed checkpoint hold the chunks of its tensors.
+        if not (reported and contents.format == "distributed"):
+            for storage in self._unused:
+                fault = faults.get(storage._identity)
+                if fault is not None and fault.place not in reported:
+                    report.problems.append(fault)
+        if contents.unsealed and not self._missing:
+            cause = "this skeleton was never finalized"
+            advice = Advice.naming("run {}", FINALIZE)
+            report.problems.append(NoDataError(cause, file=file, advice=advice))
+
+    def _fault_of(self, name: str, faults: dict[Hashable, Error]) -> Error | None:
+        if name in self._missing:
+            return NoDataError("it is not known to be wholly filled")
+        for storage in self._needs[name]:
+            if storage._identity in faults:
+                return faults[storage._identity]
+        value = self.named[name]
+        if not isinstance(value, BaseTensor) or self._file.contents.unsealed:
+            return None
+        if id(value) not in self._invalid:
+            self._invalid[id(value)] = fault_in(partial(value._validate, self._file.reading.budget))
+        return self._invalid[id(value)]
 
 
-def _shards(index: ShardIndex, reading: Reading, report: Report) -> Iterator[_File]:
-    """The shards that open. The tensors that the index expects in vain are reported."""
-    expected: dict[str, list[str]] = {}
-    for name, shard in index.files.items():
-        expected.setdefault(shard, []).append(name)
-    for shard, names in expected.items():
+def _audit_shards(shards: Shards, report: Report) -> Iterator[_Audit]:
+    """One for each shard that opens. Tensors that are not where the index says are reported."""
+    for shard, names in shards.names_by_shard().items():
         try:
-            file = _File(*index.read(shard), reading, None)
+            audit = _Audit(shards.file(shard))
         except LimitError:
             raise
         except Error as error:
             report.problems += [_about(name, error, shard) for name in names]
             continue
-        absent = CorruptError("the index puts it in this shard, which has no such tensor")
-        report.problems += [_about(name, absent, shard) for name in names if name not in file.named]
-        yield file
+        report.problems += [not_in_shard(name, shard) for name in names if name not in audit.named]
+        yield audit
 
 
 def _about(tensor: str, fault: Error, file: str) -> Error:

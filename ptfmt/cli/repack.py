@@ -13,6 +13,7 @@ from __future__ import annotations
 import argparse
 import warnings
 
+from ..checkpoint import survey_of
 from ..errors import UnsealedWarning
 from ..files.targets import Targets
 from ..loading import open_damaged
@@ -20,7 +21,6 @@ from ..rewrite.losses import Losses
 from ..rewrite.pt_output import refuse_unfinished
 from ..rewrite.repacking import Salvage, repack, salvage
 from ..text import format_bytes
-from ..tree.survey import Survey
 from . import options, output
 from .failures import PROBLEM_FOUND, SUCCESS, UsageError
 from .verify import problem_json, problem_line
@@ -54,7 +54,7 @@ def run(args: argparse.Namespace) -> int:
                 kept = salvage(checkpoint, progress)
         else:
             refuse_unfinished(checkpoint)
-            kept = Salvage(Survey(checkpoint.tree, options.limits(args)), [], [])
+            kept = Salvage(survey_of(checkpoint), [], [])
         with output.progress("writing") as progress:
             nbytes, freed = repack(
                 checkpoint,

@@ -18,6 +18,7 @@ from contextlib import ExitStack, closing
 from os.path import realpath
 from typing import Any
 
+from ..checkpoint import survey_of
 from ..errors import UnsealedWarning, located
 from ..files.opening import open_sink, open_source
 from ..files.targets import Targets
@@ -28,7 +29,6 @@ from ..skeleton.creating import create
 from ..skeleton.from_files import reserve
 from ..skeleton.specs import read_spec
 from ..text import format_bytes, quote
-from ..tree.survey import Survey
 from . import options, output
 from .failures import SUCCESS, UsageError
 
@@ -105,10 +105,10 @@ def _from_checkpoint(args: argparse.Namespace, stack: ExitStack) -> tuple[Any, l
     warnings.simplefilter("ignore", UnsealedWarning)  # its data is not used
     checkpoint = stack.enter_context(options.open_checkpoint(args.like, args))
     losses = Losses()
-    survey = Survey(checkpoint.tree, options.limits(args))
+    survey = survey_of(checkpoint)
     survey, allowed = savable(checkpoint, survey, args.allow_global, args.drop_foreign, losses)
     output.warn(losses.sentences())
-    reserve(survey.root, options.limits(args))
+    reserve(survey)
     return survey.root, allowed
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..checkpoint import Checkpoint
+from ..checkpoint import Checkpoint, limits_of
 from ..dtypes import Array
 from ..files.transfer import Meter, Progress, ranges
 from ..lookup import bulk_data
@@ -58,7 +58,7 @@ class Comparison:
         self._alike = [
             name for name in self.common if self._old[name].shape == self._new[name].shape
         ]
-        check_expansion(map(self._old.__getitem__, self._alike), a._reading.limits, "comparing")
+        check_expansion(map(self._old.__getitem__, self._alike), limits_of(a), "comparing")
 
     def differences(self, progress: Progress | None = None) -> Iterator[Difference]:
         self._meter = Meter(progress, sum(self._old[name].nbytes for name in self._alike))

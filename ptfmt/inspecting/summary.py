@@ -9,12 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from ..checkpoint import Checkpoint, fresh_budget
+from ..checkpoint import Checkpoint, opened_of, survey_of
 from ..rewrite.compaction import wasted_bytes
 from ..tensors.base import BaseTensor, kind_of
 from ..tensors.ties import ties
 from ..tensors.wrapper import WrapperTensor
-from ..tree.survey import Survey
 from .listing import name_tree
 
 
@@ -51,7 +50,7 @@ class Summary:
 def summarize(checkpoint: Checkpoint) -> Summary:
     tied = ties(checkpoint)
     distinct = {name: tensor for name, tensor in checkpoint.items() if name not in tied}
-    tensor_likes = Survey(checkpoint.tree, fresh_budget(checkpoint).limits).tensor_likes
+    tensor_likes = survey_of(checkpoint).tensor_likes
     by_dtype: Counter[str] = Counter()
     for tensor in distinct.values():
         by_dtype[tensor.torch_dtype] += tensor.nbytes
@@ -94,7 +93,8 @@ def _by_module(tensors: Mapping[str, BaseTensor]) -> dict[str, int]:
 
 def filling(checkpoint: Checkpoint) -> Filling | None:
     """None unless the checkpoint is a skeleton that is not yet finalized."""
-    missing, fills = checkpoint.missing(), checkpoint._fills
-    if not (missing or checkpoint._contents.unsealed):
+    opened = opened_of(checkpoint)
+    missing, fills = checkpoint.missing(), opened.fills
+    if not (missing or opened.contents.unsealed):
         return None
     return Filling(*fills.filled_bytes(), len(missing), fills.journalled)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ..checkpoint import Checkpoint, fresh_budget
+from ..checkpoint import Checkpoint, limits_of
 from ..errors import Advice, UnsupportedError, option
 from ..files.sink import Sink
 from ..files.transfer import Meter
@@ -41,7 +41,7 @@ class FlatPlanner:
         self._losses = losses
         self._format = format
         self._drop_tied = drop_tied
-        self._limits = fresh_budget(checkpoint).limits
+        self._limits = limits_of(checkpoint)
         self._metadata = {"format": "pt"}  # transformers refuses a file without it.
         if format == checkpoint.format == "safetensors":
             self._metadata |= checkpoint.details["metadata"]

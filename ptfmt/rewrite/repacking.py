@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from ..checkpoint import Checkpoint, fresh_budget
+from ..checkpoint import Checkpoint, fresh_budget, survey_of
 from ..errors import CorruptError, Error, UnsupportedError, located
 from ..files.targets import Targets
 from ..files.transfer import Meter, Progress
@@ -44,7 +44,7 @@ def salvage(checkpoint: Checkpoint, progress: Progress | None = None) -> Salvage
     if lost and not (report.verified or report.unverified):
         raise CorruptError("nothing can be salvaged: no tensor is whole", file=checkpoint._name)
     budget = fresh_budget(checkpoint)
-    survey = Survey(checkpoint.tree, budget.limits)
+    survey = survey_of(checkpoint)
     if not lost:
         return Salvage(survey, lost, report.unverified)
 

@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ..checkpoint import Checkpoint, fresh_budget
+from ..checkpoint import Checkpoint, fresh_budget, limits_of
 from ..errors import Advice, RequestError, option
 from ..lookup import bulk_data_in, find
 from ..tensors.base import BaseTensor
@@ -39,7 +39,7 @@ class Selection:
         self.root = checkpoint.tree if key is None else find(checkpoint, key)
         if key is not None and is_tensor_like(self.root):
             self.root = {key.rpartition(".")[2]: self.root}
-        self.survey = Survey(self.root, fresh_budget(checkpoint).limits)
+        self.survey = Survey(self.root, limits_of(checkpoint))
         self.found = bulk_data_in(self.survey, checkpoint)
         for pattern in self._include:
             if not any(matches(name, [pattern]) for name in self.found):

@@ -7,6 +7,7 @@ from typing import Any
 
 from ..archive.reader import Archive
 from ..archive.stores import RecordStore
+from ..checkpoint import Fills, OpenFile
 from ..dtypes import UINT8
 from ..errors import Advice, UnsupportedError
 from ..files.crc import crc32
@@ -20,8 +21,6 @@ from ..storage.view import View
 from ..tensors.base import BaseTensor
 from ..tensors.dense import dense_parts
 from ..tree.names import name_tensors
-from ..tree.survey import Survey
-from .fills import Fills
 from .frame import frame_of, identity_of, is_as_saved, local_source, not_fillable
 from .journal import Journal
 from .session import Session
@@ -31,8 +30,8 @@ from .store import SkeletonStore, UnjournalledStore
 class SkeletonFills(Fills):
     """The fill state of a skeleton. With no journal, nothing reserved is known to be filled."""
 
-    def __init__(self, contents: Contents, archive: Archive, reserved: list[Storage]) -> None:
-        survey = Survey(contents.tree, archive.budget.limits)
+    def __init__(self, file: OpenFile, reserved: list[Storage]) -> None:
+        contents, survey = file.contents, file.survey()
         self._records = contents.storages
         self._storages = set(reserved)
         self._views: dict[int, dict[View, None]] = {self._records[s]: {} for s in reserved}
@@ -44,8 +43,8 @@ class SkeletonFills(Fills):
                     self._views[self._records[storage]][view] = None
         self._bare: dict[str, Storage] = {}  # saved as storages, so not listed by a checkpoint
         if any(value in self._storages for value in survey.tensor_likes if type(value) is Storage):
-            self._bare = name_tensors(survey, archive.budget, Storage)
-        self._store: SkeletonStore | None = None
+            self._bare = name_tensors(survey, file.reading.budget, Storage)
+        self.store: SkeletonStore | None = None
 
     def guard(self, old: RecordStore, session: Session | None) -> None:
         archive, new = old.archive, Store()
@@ -56,68 +55,78 @@ class SkeletonFills(Fills):
             recorded = enumerate(archive.directory.crcs.tolist() if old.verify else ())
             crcs = {record: crc for record, crc in recorded if crc}
             new = SkeletonStore(session, old.limits, archive.locate, views, crcs, mmap=old.mmap)
-            self._store, self.journalled = new, True
+            self.store, self.journalled = new, True
             if session.file.writable:
                 call_at_end(new, session.flush_unclosed)
         old.hand_over(self._all, new)
 
     def missing(self, tensors: Mapping[str, BaseTensor]) -> list[str]:
-        current = self._store is None or self._store.session.look()
+        current = self.store is None or self.store.session.look()
         named: list[tuple[str, Any]] = [*tensors.items(), *self._bare.items()]
         names = [name for name, value in named if not self._is_filled(value)]
-        if names and not current and self._store is not None:
-            raise written_anew(self._store.source.name)
+        if names and not current and self.store is not None:
+            raise written_anew(self.store.source.name)
         return names
 
     def filled_bytes(self) -> tuple[int, int]:
         total = sum(storage.nbytes for storage in self._storages)
-        if self._store is None:
+        if self.store is None:
             return 0, total
-        self._store.session.look()
-        return sum(map(self._store.filled_bytes, self._storages)), total
+        self.store.session.look()
+        return sum(map(self.store.filled_bytes, self._storages)), total
 
     def flush(self) -> None:
-        if self._store is not None:
-            self._store.source.check_open()
-            self._store.session.flush()
+        if self.store is not None:
+            self.store.source.check_open()
+            self.store.session.flush()
 
     def close(self) -> None:
-        if self._store is not None:
-            self._store.session.close()
+        if self.store is not None:
+            self.store.session.close()
 
     def _is_filled(self, value: BaseTensor | Storage) -> bool:
         return all(
-            self._store is not None and self._store.covers(storage, [view])
+            self.store is not None and self.store.covers(storage, [view])
             for storage, view in _views_of(value)
             if storage in self._storages and view.size
         )
 
 
-def attach(contents: Contents, archive: Archive, *, writable: bool) -> Fills:
+def attach_fills(file: OpenFile, *, writable: bool) -> None:
+    """If `file` is a skeleton, give it its `fills`, and put its storages under guard."""
+    contents, archive = file.contents, archive_of(file)
     crcs = archive.directory.crcs.tolist()
     records = contents.storages.items()
     reserved = [storage for storage, record in records if storage.nbytes and not crcs[record]]
     source = local_source(archive) if is_as_saved(archive) else None
-    session = _open_session(archive, source, writable, renew=False) if source and reserved else None
+    session = None
+    if source is not None and reserved:
+        session = _open_session(archive, source, writable, renew=False)
     try:
         if session is None and not _is_skeleton(contents, reserved, writable):
             contents.unsealed = False
             if writable:
                 raise _sealed()
-            return Fills()
+            return
         if writable and session is None:
             if source is None:
                 raise not_fillable()
             session = _open_session(archive, source, writable, renew=True)
         contents.unsealed = True
-        fills = SkeletonFills(contents, archive, reserved)
+        fills = SkeletonFills(file, reserved)
         if contents.records is not None:
             fills.guard(contents.records.in_place, session)
+        file.fills = fills
     except BaseException:
         if session is not None:
             session.close()
         raise
-    return fills
+
+
+def archive_of(file: OpenFile) -> Archive:
+    if file.archive is None:
+        raise not_fillable()
+    return file.archive
 
 
 def _open_session(

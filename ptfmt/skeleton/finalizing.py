@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, nullcontext
 
 from ..archive.reader import Archive
+from ..checkpoint import OpenFile
 from ..errors import (
     ASSUME_FILLED,
     FILL_MODE,
@@ -20,13 +21,10 @@ from ..files.journal_folder import JournalFolder, remove_journal
 from ..files.opening import display_name
 from ..files.transfer import Progress
 from ..formats.detect import read
-from ..formats.reading import Contents, Reading
+from ..formats.reading import Reading
 from ..limits import Limits
 from ..text import quote_all
-from ..tree.names import name_tensors
-from ..tree.survey import Survey
-from .attaching import attach
-from .fills import lacks_crcs
+from .attaching import archive_of, attach_fills
 from .frame import frame_of, identity_of, is_as_saved, local_source, not_fillable
 from .journal import Journal
 from .sealing import Seal
@@ -51,14 +49,14 @@ def finalize(
         target = local_path(path)
         for _ in range(_ATTEMPTS):
             try:
-                with closing(Reading(limits=limits)) as reading:
-                    return _finalize(read(target, reading), assume_filled, progress)
+                with _open(target, limits) as skeleton:
+                    return _finalize(skeleton, assume_filled, progress)
             except _ChangedMeanwhile:
                 pass
             except (CorruptError, NoDataError, FileNotFoundError):
                 # Another process may have sealed it meanwhile, and removed the journal.
-                with closing(Reading(limits=limits)) as reading:
-                    if lacks_crcs(_archive_of(read(target, reading))):
+                with _open(target, limits) as skeleton:
+                    if skeleton.lacks_crcs():
                         raise
         raise NoDataError("it is still being written to; finalize it once every writer is done")
     except Error as error:
@@ -69,18 +67,28 @@ class _ChangedMeanwhile(Exception):
     """The file was written to while it was hashed."""
 
 
-def _finalize(contents: Contents, assume_filled: bool, progress: Progress | None) -> None:
-    archive = _archive_of(contents)
+@contextmanager
+def _open(path: str, limits: Limits | None) -> Iterator[OpenFile]:
+    """The .pt at `path`. Its fills are attached later, and only if they are to be checked."""
+    with closing(Reading(limits=limits)) as reading:
+        skeleton = OpenFile(display_name(path), read(path, reading), reading)
+        if skeleton.archive is None:
+            raise not_fillable()
+        yield skeleton
+
+
+def _finalize(skeleton: OpenFile, assume_filled: bool, progress: Progress | None) -> None:
+    archive = archive_of(skeleton)
     source = local_source(archive)
     if source is None:
         raise not_fillable()
     folder = JournalFolder.latest(str(source.path))
     resumed = _was_cut_short(archive, folder)
-    if resumed or lacks_crcs(archive):
+    if resumed or skeleton.lacks_crcs():
         if not is_as_saved(archive):
             raise not_fillable()
         with closing(SharedFile.like(source, writable=True)) as file:
-            checking = nullcontext(lambda: None) if assume_filled else _checking(contents)
+            checking = nullcontext(lambda: None) if assume_filled else _checking(skeleton)
             with checking as check_complete, _marked(folder, resumed, check_complete):
                 seal = _hash(archive, file, progress)
                 if not (assume_filled or resumed):
@@ -90,12 +98,13 @@ def _finalize(contents: Contents, assume_filled: bool, progress: Progress | None
 
 
 @contextmanager
-def _checking(contents: Contents) -> Iterator[Callable[[], None]]:
+def _checking(skeleton: OpenFile) -> Iterator[Callable[[], None]]:
     """Gives a function that raises if anything is missing at that moment."""
-    archive = _archive_of(contents)
-    without_any_crcs = lacks_crcs(archive) and not contents.unsealed
-    with closing(attach(contents, archive, writable=False)) as fills:
-        tensors = name_tensors(Survey(contents.tree, archive.budget.limits), archive.budget)
+    contents = skeleton.contents
+    without_any_crcs = skeleton.lacks_crcs() and not contents.unsealed
+    attach_fills(skeleton, writable=False)
+    with closing(skeleton.fills) as fills:
+        tensors = skeleton.tensors()
 
         def check() -> None:
             if not fills.journalled and (contents.unsealed or without_any_crcs):
@@ -108,7 +117,8 @@ def _checking(contents: Contents) -> Iterator[Callable[[], None]]:
                         ASSUME_FILLED,
                     ),
                 )
-            if missing := fills.missing(tensors):
+            missing = fills.missing(tensors)
+            if missing:
                 raise NoDataError(
                     f"it cannot be finalized until {quote_all(missing, 5)} "
                     f"{'is' if len(missing) == 1 else 'are'} wholly filled and flushed",
@@ -144,12 +154,6 @@ def _hash(archive: Archive, file: SharedFile, progress: Progress | None) -> Seal
     if not (file.is_at_path() and file.holds(*identity) and file.modified() == modified):
         raise _ChangedMeanwhile
     return seal
-
-
-def _archive_of(contents: Contents) -> Archive:
-    if contents.archive is None or contents.format != "zip":
-        raise not_fillable()
-    return contents.archive
 
 
 def _was_cut_short(archive: Archive, folder: JournalFolder) -> bool:

@@ -6,13 +6,12 @@ from contextlib import closing
 from functools import partial
 from typing import Any
 
-from ..checkpoint import Checkpoint
+from ..checkpoint import Checkpoint, limits_of
 from ..dtypes import DType
 from ..errors import Error, NotACheckpointError, RequestError
 from ..files.source import Source
 from ..formats import npy
 from ..formats.reading import Reading
-from ..limits import Limits
 from ..lookup import unknown_name
 from ..storage.sources import SourceStore
 from ..storage.storage import Storage
@@ -24,9 +23,9 @@ from ..text import quote, quote_all
 from ..tree.survey import Survey
 
 
-def reserve(tree: Any, limits: Limits) -> None:
+def reserve(survey: Survey) -> None:
     """Turn every storage in a structure into reserved space. Views and ties stay as they are."""
-    storages = {s for holder in Survey(tree, limits).tensor_likes for s in storages_of(holder)}
+    storages = {s for value in survey.tensor_likes for s in storages_of(value)}
     reserved = {s._identity: Storage._without_data(s.nbytes, s.dtype, s.device) for s in storages}
     # Every identity is taken first, since redirecting a storage changes its own.
     for storage, space in [(storage, reserved[storage._identity]) for storage in storages]:
@@ -42,7 +41,7 @@ def fill(
         target = whole._with_view(whole._view.part(index))
     except (IndexError, ValueError) as error:
         raise RequestError(str(error), file=skeleton._name, tensor=name) from None
-    with closing(Reading(limits=skeleton._reading.limits)) as reading:
+    with closing(Reading(limits=limits_of(skeleton))) as reading:
         values = _read_array(path, target._dtype, reading)
         if values.shape != target.shape:
             raise RequestError(

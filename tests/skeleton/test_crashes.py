@@ -125,14 +125,14 @@ def test_writers_that_overwrite_each_other_and_die(path, seed):
             handles[number]["w"][index] = values[index]
         filled[written] = survives = random.integers(4) > 0
         if not survives:
-            session = handles[number]._fills._store.session
+            session = handles[number]._opened.fills.store.session
             session._pending.clear()
             session.file.close()
             handles[number] = ptfmt.open(path, "r+")
         handles[number].flush()
         with ptfmt.open(path) as newcomer:
             for ck in (newcomer, handles[random.integers(3)]):
-                assert ck._fills.filled_bytes() == (4 * filled.sum(), W.nbytes + B.nbytes)
+                assert ck._opened.fills.filled_bytes() == (4 * filled.sum(), W.nbytes + B.nbytes)
                 index = any_index()
                 assert ck["w"].is_filled(index) == filled[index].all()
                 if filled[index].all():
