@@ -14,10 +14,10 @@ import argparse
 import dataclasses
 import warnings
 
+from ..dtype_names import dtype_named
 from ..dtypes import DType
 from ..errors import Error, UnsealedWarning
 from ..rewrite.conversion import convert
-from ..skeleton.specs import dtype_named
 from ..tensors.rounding import Rounder
 from ..text import format_bytes
 from . import options, output

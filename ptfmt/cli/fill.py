@@ -15,7 +15,7 @@ from typing import Any
 from ..errors import UnsealedWarning
 from ..loading import open as open_file
 from ..rewrite.losses import Losses
-from ..skeleton.from_files import fill
+from ..skeleton.from_npy import fill
 from ..text import quote
 from . import options, output
 from .failures import SUCCESS

@@ -25,8 +25,7 @@ from ..files.targets import Targets
 from ..layout import Layout
 from ..rewrite.losses import Losses
 from ..rewrite.repacking import savable
-from ..skeleton.creating import create
-from ..skeleton.from_files import reserve
+from ..skeleton.creating import create, reserve
 from ..skeleton.specs import read_spec
 from ..text import format_bytes, quote
 from . import options, output

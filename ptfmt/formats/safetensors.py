@@ -5,7 +5,8 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-from ..dtypes import DTYPES, DType
+from ..dtype_names import DTYPE_CODES
+from ..dtypes import DType
 from ..errors import CorruptError, Error, UnsupportedError
 from ..files.source import Source
 from ..limits import Limits
@@ -18,25 +19,6 @@ from .diagnosis import cut_short
 from .json_text import parse_json
 from .reading import Contents, Reading
 
-DTYPE_CODES = {
-    code: DTYPES[name]
-    for code, name in {
-        "F64": "float64",
-        "F32": "float32",
-        "F16": "float16",
-        "BF16": "bfloat16",
-        **{f"I{bits}": f"int{bits}" for bits in (64, 32, 16, 8)},
-        **{f"U{bits}": f"uint{bits}" for bits in (64, 32, 16, 8)},
-        "BOOL": "bool",
-        "C64": "complex64",
-        "F8_E8M0": "float8_e8m0fnu",
-        "F8_E4M3": "float8_e4m3fn",
-        "F8_E4M3FNUZ": "float8_e4m3fnuz",
-        "F8_E5M2": "float8_e5m2",
-        "F8_E5M2FNUZ": "float8_e5m2fnuz",
-        "F4": "float4_e2m1fn_x2",  # its shape counts single values, where torch's counts pairs
-    }.items()
-}
 METADATA = "__metadata__"
 _LENGTH = 8
 _INT = frozenset({int})

@@ -5,12 +5,12 @@ from __future__ import annotations
 import json
 from collections.abc import Container
 
+from ..dtype_names import DTYPE_CODES
 from ..dtypes import DType
 from ..errors import Advice, UnsupportedError, option
 from ..files.sink import Sink
 from ..storage.view import Shape
 from .flat import Appender, Entry, Pieces, is_unicode
-from .safetensors import DTYPE_CODES
 
 _CODES = {dtype: code for code, dtype in DTYPE_CODES.items()}
 _METADATA = "__metadata__"

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from ..dtype_names import dtype_named
 from ..dtypes import DType
 from ..errors import (
     RequestError,
@@ -20,7 +21,6 @@ from ..files.targets import Targets
 from ..files.transfer import Meter, Progress
 from ..limits import Limits
 from ..loading import open
-from ..skeleton.specs import dtype_named
 from ..tensors.base import BaseTensor
 from ..tensors.rounding import Rounder
 from ..text import quote, quote_all

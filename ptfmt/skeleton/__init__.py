@@ -1,1 +1,17 @@
-"""Skeletons: reserving a checkpoint's space, filling it in place, and sealing it."""
+"""Skeletons: reserving a checkpoint's space, filling it in place, and sealing it.
+
+A module imports only those below it:
+
+    specs        the JSON that describes a skeleton
+    creating     `create`
+    from_npy     filling a tensor from a .npy file
+    finalizing   `finalize`
+    attaching    recognising a skeleton when it is opened
+    stores       the stores that keep unfilled bytes from passing as data
+    session      one handle's writes and flushes, in the order that survives a kill
+    assignment   checking assigned values, and writing them
+    journal      the record of what is filled
+    regions      sets of bytes
+
+Opening an ordinary file imports none of them.
+"""

@@ -1,15 +1,19 @@
-"""Telling whether an opened archive is a skeleton, and putting its storages under guard."""
+"""Telling whether an open file is a skeleton, finding its journal, and guarding its storages."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
+from ..archive.planner import ID_LENGTH, PICKLE, SERIALIZATION_ID
 from ..archive.reader import Archive
+from ..archive.records import STORED
 from ..archive.stores import RecordStore
 from ..checkpoint import Fills, OpenFile
 from ..dtypes import UINT8
-from ..errors import Advice, UnsupportedError
+from ..errors import CREATE, Advice, UnsupportedError
 from ..files.crc import crc32
 from ..files.in_place import SharedFile, call_at_end, written_anew
 from ..files.source import FileSource
@@ -21,10 +25,9 @@ from ..storage.view import View
 from ..tensors.base import BaseTensor
 from ..tensors.dense import dense_parts
 from ..tree.names import name_tensors
-from .frame import frame_of, identity_of, is_as_saved, local_source, not_fillable
-from .journal import Journal
+from .journal import Frame, Journal, Witness, make_frame
 from .session import Session
-from .store import SkeletonStore, UnjournalledStore
+from .stores import SkeletonStore, UnjournalledStore
 
 
 class SkeletonFills(Fills):
@@ -166,3 +169,50 @@ def _sealed() -> UnsupportedError:
             "make one with 'ptfmt skeleton --like'",
         ),
     )
+
+
+def frame_of(archive: Archive) -> Frame:
+    entries = archive.directory
+    pickle_crc = int(entries.crcs[record_named(archive, PICKLE)])
+    return make_frame(archive.source.size, entries.headers, entries.sizes, pickle_crc)
+
+
+def identity_of(archive: Archive) -> Witness:
+    """The serialization id where it lies. Any other save, and finalizing, changes it."""
+    position = archive.locate(record_named(archive, SERIALIZATION_ID))
+    return Witness(position, archive.source.read(position, ID_LENGTH))
+
+
+def is_as_saved(archive: Archive) -> bool:
+    """Whether the archive is as torch or ptfmt wrote it, so that it can be filled and sealed."""
+    entries = archive.directory
+    last = record_named(archive, SERIALIZATION_ID)
+    order = record_named(archive, "byteorder")
+    return (
+        last == len(entries.names) - 1
+        and entries.sizes[last] == ID_LENGTH
+        and record_named(archive, PICKLE) >= 0
+        and (order < 0 or entries.sizes[order] == len("little"))
+        and bool((entries.methods == STORED).all())
+        and bool((np.diff(entries.headers) > 0).all())
+    )
+
+
+def local_source(archive: Archive) -> FileSource | None:
+    """The archive's file, if it is a local one that was opened by its path."""
+    source = archive.source
+    return source if isinstance(source, FileSource) and source.path is not None else None
+
+
+def not_fillable() -> UnsupportedError:
+    return UnsupportedError(
+        "only a skeleton as torch or ptfmt wrote it, in a local file given by its path, can be "
+        "filled or finalized",
+        advice=Advice.naming("make one with {}", CREATE),
+    )
+
+
+def record_named(archive: Archive, name: str) -> int:
+    """The index of a record under the top folder, or -1."""
+    entries = archive.directory
+    return entries.index.get(f"{entries.names[0].partition('/')[0]}/{name}", -1)

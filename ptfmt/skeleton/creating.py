@@ -1,4 +1,4 @@
-"""`create`."""
+"""`create`, and turning an existing structure into one that only reserves space."""
 
 from __future__ import annotations
 
@@ -18,8 +18,9 @@ from ..files.transfer import Progress
 from ..layout import Layout
 from ..saving import Draft
 from ..storage.storage import Storage
-from .frame import make_frame
-from .journal import start_journal
+from ..tensors.dense import storages_of
+from ..tree.survey import Survey
+from .journal import make_frame, start_journal
 
 
 def create(
@@ -61,3 +62,12 @@ def create(
 
 def _is_reserved(payload: object) -> bool:
     return type(payload) is Storage and payload.nbytes > 0 and not payload.has_data
+
+
+def reserve(survey: Survey) -> None:
+    """Turn every storage in a structure into reserved space. Views and ties stay as they are."""
+    storages = {s for value in survey.tensor_likes for s in storages_of(value)}
+    reserved = {s._identity: Storage._without_data(s.nbytes, s.dtype, s.device) for s in storages}
+    # Every identity is taken first, since redirecting a storage changes its own.
+    for storage, space in [(storage, reserved[storage._identity]) for storage in storages]:
+        storage._redirect(space)

@@ -1,4 +1,6 @@
-"""A skeleton's journal: what all the logs say, and whether they still speak of this file.
+"""A skeleton's journal: its bytes, what its logs add up to, and whether they fit the file.
+
+docs/skeletons.md gives the format of the header and of the lines of the logs.
 
 The skeleton's bytes are torch's, so nothing in it points to its journal, and a program that
 knows nothing of journals may write the same skeleton again, even into the same inode. So each
@@ -9,28 +11,241 @@ the file's inode and modification time.
 
 from __future__ import annotations
 
+import json
+import re
 import threading
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from ..errors import Error
+import numpy as np
+
+from ..dtypes import Array
+from ..errors import (
+    ASSUME_FILLED,
+    Advice,
+    CorruptError,
+    Error,
+    UnsupportedError,
+)
+from ..files.crc import crc32
 from ..files.in_place import SharedFile, written_anew
 from ..files.journal_folder import JournalFolder, random_name
 from ..files.transfer import PIECE
-from .coverage import Coverage
-from .entries import (
-    LONGEST_LINE,
-    Change,
-    Header,
-    State,
-    Witness,
-    format_header,
-    format_log,
-    parse_header,
-    parse_log,
+from ..text import quote
+from .regions import Coverage, Region, make_region
+
+VERSION = 1
+LONGEST_LINE = 4096  # a region with 64 axes fits
+_FORMAT = "ptfmt-journal"
+
+_NUMBER = rb"\d{1,19}"
+_CHANGE = re.compile(
+    rb"(fill|void) (N) (N) (N) (N)((?: NxN){0,64})(?: (N)=((?:[0-9a-f]{2}){1,16}))?".replace(
+        b"N", _NUMBER
+    )
 )
-from .frame import Frame
-from .history import Check, History
+_STATE = re.compile(rb"(busy|idle) (\d{1,39})")
+
+
+class Header(NamedTuple):
+    """Which skeleton a journal belongs to."""
+
+    token: str  # random, so that no two journals are alike
+    size: int
+    layout_crc: int
+    pickle_crc: int
+    inode: int
+    modified: int  # nanoseconds
+
+
+class Witness(NamedTuple):
+    """One element that was written and is not zero. A skeleton made anew would have lost it."""
+
+    offset: int
+    data: bytes
+
+
+@dataclass(eq=False, slots=True)
+class Change:
+    """A region of one record became filled, or is about to be overwritten."""
+
+    filled: bool
+    clock: int  # higher than that of every change that its writer had seen
+    record: int
+    region: Region
+    witness: Witness | None = None
+
+
+class State(NamedTuple):
+    """A writer starts to write, or has flushed all that it wrote."""
+
+    busy: bool
+    value: int  # the file's inode if busy, else its modification time
+
+
+def format_header(header: Header) -> bytes:
+    return json.dumps({"format": _FORMAT, "version": VERSION, **header._asdict()}).encode() + b"\n"
+
+
+def parse_header(data: bytes) -> Header:
+    try:
+        fields = json.loads(data[:LONGEST_LINE].decode())
+    except (ValueError, RecursionError):
+        fields = None
+    if type(fields) is dict and fields.get("format") == _FORMAT:
+        if fields.get("version") != VERSION:
+            raise UnsupportedError(
+                f"the journal's version is {quote(fields.get('version'))}, but this ptfmt reads "
+                f"only version {VERSION}; upgrade ptfmt"
+            )
+        token, *numbers = map(fields.get, Header._fields)
+        if type(token) is str and all(type(number) is int for number in numbers):
+            return Header._make([token, *numbers])
+    raise CorruptError(
+        "the journal's header is damaged, so what is filled cannot be known",
+        advice=Advice.naming(
+            "delete the journal's folder and fill again, or finalize with {}", ASSUME_FILLED
+        ),
+    )
+
+
+def format_log(entries: Iterable[Change | State]) -> bytes:
+    texts = (_words(entry).encode() for entry in entries)
+    return b"".join(b"%08x %b\n" % (crc32(text), text) for text in texts)
+
+
+def _words(entry: Change | State) -> str:
+    if isinstance(entry, State):
+        return f"{'busy' if entry.busy else 'idle'} {entry.value}"
+    offset, run, axes = entry.region
+    words = ["fill" if entry.filled else "void", f"{entry.clock} {entry.record} {offset} {run}"]
+    words += [f"{count}x{stride}" for count, stride in axes]
+    if entry.witness is not None:
+        words.append(f"{entry.witness.offset}={entry.witness.data.hex()}")
+    return " ".join(words)
+
+
+def parse_log(data: bytes, file_size: int = 1 << 62) -> list[Change | State]:
+    """The entries in any bytes. A line that is torn, damaged or out of range says nothing."""
+    entries = (_parse_line(line, file_size) for line in data.split(b"\n")[:-1])
+    return [entry for entry in entries if entry is not None]
+
+
+def _parse_line(line: bytes, file_size: int) -> Change | State | None:
+    text = line[9:]
+    if line[:9] != b"%08x " % crc32(text):
+        return None
+    if match := _STATE.fullmatch(text):
+        return State(match[1] == b"busy", int(match[2]))
+    if not (match := _CHANGE.fullmatch(text)):
+        return None
+    clock, record, offset, run = map(int, match.group(2, 3, 4, 5))
+    numbers = [int(number) for number in match[6].replace(b"x", b" ").split()]
+    region = make_region(offset, run, zip(numbers[::2], numbers[1::2], strict=True))
+    if region is None or not run or 0 in numbers or region.end > file_size or clock >> 62:
+        return None
+    witness = Witness(int(match[7]), bytes.fromhex(match[8].decode())) if match[7] else None
+    if witness and not offset <= witness.offset <= region.end - len(witness.data):
+        return None
+    return Change(match[1] == b"fill", clock, record, region, witness)
+
+
+class Frame(NamedTuple):
+    size: int
+    layout_crc: int
+    pickle_crc: int
+
+
+def make_frame(
+    size: int, headers: Sequence[int] | Array, sizes: Sequence[int] | Array, pickle_crc: int
+) -> Frame:
+    return Frame(size, crc32(np.array([headers, sizes], "<i8").tobytes()), pickle_crc)
+
+
+Check = Callable[[Witness], bool]
+"""Whether the file still holds a witness."""
+
+
+class History:
+    """Changes arrive from many logs in any order, and count in the order of their clocks.
+
+    A fill whose witness is gone from the file, with no later change to explain that, is doubted:
+    its region counts as missing.
+    """
+
+    def __init__(self) -> None:
+        self.changes: list[Change] = []
+        self.doubted: list[Change] = []
+        self._coverage = Coverage()
+        self._applied = 0  # how many of the changes `_coverage` has taken in
+        self._latest = 0  # the highest clock among those
+        self._latest_void = 0
+
+    def settled(self) -> Coverage | None:
+        """The coverage, if no change is waiting to be checked."""
+        return self._coverage if self._applied == len(self.changes) else None
+
+    def coverage(self, holds: Check) -> Coverage:
+        if self.settled() is None:
+            news = sorted(self.changes[self._applied :], key=_order)
+            if self.doubted or not all(self._follows(change, holds) for change in news):
+                self.replay(holds)
+            else:
+                for change in news:
+                    self._apply(change)
+        return self._coverage
+
+    def replay(self, holds: Check) -> None:
+        """Work everything out again."""
+        self.doubted = [change for change, witness in self.witnessed() if not holds(witness)]
+        doubted = set(self.doubted)
+        self._coverage, self._applied = Coverage(), 0
+        for change in sorted(self.changes, key=_order):
+            self._apply(change, trusted=change not in doubted)
+
+    def add_own(self, change: Change) -> None:
+        """Add what this process has just done, which needs no check."""
+        self.changes.append(change)
+        if self._applied == len(self.changes) - 1:
+            self._apply(change)
+
+    def widen_last(self, union: Region, added: Region) -> None:
+        self.changes[-1].region = union
+        if self._applied == len(self.changes):
+            self._coverage.mark(added, True)
+
+    def forget(self, lost: Collection[Change]) -> None:
+        self.changes = [change for change in self.changes if change not in lost]
+        self._coverage, self._applied, self._latest, self._latest_void = Coverage(), 0, 0, 0
+
+    def witnessed(self) -> Iterator[tuple[Change, Witness]]:
+        """The witnesses that no later change wrote over, latest first."""
+        later = Coverage()
+        for change in sorted(self.changes, key=_order)[::-1]:
+            witness = change.witness
+            if witness is not None and not later.count(Region(witness.offset, len(witness.data))):
+                yield change, witness
+            later.mark(change.region, True)
+
+    def _follows(self, change: Change, holds: Check) -> bool:
+        """Whether a change can simply be laid over those before it. Fills commute."""
+        if not change.filled:
+            return change.clock >= self._latest
+        intact = change.witness is None or holds(change.witness)
+        return intact and change.clock > self._latest_void
+
+    def _apply(self, change: Change, *, trusted: bool = True) -> None:
+        self._coverage.mark(change.region, change.filled and trusted)
+        self._applied += 1
+        self._latest = max(self._latest, change.clock)
+        if not change.filled:
+            self._latest_void = max(self._latest_void, change.clock)
+
+
+def _order(change: Change) -> tuple[int, bool]:
+    return change.clock, not change.filled  # in a tie, missing is the safe answer
 
 
 class Journal:

@@ -1,8 +1,9 @@
-"""Regions: the bytes that a view covers, in a few numbers however many rows it has."""
+"""Sets of a file's bytes: a `Region` for those of one view, and a `Coverage` for many."""
 
 from __future__ import annotations
 
 import math
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from ..storage.view import View
 
 Axes = tuple[tuple[int, int], ...]
 _MOST_PARTS = 1024
+_WINDOW = 1 << 11  # runs looked at together
 
 
 class Region(NamedTuple):
@@ -124,3 +126,116 @@ def joined(a: Region, b: Region, strides: Iterable[int] = ()) -> Region | None:
             counts = first | {stride: count + second.get(stride, 1)}
             return make_region(a.offset, a.run, zip(counts.values(), counts, strict=True))
     return None
+
+
+class Coverage:
+    """A set of bytes that regions are added to and taken from.
+
+    Plain ranges are kept merged and sorted. Strided regions lie over them as patches, and are
+    joined with their neighbours, so the column shards of a matrix end up as one plain range. Most
+    questions are settled by arithmetic on those. The rest go through the runs, taking one row for
+    all that are like it.
+    """
+
+    def __init__(self) -> None:
+        self._edges: list[int] = []  # start, stop, start, stop...
+        # A later patch overrules an earlier one. Each is kept with where it starts and ends.
+        self._patches: dict[Region, tuple[int, int]] = {}
+        self._gaps: set[Region] = set()  # the patches that take bytes away
+
+    def mark(self, region: Region, present: bool) -> None:
+        """Add a region's bytes, or take them away."""
+        for hidden in self._hidden_by(region) if self._patches else ():
+            del self._patches[hidden]
+            self._gaps.discard(hidden)
+        only_adding = present and not self._gaps
+        if only_adding and region.axes:
+            if self._edges_within(region.offset, region.end) == [region.offset, region.end]:
+                return
+            region = self._absorb_neighbours(region)
+        if region.axes or (self._patches and not only_adding):
+            self._patches[region] = region.offset, region.end
+            if not present:
+                self._gaps.add(region)
+            return
+        low, high = region.offset, region.offset + region.run
+        first, last = bisect_left(self._edges, low), bisect_right(self._edges, high)
+        edges = [low] if first % 2 != present else []
+        self._edges[first:last] = [*edges, high] if last % 2 != present else edges
+
+    def count(self, region: Region) -> int:
+        """How many of a region's bytes are in the set."""
+        low, high = region.offset, region.end
+        edges = self._edges_within(low, high)
+        if not (edges or self._patches):
+            return 0
+        patches = [patch for patch in self._patches_within(low, high) if region.may_overlap(patch)]
+        if patches and patches[-1] == region:
+            return 0 if region in self._gaps else region.nbytes
+        if edges == [low, high] and self._gaps.isdisjoint(patches):
+            return region.nbytes
+        if not patches and not (edges and region.axes):
+            return sum(edges[1::2]) - sum(edges[::2])
+        return self._sweep(region, patches, low, high)
+
+    def _patches_within(self, low: int, high: int) -> list[Region]:
+        bounds = self._patches.items()
+        return [patch for patch, (start, end) in bounds if start < high and end > low]
+
+    def _hidden_by(self, region: Region) -> list[Region]:
+        if region.axes:
+            return [region] if region in self._patches else []
+        low, high = region.offset, region.end
+        bounds = self._patches.items()
+        return [patch for patch, (start, end) in bounds if low <= start and end <= high]
+
+    def _absorb_neighbours(self, region: Region) -> Region:
+        while region.axes:
+            reach = region.axes[0][1]
+            for patch in self._patches_within(region.offset - reach, region.end + reach):
+                if (union := joined(patch, region)) is not None:
+                    del self._patches[patch]
+                    region = union
+                    break
+            else:
+                break
+        return region
+
+    def _edges_within(self, low: int, high: int) -> list[int]:
+        first, last = bisect_right(self._edges, low), bisect_left(self._edges, high)
+        return [low] * (first % 2) + self._edges[first:last] + [high] * (last % 2)
+
+    def _sweep(self, region: Region, patches: list[Region], low: int, high: int) -> int:
+        """`count` between two offsets, by cutting the bytes at every edge of every run."""
+        patches = [patch for patch in patches if patch.offset < high and patch.end > low]
+        layers = [region, *patches]
+        if sum(layer.runs_before(high) - layer.runs_before(low + 1) for layer in layers) > _WINDOW:
+            period = math.lcm(*(layer.axes[0][1] for layer in layers if layer.axes))
+            repeats = (high - low) // period
+            if repeats < 2 or not self._is_uniform(layers, low, high):
+                period, repeats = (high - low) // 2, 1
+            once = self._sweep(region, patches, low, low + period)
+            return repeats * once + self._sweep(region, patches, low + repeats * period, high)
+        plain = np.array(self._edges_within(low, high), np.int64)
+        asked, *patched = (_edges_of(layer, low, high) for layer in layers)
+        cuts = np.sort(np.concatenate([plain, asked, *patched]))
+        present = _inside(plain, cuts[:-1])
+        for edges, patch in zip(patched, patches, strict=True):
+            present[_inside(edges, cuts[:-1])] = patch not in self._gaps
+        return int(np.diff(cuts)[present & _inside(asked, cuts[:-1])].sum())
+
+    def _is_uniform(self, layers: list[Region], low: int, high: int) -> bool:
+        """Whether nothing begins or ends between two offsets, so that one row tells of all."""
+        spanning = all(layer.offset <= low and high <= layer.end for layer in layers)
+        return spanning and bisect_right(self._edges, low) >= bisect_left(self._edges, high)
+
+
+def _edges_of(region: Region, low: int, high: int) -> Array:
+    starts = region.starts(max(region.runs_before(low) - 1, 0), region.runs_before(high))
+    edges: Array = np.stack([starts, starts + region.run], axis=1).ravel().clip(low, high)
+    return edges
+
+
+def _inside(edges: Array, positions: Array) -> Array:
+    inside: Array = np.searchsorted(edges, positions, side="right") % 2 == 1
+    return inside

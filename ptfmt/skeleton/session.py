@@ -25,10 +25,9 @@ from ..errors import (
 )
 from ..files.in_place import SharedFile, process_id, written_anew
 from ..files.journal_folder import JournalFolder
-from .entries import Change, Header, State, Witness
-from .journal import Journal
+from .assignment import scatter
+from .journal import Change, Header, Journal, State, Witness
 from .regions import Region, joined
-from .scatter import scatter
 
 _MOST_PENDING = 4096  # changes held back before a flush comes unasked
 _REST = 50  # looking at the logs unasked may take one part in so many of the time

@@ -15,30 +15,14 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from ..dtypes import DTYPES, DType
+from ..dtype_names import dtype_named
 from ..errors import CorruptError, Error, RequestError, UnsupportedError
-from ..formats.safetensors import DTYPE_CODES
 from ..tensors.dense import Tensor, empty
 from ..text import quote, suggestion
 
 VERSION = 1
 _FIELDS = ("version", "dims", "tensors")
 _TENSOR_FIELDS = ("shape", "dtype", "device", "parameter", "requires_grad", "tied_to")
-_ALIASES = {
-    **{code.lower(): dtype.name for code, dtype in DTYPE_CODES.items() if code != "F4"},
-    **{f"fp{bits}": f"float{bits}" for bits in (16, 32, 64)},
-    "half": "float16",
-    "double": "float64",
-    "long": "int64",
-    "short": "int16",
-    "torch.float": "float32",
-    "torch.int": "int32",
-    "bool_": "bool",
-    "cfloat": "complex64",
-    "cdouble": "complex128",
-    **dict.fromkeys(("fp8_e4m3", "fp8_e4m3fn"), "float8_e4m3fn"),
-    "fp8_e5m2": "float8_e5m2",
-}
 _JSON_FAULTS = {
     r"[\]}]|,\s*[\]}]": "JSON allows no comma before a closing bracket",
     r"//|/\*|#": "JSON allows no comments",
@@ -48,16 +32,6 @@ _JSON_FAULTS = {
     r"\(": "a shape is written in square brackets",
     r"True|False|None": "JSON writes these as true, false and null",
 }
-
-
-def dtype_named(text: str) -> DType:
-    """A dtype under any of its usual names: "BF16", "fp16", "torch.float32", "np.int8"."""
-    name = text.strip().lower()
-    name = _ALIASES.get(name) or re.sub(r"^(torch|np|numpy|jnp|ml_dtypes)\.", "", name)
-    name = _ALIASES.get(name, name)
-    if name not in DTYPES and name not in ("float", "int", "complex"):  # DType explains these
-        raise UnsupportedError(f"{quote(text)} is not a dtype; {suggestion(name, DTYPES)}")
-    return DType(name)
 
 
 def read_spec(data: bytes, dims: Mapping[str, int] | None = None) -> dict[str, Tensor]:

@@ -7,9 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ptfmt import DType
-from ptfmt.skeleton import coverage
-from ptfmt.skeleton.coverage import Coverage
-from ptfmt.skeleton.regions import joined, regions_of
+from ptfmt.skeleton import regions
+from ptfmt.skeleton.regions import Coverage, joined, regions_of
 from ptfmt.storage.view import View, contiguous_view, select
 
 SIZE = 2 * 120
@@ -59,7 +58,7 @@ def test_counts_are_exact(changes, asked, window):
         flags[flags_of(view)] = present
         for region in regions_of(view, 0):
             found.mark(region, present)
-    with mock.patch.object(coverage, "_WINDOW", window):
+    with mock.patch.object(regions, "_WINDOW", window):
         for view in (asked, contiguous_view(INT16, (120,)), *(view for view, _ in changes)):
             for region in regions_of(view, 0):
                 assert found.count(region) == flags[flags_of_regions([region])].sum()

@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ptfmt
-from ptfmt.skeleton import values
+from ptfmt.skeleton import assignment
 from tests.support.arrays import random_array
 from tests.support.cases import VALID_CASES
 from tests.support.saving import saved, to_torch, torch_saved
@@ -324,7 +324,7 @@ def test_an_expanded_tensor_takes_only_repeated_values(tmp_path):
 
 @pytest.mark.parametrize("largest", [64, 1 << 20])
 def test_a_lazy_tensor_is_streamed_in_and_its_damage_is_not(path, monkeypatch, largest):
-    monkeypatch.setattr(values, "_LARGEST_READ", largest)
+    monkeypatch.setattr(assignment, "_LARGEST_READ", largest)
     damaged = plain().replace(W[5].tobytes(), W[4].tobytes())
     with ptfmt.open(path, "r+") as ck:
         with pytest.raises(ptfmt.CorruptError, match="CRC"), ptfmt.open(damaged) as source:

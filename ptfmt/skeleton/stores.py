@@ -14,9 +14,9 @@ from ..limits import Limits
 from ..storage.sources import SourceStore
 from ..storage.storage import Placed, Storage, Store, read_each
 from ..storage.view import View, select
+from .assignment import checked_parts, in_file_order
 from .regions import Region, regions_of
 from .session import Session
-from .values import checked_parts, in_file_order
 
 
 class SkeletonStore(SourceStore):

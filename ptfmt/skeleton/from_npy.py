@@ -1,4 +1,4 @@
-"""A skeleton with the shape of an existing checkpoint, and filling one from a .npy file."""
+"""Filling a skeleton's tensor from a .npy file."""
 
 from __future__ import annotations
 
@@ -17,19 +17,9 @@ from ..storage.sources import SourceStore
 from ..storage.storage import Storage
 from ..storage.view import c_strides
 from ..tensors.base import kind_of
-from ..tensors.dense import Tensor, storages_of
+from ..tensors.dense import Tensor
 from ..tensors.rounding import Rounder
 from ..text import quote, quote_all
-from ..tree.survey import Survey
-
-
-def reserve(survey: Survey) -> None:
-    """Turn every storage in a structure into reserved space. Views and ties stay as they are."""
-    storages = {s for value in survey.tensor_likes for s in storages_of(value)}
-    reserved = {s._identity: Storage._without_data(s.nbytes, s.dtype, s.device) for s in storages}
-    # Every identity is taken first, since redirecting a storage changes its own.
-    for storage, space in [(storage, reserved[storage._identity]) for storage in storages]:
-        storage._redirect(space)
 
 
 def fill(
