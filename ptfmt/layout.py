@@ -80,9 +80,18 @@ class Layout:
         for name, (key, view) in self._placed.items():
             start = self._plan.offsets[self._first_storage + key]
             offset = start + view.offset * view.dtype.itemsize
-            geometry = view.dtype.name, view.dtype.itemsize, view.shape, view.stride
-            signs = self._signs.get(name, (False, False))
-            places[name] = TensorPlace(f"data/{key}", offset, view.nbytes, *geometry, *signs)
+            conj, neg = self._signs.get(name, (False, False))
+            places[name] = TensorPlace(
+                record=f"data/{key}",
+                offset=offset,
+                nbytes=view.nbytes,
+                dtype=view.dtype.name,
+                itemsize=view.dtype.itemsize,
+                shape=view.shape,
+                stride=view.stride,
+                conj=conj,
+                neg=neg,
+            )
         return places
 
     def to_json(self) -> str:
@@ -104,6 +113,11 @@ class Layout:
         return f"<Layout of {self.size:,} bytes, {len(self._placed):,} tensors>"
 
 
+def part_name(tensor: str, label: str) -> str:
+    """What a layout calls a part of a tensor. A tensor that is saved alone has no name."""
+    return f"{tensor}.{label}" if tensor else label
+
+
 def _signs(named: Mapping[str, Any]) -> Iterator[tuple[str, tuple[bool, bool]]]:
     """The few tensors, and parts of tensors, whose stored values differ in sign."""
     for name, tensor in named.items():
@@ -112,4 +126,4 @@ def _signs(named: Mapping[str, Any]) -> Iterator[tuple[str, tuple[bool, bool]]]:
                 yield name, (tensor._conj, tensor._neg)
         elif not isinstance(tensor, np.ndarray):
             parts = tensor._parts().items()
-            yield from _signs({f"{name}.{label}" if name else label: part for label, part in parts})
+            yield from _signs({part_name(name, label): part for label, part in parts})

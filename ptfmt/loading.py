@@ -131,7 +131,8 @@ def open_damaged(path: str, limits: Limits | None) -> Checkpoint:
         return open(path, limits=limits)
     except CorruptError as error:
         refusal = error
-    reading, name = Reading(limits=limits), display_name(path)
+    name = display_name(path)
+    reading = Reading(limits=limits)
     try:
         source = reading.open(path)
         if not source.size:  # or the first attempt would not have found damage

@@ -41,7 +41,8 @@ def find(checkpoint: Checkpoint, name: str) -> Any:
     waiting = [(checkpoint.tree, name)] if is_container(checkpoint.tree) else []
     below: dict[str, Any] = {}
     near: list[str] = []
-    while waiting:  # one dot may part two keys or lie inside one, so every reading is tried
+    # A dot may separate two keys or lie inside one, so every way to split the name is tried.
+    while waiting:
         node, rest = waiting.pop()
         for label, value in members(node):
             budget.repeat(16 + len(name), "looking for the name")

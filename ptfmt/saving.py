@@ -15,7 +15,7 @@ from .errors import Error, LimitError, UnsupportedError
 from .files.opening import Output, display_name, open_sink, path_of
 from .files.sink import Sink
 from .files.transfer import Meter, Progress
-from .layout import Layout
+from .layout import Layout, part_name
 from .limits import Budget
 from .pickling.write.emitter import Emitter
 from .pickling.write.keys import StorageKeys
@@ -88,15 +88,15 @@ class Draft:
             survey = Survey(obj, unfold=False)
         self.keys = StorageKeys(allow_reserved=allow_reserved)
         pickle = Emitter(self.keys, allowed_names(allow_globals)).dump(obj)
-        self._leading = leading_records(pickle, self.plan.alignment)
-        self.plan.add(self._leading, map(len, self._leading.values()))
+        self.leading = leading_records(pickle, self.plan.alignment)
+        self.plan.add(self.leading, map(len, self.leading.values()))
         self.plan.add([f"data/{key}" for key in range(len(self.keys.sizes))], self.keys.sizes)
         close_plan(self.plan)
         budget = Budget(input_bytes=len(pickle))
         with _fixed_limits():
             self._named = name_tensors(survey, budget, (BaseTensor, np.ndarray))
-        places = places_by_name(self._named, self.keys)
-        self.layout = Layout(self.plan, len(self._leading), places, self._named)
+        places = _places_by_name(self._named, self.keys)
+        self.layout = Layout(self.plan, len(self.leading), places, self._named)
 
     def write(self, sink: Sink, progress: Progress | None, *, skip_data: bool) -> None:
         """Write the archive. A storage that has no data gets reserved space."""
@@ -104,9 +104,11 @@ class Draft:
             None if skip_data or (type(payload) is Storage and not payload.has_data) else payload
             for payload in self.keys.payloads
         ]
-        payloads = [*self._leading.values(), *storages]
-        sizes = zip(self.plan.sizes, payloads, strict=False)
-        total = sum(size for size, payload in sizes if payload is not None) if progress else 0
+        payloads = [*self.leading.values(), *storages]
+        total = 0
+        if progress:
+            sizes = zip(self.plan.sizes, payloads, strict=False)
+            total = sum(size for size, payload in sizes if payload is not None)
         writer = ArchiveWriter(sink, self.plan, Meter(progress, total))
         try:
             writer.write(payloads)
@@ -132,24 +134,25 @@ def _fixed_limits() -> Iterator[None]:
 
 
 def allowed_names(allow_globals: Iterable[str]) -> frozenset[str]:
-    one = isinstance(allow_globals, str) or not isinstance(allow_globals, Iterable)
-    names: list[Any] = [allow_globals] if one else list(allow_globals)
+    is_single = isinstance(allow_globals, str) or not isinstance(allow_globals, Iterable)
+    names: list[Any] = [allow_globals] if is_single else list(allow_globals)
     if not all(isinstance(name, str) for name in names):
         raise UnsupportedError("allow_globals takes dotted names, such as 'argparse.Namespace'")
     return frozenset(names)
 
 
-def places_by_name(named: dict[str, Any], keys: StorageKeys) -> dict[str, tuple[int, View]]:
+def _places_by_name(named: dict[str, Any], keys: StorageKeys) -> dict[str, tuple[int, View]]:
     """The storage key and view of each dense tensor, and of each part of the other kinds."""
     found: list[Any] = list(map(keys.placed.get, map(id, named.values())))
-    if None not in found:
+    if None not in found:  # all are dense, as is usual
         return dict(zip(named, found, strict=True))
     places = {}
     for (name, tensor), place in zip(named.items(), found, strict=True):
-        parts = tensor._parts().items() if isinstance(tensor, BaseTensor) else ()
         if place is not None:
             places[name] = place
-        for label, part in parts:
+        if not isinstance(tensor, BaseTensor):
+            continue
+        for label, part in tensor._parts().items():
             if id(part) in keys.placed:
-                places.setdefault(f"{name}.{label}" if name else label, keys.placed[id(part)])
+                places.setdefault(part_name(name, label), keys.placed[id(part)])
     return places

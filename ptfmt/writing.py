@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from .archive.planner import PICKLE, Plan, default_name, leading_records
 from .archive.writer import ArchiveWriter, Payload, close_plan
-from .errors import Error, UnsupportedError
+from .errors import Error, UnsupportedError, located
 from .files.in_place import process_id
 from .files.opening import Output, display_name, open_sink, path_of
 from .files.sink import Sink
@@ -48,12 +48,12 @@ class Writer:
         self._lock = threading.RLock()
         self._names: set[str] = set()
         self._failed = False
-        try:
-            self._plan = Plan(default_name(path_of(f)) if name is None else name, alignment)
+        with located(file=self._name):
+            if name is None:
+                name = default_name(path_of(f))
+            self._plan = Plan(name, alignment)
             self._pickle = GrowingDict(allowed_names(allow_globals))
             self._sink = open_sink(f, fsync, storage_options)
-        except Error as error:
-            raise error.at(file=self._name) from None
         self._process = process_id()
         self._unclosed = weakref.finalize(self, _abandon, self._sink, self._name, self._process)
         self._archive = ArchiveWriter(self._sink.__enter__(), self._plan)

@@ -21,9 +21,11 @@ from ..text import quote
 from .journal import Witness
 from .regions import Region, make_region
 
-_RANKS = {"bool": 0, "integer": 1, "float": 2, "complex": 3}
-_PYTHON_RANKS = {bool: 0, int: 1, float: 2, complex: 3}
-_LARGEST_READ = 8 * SPAN
+_BOOL, _INTEGER, _FLOAT, _COMPLEX = range(4)  # each kind can hold those before it
+_RANKS = {"bool": _BOOL, "integer": _INTEGER, "float": _FLOAT, "complex": _COMPLEX}
+_PYTHON_RANKS = {bool: _BOOL, int: _INTEGER, float: _FLOAT, complex: _COMPLEX}
+_MAX_READ = 8 * SPAN
+_MAX_RUNS = 1 << 15  # whose offsets are listed at once
 
 
 def checked_parts(view: View, value: Any) -> Iterator[tuple[View, Array]]:
@@ -42,13 +44,13 @@ def checked_parts(view: View, value: Any) -> Iterator[tuple[View, Array]]:
             raise NoDataError("it is not known to be filled, so it cannot fill another tensor")
     # The whole storage is checked, or damage would be sealed under a new, valid CRC. A read that
     # takes all of it does that on the way.
-    whole = _read(value, ...) if view.nbytes <= _LARGEST_READ else None
+    whole = _read(value, ...) if view.nbytes <= _MAX_READ else None
     with value._named_in_errors():
         storage._check()
     if whole is not None:
         yield view, whole
         return
-    for index in blocks(view.shape, _LARGEST_READ // view.dtype.itemsize):
+    for index in blocks(view.shape, _MAX_READ // view.dtype.itemsize):
         yield view.part(index), _read(value, index)
 
 
@@ -111,14 +113,14 @@ def _from_python(value: Any, dtype: DType) -> Array:
     if not kinds <= _PYTHON_RANKS.keys():
         raise UnsupportedError("a list must be regular and hold Python numbers; pass an array")
     target = dtype.numpy if dtype._has_numpy else dtype._raw
-    rank = _RANKS.get(dtype.kind, 1)
+    rank = _RANKS.get(dtype.kind, _INTEGER)
     fits = all(_PYTHON_RANKS[kind] <= rank for kind in kinds)
-    if fits and rank <= 1:
-        bounds = (0, 1) if rank == 0 else (np.iinfo(target).min, np.iinfo(target).max)
+    if fits and rank <= _INTEGER:
+        bounds = (0, 1) if rank == _BOOL else (np.iinfo(target).min, np.iinfo(target).max)
         if all(bounds[0] <= number <= bounds[1] for number in numbers.flat):
             return numbers.astype(target)
     elif fits and all(type(n) is not int or n.bit_length() < 1024 for n in numbers.flat):
-        wide = numbers.astype(np.complex128 if rank == 3 else np.float64)
+        wide = numbers.astype(np.complex128 if rank == _COMPLEX else np.float64)
         with np.errstate(all="ignore"):
             narrow = wide.astype(target)
         if (np.isfinite(narrow.astype(wide.dtype)) == np.isfinite(wide)).all():
@@ -137,16 +139,14 @@ def in_file_order(view: View, values: Array, base: int) -> Iterator[tuple[Region
     view, values = in_storage_order(view, values)
     while view.stride and not view.stride[-1]:  # an expanded axis has room for one value
         _check_repeats(values)
-        view, values = (
-            View(view.dtype, view.shape[:-1], view.stride[:-1], view.offset),
-            values[..., 0],
-        )
+        view = View(view.dtype, view.shape[:-1], view.stride[:-1], view.offset)
+        values = values[..., 0]
     axes = zip(view.shape, view.byte_strides, strict=True)
     region = make_region(base + view.offset * itemsize, itemsize, axes)
     if region is not None and region.nbytes == view.nbytes:
         yield region, values
         return
-    for row in range(view.shape[0]):  # elements that share bytes: the last stands, as in numpy
+    for row in range(view.shape[0]):  # elements that share bytes: the last wins, as in numpy
         yield from in_file_order(view.part(row), values[row, ...], base)
 
 
@@ -161,20 +161,22 @@ def _check_repeats(values: Array) -> None:
             )
 
 
-_MOST_RUNS = 1 << 15  # whose offsets are listed at once
-
-
 def scatter(file: SharedFile, region: Region, values: Array) -> Witness | None:
-    """Write `values` in C order, and give an element that is not zero if there is one."""
+    """Write `values` in C order into a region, and into no other byte.
+
+    It returns an element that is not zero, if there is one.
+    """
     itemsize, run = values.itemsize, region.run
     if is_flat(values) and not region.axes:
         flat = bytes_of(values)
         file.write_at(region.offset, flat.data)
         return _witness(region, flat, 0, itemsize)
     witness, done = None, 0
-    most = _MOST_RUNS * run if is_flat(values) else min(_MOST_RUNS * run, PIECE)
+    block_bytes = _MAX_RUNS * run
+    if not is_flat(values):  # each block will be copied
+        block_bytes = min(block_bytes, PIECE)
     # A run is whole axes of the array, so a block is either some runs or a part of one.
-    for index in blocks(values.shape, most // itemsize):
+    for index in blocks(values.shape, block_bytes // itemsize):
         block = values[index]
         native = block.dtype if block.dtype.isnative else block.dtype.newbyteorder()
         flat = bytes_of(np.ascontiguousarray(block, native))
@@ -197,7 +199,8 @@ def _witness(region: Region, flat: Array, done: int, itemsize: int) -> Witness |
         start = next((start for start in pieces if flat[start : start + PIECE].max()), None)
         if start is None:
             return None
-        at = start + int((flat[start : start + PIECE] != 0).argmax()) // itemsize * itemsize
+        first_nonzero = int((flat[start : start + PIECE] != 0).argmax())
+        at = start + first_nonzero // itemsize * itemsize
         element = flat[at : at + itemsize].tobytes()
     return Witness(_offset_of(region, done + at), element)
 

@@ -20,7 +20,7 @@ from ..files.source import FileSource
 from ..files.transfer import PIECE
 from ..formats.reading import Contents
 from ..limits import KiB
-from ..storage.storage import Storage, Store
+from ..storage.storage import Storage
 from ..storage.view import View
 from ..tensors.base import BaseTensor
 from ..tensors.dense import dense_parts
@@ -50,18 +50,21 @@ class SkeletonFills(Fills):
         self.store: SkeletonStore | None = None
 
     def guard(self, old: RecordStore, session: Session | None) -> None:
-        archive, new = old.archive, Store()
+        """Put the file's storages into a store that knows which of them are reserved."""
+        archive = old.archive
         if session is None:
-            new = UnjournalledStore(archive, verify=old.verify, mmap=old.mmap)
-        else:
-            views = {record: list(views) for record, views in self._views.items()}
-            recorded = enumerate(archive.directory.crcs.tolist() if old.verify else ())
-            crcs = {record: crc for record, crc in recorded if crc}
-            new = SkeletonStore(session, old.limits, archive.locate, views, crcs, mmap=old.mmap)
-            self.store, self.journalled = new, True
-            if session.file.writable:
-                call_at_end(new, session.flush_unclosed)
-        old.hand_over(self._all, new)
+            old.hand_over(self._all, UnjournalledStore(archive, verify=old.verify, mmap=old.mmap))
+            return
+        views = {record: list(views) for record, views in self._views.items()}
+        crcs = {}
+        if old.verify:
+            recorded = archive.directory.crcs.tolist()
+            crcs = {record: crc for record, crc in enumerate(recorded) if crc}
+        self.store = SkeletonStore(session, old.limits, archive.locate, views, crcs, mmap=old.mmap)
+        self.journalled = True
+        if session.file.writable:
+            call_at_end(self.store, session.flush_unclosed)
+        old.hand_over(self._all, self.store)
 
     def missing(self, tensors: Mapping[str, BaseTensor]) -> list[str]:
         current = self.store is None or self.store.session.look()
@@ -135,7 +138,8 @@ def archive_of(file: OpenFile) -> Archive:
 def _open_session(
     archive: Archive, source: FileSource, writable: bool, *, renew: bool
 ) -> Session | None:
-    identity, journal = identity_of(archive), None
+    identity = identity_of(archive)
+    journal = None
     file = SharedFile.like(source, writable=writable)
     try:
         journal = Journal.find(file, frame_of(archive), identity, renew=renew)
@@ -149,8 +153,10 @@ def _is_skeleton(contents: Contents, reserved: list[Storage], writable: bool) ->
     """What can be told without a journal. A CRC of 0 nearly always marks reserved space."""
     if len(reserved) == 1 and reserved[0].nbytes <= PIECE and not crc32(reserved[0].read()):
         return False  # 0 is the true CRC of its data
-    if contents.unsealed or not reserved:
-        return bool(reserved)
+    if not reserved:
+        return False
+    if contents.unsealed:
+        return True
     # With torch's CRCs turned off, a skeleton differs from a whole file only in being blank.
     return writable and not any(s._read(0, min(s.nbytes, 4 * KiB)).any() for s in reserved)
 
@@ -173,25 +179,25 @@ def _sealed() -> UnsupportedError:
 
 def frame_of(archive: Archive) -> Frame:
     entries = archive.directory
-    pickle_crc = int(entries.crcs[record_named(archive, PICKLE)])
+    pickle_crc = int(entries.crcs[_record_named(archive, PICKLE)])
     return make_frame(archive.source.size, entries.headers, entries.sizes, pickle_crc)
 
 
 def identity_of(archive: Archive) -> Witness:
     """The serialization id where it lies. Any other save, and finalizing, changes it."""
-    position = archive.locate(record_named(archive, SERIALIZATION_ID))
+    position = archive.locate(_record_named(archive, SERIALIZATION_ID))
     return Witness(position, archive.source.read(position, ID_LENGTH))
 
 
 def is_as_saved(archive: Archive) -> bool:
     """Whether the archive is as torch or ptfmt wrote it, so that it can be filled and sealed."""
     entries = archive.directory
-    last = record_named(archive, SERIALIZATION_ID)
-    order = record_named(archive, "byteorder")
+    last = _record_named(archive, SERIALIZATION_ID)
+    order = _record_named(archive, "byteorder")
     return (
         last == len(entries.names) - 1
         and entries.sizes[last] == ID_LENGTH
-        and record_named(archive, PICKLE) >= 0
+        and _record_named(archive, PICKLE) >= 0
         and (order < 0 or entries.sizes[order] == len("little"))
         and bool((entries.methods == STORED).all())
         and bool((np.diff(entries.headers) > 0).all())
@@ -212,7 +218,8 @@ def not_fillable() -> UnsupportedError:
     )
 
 
-def record_named(archive: Archive, name: str) -> int:
+def _record_named(archive: Archive, name: str) -> int:
     """The index of a record under the top folder, or -1."""
     entries = archive.directory
-    return entries.index.get(f"{entries.names[0].partition('/')[0]}/{name}", -1)
+    top = entries.names[0].partition("/")[0]
+    return entries.index.get(f"{top}/{name}", -1)

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ..archive.planner import PICKLE, default_name
-from ..errors import Error
+from ..errors import located
 from ..files.crc import crc32
 from ..files.in_place import SharedFile, claim_space, local_path
 from ..files.journal_folder import JournalFolder, remove_journal
@@ -39,24 +39,23 @@ def create(
     replaced atomically, and its journal is void. Reserved space takes no disk until it is
     filled, unless `preallocate` claims it now. The other keywords are those of `save`.
     """
-    try:
+    with located(file=display_name(path)):
         target = local_path(path)
         name = default_name(target) if name is None else name
         draft = Draft(obj, name, alignment, allow_globals, allow_reserved=True)
-        plan, reserves = draft.plan, any(map(_is_reserved, draft.keys.payloads))
+        plan = draft.plan
+        reserves = any(map(_is_reserved, draft.keys.payloads))
         with AtomicFileSink(target, fsync=True) as sink:
             if preallocate:
                 claim_space(sink.fileno(), plan.size)
             draft.write(sink, progress, skip_data=False)
         with contextlib.closing(SharedFile.open(target)) as file:
             if reserves:
-                pickle_crc = crc32(draft._leading[PICKLE])
+                pickle_crc = crc32(draft.leading[PICKLE])
                 frame = make_frame(plan.size, plan.headers, plan.sizes, pickle_crc)
                 start_journal(JournalFolder.latest(str(file.path)), file, frame)
             else:
                 remove_journal(str(file.path))
-    except Error as error:
-        raise error.at(file=display_name(path)) from None
     return draft.layout
 
 
@@ -69,5 +68,6 @@ def reserve(survey: Survey) -> None:
     storages = {s for value in survey.tensor_likes for s in storages_of(value)}
     reserved = {s._identity: Storage._without_data(s.nbytes, s.dtype, s.device) for s in storages}
     # Every identity is taken first, since redirecting a storage changes its own.
-    for storage, space in [(storage, reserved[storage._identity]) for storage in storages]:
+    pairs = [(storage, reserved[storage._identity]) for storage in storages]
+    for storage, space in pairs:
         storage._redirect(space)

@@ -18,8 +18,8 @@ from ..errors import (
     FILL_MODE,
     Advice,
     CorruptError,
-    Error,
     NoDataError,
+    located,
 )
 from ..files.crc import crc_function, join_crcs
 from ..files.in_place import SharedFile, local_path
@@ -43,6 +43,9 @@ from .attaching import (
 from .journal import Journal
 
 _ATTEMPTS = 4  # another process that finalizes the same file writes to it in three steps
+_CRC_IN_ENTRY = 16
+_NAMES_HALF = 20  # digits of the id that the data has no part in
+_JOBS_AT_ONCE = 4096  # so that memory does not grow with the file
 
 
 def finalize(
@@ -58,7 +61,7 @@ def finalize(
     they are, for a file that other programs filled through the offsets. It can be run again
     after a crash, and leaves a file that is already sealed as it is.
     """
-    try:
+    with located(file=display_name(path)):
         target = local_path(path)
         for _ in range(_ATTEMPTS):
             try:
@@ -72,8 +75,6 @@ def finalize(
                     if skeleton.lacks_crcs():
                         raise
         raise NoDataError("it is still being written to; finalize it once every writer is done")
-    except Error as error:
-        raise error.at(file=display_name(path)) from None
 
 
 class _ChangedMeanwhile(Exception):
@@ -171,16 +172,14 @@ def _hash(archive: Archive, file: SharedFile, progress: Progress | None) -> Seal
 
 def _was_cut_short(archive: Archive, folder: JournalFolder) -> bool:
     """Whether an earlier call may have written only part of the seal."""
-    journal = Journal.read(folder) if folder.survey()[1] else None
+    _, is_marked = folder.survey()
+    if not is_marked:
+        return False
+    journal = Journal.read(folder)
     if journal is None or not is_as_saved(archive):
         return False
     journal.sealing = True
     return journal.fits(frame_of(archive))
-
-
-_CRC_IN_ENTRY = 16
-_NAMES_HALF = 20  # digits of the id that the data has no part in
-_JOBS_AT_ONCE = 4096  # so that memory does not grow with the file
 
 
 class Seal:
@@ -216,7 +215,8 @@ class Seal:
         for start, offset, size, crc in zip(
             starts.tolist(), self._offsets, self._sizes, crcs, strict=True
         ):
-            field = directory[start : start + 4] = crc.to_bytes(4, "little")
+            field = crc.to_bytes(4, "little")
+            directory[start : start + 4] = field
             if size:
                 file.write_at(offset + size + len(DESCRIPTOR_SIGNATURE), field)
         file.write_at(position, identity)
@@ -251,11 +251,15 @@ class Seal:
         return crcs
 
     def _crc_of(self, index: int, start: int, stop: int) -> int:
-        buffer, crc32, crc = np.empty(min(PIECE, stop - start), np.uint8).data, crc_function(), 0
+        buffer = np.empty(min(PIECE, stop - start), np.uint8).data
+        crc32 = crc_function()
+        crc = 0
         for low, high in ranges(start, stop, PIECE):
             piece = buffer[: high - low]
             self._archive.source.read_into(self._offsets[index] + low, piece)
-            if low == 0 and (lookalike := lookalike_crc(bytes(piece[:8]))) is not None:
-                self._lookalikes[index] = lookalike
+            if low == 0:
+                lookalike = lookalike_crc(bytes(piece[:8]))
+                if lookalike is not None:
+                    self._lookalikes[index] = lookalike
             crc = crc32(piece, crc)
         return crc

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..checkpoint import Checkpoint, limits_of
 from ..dtypes import DType
-from ..errors import Error, NotACheckpointError, RequestError
+from ..errors import NotACheckpointError, RequestError, located
 from ..files.source import Source
 from ..formats import npy
 from ..formats.reading import Reading
@@ -44,11 +44,9 @@ def fill(
             return None
         floats = values._dtype.kind == target._dtype.kind == "float"
         if not (floats and rounding):
-            raise RequestError(
-                f"it holds {values.torch_dtype}, but {quote(name)} is {target.torch_dtype}; "
-                + ("pass --round to round it" if floats else "save it again with .astype()"),
-                file=path,
-            )
+            problem = f"it holds {values.torch_dtype}, but {quote(name)} is {target.torch_dtype}"
+            advice = "pass --round to round it" if floats else "save it again with .astype()"
+            raise RequestError(f"{problem}; {advice}", file=path)
         rounder = Rounder(target._dtype)
         values._name = name
         target[...] = rounder.cast(values)
@@ -71,7 +69,7 @@ def _dense_tensor(skeleton: Checkpoint, name: str) -> Tensor:
 
 
 def _read_array(path: str, wanted: DType, reading: Reading) -> Tensor:
-    try:
+    with located(file=path):
         source = reading.open(path)
         if source.read(0, min(source.size, len(npy.MAGIC))) != npy.MAGIC:
             raise NotACheckpointError("this is not a .npy file; make one with numpy.save")
@@ -81,14 +79,13 @@ def _read_array(path: str, wanted: DType, reading: Reading) -> Tensor:
         values = npy.read_npy(source, reading)
         if not isinstance(values, Tensor):
             raise RequestError(f"it holds {header.dtype}, not {wanted.name}")
-    except Error as error:
-        raise error.at(file=path) from None
     return values
 
 
 def _is_saved_as_void(dtype: DType, itemsize: int) -> bool:
     """numpy saves bfloat16 and its like as bytes of no type."""
-    return dtype.itemsize == itemsize and not (dtype._has_numpy and dtype._ml_dtypes is None)
+    is_numpys_own = dtype._has_numpy and dtype._ml_dtypes is None
+    return dtype.itemsize == itemsize and not is_numpys_own
 
 
 def _untyped(source: Source, header: npy.Header, dtype: DType, reading: Reading) -> Tensor:

@@ -26,8 +26,8 @@ from ..errors import (
     ASSUME_FILLED,
     Advice,
     CorruptError,
-    Error,
     UnsupportedError,
+    located,
 )
 from ..files.crc import crc32
 from ..files.in_place import SharedFile, written_anew
@@ -37,7 +37,8 @@ from ..text import quote
 from .regions import Coverage, Region, make_region
 
 VERSION = 1
-LONGEST_LINE = 4096  # a region with 64 axes fits
+_MAX_LINE = 4096  # a region with 64 axes fits
+_MAX_CLOCK = (1 << 62) - 1
 _FORMAT = "ptfmt-journal"
 
 _NUMBER = rb"\d{1,19}"
@@ -47,6 +48,24 @@ _CHANGE = re.compile(
     )
 )
 _STATE = re.compile(rb"(busy|idle) (\d{1,39})")
+
+
+# The format.
+
+
+class Frame(NamedTuple):
+    """The parts of a skeleton that filling never changes, by which its journal knows it."""
+
+    size: int
+    layout_crc: int
+    pickle_crc: int
+
+
+def make_frame(
+    size: int, headers: Sequence[int] | Array, sizes: Sequence[int] | Array, pickle_crc: int
+) -> Frame:
+    layout = np.array([headers, sizes], "<i8")
+    return Frame(size, crc32(layout.tobytes()), pickle_crc)
 
 
 class Header(NamedTuple):
@@ -91,7 +110,7 @@ def format_header(header: Header) -> bytes:
 
 def parse_header(data: bytes) -> Header:
     try:
-        fields = json.loads(data[:LONGEST_LINE].decode())
+        fields = json.loads(data[:_MAX_LINE].decode())
     except (ValueError, RecursionError):
         fields = None
     if type(fields) is dict and fields.get("format") == _FORMAT:
@@ -137,34 +156,30 @@ def _parse_line(line: bytes, file_size: int) -> Change | State | None:
     text = line[9:]
     if line[:9] != b"%08x " % crc32(text):
         return None
-    if match := _STATE.fullmatch(text):
+    match = _STATE.fullmatch(text)
+    if match:
         return State(match[1] == b"busy", int(match[2]))
-    if not (match := _CHANGE.fullmatch(text)):
+    match = _CHANGE.fullmatch(text)
+    if not match:
         return None
     clock, record, offset, run = map(int, match.group(2, 3, 4, 5))
     numbers = [int(number) for number in match[6].replace(b"x", b" ").split()]
     region = make_region(offset, run, zip(numbers[::2], numbers[1::2], strict=True))
-    if region is None or not run or 0 in numbers or region.end > file_size or clock >> 62:
+    if region is None or not run or 0 in numbers:
         return None
-    witness = Witness(int(match[7]), bytes.fromhex(match[8].decode())) if match[7] else None
-    if witness and not offset <= witness.offset <= region.end - len(witness.data):
+    if region.end > file_size or clock > _MAX_CLOCK:
         return None
+    witness = None
+    if match[7]:
+        witness = Witness(int(match[7]), bytes.fromhex(match[8].decode()))
+        if not offset <= witness.offset <= region.end - len(witness.data):
+            return None
     return Change(match[1] == b"fill", clock, record, region, witness)
 
 
-class Frame(NamedTuple):
-    size: int
-    layout_crc: int
-    pickle_crc: int
+# What the changes add up to.
 
-
-def make_frame(
-    size: int, headers: Sequence[int] | Array, sizes: Sequence[int] | Array, pickle_crc: int
-) -> Frame:
-    return Frame(size, crc32(np.array([headers, sizes], "<i8").tobytes()), pickle_crc)
-
-
-Check = Callable[[Witness], bool]
+WitnessTest = Callable[[Witness], bool]
 """Whether the file still holds a witness."""
 
 
@@ -187,7 +202,7 @@ class History:
         """The coverage, if no change is waiting to be checked."""
         return self._coverage if self._applied == len(self.changes) else None
 
-    def coverage(self, holds: Check) -> Coverage:
+    def coverage(self, holds: WitnessTest) -> Coverage:
         if self.settled() is None:
             news = sorted(self.changes[self._applied :], key=_order)
             if self.doubted or not all(self._follows(change, holds) for change in news):
@@ -197,11 +212,12 @@ class History:
                     self._apply(change)
         return self._coverage
 
-    def replay(self, holds: Check) -> None:
+    def replay(self, holds: WitnessTest) -> None:
         """Work everything out again."""
         self.doubted = [change for change, witness in self.witnessed() if not holds(witness)]
         doubted = set(self.doubted)
-        self._coverage, self._applied = Coverage(), 0
+        self._coverage = Coverage()
+        self._applied = 0
         for change in sorted(self.changes, key=_order):
             self._apply(change, trusted=change not in doubted)
 
@@ -218,7 +234,8 @@ class History:
 
     def forget(self, lost: Collection[Change]) -> None:
         self.changes = [change for change in self.changes if change not in lost]
-        self._coverage, self._applied, self._latest, self._latest_void = Coverage(), 0, 0, 0
+        self._coverage = Coverage()
+        self._applied = self._latest = self._latest_void = 0
 
     def witnessed(self) -> Iterator[tuple[Change, Witness]]:
         """The witnesses that no later change wrote over, latest first."""
@@ -229,7 +246,7 @@ class History:
                 yield change, witness
             later.mark(change.region, True)
 
-    def _follows(self, change: Change, holds: Check) -> bool:
+    def _follows(self, change: Change, holds: WitnessTest) -> bool:
         """Whether a change can simply be laid over those before it. Fills commute."""
         if not change.filled:
             return change.clock >= self._latest
@@ -246,6 +263,9 @@ class History:
 
 def _order(change: Change) -> tuple[int, bool]:
     return change.clock, not change.filled  # in a tie, missing is the safe answer
+
+
+# The journal as a whole.
 
 
 class Journal:
@@ -278,19 +298,21 @@ class Journal:
             valid = journal is not None and journal._belongs_to(file, frame)
             if JournalFolder.latest(path).number != folder.number:
                 continue  # the next journal's writers may have brought a witness back
-            if valid or not renew:
-                return journal if valid else None
+            if valid:
+                return journal
+            if not renew:
+                return None
             if not (file.is_at_path() and file.holds(*identity)):
                 raise written_anew(file.name)
             start_journal(folder, file, frame)
 
     @staticmethod
     def read(folder: JournalFolder) -> Journal | None:
-        data = folder.header(LONGEST_LINE)
-        try:
-            return None if data is None else Journal(folder, parse_header(data))
-        except Error as error:
-            raise error.at(place=folder.path) from None
+        data = folder.header(_MAX_LINE)
+        if data is None:
+            return None
+        with located(place=folder.path):
+            return Journal(folder, parse_header(data))
 
     def exists(self) -> bool:
         found = Journal.read(self.folder)
@@ -307,7 +329,7 @@ class Journal:
         return self._anchor is None or file.holds(*self._anchor)
 
     def update(self, file: SharedFile) -> bool:
-        """Read what is new in the logs, and tell whether the file still bears them out.
+        """Read what is new in the logs, and tell whether the file still matches them.
 
         A journal that claims nothing can do a reader no harm, so only a writer minds whether
         some other program has written to the file.
@@ -322,13 +344,16 @@ class Journal:
         if witnessed is not None:
             return witnessed
         explained = modified <= self._modified or bool(self._busy) or self.sealing
-        return file.inode in self._inodes and (explained or not (file.writable or self.clock))
+        harmless = not file.writable and not self.clock
+        return file.inode in self._inodes and (explained or harmless)
 
     def coverage(self, file: SharedFile, record: int) -> Coverage:
         history = self.histories[record]
-        if (known := history.settled()) is not None:
+        known = history.settled()
+        if known is not None:
             return known
-        holds, doubted = _check(file), len(history.doubted)
+        holds = _witness_test(file)
+        doubted = len(history.doubted)
         history.coverage(holds)
         if len(history.doubted) > doubted:
             file.revalidate()
@@ -396,7 +421,8 @@ class Journal:
         """Whether the file holds any witness, or None if there are none."""
         if self._anchor is not None and file.holds(*self._anchor):
             return True
-        self._anchor = verdict = None
+        self._anchor = None
+        verdict = None
         for record in self._witnessed:
             for _, witness in self.histories[record].witnessed():
                 if file.holds(*witness):
@@ -407,8 +433,9 @@ class Journal:
 
 
 def start_journal(previous: JournalFolder, file: SharedFile, frame: Frame) -> None:
-    previous.supersede(format_header(Header(random_name(), *frame, file.inode, file.modified())))
+    header = Header(random_name(), *frame, file.inode, file.modified())
+    previous.supersede(format_header(header))
 
 
-def _check(file: SharedFile) -> Check:
+def _witness_test(file: SharedFile) -> WitnessTest:
     return lambda witness: file.holds(*witness)

@@ -13,7 +13,7 @@ from ..dtypes import Array
 from ..storage.view import View
 
 Axes = tuple[tuple[int, int], ...]
-_MOST_PARTS = 1024
+_MAX_PARTS = 1024
 _WINDOW = 1 << 11  # runs looked at together
 
 
@@ -42,12 +42,14 @@ class Region(NamedTuple):
 
     def runs_before(self, position: int) -> int:
         """How many runs start before `position`."""
-        room, before = position - self.offset - 1, 0
+        room = position - self.offset - 1
         if room < 0:
             return 0
+        before = 0
         for count, stride in self.axes:
             steps = min(room // stride, count - 1)
-            room, before = room - steps * stride, before * count + steps
+            room -= steps * stride
+            before = before * count + steps
         return before + 1
 
     def starts(self, first: int, stop: int) -> Array:
@@ -98,11 +100,13 @@ def regions_of(view: View, base: int) -> list[Region]:
         return []
     axes = sorted(zip(view.shape, map(abs, view.byte_strides), strict=True), key=lambda a: a[1])
     offsets = [base + low]
-    while (region := make_region(0, view.dtype.itemsize, axes)) is None:
+    region = make_region(0, view.dtype.itemsize, axes)
+    while region is None:
         count, stride = axes.pop()
-        if len(offsets) * count > _MOST_PARTS:
+        if len(offsets) * count > _MAX_PARTS:
             return [Region(base + low, high - low)]
         offsets = [offset + step * stride for offset in offsets for step in range(count)]
+        region = make_region(0, view.dtype.itemsize, axes)
     return [Region(offset, region.run, region.axes) for offset in offsets]
 
 
@@ -119,9 +123,11 @@ def joined(a: Region, b: Region, strides: Iterable[int] = ()) -> Region | None:
         return make_region(*wider) if a.axes else wider
     if a.run != b.run:
         return None
-    first, second = ({stride: count for count, stride in region.axes} for region in (a, b))
+    first = {stride: count for count, stride in a.axes}
+    second = {stride: count for count, stride in b.axes}
     for stride in {*first, *second, *strides}:
         count = first.get(stride, 1)
+        # The two must have the same counts along every axis but this one.
         if distance == count * stride and first | {stride: 0} == second | {stride: 0}:
             counts = first | {stride: count + second.get(stride, 1)}
             return make_region(a.offset, a.run, zip(counts.values(), counts, strict=True))
@@ -145,9 +151,10 @@ class Coverage:
 
     def mark(self, region: Region, present: bool) -> None:
         """Add a region's bytes, or take them away."""
-        for hidden in self._hidden_by(region) if self._patches else ():
-            del self._patches[hidden]
-            self._gaps.discard(hidden)
+        if self._patches:
+            for hidden in self._hidden_by(region):
+                del self._patches[hidden]
+                self._gaps.discard(hidden)
         only_adding = present and not self._gaps
         if only_adding and region.axes:
             if self._edges_within(region.offset, region.end) == [region.offset, region.end]:
@@ -160,8 +167,13 @@ class Coverage:
             return
         low, high = region.offset, region.offset + region.run
         first, last = bisect_left(self._edges, low), bisect_right(self._edges, high)
-        edges = [low] if first % 2 != present else []
-        self._edges[first:last] = [*edges, high] if last % 2 != present else edges
+        # An odd index lies inside a range. An edge is needed where that differs from `present`.
+        edges = []
+        if first % 2 != present:
+            edges.append(low)
+        if last % 2 != present:
+            edges.append(high)
+        self._edges[first:last] = edges
 
     def count(self, region: Region) -> int:
         """How many of a region's bytes are in the set."""
@@ -193,7 +205,8 @@ class Coverage:
         while region.axes:
             reach = region.axes[0][1]
             for patch in self._patches_within(region.offset - reach, region.end + reach):
-                if (union := joined(patch, region)) is not None:
+                union = joined(patch, region)
+                if union is not None:
                     del self._patches[patch]
                     region = union
                     break
@@ -203,7 +216,12 @@ class Coverage:
 
     def _edges_within(self, low: int, high: int) -> list[int]:
         first, last = bisect_right(self._edges, low), bisect_left(self._edges, high)
-        return [low] * (first % 2) + self._edges[first:last] + [high] * (last % 2)
+        edges = self._edges[first:last]
+        if first % 2:
+            edges.insert(0, low)
+        if last % 2:
+            edges.append(high)
+        return edges
 
     def _sweep(self, region: Region, patches: list[Region], low: int, high: int) -> int:
         """`count` between two offsets, by cutting the bytes at every edge of every run."""
@@ -225,7 +243,7 @@ class Coverage:
         return int(np.diff(cuts)[present & _inside(asked, cuts[:-1])].sum())
 
     def _is_uniform(self, layers: list[Region], low: int, high: int) -> bool:
-        """Whether nothing begins or ends between two offsets, so that one row tells of all."""
+        """Whether nothing begins or ends between two offsets, so that all rows are alike."""
         spanning = all(layer.offset <= low and high <= layer.end for layer in layers)
         return spanning and bisect_right(self._edges, low) >= bisect_left(self._edges, high)
 

@@ -17,21 +17,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..dtypes import Array
-from ..errors import (
-    FINALIZE,
-    Advice,
-    Error,
-    UnsupportedError,
-)
+from ..errors import FINALIZE, Advice, Error, UnsupportedError
 from ..files.in_place import SharedFile, process_id, written_anew
 from ..files.journal_folder import JournalFolder
 from .assignment import scatter
 from .journal import Change, Header, Journal, State, Witness
 from .regions import Region, joined
 
-_MOST_PENDING = 4096  # changes held back before a flush comes unasked
-_REST = 50  # looking at the logs unasked may take one part in so many of the time
-_LONGEST_REST = 1.0  # seconds
+_MAX_PENDING = 4096  # changes held back before a flush comes unasked
+_POLL_FACTOR = 50  # the wait before the logs are read again unasked, over the time that it took
+_MAX_POLL_INTERVAL = 1.0  # seconds
 _AFTER_FORK: dict[int, threading.Lock] = {}  # by process, as a lock that is inherited may be held
 
 
@@ -103,7 +98,7 @@ class Session:
                 self._writing.discard(ticket)
                 if self._closing is not None:
                     self._closing.notify_all()
-        if len(self._pending) >= _MOST_PENDING:
+        if len(self._pending) >= _MAX_PENDING:
             self.flush()
 
     def flush(self) -> None:
@@ -128,7 +123,9 @@ class Session:
         if self.file.closed:
             return
         with self.journal.lock:
-            closing = self._closing = self._closing or threading.Condition(self._journal.lock)
+            if self._closing is None:
+                self._closing = threading.Condition(self._journal.lock)
+            closing = self._closing
             closing.wait_for(lambda: not self._writing)
         try:
             self.flush()
@@ -154,13 +151,13 @@ class Session:
         if due or not (journal.is_anchored(file) and file.holds(*self._identity)):
             file.fileno()  # a pickled copy opens the file here, and a closed one raises
             self._current, self._next_look = False, 0.0
-            borne_out = journal.update(file)
+            matches = journal.update(file)
             current = file.is_at_path() and file.holds(*self._identity) and journal.exists()
-            if not borne_out and (current or journal.clock):
+            if not matches and (current or journal.clock):
                 raise written_anew(file.name)
             now = time.perf_counter()
             self._current = current
-            self._next_look = now + min(_REST * (now - started), _LONGEST_REST)
+            self._next_look = now + min(_POLL_FACTOR * (now - started), _MAX_POLL_INTERVAL)
         return self._current
 
     def _prepare(self, record: int, region: Region) -> None:
@@ -172,8 +169,10 @@ class Session:
         overwrites = journal.coverage(self.file, record).count(region) > 0
         history = journal.histories[record]
         if overwrites or history.doubted:  # a doubted fill is one that this write could revive
-            doubted = [change.region for change in history.doubted]
-            self._void(record, doubted + [region] * overwrites)
+            regions = [change.region for change in history.doubted]
+            if overwrites:
+                regions.append(region)
+            self._void(record, regions)
 
     def _check_writable(self, *, force: bool = True) -> None:
         if not self._look(force or self._journal.sealing):
@@ -202,10 +201,13 @@ class Session:
         journal = self._journal
         history = journal.histories[record]
         last = history.changes[-1] if history.changes else None
-        union = joined(last.region, region, strides) if last and last in self._pending else None
+        union = None
+        if last is not None and last in self._pending:
+            union = joined(last.region, region, strides)
         if last is not None and union is not None:
             history.widen_last(union, region)
-            witness = last.witness = last.witness or witness
+            last.witness = last.witness or witness
+            witness = last.witness
         else:
             change = Change(True, journal.tick(), record, region, witness)
             history.add_own(change)

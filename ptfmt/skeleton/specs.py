@@ -11,12 +11,11 @@ from __future__ import annotations
 import json
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from ..dtype_names import dtype_named
-from ..errors import CorruptError, Error, RequestError, UnsupportedError
+from ..errors import CorruptError, Error, RequestError, UnsupportedError, located
 from ..tensors.dense import Tensor, empty
 from ..text import quote, suggestion
 
@@ -37,16 +36,16 @@ _JSON_FAULTS = {
 def read_spec(data: bytes, dims: Mapping[str, int] | None = None) -> dict[str, Tensor]:
     """The tensors of a spec, with no data. `dims` binds or overrides named sizes."""
     spec = _table(_parse(data), _FIELDS)
-    with _at("version"):
+    with located(place="version"):
         if _count(spec.get("version", VERSION)) != VERSION:
             raise UnsupportedError(f"only version {VERSION} is known; a newer ptfmt may read this")
-    with _at("dims"):
+    with located(place="dims"):
         declared = _table(spec.get("dims", {}))
     sizes = {}
     for name, size in declared.items():
-        with _at(f"dims[{quote(name)}]"):
+        with located(place=f"dims[{quote(name)}]"):
             sizes[name] = None if size is None else _count(size)
-    with _at("tensors"):
+    with located(place="tensors"):
         entries = _table(spec.get("tensors", {}))
         if not entries:
             raise CorruptError('a spec needs some, as in {"w": {"shape": [2], "dtype": "F32"}}')
@@ -77,7 +76,7 @@ class _Builder:
 
     def tensor(self, name: str) -> Tensor:
         place = f"tensors[{quote(name)}]"
-        with _at(place):
+        with located(place=place):
             entry = _table(self._entries[name], _TENSOR_FIELDS)
             if "tied_to" in entry:
                 return self._tied(entry, f"{place}.tied_to")
@@ -86,7 +85,7 @@ class _Builder:
         return self._made[name]
 
     def _tied(self, entry: dict[str, Any], place: str) -> Tensor:
-        with _at(place):
+        with located(place=place):
             other = _text(entry["tied_to"])
             if len(entry) > 1:
                 raise CorruptError("a tied tensor takes all from the other, so has no more fields")
@@ -102,13 +101,13 @@ class _Builder:
         for field in ("shape", "dtype"):
             if field not in entry:
                 raise CorruptError(f'it has no "{field}"')
-        with _at(f"{place}.shape"):
+        with located(place=f"{place}.shape"):
             if type(entry["shape"]) is not list:
                 raise CorruptError(f"expected a list such as [3, 4], not {_shown(entry['shape'])}")
         shape = [self._size(size, f"{place}.shape[{n}]") for n, size in enumerate(entry["shape"])]
-        with _at(f"{place}.dtype"):
+        with located(place=f"{place}.dtype"):
             dtype = dtype_named(_text(entry["dtype"]))
-        with _at(f"{place}.device"):
+        with located(place=f"{place}.device"):
             device = _text(entry.get("device", "cpu")).strip().lower()
         flags = {field: entry.get(field, False) for field in ("parameter", "requires_grad")}
         for field, flag in flags.items():
@@ -120,21 +119,13 @@ class _Builder:
     def _size(self, size: Any, place: str) -> int:
         named = type(size) is str and (size in self._sizes or not re.match(r"\s*[-+]?\d", size))
         if not named:
-            with _at(place):
+            with located(place=place):
                 return _count(size)
         name = size if size in self._sizes else size.strip()
         self.used.add(name)
         if self._sizes.get(name) is None:
             self.unbound.setdefault(name, place)
         return self._sizes.get(name) or 0
-
-
-@contextmanager
-def _at(place: str) -> Iterator[None]:
-    try:
-        yield
-    except Error as error:
-        raise error.at(place=place) from None
 
 
 def _parse(data: bytes) -> Any:
@@ -156,8 +147,10 @@ def _parse(data: bytes) -> Any:
         raise CorruptError(cause, place=f"line {error.lineno}, column {error.colno}") from None
     except RecursionError:
         raise CorruptError("this JSON is nested too deeply to be a spec") from None
-    except ValueError as error:
-        raise error if isinstance(error, Error) else CorruptError("a number is too long") from None
+    except Error:
+        raise
+    except ValueError:
+        raise CorruptError("a number is too long") from None
 
 
 def _table(value: Any, fields: Collection[str] | None = None) -> dict[str, Any]:
@@ -188,4 +181,8 @@ def _count(value: Any) -> int:
 def _shown(value: Any) -> str:
     if value is None or type(value) is bool:
         return json.dumps(value)
-    return "a list" if type(value) is list else "an object" if type(value) is dict else quote(value)
+    if type(value) is list:
+        return "a list"
+    if type(value) is dict:
+        return "an object"
+    return quote(value)

@@ -54,7 +54,7 @@ class SkeletonStore(SourceStore):
 
     def portable(self, storage: Storage) -> tuple[Store, Any]:
         record = storage._slot
-        locate = {record: self.position(storage)}.__getitem__
+        locate = {record: self.position(storage)}.__getitem__  # a lambda could not be pickled
         reserved = {record: self._reserved[record]} if record in self._reserved else {}
         crcs = {record: self._crcs[record]} if record in self._crcs else {}
         return SkeletonStore(self.session, self.limits, locate, reserved, crcs), record
@@ -143,11 +143,13 @@ class SkeletonStore(SourceStore):
         return self.covers(storage, self._reserved.get(storage._slot, ()))
 
     def _settle(self, filled: Callable[[], bool], *, force: bool) -> bool:
-        """Ask `filled`. It is never answered no from old knowledge."""
+        """Ask `filled`, and before taking no for an answer, catch up with the logs."""
         current = self.session.look(force=force)
         if filled():
             return True
-        if not (current if force else self.session.look()):
+        if not force:
+            current = self.session.look()
+        if not current:
             raise written_anew(self.source.name)
         return not force and filled()
 

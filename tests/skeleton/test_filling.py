@@ -324,7 +324,7 @@ def test_an_expanded_tensor_takes_only_repeated_values(tmp_path):
 
 @pytest.mark.parametrize("largest", [64, 1 << 20])
 def test_a_lazy_tensor_is_streamed_in_and_its_damage_is_not(path, monkeypatch, largest):
-    monkeypatch.setattr(assignment, "_LARGEST_READ", largest)
+    monkeypatch.setattr(assignment, "_MAX_READ", largest)
     damaged = plain().replace(W[5].tobytes(), W[4].tobytes())
     with ptfmt.open(path, "r+") as ck:
         with pytest.raises(ptfmt.CorruptError, match="CRC"), ptfmt.open(damaged) as source:
