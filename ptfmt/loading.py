@@ -24,7 +24,6 @@ from .files.opening import Input, display_name
 from .files.transfer import Progress
 from .formats.detect import read
 from .formats.reading import Contents, Reading
-from .formats.recovery import recover
 from .limits import Limits
 from .tensors.base import BaseTensor
 from .text import escape, quote, quote_all
@@ -131,6 +130,8 @@ def open_damaged(path: str, limits: Limits | None) -> Checkpoint:
         return open(path, limits=limits)
     except CorruptError as error:
         refusal = error
+    from .formats.recovery import recover  # it imports several formats that few files need
+
     name = display_name(path)
     reading = Reading(limits=limits)
     try:
