@@ -22,6 +22,7 @@ from .errors import (
 )
 from .files.opening import Input, display_name
 from .files.transfer import Progress
+from .formats.damage.recovery import recover
 from .formats.detect import read
 from .formats.reading import Contents, Reading
 from .limits import Limits

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from ..dtypes import DType
 from ..files.folders import Files, stays_inside
 from ..files.source import Source
-from ..formats.diagnosis import refuse_pointer
+from ..formats.damage.diagnosis import refuse_pointer
 from ..formats.reading import Reading
 from ..storage.sources import ExtentStore
 from ..storage.storage import Storage

@@ -113,7 +113,7 @@ def _read_flat(
         if folder and name in (PICKLE, *DISTRIBUTED_INDEXES) and kind_of_bundle(folder):
             return _read_bundle(folder, reading)
         return read_plain_pickle(source, reading)
-    from .diagnosis import diagnose
+    from .damage.diagnosis import diagnose
 
     raise diagnose(head)
 
@@ -135,8 +135,8 @@ def _decompress(source: Source, kind: str, reading: Reading) -> Source:
 
 
 def _read_tar(source: Source, reading: Reading, member: str) -> Contents:
-    from ..containers.tar import TarBundle
-    from .tar import MEMBERS, read_tar, tar_members
+    from ..containers.tar import TarBundle, tar_members
+    from .legacy import MEMBERS, read_tar
 
     members = tar_members(source, reading.budget)
     if not member and ("sys_info" in members or members.keys() >= set(MEMBERS)):
@@ -148,7 +148,7 @@ def _read_zip(source: Source, reading: Reading, member: str) -> Contents:
     try:
         archive = Archive(source, reading.budget)
     except MissingDirectory as error:
-        from .truncation import explain
+        from .damage.truncation import explain
 
         raise explain(source, reading.limits) or error from None
     entries = archive.directory

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import json
 from collections import Counter
-from typing import Any
+from typing import Any, TypeVar
 
+from ..containers.bundle import Bundle
 from ..errors import CorruptError
 from ..limits import Budget
 from ..text import quote
@@ -33,3 +34,23 @@ def parse_json(text: bytes | str, what: str, budget: Budget) -> Any:
         raise CorruptError(f"{what} is nested too deeply") from None
     except ValueError as error:
         raise CorruptError(f"{what} is not valid JSON ({error}); fetch or copy it again") from None
+
+
+_T = TypeVar("_T")
+
+
+def read_json(bundle: Bundle, name: str) -> Any:
+    text = bundle.read(name, "index_bytes")
+    return parse_json(text, f"the {bundle.part} {quote(name)}", bundle.reading.budget)
+
+
+def field(node: Any, key: str, kind: type[_T], default: _T | None = None) -> _T:
+    """`node[key]`, which must be of `kind`. With a default, it may be absent or null."""
+    if type(node) is not dict:
+        raise CorruptError(f"its JSON has {quote(node)} where {quote(key)} should be found")
+    value: _T | None = node.get(key)
+    if value is None and default is not None:
+        return default
+    if value is None or type(value) is not kind:
+        raise CorruptError(f"its JSON has {quote(value)} as {quote(key)}, not a {kind.__name__}")
+    return value

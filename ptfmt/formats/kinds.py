@@ -20,10 +20,9 @@ def kind_of_head(head: bytes) -> str | None:
     if head.startswith(LOCAL_SIGNATURE) and head[8:9] != b"{":
         return "zip"
 
-    from .diagnosis import as_text
-    from .legacy import is_legacy
+    from .damage.diagnosis import as_text
+    from .legacy import is_legacy, is_tar
     from .plain_pickle import is_plain_pickle
-    from .tar import is_tar
 
     # This comes early because it opens with a length, which can look like any other signature.
     if re.match(rb'....\0{4}\s*\{\s*["}]', head, re.DOTALL):

@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import math
 import re
-from collections.abc import Callable
+import zipfile
+from collections.abc import Callable, Container
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,14 +16,16 @@ from ..archive.storages import RecordStorages
 from ..containers.searching import is_litter
 from ..dtypes import DTYPES, DType
 from ..errors import CorruptError, UnsupportedError, located
+from ..files.sink import Sink
 from ..files.source import Source
 from ..pickling.read.unpickler import unpickle
 from ..storage.derived import after_header, swapped
 from ..storage.sources import SourceStore
 from ..storage.storage import Storage
-from ..storage.view import View, c_strides, checked_counts, contiguous_view
+from ..storage.view import Shape, View, c_strides, checked_counts, contiguous_view
 from ..tensors.dense import Tensor
 from ..text import quote
+from .flat import Appender, Entry, Pieces, is_unicode
 from .reading import Contents, Reading
 
 MAGIC = b"\x93NUMPY"
@@ -140,3 +143,35 @@ def _parse_header(raw: bytes, start: int) -> Header:
     except (TypeError, ValueError):
         raise UnsupportedError(f"numpy has no dtype {quote(descr)} on this machine") from None
     return Header(dtype, DTYPES.get(dtype.name), order == "True", sizes, raw)
+
+
+_LONGEST_NAME = 4000  # bytes: what ptfmt's own limits let it read back
+
+
+def objection(name: str, dtype: DType, shape: Shape, names: Container[str]) -> str | None:
+    """What about a tensor the format cannot hold, if anything."""
+    if not dtype._has_numpy or dtype._ml_dtypes is not None:  # numpy would load it as void
+        return dtype.name
+    # A name is a path to whoever unzips the file, and numpy takes "a.npy" to mean "a".
+    escapes = name.startswith("/") or name[1:2] == ":" or ".." in name.split("/")[:-1]
+    shadowed = name.endswith(".npy") and name.removesuffix(".npy") in names
+    spellable = is_unicode(name) and len(name.encode()) <= _LONGEST_NAME
+    return "such names" if escapes or shadowed or not spellable or {"\0", "\\"} & {*name} else None
+
+
+class Writer:
+    def __init__(self, entries: list[Entry], metadata: dict[str, str]) -> None:
+        self._entries = entries
+
+    def write(self, sink: Sink, pieces: Pieces) -> None:
+        file: Any = Appender(sink)
+        with zipfile.ZipFile(file, "w") as archive:
+            for name, dtype, shape in self._entries:
+                # A bare ZipInfo has a fixed date, so that the same tensors give the same file.
+                info = zipfile.ZipInfo(f"{name}.npy")
+                with archive.open(info, "w", force_zip64=True) as member:
+                    header = {"descr": dtype.numpy.str, "fortran_order": False, "shape": shape}
+                    np.lib.format.write_array_header_1_0(member, header)
+                    for piece in pieces(name):
+                        member.write(piece)
+        file.flush()

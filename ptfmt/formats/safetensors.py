@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import json
+from collections.abc import Container
 from functools import partial
 from typing import Any
 
 from ..dtype_names import DTYPE_CODES
 from ..dtypes import DType
-from ..errors import CorruptError, Error, UnsupportedError
+from ..errors import Advice, CorruptError, Error, UnsupportedError, option
+from ..files.sink import Sink
 from ..files.source import Source
 from ..limits import Limits
 from ..storage.sources import SourceStore
 from ..storage.storage import Storage
-from ..storage.view import View, checked_counts, contiguous_view
+from ..storage.view import Shape, View, checked_counts, contiguous_view
 from ..tensors.dense import Tensor
 from ..text import quote
-from .diagnosis import cut_short
+from .damage.diagnosis import cut_short
+from .flat import Appender, Entry, Pieces, is_unicode
 from .json_text import parse_json
 from .reading import Contents, Reading
 
@@ -112,3 +116,46 @@ def _check_packing(extents: list[tuple[int, int, str]]) -> int:
             raise CorruptError(f"its data {fault}: the header is damaged", tensor=name)
         end = stop
     return end
+
+
+_CODES = {dtype: code for code, dtype in DTYPE_CODES.items()}
+_METADATA = "__metadata__"
+_PAIRS = "float4_e2m1fn_x2"  # torch counts pairs along the last axis, and safetensors values
+_LONGEST_HEADER = 100_000_000  # the most that the safetensors library reads
+
+
+def objection(name: str, dtype: DType, shape: Shape, names: Container[str]) -> str | None:
+    """What about a tensor the format cannot hold, if anything."""
+    if dtype not in _CODES or (dtype.name == _PAIRS and not shape):
+        return dtype.name
+    return None if is_unicode(name) and name != _METADATA else "such names"
+
+
+class Writer:
+    def __init__(self, entries: list[Entry], metadata: dict[str, str]) -> None:
+        # The widest come first, as in the library's own files, so that every tensor is aligned.
+        self._entries = sorted(entries, key=lambda entry: -entry.dtype.itemsize)
+        fields: dict[str, object] = {_METADATA: metadata, **{e.name: None for e in entries}}
+        offset = 0
+        for entry in self._entries:
+            shape = list(entry.shape)
+            if entry.dtype.name == _PAIRS:
+                shape[-1] *= 2
+            extent = [offset, offset := offset + entry.nbytes]
+            code = _CODES[entry.dtype]
+            fields[entry.name] = {"dtype": code, "shape": shape, "data_offsets": extent}
+        text = json.dumps(fields, separators=(",", ":")).encode()
+        self._header = text + b" " * (-len(text) % 8)
+        if len(self._header) > _LONGEST_HEADER:
+            raise UnsupportedError(
+                f"{len(entries):,} tensors need a longer header than safetensors allows",
+                advice=Advice.naming("write shards, with {}", option("max_shard_size")),
+            )
+
+    def write(self, sink: Sink, pieces: Pieces) -> None:
+        file = Appender(sink)
+        file.write(len(self._header).to_bytes(8, "little") + self._header)
+        for entry in self._entries:
+            for piece in pieces(entry.name):
+                file.write(piece)
+        file.flush()

@@ -12,7 +12,7 @@ from ..files.folders import stays_inside
 from ..files.source import Source
 from ..files.transfer import run_jobs
 from ..text import quote, quote_all
-from .diagnosis import other_json
+from .damage.diagnosis import other_json
 from .json_text import parse_json
 from .reading import Contents, Reading
 

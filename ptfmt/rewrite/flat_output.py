@@ -9,7 +9,8 @@ from ..checkpoint import Checkpoint, limits_of
 from ..errors import Advice, UnsupportedError, option
 from ..files.sink import Sink
 from ..files.transfer import Meter
-from ..formats import npz_writer, safetensors_writer
+from ..formats import npy as npz_writer
+from ..formats import safetensors as safetensors_writer
 from ..formats.flat import Entry
 from ..storage.arrays import bytes_of
 from ..tensors.base import BaseTensor, kind_of

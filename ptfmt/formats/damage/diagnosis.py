@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from ..errors import CorruptError, NotACheckpointError
-from ..files.source import Source
-from ..text import format_bytes, quote
+from ...errors import CorruptError, NotACheckpointError
+from ...files.source import Source
+from ...text import format_bytes, quote
 
 _AGAIN = "fetch or copy it again"
 _LONGEST_POINTER = 1024

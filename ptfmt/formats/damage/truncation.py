@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from ..archive.directory import MissingDirectory
-from ..archive.planner import PICKLE, Plan, leading_records
-from ..archive.records import LOCAL, STORED
-from ..archive.writer import close_plan
-from ..dtypes import DType
-from ..errors import Error
-from ..files.source import Source
-from ..limits import KiB, Limits
-from ..pickling.read.persistent import StorageTable
-from ..pickling.read.unpickler import unpickle
-from ..storage.storage import Storage
+from ...archive.directory import MissingDirectory
+from ...archive.planner import PICKLE, Plan, leading_records
+from ...archive.records import LOCAL, STORED
+from ...archive.writer import close_plan
+from ...dtypes import DType
+from ...errors import Error
+from ...files.source import Source
+from ...limits import KiB, Limits
+from ...pickling.read.persistent import StorageTable
+from ...pickling.read.unpickler import unpickle
+from ...storage.storage import Storage
+from ..reading import Reading
 from .diagnosis import cut_short
-from .reading import Reading
 
 _UNWRITTEN = 4 * KiB  # zeros at the end, where a zip has its directory
 

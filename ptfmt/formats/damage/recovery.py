@@ -14,25 +14,25 @@ import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ..archive import records
-from ..archive.directory import fold, zip64_values
-from ..archive.planner import PICKLE
-from ..archive.records import DESCRIPTOR, DESCRIPTOR64, LOCAL, SATURATED
-from ..containers.bundle import Bundle
-from ..dtypes import DType
-from ..errors import CorruptError
-from ..files.source import Source
-from ..files.transfer import SPAN, ranges
-from ..limits import Budget, Limits
-from ..pickling.read.persistent import StorageTable
-from ..storage.sources import ExtentStore
-from ..storage.storage import Storage
-from ..text import quote
-from .byte_order import settle_widths
-from .legacy import is_legacy, read_legacy
-from .reading import Contents, Reading
-from .safetensors import read_safetensors
-from .torch_zip import read_torch_zip
+from ...archive import records
+from ...archive.directory import fold, zip64_values
+from ...archive.planner import PICKLE
+from ...archive.records import DESCRIPTOR, DESCRIPTOR64, LOCAL, SATURATED
+from ...containers.bundle import Bundle
+from ...dtypes import DType
+from ...errors import CorruptError
+from ...files.source import Source
+from ...files.transfer import SPAN, ranges
+from ...limits import Budget, Limits
+from ...pickling.read.persistent import StorageTable
+from ...storage.sources import ExtentStore
+from ...storage.storage import Storage
+from ...text import quote
+from ..byte_order import settle_widths
+from ..legacy import is_legacy, read_legacy
+from ..reading import Contents, Reading
+from ..safetensors import read_safetensors
+from ..torch_zip import read_torch_zip
 
 _GONE = "its bytes are not all there: the file is cut short or damaged"
 
