@@ -58,7 +58,7 @@ def compare(tail):
 
 def _outcome(tail, fast):
     reading = Reading(limits=LIMITS)
-    machine = Machine(tail, 0, reading, _AnyStorages())
+    machine = Machine(tail, 0, reading.context, _AnyStorages())
     machine.protocol, machine.memo = 2, [[], *_FILLER]
     machine.stack = [machine.memo[0]]
     INSTRUCTIONS[ord("(")](machine, 0)

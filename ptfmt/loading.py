@@ -22,8 +22,7 @@ from .errors import (
 )
 from .files.opening import Input, display_name
 from .files.transfer import Progress
-from .formats.damage.recovery import recover
-from .formats.detect import read
+from .formats.detect import read, recover
 from .formats.reading import Contents, Reading
 from .limits import Limits
 from .tensors.base import BaseTensor
@@ -32,7 +31,7 @@ from .tree.materialize import materialize
 from .values import Device
 
 if TYPE_CHECKING:
-    from .formats.shards import ShardIndex
+    from .formats.reading import ShardIndex
 
 
 def load(
@@ -56,6 +55,7 @@ def load(
     _check_map_location(map_location)
     reading = Reading(
         lossless=False,
+        reads_all=not mmap,
         weights_only=weights_only,
         mmap=mmap,
         verify=verify,

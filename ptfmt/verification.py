@@ -62,7 +62,9 @@ def verify(
     Damage is reported, not raised, even if it keeps the file from opening. An input that cannot
     be judged raises: one that is no checkpoint, is unsupported or passes a limit.
     """
-    reading = Reading(lossless=False, limits=limits, storage_options=storage_options)
+    reading = Reading(
+        lossless=False, reads_all=True, limits=limits, storage_options=storage_options
+    )
     try:
         with closing(reading), located(file=display_name(f)):
             opened = open_input(f, reading, warn=False)  # the report says what a warning would

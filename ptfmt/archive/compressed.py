@@ -34,8 +34,8 @@ def check_method(method: int, packed_size: int, size: int) -> None:
     """Refuse a record that cannot be unpacked, before anything is allocated for it."""
     if method not in _METHODS:
         raise UnsupportedError(
-            f"compression method {method}{_OTHERS.get(method, '')} is not supported; unzip the "
-            "file and open the folder"
+            f"compression method {method}{_OTHERS.get(method, '')} is not supported",
+            advice="unzip the file and open the folder",
         )
     if size > packed_size * _METHODS[method].best_ratio:
         raise CorruptError(f"its {packed_size:,} compressed bytes cannot hold the {size:,} claimed")
@@ -51,9 +51,13 @@ class Packed(NamedTuple):
 
     def pieces(self) -> Iterator[bytes]:
         """Exactly `size` bytes. The last piece comes only once the record has proved sound."""
-        crc32, crc, done, held = crc_function(), 0, 0, b""
-        chunks = compression.chunks_of(self.payload)
-        for piece in _METHODS[self.method].decode(chunks, self.size) if self.payload.size else ():
+        crc32 = crc_function()
+        crc = done = 0
+        held = b""
+        pieces: Chunks = iter(())
+        if self.payload.size:
+            pieces = _METHODS[self.method].decode(compression.chunks_of(self.payload), self.size)
+        for piece in pieces:
             done += len(piece)
             if done > self.size:
                 raise compression.damaged(f"it holds more than the {self.size:,} bytes claimed")

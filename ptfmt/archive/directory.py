@@ -52,7 +52,7 @@ class Directory:
         encrypted = np.flatnonzero(self.flags & records.ENCRYPTED)
         if len(encrypted):
             name = quote(self.names[encrypted[0]])
-            raise UnsupportedError(f"the record {name} is encrypted; unzip the file first")
+            raise UnsupportedError(f"the record {name} is encrypted", advice="unzip the file first")
 
     def raw_name(self, index: int) -> bytes:
         start = int(self.name_starts[index])
@@ -161,10 +161,13 @@ def _read_end(source: Source) -> tuple[int, int, int]:
     if at < 0:
         raise MissingDirectory(
             f"this zip archive has no directory at its end, so it was cut short after "
-            f"{source.size:,} bytes; fetch or copy it again"
+            f"{source.size:,} bytes",
+            advice="fetch or copy it again",
         )
     _, disk, first_disk, here, count, size, offset, _ = END.unpack_from(tail, at)
-    short, found, end = (here, count, size, offset), [here, count, size, offset], base + at
+    short = (here, count, size, offset)
+    found = list(short)
+    end = base + at
     if at >= LOCATOR.size and tail.startswith(records.LOCATOR_SIGNATURE, at - LOCATOR.size):
         _, _, end64, _ = LOCATOR.unpack_from(tail, at - LOCATOR.size)
         if end64 + END64.size > end - LOCATOR.size:
@@ -174,14 +177,15 @@ def _read_end(source: Source) -> tuple[int, int, int]:
         if signature != records.END64_SIGNATURE or end64 + 12 + length != end - LOCATOR.size:
             raise _misplaced()
         end = end64
-    for narrow, wide, most in zip(
-        short, found, (0xFFFF, 0xFFFF, SATURATED, SATURATED), strict=True
-    ):
-        if narrow not in (wide, most):
+    maxima = (0xFFFF, 0xFFFF, SATURATED, SATURATED)
+    for narrow, wide, maximum in zip(short, found, maxima, strict=True):
+        if narrow not in (wide, maximum):
             raise CorruptError("the zip's two end records disagree about its directory")
     here, count, size, offset = found
     if disk or first_disk or here != count:
-        raise UnsupportedError("this is one part of a zip split over several files; join them")
+        raise UnsupportedError(
+            "this is one part of a zip split over several files", advice="join them"
+        )
     if offset + size != end:
         raise _misplaced()
     return count, offset, size

@@ -23,9 +23,9 @@ SERIALIZATION_ID = ".data/serialization_id"
 ID_LENGTH = 40
 VERSION = ("version", b"3\n")
 DEFAULT_NAME = "archive"
-_MOST_ALIGNMENT = 65536  # the padding's length is a 16-bit field
-_LARGEST_FILE = (1 << 63) - (1 << 32)  # an offset is signed, and the directory needs room
-_LONGEST_NAME = 400  # torch reads a record's whole name into 512 bytes
+_MAX_ALIGNMENT = 65536  # the padding's length is a 16-bit field
+_MAX_FILE_BYTES = (1 << 63) - (1 << 32)  # an offset is signed, and the directory needs room
+_MAX_NAME_BYTES = 400  # torch reads a record's whole name into 512 bytes
 
 
 class Plan:
@@ -50,26 +50,27 @@ class Plan:
         sizes = list(sizes)
         alignment, header, zip64_total = self.alignment, self.end, 0
         fixed, usual_descriptor = LOCAL.size + EXTRA.size, DESCRIPTOR.size
-        most_padding = LONGEST_FIELD - EXTRA.size
+        max_padding = LONGEST_FIELD - EXTRA.size
         headers, offsets = [], []
         for name, size in zip(full_names, sizes, strict=True):
             zip64, descriptor = 0, usual_descriptor
             if header >= SATURATED or size >= SATURATED:
-                if header + size >= _LARGEST_FILE:
+                if header + size >= _MAX_FILE_BYTES:
                     raise UnsupportedError("the file would be too large for any file system")
                 zip64, descriptor = len(records.zip64_extra(header, size, 0)), DESCRIPTOR64.size
                 zip64_total += zip64
             unpadded = header + fixed + len(name) + zip64
             padding = -unpadded % alignment
-            if zip64 + padding > most_padding:
+            if zip64 + padding > max_padding:
                 raise UnsupportedError(
                     f"with alignment {alignment}, the record {quote(name.decode())} needs more "
-                    "padding than a zip header can hold; use a smaller alignment"
+                    "padding than a zip header can hold",
+                    advice="use a smaller alignment",
                 )
             offset = unpadded + padding
             headers.append(header)
             offsets.append(offset)
-            header = offset + (size and size + descriptor)
+            header = offset + size + descriptor if size else offset
         self.names += full_names
         self.sizes += sizes
         self.headers += headers
@@ -110,16 +111,16 @@ def default_name(path: str | None) -> str:
 def _checked_name(name: str) -> str:
     if not isinstance(name, str) or not name or any(c in name for c in "/\\\0"):
         raise UnsupportedError(f"name must be one folder's name, with no slash, not {quote(name)}")
-    if any("\ud800" <= c <= "\udfff" for c in name) or len(name.encode()) > _LONGEST_NAME:
-        raise UnsupportedError(f"name must be valid text of at most {_LONGEST_NAME} bytes")
+    if any("\ud800" <= c <= "\udfff" for c in name) or len(name.encode()) > _MAX_NAME_BYTES:
+        raise UnsupportedError(f"name must be valid text of at most {_MAX_NAME_BYTES} bytes")
     return name
 
 
 def _checked_alignment(alignment: int) -> int:
     whole = hasattr(alignment, "__index__") and not isinstance(alignment, bool)
-    if not whole or not 1 <= alignment <= _MOST_ALIGNMENT:
+    if not whole or not 1 <= alignment <= _MAX_ALIGNMENT:
         raise UnsupportedError(
-            f"alignment must be an integer from 1 to {_MOST_ALIGNMENT}, which is the most that "
+            f"alignment must be an integer from 1 to {_MAX_ALIGNMENT}, which is the most that "
             f"torch can read back, not {quote(alignment)}"
         )
     return operator.index(alignment)

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 _BZIP2 = 12
 _DIGIT, _BEFORE_DIGIT = np.zeros((2, 256), bool)
 _DIGIT[list(b"0123456789")] = _BEFORE_DIGIT[list(b"0123456789/\\_")] = True
-_LONGEST_HEADER = LOCAL.size + 2 * records.LONGEST_FIELD
+_MAX_HEADER_BYTES = LOCAL.size + 2 * records.LONGEST_FIELD
 _DESCRIPTOR_SIZES = (DESCRIPTOR.size, DESCRIPTOR64.size, DESCRIPTOR.size - 4, DESCRIPTOR64.size - 4)
 
 
@@ -52,7 +52,7 @@ class Archive:
             self.budget.limits.check(limit, size, "its size")
             if self.source.remote:
                 header = int(entries.headers[index])
-                reach = min(int(entries.ends[index]), header + size + _LONGEST_HEADER)
+                reach = min(int(entries.ends[index]), header + size + _MAX_HEADER_BYTES)
                 self.source.prefetch(header, reach)
             if entries.methods[index] != STORED:
                 return b"".join(self.packed(index, verify=verify).pieces())
@@ -106,10 +106,8 @@ class Archive:
         Numbered records, and those with a `usual` name, are checked when they are used.
         """
         entries = self.directory
-        octets, ends = (
-            np.frombuffer(entries.raw, np.uint8),
-            entries.name_starts + entries.name_lengths,
-        )
+        octets = np.frombuffer(entries.raw, np.uint8)
+        ends = entries.name_starts + entries.name_lengths
         numbered = _DIGIT[octets[ends - 1]] & _BEFORE_DIGIT[octets[ends - 2]]
         top = entries.top_folder
         for index in np.flatnonzero(~numbered).tolist():
@@ -124,9 +122,10 @@ class Archive:
         position = self._positions.get(index)
         if position is None:
             try:
-                position = self._positions[index] = self._check_header(index)
+                position = self._check_header(index)
             except Error as error:
                 raise error.at(file=self.source.name, place=self.place(index)) from None
+            self._positions[index] = position
         return position
 
     def _check_header(self, index: int) -> int:

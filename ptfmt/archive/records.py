@@ -63,7 +63,9 @@ Parts = Iterator[bytes]
 
 def zip64_extra(header: int, size: int, packed_size: int) -> bytes:
     """The zip64 field, or nothing. torch's local copy has 0 for the packed size."""
-    values = ((size, packed_size) if size >= SATURATED else ()) + (header,) * (header >= SATURATED)
+    values = [size, packed_size] if size >= SATURATED else []
+    if header >= SATURATED:
+        values.append(header)
     return _ZIP64[len(values)].pack(ZIP64_EXTRA, 8 * len(values), *values) if values else b""
 
 

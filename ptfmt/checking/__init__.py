@@ -121,8 +121,8 @@ def _diagnose(f: Input, findings: Findings, options: dict[str, Any] | None) -> N
     except LimitError:
         raise
     except Error as error:
-        cause, _, next_step = error.cause.partition("; ")
-        findings.faults.append(Fault("format", "unknown", cause, next_step or "get another copy"))
+        cure = error._advice.python if error._advice else "get another copy"
+        findings.faults.append(Fault("format", "unknown", error._problem, cure))
         return
     if found == "safetensors" and _has_safetensors_name(f):
         findings.need("format", rules.SAFETENSORS)

@@ -16,13 +16,12 @@ from typing import Any
 from ..archive.records import END, END_SIGNATURE, LOCAL, LOCAL_SIGNATURE
 from ..dtypes import UINT8, DType
 from ..files.source import Source, Window
+from ..formats.table import LEGACY_MAGIC, TAR_ARCHIVE
 from ..text import quote
 from . import rules
 from .dry_run import Unfollowed, dry_run
 from .findings import Fault, Findings
 from .standins import Global, Storage
-
-_MAGIC = 0x1950A86A20F9469CFC6C
 
 
 def scan(source: Source, findings: Findings) -> bool:
@@ -34,10 +33,10 @@ def scan(source: Source, findings: Findings) -> bool:
             if not any(entry.orig_filename.lower().endswith("data.pkl") for entry in entries):
                 return False
             _Archive(source, entries, findings).scan()
-        elif _MAGIC.to_bytes(10, "little") in head[:32] or b"L%d" % _MAGIC in head[:32]:
+        elif _has_legacy_magic(head[:32]):
             findings.need("format", rules.STREAM)
             _scan_stream(source, findings)
-        elif head[257:] == b"ustar":
+        elif TAR_ARCHIVE.recognises(head):
             findings.need("format", rules.TAR)
         else:
             return False
@@ -47,6 +46,11 @@ def scan(source: Source, findings: Findings) -> bool:
     except Fault as fault:
         findings.faults.append(fault)
     return True
+
+
+def _has_legacy_magic(start: bytes) -> bool:
+    """This is looser than the table of formats, since the dry run decides what torch accepts."""
+    return LEGACY_MAGIC.to_bytes(10, "little") in start or b"L%d" % LEGACY_MAGIC in start
 
 
 def _storage_id(identifier: tuple[Any, ...], length: int) -> tuple[DType | None, str, int]:
@@ -175,7 +179,7 @@ def _scan_stream(source: Source, findings: Findings) -> None:
     if any(isinstance(result, Unfollowed) for result in results):
         return
     magic, version, _, _, keys = results
-    if (magic, version) != (_MAGIC, 1001) or not isinstance(keys, list):
+    if (magic, version) != (LEGACY_MAGIC, 1001) or not isinstance(keys, list):
         raise Fault("format", "the legacy header", "its version or its list of keys is wrong")
     position = file.tell()
     for key in keys:

@@ -7,6 +7,7 @@ import dataclasses
 import re
 
 from ..checkpoint import Checkpoint
+from ..formats.table import format_of_name
 from ..limits import Limits
 from ..loading import open as open_file
 from ..text import parse_bytes, quote
@@ -84,7 +85,8 @@ def add_saving(parser: argparse.ArgumentParser) -> None:
 
 
 def check_pt_name(path: str) -> None:
-    if path.lower().endswith((".safetensors", ".npz")):
+    found = format_of_name(path)
+    if found is not None and found[0].name != "zip":
         raise UsageError("this command writes a .pt file; 'ptfmt convert' writes other formats")
 
 

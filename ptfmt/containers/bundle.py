@@ -7,37 +7,54 @@ zipped, unzipped, inside an outer archive or remote.
 from __future__ import annotations
 
 import copy
+import enum
 import functools
+import re
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 from ..dtypes import DType
 from ..errors import CorruptError
 from ..files.source import Source
 from ..pickling.read.persistent import StorageTable
 from ..storage.derived import swapped
+from ..storage.sources import ExtentStore
 from ..storage.storage import Storage
 from ..text import quote
+from .downloads import refuse_pointer
+from .inputs import Inputs
 
-if TYPE_CHECKING:
-    from ..formats.reading import Reading
+_LITTER = re.compile(r"(^|/)(__MACOSX/|\._|\.git/|\.cache/)|\.journal/")
+
+
+def is_litter(name: str) -> bool:
+    """Whether a member is an archiver's note, a tool's copy or a skeleton's journal."""
+    return _LITTER.search(name) is not None
+
+
+class Likeness(enum.Enum):
+    """How much the first bytes of a member look like those of a checkpoint."""
+
+    NONE = enum.auto()
+    JSON = enum.auto()
+    POSSIBLE = enum.auto()  # It is another archive, a compressed file or a pickle.
+    CERTAIN = enum.auto()
 
 
 class Bundle:
     """A name is a path below `root`, with "/" between its parts.
 
     A name may come from a file: one that leads outside the bundle is never in it. A subclass
-    supplies the methods that take a `path`, which is `root` and a name together.
+    supplies `_paths`, `_size` and `_open`, in which a path is `root` and a name together.
     """
 
     part = "file"  # what messages call a member
     remote = False
     swapped = False  # whether its storages have turned out to be big-endian
 
-    def __init__(self, name: str, reading: Reading) -> None:
+    def __init__(self, name: str, inputs: Inputs) -> None:
         self.name = name
         self.root = ""
-        self.reading = reading
+        self.inputs = inputs
         self._whole: dict[str, Storage] = {}
         self._sources: dict[str, Source] = {}
 
@@ -45,7 +62,9 @@ class Bundle:
         """The members below `folder`, which ends in "/" unless it is empty."""
         inner = copy.copy(self)
         vars(inner).pop("_is_big_endian", None)  # the byte order is each checkpoint's own
-        inner.root, inner._whole, inner.swapped = self.root + folder, {}, False
+        inner.root = self.root + folder
+        inner._whole = {}
+        inner.swapped = False
         return inner
 
     def names(self) -> Iterator[str]:
@@ -64,7 +83,7 @@ class Bundle:
 
     def read(self, name: str, limit: str) -> bytes:
         """A whole member, which may be no larger than the `Limits` field called `limit`."""
-        self.reading.limits.check(limit, self.size(name), f"the {self.part} {quote(name)}")
+        self.inputs.limits.check(limit, self.size(name), f"the {self.part} {quote(name)}")
         return self._read(self.root + name, limit)
 
     def head(self, name: str, size: int) -> bytes:
@@ -72,7 +91,7 @@ class Bundle:
         return self._head(self.root + name, min(size, self.size(name)))
 
     def source(self, name: str, *, pin: bool = True) -> Source:
-        """A member, to be read at any offset until the reading is closed. It is opened once.
+        """A member, to be read at any offset until the inputs are closed. It is opened once.
 
         Without `pin` it may be a remote file that could change unnoticed.
         """
@@ -99,18 +118,20 @@ class Bundle:
 
     @functools.cached_property
     def _is_big_endian(self) -> bool:
-        order = self.read("byteorder", "small_record_bytes") if "byteorder" in self else b"little"
+        if "byteorder" not in self:
+            return False
+        order = self.read("byteorder", "small_record_bytes")
         if order not in (b"little", b"big"):
             raise CorruptError(f"the byte order is {quote(order)}, neither 'little' nor 'big'")
         return order == b"big"
 
     def _opened(self, path: str, *, pin: bool) -> Source:
-        with self.reading.lock:
-            self.reading.check_open()
+        with self.inputs.lock:
+            self.inputs.check_open()
             if path not in self._sources:
                 self._sources[path] = self._open(path)
             if pin and not self._sources[path].pinned:
-                self._sources[path] = self.reading.hold(self._sources[path].pin())
+                self._sources[path] = self.inputs.hold(self._sources[path].pin())
             return self._sources[path]
 
     def _paths(self) -> Iterator[str]:
@@ -121,11 +142,12 @@ class Bundle:
         raise NotImplementedError
 
     def _open(self, path: str) -> Source:
-        """A new source, which the reading holds."""
+        """A new source, which is closed with the inputs."""
         raise NotImplementedError
 
     def _read(self, path: str, limit: str) -> bytes:
         source = self._opened(path, pin=True)
+        refuse_pointer(source)
         return source.read(0, source.size)
 
     def _head(self, path: str, size: int) -> bytes:
@@ -133,7 +155,10 @@ class Bundle:
 
     def _storage(self, path: str, dtype: DType | None, device: str) -> Storage:
         """A member as it is stored."""
-        raise NotImplementedError
+        source = self._opened(path, pin=True)
+        # An offset would not say which of the bundle's files it is in.
+        store = ExtentStore(source, self.inputs.limits, has_offset=False, mmap=self.inputs.mmap)
+        return Storage(store, 0, source.size, dtype, device)
 
     def _storages(
         self,

@@ -4,21 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ..dtypes import DType
 from ..files.folders import Files, stays_inside
 from ..files.source import Source
-from ..formats.damage.diagnosis import refuse_pointer
-from ..formats.reading import Reading
-from ..storage.sources import ExtentStore
-from ..storage.storage import Storage
 from .bundle import Bundle
+from .inputs import Inputs
 
 
 class Folder(Bundle):
-    """A local or remote folder."""
+    """A local or remote folder. `Files` does all that touches the system or the network."""
 
-    def __init__(self, files: Files, reading: Reading) -> None:
-        super().__init__(files.name, reading)
+    def __init__(self, files: Files, inputs: Inputs) -> None:
+        super().__init__(files.name, inputs)
         self.remote = files.remote
         self._files = files
 
@@ -29,14 +25,4 @@ class Folder(Bundle):
         return self._files.size(path) if stays_inside(path) else None
 
     def _open(self, path: str) -> Source:
-        return self.reading.admit(self._files.open(path))
-
-    def _read(self, path: str, limit: str) -> bytes:
-        refuse_pointer(self._opened(path, pin=True))
-        return super()._read(path, limit)
-
-    def _storage(self, path: str, dtype: DType | None, device: str) -> Storage:
-        source, reading = self._opened(path, pin=True), self.reading
-        # An offset would not say which of the folder's files it is in.
-        store = ExtentStore(source, reading.limits, has_offset=False, mmap=reading.mmap)
-        return Storage(store, 0, source.size, dtype, device)
+        return self.inputs.admit(self._files.open(path))

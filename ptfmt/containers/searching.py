@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
+from typing import NamedTuple
 
-from ..errors import CorruptError, Error, NotACheckpointError, UnsupportedError
-from ..formats.kinds import HEAD, kind_of_bundle, kind_of_head
+from ..errors import CorruptError, NotACheckpointError, UnsupportedError, located
+from ..files.source import Source
 from ..text import quote, quote_all
-from .bundle import Bundle
+from .bundle import Bundle, Likeness, is_litter
 
-_MOST_NAMES = 20_000  # a mistyped path may be a whole disk
-_MOST_SNIFFED = 64  # each costs a request, or a block of decompressing
+_MAX_NAMES = 20_000  # a mistyped path may be a whole disk
+_MAX_SNIFFED = 64  # each costs a request, or a block of decompressing
 
-_LITTER = re.compile(r"(^|/)(__MACOSX/|\._|\.git/|\.cache/)|\.journal/")
 _LIKELY = re.compile(
     r"\.(pt[h2l]?|bin|ckpt|safetensors|npz|jit|torchscript)(\.(tar|gz|bz2|xz|zip)){0,2}$",
     re.IGNORECASE,
@@ -26,19 +26,24 @@ _COMPANION = re.compile(r"(optimizer|scheduler|scaler)\.(pt|bin)|rng_state\w*\.p
 _ARGUMENTS = "training_args.bin"
 
 
-def is_litter(name: str) -> bool:
-    """Whether a member is an archiver's note, a tool's copy or a skeleton's journal."""
-    return _LITTER.search(name) is not None
+class Recognisers(NamedTuple):
+    """What a search needs to know of formats."""
+
+    is_checkpoint: Callable[[Bundle], bool]
+    head_bytes: int  # `likeness` is given this many of a member's first bytes.
+    likeness: Callable[[bytes], Likeness]
+    shard_names: Callable[[Source], set[str] | None]  # It gives None for what is not an index.
 
 
-def only_candidate(bundle: Bundle) -> str:
+def only_candidate(bundle: Bundle, recognisers: Recognisers) -> str:
     """The one member that is a checkpoint, or the one folder, which then ends in "/"."""
-    names = list(islice(_outside_checkpoints(bundle), _MOST_NAMES + 1))
+    names = list(islice(_outside_checkpoints(bundle, recognisers), _MAX_NAMES + 1))
     what = "folder" if bundle.part == "file" else "archive"
-    found = _candidates(bundle, names)
-    if len(names) > _MOST_NAMES and len(found) < 2:
+    found = _candidates(bundle, names, recognisers)
+    if len(names) > _MAX_NAMES and len(found) < 2:
         raise NotACheckpointError(
-            f"this {what} has too many files to search; add the checkpoint's name to its path"
+            f"this {what} has too many files to search",
+            advice="add the checkpoint's name to its path",
         )
     if not found:
         held = f"only {quote_all(names)}" if names else "nothing at all"
@@ -64,7 +69,7 @@ def only_candidate(bundle: Bundle) -> str:
     return found[0]
 
 
-def _outside_checkpoints(bundle: Bundle) -> Iterator[str]:
+def _outside_checkpoints(bundle: Bundle, recognisers: Recognisers) -> Iterator[str]:
     """The members, with each folder that is a checkpoint standing for all that is in it."""
     is_checkpoint: dict[str, bool] = {}
     for name in bundle.names():
@@ -73,8 +78,8 @@ def _outside_checkpoints(bundle: Bundle) -> Iterator[str]:
         ends = [slash.end() for slash in islice(re.finditer("/", name), 32)]
         for folder in (name[:end] for end in ends):
             if folder not in is_checkpoint:
-                bundle.reading.budget.repeat(4096 + len(folder), "searching folders")
-                is_checkpoint[folder] = kind_of_bundle(bundle.within(folder)) is not None
+                bundle.inputs.budget.repeat(4096 + len(folder), "searching folders")
+                is_checkpoint[folder] = recognisers.is_checkpoint(bundle.within(folder))
                 if is_checkpoint[folder]:
                     yield folder
             if is_checkpoint[folder]:
@@ -83,15 +88,15 @@ def _outside_checkpoints(bundle: Bundle) -> Iterator[str]:
             yield name
 
 
-def _candidates(bundle: Bundle, names: list[str]) -> list[str]:
+def _candidates(bundle: Bundle, names: list[str], recognisers: Recognisers) -> list[str]:
     indexes = [name for name in names if _INDEX.search(name)]
-    if len(indexes) > _MOST_SNIFFED:
+    if len(indexes) > _MAX_SNIFFED:
         return indexes
-    shards = {name: _shards_of(bundle, name) for name in indexes}
+    shards = {name: _shards_of(bundle, name, recognisers) for name in indexes}
     for index, files in shards.items():
         if files is not None:
             folder = index[: index.rfind("/") + 1]
-            bundle.reading.budget.repeat(64 * len(names), "searching folders")
+            bundle.inputs.budget.repeat(64 * len(names), "searching folders")
             names = [name for name in names if not _belongs(name, folder, files)]
     found = [name for name in names if name.endswith("/") or shards.get(name) is not None]
     others = [name for name in names if not name.endswith("/") and name not in shards]
@@ -102,28 +107,20 @@ def _candidates(bundle: Bundle, names: list[str]) -> list[str]:
         if named and not name.endswith(".bin"):
             found.append(name)
             continue
-        head = _head(bundle, name) if number < _MOST_SNIFFED else None
-        kind = None if head is None else kind_of_head(head)
-        torch_zip = kind == "zip" and b"/data.pkl" in (head or b"")
-        if torch_zip or kind in ("legacy", "safetensors") or (named and (kind or head is None)):
+        likeness = _likeness(bundle, name, recognisers) if number < _MAX_SNIFFED else None
+        if likeness is Likeness.CERTAIN or (named and likeness is not Likeness.NONE):
             found.append(name)
-        elif named or kind not in (None, "json"):
-            possible.append(name)  # another archive, a pickle, or a bad download to diagnose
+        elif named or likeness is Likeness.POSSIBLE:
+            possible.append(name)  # With a likely name, it may be a bad download to diagnose.
     return sorted(found or possible)
 
 
-def _shards_of(bundle: Bundle, index: str) -> set[str] | None:
+def _shards_of(bundle: Bundle, index: str, recognisers: Recognisers) -> set[str] | None:
     """None if the member only has the name of an index."""
-    from ..formats.shards import parse_index
-
-    bundle.reading.limits.check("index_bytes", bundle.size(index), quote(index))
+    bundle.inputs.limits.check("index_bytes", bundle.size(index), quote(index))
     source = bundle.source(index)
-    try:
-        return set(parse_index(source, bundle.reading)["weight_map"].values())
-    except NotACheckpointError:
-        return None
-    except Error as error:
-        raise error.at(file=source.name) from None
+    with located(file=source.name):
+        return recognisers.shard_names(source)
 
 
 def _belongs(name: str, folder: str, shards: set[str]) -> bool:
@@ -133,10 +130,10 @@ def _belongs(name: str, folder: str, shards: set[str]) -> bool:
     return name.startswith(folder) and known
 
 
-def _head(bundle: Bundle, name: str) -> bytes | None:
+def _likeness(bundle: Bundle, name: str, recognisers: Recognisers) -> Likeness | None:
     """None if it cannot be read, which matters only if this member is the one to be opened."""
     try:
-        return bundle.head(name, HEAD)
+        return recognisers.likeness(bundle.head(name, recognisers.head_bytes))
     except (CorruptError, UnsupportedError, PermissionError):
         return None
 
@@ -144,7 +141,8 @@ def _head(bundle: Bundle, name: str) -> bytes | None:
 def follow(bundle: Bundle, path: str) -> tuple[str, str]:
     """The member that `path` starts with and the rest of it, or the folder that it names."""
     path = path.rstrip("/")
-    for end in [*(slash.start() for slash in re.finditer("/", path)), len(path)]:
+    slashes = [slash.start() for slash in re.finditer("/", path)]
+    for end in [*slashes, len(path)]:
         if path[:end] in bundle:
             return path[:end], path[end + 1 :]
     if next(bundle.within(path + "/").names(), None) is None:

@@ -3,31 +3,45 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from ..archive.directory import fold
 from ..archive.reader import Archive
 from ..archive.storages import RecordStorages
 from ..dtypes import DType
-from ..errors import Error
+from ..errors import located
 from ..files.source import Source, Window
-from ..formats.kinds import HEAD, kind_of_head
-from ..formats.reading import Reading
 from ..storage.storage import Storage
-from .bundle import Bundle
+from .bundle import Bundle, is_litter
+from .inputs import Inputs
 
 
 class ZipBundle(Bundle):
-    """Names are looked up as torch does it, without regard to case."""
+    """Names are looked up as torch does it, without regard to case.
+
+    A record that is opened as a source is read in place, which passes by its CRC. `needs_its_crc`
+    says for which of those the CRC is checked at once.
+    """
 
     part = "record"
 
-    def __init__(self, archive: Archive, reading: Reading) -> None:
-        super().__init__(archive.source.name, reading)
+    def __init__(
+        self, archive: Archive, inputs: Inputs, needs_its_crc: Callable[[Source], bool]
+    ) -> None:
+        super().__init__(archive.source.name, inputs)
         self.archive = archive
-        self.records = RecordStorages(archive, verify=reading.verify, mmap=reading.mmap)
+        self.records = RecordStorages(archive, verify=inputs.verify, mmap=inputs.mmap)
         self.remote = archive.source.remote
+        self._needs_its_crc = needs_its_crc
+
+    def exact_names(self) -> dict[str, int]:
+        """The index of each file in the whole archive, but for litter. "a" and "A" differ here."""
+        return {
+            name: index
+            for name, index in self.archive.directory.index.items()
+            if not name.endswith("/") and not is_litter(name)
+        }
 
     def index(self, path: str) -> int:
         """The place in the archive's directory of a record that is known to be there."""
@@ -44,26 +58,18 @@ class ZipBundle(Bundle):
         return None if index is None else int(entries.sizes[index])
 
     def _read(self, path: str, limit: str) -> bytes:
-        return self.archive.read(self.index(path), limit, verify=self.reading.verify)
+        return self.archive.read(self.index(path), limit, verify=self.inputs.verify)
 
     def _head(self, path: str, size: int) -> bytes:
         return self.archive.head(self.index(path), size)
 
     def _open(self, path: str) -> Source:
-        reading, index = self.reading, self.index(path)
-        source = reading.hold(self.archive.open(index, verify=reading.verify))
-        if reading.verify and isinstance(source, Window) and self._needs_its_crc(source):
-            try:
+        index = self.index(path)
+        source = self.inputs.hold(self.archive.open(index, verify=self.inputs.verify))
+        if self.inputs.verify and isinstance(source, Window) and self._needs_its_crc(source):
+            with located(file=self.name, place=self.archive.place(index)):
                 deque(self.archive.packed(index, verify=True).pieces(), maxlen=0)
-            except Error as error:
-                raise error.at(file=self.name, place=self.archive.place(index)) from None
         return source
-
-    def _needs_its_crc(self, member: Source) -> bool:
-        """Whether a member that is read in place will be read whole, and has no CRCs inside."""
-        kind = kind_of_head(member.read(0, min(member.size, HEAD)))
-        loading = not (self.reading.lossless or self.reading.mmap)
-        return kind == "json" or (loading and kind != "zip")
 
     def _storage(self, path: str, dtype: DType | None, device: str) -> Storage:
         return self.records.storage(self.index(path), dtype, device)
@@ -78,7 +84,8 @@ class ZipBundle(Bundle):
         tag: str,
     ) -> list[Storage] | None:
         entries = self.archive.directory
-        found: list[Any] = list(map(entries.folded_index.get, map(fold(folder).__add__, keys)))
+        paths = map(fold(folder).__add__, keys)
+        found: list[Any] = list(map(entries.folded_index.get, paths))
         if None in found or entries.sizes[found].tolist() != list(sizes):
             return None
         return self.records.storages(found, sizes, dtypes, devices, tag)

@@ -1,7 +1,7 @@
 """From whatever the caller passed to the reader of its format.
 
-An input is peeled until a checkpoint shows: a compressed file gives another source, an archive or
-a folder gives a bundle, and a bundle is either a checkpoint itself or is searched for one. Every
+An input is unwrapped until a checkpoint shows: a compressed file gives another source, an archive
+or a folder gives a bundle, and a bundle is either a checkpoint itself or is searched for one. Every
 module that the plain zip format does not need is imported only when it is reached.
 """
 
@@ -10,23 +10,30 @@ from __future__ import annotations
 import errno
 import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from ..archive.directory import MissingDirectory
 from ..archive.planner import PICKLE, SERIALIZATION_ID
 from ..archive.reader import Archive
-from ..containers.bundle import Bundle
+from ..containers.bundle import Bundle, Likeness
 from ..containers.zip import ZipBundle
-from ..errors import CorruptError, Error, NotACheckpointError, UnsupportedError
+from ..errors import CorruptError, NotACheckpointError, UnsupportedError, located
 from ..files.opening import display_name, open_folder, path_of, split_member, split_name
 from ..files.source import Source
-from .kinds import COMPRESSED, DISTRIBUTED_INDEXES, HEAD, kind_of_bundle, kind_of_head
+from . import table
+from .byte_order import settle_widths
 from .reading import Contents, Reading
-from .torch_zip import read_torch_zip
+from .table import HEAD, Form, Format, format_of_bundle, format_of_head, imported, recognise
 
 _PIECE_STEPS = 200
 _USUAL_RECORDS = {
-    *(PICKLE, SERIALIZATION_ID, ".format_version", ".storage_alignment", "byteorder", "version")
+    PICKLE,
+    SERIALIZATION_ID,
+    ".format_version",
+    ".storage_alignment",
+    "byteorder",
+    "version",
 }
 
 Beside = Callable[[], tuple[Bundle, str]]
@@ -37,16 +44,38 @@ def read(f: Any, reading: Reading) -> Contents:
     """The contents of whatever `f` is. No tensor's data is read."""
     if sys.byteorder != "little":
         raise UnsupportedError("ptfmt runs only on little-endian machines")
-    try:
+    reading.read_source = _read_source
+    with located(file=display_name(f)):
         path = path_of(f)
-        return read_source(reading.open(f), reading) if path is None else _read_path(path, reading)
-    except Error as error:
-        raise error.at(file=display_name(f)) from None
+        if path is None:
+            return _read_source(reading.open(f), reading)
+        return _read_path(path, reading)
+
+
+def recover(source: Source, reading: Reading) -> Contents | None:
+    """What is left of a damaged file, or None if its format's structure cannot outlast damage."""
+    reading.read_source = _read_source
+    format = format_of_head(_head(source))
+    if format is None or not format.recovery:
+        return None
+    contents: Contents | None = imported(format.recovery)(source, reading)
+    return contents
+
+
+def _head(source: Source) -> bytes:
+    return source.read(0, min(source.size, HEAD))
+
+
+def _run_reader(format: Format, *arguments: object) -> Contents:
+    contents: Contents = imported(format.reader)(*arguments)
+    return contents
 
 
 def _read_path(path: str, reading: Reading) -> Contents:
-    if path.endswith(".distcp"):  # its content is that of zips in a row
-        raise NotACheckpointError("this is one part of a distributed checkpoint; open its folder")
+    if path.endswith(".distcp"):  # Its content is that of zips in a row.
+        raise NotACheckpointError(
+            "this is one part of a distributed checkpoint", advice="open its folder"
+        )
     member = ""
     try:
         source = reading.open(path)
@@ -56,13 +85,14 @@ def _read_path(path: str, reading: Reading) -> Contents:
         inside = split_member(path)
         if inside is None:
             raise
-        source, member = reading.open(inside[0]), inside[1]
+        archive, member = inside
+        source = reading.open(archive)
 
     def beside() -> tuple[Bundle, str]:
         folder, name = split_name(path)
         return _folder(folder, reading), name
 
-    return read_source(source, reading, member, None if member else beside)
+    return _read_source(source, reading, member, None if member else beside)
 
 
 def _folder(path: str, reading: Reading) -> Bundle:
@@ -71,76 +101,64 @@ def _folder(path: str, reading: Reading) -> Bundle:
     return Folder(open_folder(path, reading.storage_options), reading)
 
 
-def read_source(
+def _read_source(
     source: Source, reading: Reading, member: str = "", beside: Beside | None = None
 ) -> Contents:
     """`member` is a path inside the source, which must then be an archive."""
-    head = source.read(0, min(source.size, HEAD))
-    kind = kind_of_head(head)
-    if kind == "zip":
+    head = _head(source)
+    format = format_of_head(head)
+    if format is table.ZIP_ARCHIVE:
         return _read_zip(source, reading, member)
-    if kind in COMPRESSED:
+    if format is not None and format.form is Form.COMPRESSED:
         with reading.nested():
-            return read_source(_decompress(source, kind, reading), reading, member, beside)
-    if kind is not None and not source.pinned:  # no checksum would show that it has changed
-        return read_source(reading.hold(source.pin()), reading, member, beside)
-    if kind == "tar":
+            return _read_source(_decompress(source, format.name, reading), reading, member, beside)
+    if format is not None and not source.pinned:  # No checksum would show that it has changed.
+        return _read_source(reading.hold(source.pin()), reading, member, beside)
+    if format is table.TAR_ARCHIVE:
         return _read_tar(source, reading, member)
     if member:
         raise NotADirectoryError(errno.ENOTDIR, "Not a folder or an archive", source.name)
-    return _read_flat(source, head, kind, reading, beside)
+    if format is None:
+        from .damage.diagnosis import diagnose
+
+        raise diagnose(head)
+    return _read_file(source, format, reading, beside)
 
 
-def _read_flat(
-    source: Source, head: bytes, kind: str | None, reading: Reading, beside: Beside | None
-) -> Contents:
-    if kind == "safetensors":
-        from .safetensors import read_safetensors
-
-        return read_safetensors(source, reading)
-    if kind == "legacy":
-        from .legacy import read_legacy
-
-        return read_legacy(source, reading)
-    if kind == "json":
-        from .shards import read_index
-
-        return read_index(source, beside()[0] if beside else None, reading)
-    if kind == "pickle":
-        from .plain_pickle import read_plain_pickle
-
-        folder, name = beside() if beside else (None, "")
-        if folder and name in (PICKLE, *DISTRIBUTED_INDEXES) and kind_of_bundle(folder):
+def _read_file(source: Source, format: Format, reading: Reading, beside: Beside | None) -> Contents:
+    if format.form is Form.INDEX:
+        return _run_reader(format, source, beside()[0] if beside else None, reading)
+    if format is table.PLAIN_PICKLE and beside is not None:
+        # The main pickle of a checkpoint that is a folder stands for the whole folder.
+        folder, name = beside()
+        if name in (PICKLE, *table.DISTRIBUTED_INDEXES) and format_of_bundle(folder):
             return _read_bundle(folder, reading)
-        return read_plain_pickle(source, reading)
-    from .damage.diagnosis import diagnose
-
-    raise diagnose(head)
+    return _run_reader(format, source, reading)
 
 
-def _decompress(source: Source, kind: str, reading: Reading) -> Source:
+def _decompress(source: Source, method: str, reading: Reading) -> Source:
     from ..files.compression import chunks_of, whole_file
     from ..files.temporary import spool
 
     def pieces() -> Iterator[bytes]:
-        for piece in whole_file(kind, chunks_of(source)):
-            reading.budget.work(_PIECE_STEPS, "decompressing")  # a stream may be a few bytes long
+        for piece in whole_file(method, chunks_of(source)):
+            reading.budget.work(_PIECE_STEPS, "decompressing")  # A stream may be a few bytes long.
             reading.budget.expand(len(piece), "the decompressed file")
             yield piece
 
     try:
         return reading.hold(spool(pieces(), source.name, placed=False))
     except CorruptError as error:
-        raise error.at(place=f"{source.size:,} bytes of {kind}") from None
+        raise error.at(place=f"{source.size:,} bytes of {method}") from None
 
 
 def _read_tar(source: Source, reading: Reading, member: str) -> Contents:
     from ..containers.tar import TarBundle, tar_members
-    from .legacy import MEMBERS, read_tar
 
     members = tar_members(source, reading.budget)
-    if not member and ("sys_info" in members or members.keys() >= set(MEMBERS)):
-        return read_tar(members, reading)
+    format = None if member else recognise(members, Form.WHOLE_TAR)
+    if format is not None:
+        return _run_reader(format, members, reading)
     return _read_bundle(TarBundle(source, members, reading), reading, member)
 
 
@@ -150,73 +168,87 @@ def _read_zip(source: Source, reading: Reading, member: str) -> Contents:
     except MissingDirectory as error:
         from .damage.truncation import explain
 
-        raise explain(source, reading.limits) or error from None
+        raise explain(source, reading) or error from None
     entries = archive.directory
-    if not source.pinned and not (reading.verify and entries.crcs[entries.sizes > 0].all()):
-        return _read_zip(reading.hold(source.pin()), reading, member)
-    bundle = ZipBundle(archive, reading)
+    if not source.pinned:
+        is_checked = reading.verify and entries.crcs[entries.sizes > 0].all()
+        if not is_checked:
+            return _read_zip(reading.hold(source.pin()), reading, member)
+    bundle = ZipBundle(archive, reading, partial(_needs_its_crc, reading))
     if not source.remote:
         archive.check_names(_USUAL_RECORDS)
-    if not member and entries.names and not entries.names[0].endswith(".npy"):
+    if member:
+        return _read_bundle(bundle, reading, member)
+    if entries.names and not entries.names[0].endswith(".npy"):
         top = bundle.within(entries.top_folder)
-        if kind_of_bundle(top):
-            return _read_bundle(top, reading)
-    from .npy import arrays_in, read_npz
+        format = format_of_bundle(top)
+        if format is not None:
+            return _read_checkpoint(top, format, reading)
+    format = recognise(bundle, Form.WHOLE_ZIP)
+    if format is not None:
+        return _run_reader(format, bundle, reading)
+    return _read_bundle(bundle, reading)
 
-    arrays = None if member else arrays_in(archive)
-    return (
-        read_npz(bundle.records, arrays, reading)
-        if arrays
-        else _read_bundle(bundle, reading, member)
-    )
+
+def _needs_its_crc(reading: Reading, member: Source) -> bool:
+    """Whether a member of a zip will be read whole, and has no CRCs inside."""
+    format = format_of_head(_head(member))
+    if format is not None and format.form is Form.INDEX:
+        return True
+    return reading.reads_all and format is not table.ZIP_ARCHIVE
 
 
 def _read_bundle(bundle: Bundle, reading: Reading, member: str = "") -> Contents:
-    kind = None if member else kind_of_bundle(bundle)
-    if kind is None:
-        from ..containers.searching import follow, only_candidate
+    format = None if member else format_of_bundle(bundle)
+    if format is not None:
+        return _read_checkpoint(bundle, format, reading)
 
-        name, rest = follow(bundle, member) if member else (only_candidate(bundle), "")
+    from ..containers.searching import Recognisers, follow, only_candidate
+
+    if member:
+        name, rest = follow(bundle, member)
         return _read_member(bundle, name, rest, reading)
-    contents = _reader(kind)(bundle, reading)
+    recognisers = Recognisers(
+        is_checkpoint=lambda folder: format_of_bundle(folder) is not None,
+        head_bytes=HEAD,
+        likeness=_likeness,
+        shard_names=lambda index: imported(table.SHARD_NAMES)(index, reading),
+    )
+    return _read_member(bundle, only_candidate(bundle, recognisers), "", reading)
+
+
+def _likeness(head: bytes) -> Likeness:
+    format = format_of_head(head)
+    if format is None:
+        return Likeness.NONE
+    if format.form is Form.INDEX:
+        return Likeness.JSON
+    if format is table.ZIP_ARCHIVE and b"/data.pkl" in head:
+        return Likeness.CERTAIN
+    if format.form is Form.FILE and format is not table.PLAIN_PICKLE:
+        return Likeness.CERTAIN
+    return Likeness.POSSIBLE
+
+
+def _read_checkpoint(bundle: Bundle, format: Format, reading: Reading) -> Contents:
+    contents = _run_reader(format, bundle, reading)
     if isinstance(bundle, ZipBundle):
         contents.records = bundle.records
     if bundle.swapped:
-        from .byte_order import settle_widths
-
         settle_widths(contents.tree, reading.limits)
     return contents
-
-
-def _reader(kind: str) -> Callable[[Bundle, Reading], Contents]:
-    if kind == "torchscript":
-        from .torchscript import read_torchscript
-
-        return read_torchscript
-    if kind == "pt2":
-        from .export import read_export
-
-        return read_export
-    if kind == "distributed":
-        from .distributed import read_distributed
-
-        return read_distributed
-    if kind == "package":
-        raise UnsupportedError(
-            "this is a torch.package archive, whose own code builds its objects. If you trust "
-            "it, load it with torch.package.PackageImporter, and save the model's state_dict"
-        )
-    return read_torch_zip
 
 
 def _read_member(bundle: Bundle, name: str, rest: str, reading: Reading) -> Contents:
     """`name` is a member or a folder, and `rest` a path inside a member that is an archive."""
     if name.endswith("/"):
         return _read_bundle(bundle.within(name), reading)
-    folder, slash, base = name.rpartition("/")
+
+    def beside() -> tuple[Bundle, str]:
+        folder, slash, base = name.rpartition("/")
+        return bundle.within(folder + slash), base
+
     with reading.nested():
         source = bundle.source(name, pin=False)
-        try:
-            return read_source(source, reading, rest, lambda: (bundle.within(folder + slash), base))
-        except Error as error:
-            raise error.at(file=source.name) from None
+        with located(file=source.name):
+            return _read_source(source, reading, rest, beside)

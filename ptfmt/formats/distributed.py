@@ -14,6 +14,7 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from ..containers.bundle import Bundle
+from ..containers.downloads import cut_short, refuse_pointer
 from ..containers.folder import Folder
 from ..dtypes import DType
 from ..errors import CorruptError, Error, NotACheckpointError, UnsupportedError
@@ -28,12 +29,12 @@ from ..storage.view import Shape, View, checked_counts, contiguous_view
 from ..tensors.chunks import Chunk, ChunkStore
 from ..tensors.dense import Tensor
 from ..text import quote, quote_all
-from .damage.diagnosis import cut_short, refuse_pointer
 from .reading import Contents, Reading
 
 _T = TypeVar("_T")
 _METADATA = ".metadata"
 _SHAPE_STEPS = 8
+_MAX_LIST_LENGTH = 1 << 20
 _ZIP_END = b"PK\5\6"
 
 
@@ -66,7 +67,8 @@ def read_distributed(bundle: Bundle, reading: Reading) -> Contents:
         for name in _matching(bundle, r"[^/]+\.distcp"):
             bundle.source(name)
     index = _Index()
-    for name in [_METADATA] if _METADATA in bundle else _matching(bundle, r"__\d+\.metadata"):
+    indexes = [_METADATA] if _METADATA in bundle else _matching(bundle, r"__\d+\.metadata")
+    for name in indexes:
         # The classes in it belong to the format, and none reaches the result: they are not foreign.
         context = Context(reading.budget, weights_only=False, lossless=False)
         try:
@@ -78,16 +80,16 @@ def read_distributed(bundle: Bundle, reading: Reading) -> Contents:
     for name, view in index.views.items():
         try:
             if view is None:
-                values[name] = _value(bundle, index.location(name))
+                values[name] = _value(bundle, reading, index.location(name))
             else:
-                store = _store(bundle, index, name, view)
+                store = _store(bundle, reading, index, name, view)
                 values[name] = Tensor(Storage(store, 0, view.nbytes, view.dtype), view)
                 readable += view.nbytes if store.is_covered else 0
         except Error as error:
             raise error.at(tensor=name) from None
     # torch stores every element, but a chunk could repeat its own bytes or another's.
     reading.budget.repeat(max(0, readable - held), "assembling the tensors")
-    return Contents(unflatten(values, index.paths, reading.budget), "distributed")
+    return Contents(_unflatten(values, index.paths, reading.budget), "distributed")
 
 
 def _matching(bundle: Bundle, pattern: str) -> list[str]:
@@ -109,7 +111,10 @@ def _add(index: _Index, metadata: Any, context: Context) -> None:
             chunks = index.chunks.setdefault(name, {})
             for chunk in _part(entry, "chunks", list):
                 offsets, sizes = counts(chunk, "offsets"), counts(chunk, "sizes")
-                if 0 not in sizes and chunks.setdefault(str(offsets), (offsets, sizes))[1] != sizes:
+                if 0 in sizes:
+                    continue
+                _, known_sizes = chunks.setdefault(str(offsets), (offsets, sizes))
+                if known_sizes != sizes:
                     raise CorruptError("two of its chunks begin at one place", tensor=name)
         if index.views.setdefault(name, view) != view:
             raise CorruptError("the ranks disagree about its dtype or shape", tensor=name)
@@ -117,8 +122,8 @@ def _add(index: _Index, metadata: Any, context: Context) -> None:
         transforms = _fields(place).get("transform_descriptors")
         if isinstance(transforms, (list, tuple)) and transforms:
             raise UnsupportedError(
-                "it was saved through a stream extension, such as zstd compression; load it with "
-                "torch and save it again without one"
+                "it was saved through a stream extension, such as zstd compression",
+                advice="load it with torch and save it again without one",
             )
         offsets_or_none = None if _fields(key).get("offset") is None else counts(key, "offset")
         index.locations[_part(key, "fqn", str), str(offsets_or_none)] = _Location(
@@ -153,7 +158,7 @@ def _dtype(entry: Any) -> DType:
 def _check_files(bundle: Bundle, index: _Index) -> int:
     """Name every missing file at once, and give the size of all together."""
     files = dict.fromkeys(location.file for location in index.locations.values())
-    bundle.reading.limits.check("shards", len(files), "the number of files")
+    bundle.inputs.limits.check("shards", len(files), "the number of files")
     missing = [name for name in files if name not in bundle]
     if missing:
         raise CorruptError(
@@ -167,43 +172,46 @@ def _window(bundle: Bundle, location: _Location) -> Window:
     if not 0 <= location.offset < 1 << 63 or not 0 <= location.length < 1 << 63:
         raise CorruptError("the metadata gives it a place that no file has")
     source = bundle.source(location.file)
-    if location.offset + location.length > source.size:
+    end = location.offset + location.length
+    if end > source.size:
         refuse_pointer(source)
-        raise cut_short(source.size, location.offset + location.length, "at least ").at(
-            file=source.name
-        )
+        raise cut_short(source.size, end, "at least ").at(file=source.name)
     return Window(source, location.offset, location.length)
 
 
-def _open_chunk(bundle: Bundle, location: _Location) -> Any:
-    return bundle.reading.read_nested(_window(bundle, location))
+def _open_chunk(bundle: Bundle, reading: Reading, location: _Location) -> Any:
+    return reading.read_nested(_window(bundle, location))
 
 
-def _open_shared_chunk(bundle: Bundle, index: _Index, location: _Location, name: str) -> Any:
+def _open_shared_chunk(
+    bundle: Bundle, reading: Reading, index: _Index, location: _Location, name: str
+) -> Any:
     file, offset, _ = location
-    with bundle.reading.lock:
+    with reading.lock:
         if (file, offset) not in index.shared:
             rest = location._replace(length=bundle.size(file) - offset)
-            bundle.reading.budget.repeat(max(0, rest.length), "reading nested checkpoints")
-            index.shared[file, offset] = _open_chunk(bundle, rest)
+            reading.budget.repeat(max(0, rest.length), "reading nested checkpoints")
+            index.shared[file, offset] = _open_chunk(bundle, reading, rest)
     tensors = index.shared[file, offset]
     return tensors.get(name) if type(tensors) is dict else None
 
 
-def _value(bundle: Bundle, location: _Location) -> Any:
+def _value(bundle: Bundle, reading: Reading, location: _Location) -> Any:
     window = _window(bundle, location)
-    bundle.reading.budget.repeat(window.size, "reading nested checkpoints")
+    reading.budget.repeat(window.size, "reading nested checkpoints")
     try:
-        return bundle.reading.read_nested(window)
+        return reading.read_nested(window)
     except NotACheckpointError:  # a custom planner can store any bytes
-        bundle.reading.limits.check("pickle_bytes", window.size, "a value")
+        reading.limits.check("pickle_bytes", window.size, "a value")
         data = window.read(0, window.size)
     if data.startswith(_ZIP_END, -22) or not data.strip(b"\0"):
-        raise CorruptError(f"its bytes in {quote(location.file)} are damaged; fetch the file again")
+        raise CorruptError(
+            f"its bytes in {quote(location.file)} are damaged", advice="fetch the file again"
+        )
     return data
 
 
-def _store(bundle: Bundle, index: _Index, name: str, view: View) -> ChunkStore:
+def _store(bundle: Bundle, reading: Reading, index: _Index, name: str, view: View) -> ChunkStore:
     chunks = []
     for offsets, sizes in index.chunks[name].values():
         ends = map(int.__add__, offsets, sizes)
@@ -211,21 +219,21 @@ def _store(bundle: Bundle, index: _Index, name: str, view: View) -> ChunkStore:
         if not inside or any(map(int.__gt__, ends, view.shape)):
             raise CorruptError(f"its chunk at {quote(offsets)} lies outside {quote(view.shape)}")
         location = index.location(name, offsets)
-        opener = partial(_open_chunk, bundle, location)
+        opener = partial(_open_chunk, bundle, reading, location)
         if location.length == math.prod(sizes) * view.dtype.itemsize:  # no room for a header
-            opener = partial(_open_shared_chunk, bundle, index, location, name)
+            opener = partial(_open_shared_chunk, bundle, reading, index, location, name)
         chunks.append(Chunk(offsets, sizes, opener))
-    return ChunkStore(view, chunks, bundle.name, bundle.reading.limits, remote=bundle.remote)
+    return ChunkStore(view, chunks, bundle.name, reading.limits, remote=bundle.remote)
 
 
-_LONGEST_LIST = 1 << 20
+# Putting values that were saved under dotted names back into the structure they came from
 
 
 class _Branch(dict[Any, Any]):
     """A level that the paths imply, as distinct from a saved value that happens to be a dict."""
 
 
-def unflatten(values: dict[str, Any], paths: dict[str, Any], budget: Budget) -> dict[str, Any]:
+def _unflatten(values: dict[str, Any], paths: dict[str, Any], budget: Budget) -> dict[str, Any]:
     """`paths` has the keys and list indices that each name was joined from.
 
     Names never change: if the paths do not spell them, or make no tree, the values stay flat.
@@ -261,7 +269,7 @@ def _spells(path: Any, name: str) -> bool:
 
 
 def _is_key(key: Any) -> bool:
-    return type(key) is str or (type(key) is int and 0 <= key < _LONGEST_LIST)
+    return type(key) is str or (type(key) is int and 0 <= key < _MAX_LIST_LENGTH)
 
 
 def _finished(branch: _Branch, budget: Budget) -> dict[Any, Any] | list[Any]:

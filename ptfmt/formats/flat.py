@@ -1,10 +1,10 @@
-"""What the writers of safetensors and npz share."""
+"""What the writers of the flat formats share. Those hold only names and dense tensors."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Container, Iterable
+from typing import NamedTuple, Protocol
 
 from ..dtypes import DType
 from ..files.sink import Sink
@@ -23,6 +23,19 @@ class Entry(NamedTuple):
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+
+class FlatWriter(Protocol):
+    """Writes one file. The table of formats names such a class for each flat format."""
+
+    def __init__(self, entries: list[Entry], metadata: dict[str, str]) -> None:
+        """Plan the file, and raise now if it cannot be written."""
+
+    @staticmethod
+    def objection(entry: Entry, names: Container[str]) -> str | None:
+        """What the format cannot hold, if anything: the dtype's name, or "such names"."""
+
+    def write(self, sink: Sink, pieces: Pieces) -> None: ...
 
 
 def is_unicode(name: str) -> bool:

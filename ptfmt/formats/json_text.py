@@ -1,4 +1,4 @@
-"""JSON from a file, under the budget and with one reading."""
+"""JSON from a file: parsed under the budget, and with each field checked for its type."""
 
 from __future__ import annotations
 
@@ -7,10 +7,12 @@ from collections import Counter
 from typing import Any, TypeVar
 
 from ..containers.bundle import Bundle
+from ..containers.downloads import FETCH_AGAIN
 from ..errors import CorruptError
 from ..limits import Budget
 from ..text import quote
 
+_T = TypeVar("_T")
 _OBJECT_BYTES = 16  # about what one byte of the densest text takes once it is parsed
 
 
@@ -33,15 +35,12 @@ def parse_json(text: bytes | str, what: str, budget: Budget) -> Any:
     except RecursionError:
         raise CorruptError(f"{what} is nested too deeply") from None
     except ValueError as error:
-        raise CorruptError(f"{what} is not valid JSON ({error}); fetch or copy it again") from None
-
-
-_T = TypeVar("_T")
+        raise CorruptError(f"{what} is not valid JSON ({error})", advice=FETCH_AGAIN) from None
 
 
 def read_json(bundle: Bundle, name: str) -> Any:
     text = bundle.read(name, "index_bytes")
-    return parse_json(text, f"the {bundle.part} {quote(name)}", bundle.reading.budget)
+    return parse_json(text, f"the {bundle.part} {quote(name)}", bundle.inputs.budget)
 
 
 def field(node: Any, key: str, kind: type[_T], default: _T | None = None) -> _T:

@@ -1,11 +1,16 @@
-"""The stream that `torch.save` wrote until 1.6: five pickles, and then the storages."""
+"""The two formats before the zip.
+
+Until 1.6, `torch.save` wrote a stream: five pickles, and then the storages. The first releases
+wrote a tar archive, in which `storages` and `tensors` are runs of small pickles and raw numbers,
+and `pickle` refers to their entries by key.
+"""
 
 from __future__ import annotations
 
-import re
 import struct
 from typing import Any
 
+from ..containers.downloads import FETCH_AGAIN, cut_short
 from ..dtypes import DType
 from ..errors import CorruptError, Error, UnsupportedError
 from ..files.source import Source, Window
@@ -17,41 +22,37 @@ from ..pickling.read.unpickler import unpickle
 from ..storage.counted import COUNT_BYTES, CountedStore, read_count
 from ..storage.storage import Storage
 from ..text import quote, quote_all
-from .damage.diagnosis import cut_short
 from .reading import Contents, Reading
 
-_MAGIC = 0x1950A86A20F9469CFC6C
 _VERSION = 1001
-_MAGIC_PICKLE = rb"L%dL?\n\." % _MAGIC + rb"|\x80[\x02-\x05](?:\x95.{8})?\x8a\n%b\." % re.escape(
-    _MAGIC.to_bytes(10, "little")
-)
+_TAR_MEMBERS = ("storages", "tensors", "pickle")
+_ENTRY_BYTES = 256  # This is far more than the pickle that opens an entry of a tar member takes.
 
 
-def is_legacy(head: bytes) -> bool:
-    """Whether a file's first 32 bytes or more are the magic number, pickled in any protocol."""
-    return re.match(_MAGIC_PICKLE, head, re.DOTALL) is not None
+# The stream
 
 
 def read_legacy(source: Source, reading: Reading) -> Contents:
+    context = reading.context
     head = source.read(0, min(source.size, 1 * KiB))
-    _, position = unpickle(head, reading)
-    version, position = unpickle(head, reading, start=position)
+    _, position = unpickle(head, context)
+    version, position = unpickle(head, context, start=position)
     if type(version) is not int or version != _VERSION:
         raise UnsupportedError(f"the stream has version {quote(version)}, not {_VERSION}")
-    _, position = unpickle(head, reading, start=position)  # about the machine that wrote it
+    _, position = unpickle(head, context, start=position)  # about the machine that wrote it
 
     table = _StreamTable(CountedStore(source, reading.limits, mmap=reading.mmap))
-    tree, position = unpickle(source, reading, table, start=position)
+    tree, position = unpickle(source, context, table, start=position)
     data_bytes = sum(COUNT_BYTES + storage.nbytes for storage in table.by_key.values())
     if position + data_bytes >= source.size:
         raise cut_short(source.size, position + data_bytes + 1, "about ")
     try:
         # The list of keys ends before the data, so reading it need not run on into that.
         keys, position = unpickle(
-            Window(source, 0, source.size - data_bytes), reading, start=position
+            Window(source, 0, source.size - data_bytes), context, start=position
         )
     except CorruptError:
-        position = unpickle(source, reading, start=position)[1]
+        position = unpickle(source, context, start=position)[1]
         raise cut_short(source.size, position + data_bytes) from None
     table.lay_out(keys, position)
     source.consumed = position + data_bytes
@@ -92,37 +93,35 @@ class _StreamTable(StorageTable):
             position += COUNT_BYTES + storage.nbytes
 
 
-MEMBERS = ("storages", "tensors", "pickle")  # what makes a tar archive a checkpoint
-_ENTRY_BYTES = 256  # far more than the pickle that opens an entry takes
-
-
-def is_tar(head: bytes) -> bool:
-    """Whether a file's first 512 bytes or more begin a tar archive."""
-    return head[257:262] == b"ustar"
+# The tar archive
 
 
 def read_tar(members: dict[str, Source], reading: Reading) -> Contents:
-    missing = [name for name in MEMBERS if name not in members]
+    missing = [name for name in _TAR_MEMBERS if name not in members]
     if missing:
         raise CorruptError(
             f"this checkpoint in torch's tar format lacks {quote_all(missing)}, so it was "
-            "probably cut short; fetch or copy it again"
+            "probably cut short",
+            advice=FETCH_AGAIN,
         )
     table = _TarTable(members["storages"], reading)
     name = "storages"
     try:
         table.read_storages()
-        table.read_tensors(members[name := "tensors"])
-        return Contents(unpickle(members[name := "pickle"], reading, table)[0], "tar")
+        name = "tensors"
+        table.read_tensors(members[name])
+        name = "pickle"
+        tree, _ = unpickle(members[name], reading.context, table)
     except Error as error:
         raise error.inside(f"member '{name}'") from None
+    return Contents(tree, "tar")
 
 
 class _TarTable(StorageTable):
     def __init__(self, storages: Source, reading: Reading) -> None:
         super().__init__()
         self.store = CountedStore(storages, reading.limits, mmap=reading.mmap)
-        self._reading = reading
+        self._context = reading.context
         self._objects: dict[str, Any] = {}
 
     def locate(self, key: str, nbytes: int, dtype: DType | None, device: str) -> Storage:
@@ -143,8 +142,10 @@ class _TarTable(StorageTable):
             self.store.starts[_key(key)] = position + COUNT_BYTES
             source._check_range(position + COUNT_BYTES, storage.nbytes)
             position += COUNT_BYTES + storage.nbytes
-        views, _ = unpickle(source, self._reading, start=position)
-        for view in views if type(views) is list else [None]:
+        views, _ = unpickle(source, self._context, start=position)
+        if type(views) is not list:
+            raise CorruptError("the list of storage views is damaged")
+        for view in views:
             match view:
                 case (key, root, offset, count) if type(self._find(root)) is Storage:
                     self._add(key, self.store.view(self._find(root), offset, count))
@@ -156,7 +157,7 @@ class _TarTable(StorageTable):
         for _ in range(number):
             (key, storage_key, kind), position = self._entry(source, position)
             rank = int.from_bytes(source.read(position, 4), "little")  # then four unused bytes
-            self._reading.limits.check("dimensions", rank, "the number of dimensions")
+            self._context.limits.check("dimensions", rank, "the number of dimensions")
             form = struct.Struct(f"<{2 * rank + 1}q")
             *sizes, offset = form.unpack(source.read(position + 8, form.size))
             position += 8 + form.size
@@ -164,11 +165,11 @@ class _TarTable(StorageTable):
             name = named_by(kind)
             dtype = TENSOR_CLASSES.get(name) if name and storage is None else None
             state = (storage, offset, sizes[:rank] or [0], sizes[rank:] or [1])
-            self._add(key, old_tensor(self._reading, dtype, state))
+            self._add(key, old_tensor(self._context, dtype, state))
 
     def _pickle(self, source: Source, position: int) -> tuple[Any, int]:
         data = source.read(position, min(_ENTRY_BYTES, source.size - position))
-        value, length = unpickle(data, self._reading)
+        value, length = unpickle(data, self._context)
         return value, position + length
 
     def _count(self, source: Source) -> tuple[int, int]:

@@ -5,15 +5,12 @@ from __future__ import annotations
 import functools
 import math
 import re
-import zipfile
 from collections.abc import Callable, Container
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..archive.reader import Archive
-from ..archive.storages import RecordStorages
-from ..containers.searching import is_litter
+from ..containers.zip import ZipBundle
 from ..dtypes import DTYPES, DType
 from ..errors import CorruptError, UnsupportedError, located
 from ..files.sink import Sink
@@ -22,7 +19,7 @@ from ..pickling.read.unpickler import unpickle
 from ..storage.derived import after_header, swapped
 from ..storage.sources import SourceStore
 from ..storage.storage import Storage
-from ..storage.view import Shape, View, c_strides, checked_counts, contiguous_view
+from ..storage.view import View, c_strides, checked_counts, contiguous_view
 from ..tensors.dense import Tensor
 from ..text import quote
 from .flat import Appender, Entry, Pieces, is_unicode
@@ -31,7 +28,8 @@ from .reading import Contents, Reading
 MAGIC = b"\x93NUMPY"
 _STEPS = 600  # for each array
 _USUAL_HEADER = 128
-_LONGEST_HEADER = 10_000  # numpy's own limit
+_MAX_HEADER_BYTES = 10_000  # numpy's own limit
+_MAX_NAME_BYTES = 4000  # ptfmt's own limits let it read this much back.
 # numpy saves these two under codes that it cannot load again, and the others as bytes of no type.
 _FROM_ML_DTYPES = {"<f1": DTYPES["float8_e5m2"], "<c4": DTYPES["complex32"]}
 
@@ -51,18 +49,11 @@ class Header(NamedTuple):
     raw: bytes
 
 
-def arrays_in(archive: Archive) -> dict[str, int] | None:
-    """The record for each array's name, if the archive holds nothing but arrays."""
-    records = archive.directory.index  # "a" and "A" may both be there
-    names = [name for name in records if not (name.endswith("/") or is_litter(name))]
-    if not all(name.endswith(".npy") for name in names):
-        return None
-    return {name.removesuffix(".npy"): records[name] for name in names}
-
-
-def read_npz(records: RecordStorages, members: dict[str, int], reading: Reading) -> Contents:
-    archive, tree = records.archive, {}
-    for name, index in members.items():
+def read_npz(bundle: ZipBundle, reading: Reading) -> Contents:
+    archive, records = bundle.archive, bundle.records
+    tree = {}
+    for file, index in bundle.exact_names().items():
+        name = file.removesuffix(".npy")
         head = functools.partial(archive.head, index)
         with located(tensor=name, place=archive.place(index)):
             tree[name] = _read_array(records.storage(index), head, reading)
@@ -101,7 +92,7 @@ def _read_now(member: Storage, header: Header, reading: Reading) -> Any:
     """Strings, dates and objects are values, not tensors, so they are not left in the file."""
     data = member._read(0, member.nbytes)[len(header.raw) :]
     if header.dtype.hasobject:
-        return unpickle(data.tobytes(), reading)[0]
+        return unpickle(data.tobytes(), reading.context)[0]
     if not header.dtype.itemsize:  # any number of these take no room in the file
         reading.budget.expand(4 * math.prod(header.shape), "an array of empty strings")
     if header.dtype.kind == "U" and (data.view(f"{header.dtype.str[0]}u4") > 0x10FFFF).any():
@@ -121,7 +112,7 @@ def read_header(head: Callable[[int], bytes], size: int) -> Header:
         raise CorruptError("it does not begin as a .npy file does")
     start = 10 if raw[6] == 1 else 12
     end = start + int.from_bytes(raw[8:start], "little")
-    if end > min(size, _LONGEST_HEADER):
+    if end > min(size, _MAX_HEADER_BYTES):
         raise CorruptError(f"its .npy header claims to be {end:,} bytes long")
     return _parse_header(raw[:end] if end <= len(raw) else head(end), start)
 
@@ -130,13 +121,16 @@ def read_header(head: Callable[[int], bytes], size: int) -> Header:
 def _parse_header(raw: bytes, start: int) -> Header:
     text = re.sub(r"(?<=[:,(]) +", "", raw[start:].decode("latin-1").rstrip())
     if re.search(r"descr.:\[", text):
-        raise UnsupportedError("it is a structured array, which torch lacks; use numpy.load")
+        raise UnsupportedError(
+            "it is a structured array, which torch lacks", advice="use numpy.load"
+        )
     found = [re.findall(rf"""["']{key}["'] ?:{form}""", text) for key, form in _FIELDS.items()]
     if any(len(values) != 1 for values in found):
         raise CorruptError(f"its .npy header cannot be understood: {quote(text)}")
     (descr,), (order,), (shape,) = found
     sizes = tuple(map(int, re.findall(r"\d+", shape)))
-    if (known := _FROM_ML_DTYPES.get(descr)) is not None:
+    known = _FROM_ML_DTYPES.get(descr)
+    if known is not None:
         return Header(known._raw, known, order == "True", sizes, raw)
     try:
         dtype = np.dtype("O" if "O" in descr else descr)
@@ -145,25 +139,28 @@ def _parse_header(raw: bytes, start: int) -> Header:
     return Header(dtype, DTYPES.get(dtype.name), order == "True", sizes, raw)
 
 
-_LONGEST_NAME = 4000  # bytes: what ptfmt's own limits let it read back
-
-
-def objection(name: str, dtype: DType, shape: Shape, names: Container[str]) -> str | None:
-    """What about a tensor the format cannot hold, if anything."""
-    if not dtype._has_numpy or dtype._ml_dtypes is not None:  # numpy would load it as void
-        return dtype.name
-    # A name is a path to whoever unzips the file, and numpy takes "a.npy" to mean "a".
-    escapes = name.startswith("/") or name[1:2] == ":" or ".." in name.split("/")[:-1]
-    shadowed = name.endswith(".npy") and name.removesuffix(".npy") in names
-    spellable = is_unicode(name) and len(name.encode()) <= _LONGEST_NAME
-    return "such names" if escapes or shadowed or not spellable or {"\0", "\\"} & {*name} else None
-
-
 class Writer:
+    """A `FlatWriter` of npz: a plain zip of .npy files, as `numpy.savez` makes it."""
+
+    @staticmethod
+    def objection(entry: Entry, names: Container[str]) -> str | None:
+        name, dtype, _ = entry
+        if not dtype._has_numpy or dtype._ml_dtypes is not None:  # numpy would load it as void.
+            return dtype.name
+        # A name is a path to whoever unzips the file, and numpy takes "a.npy" to mean "a".
+        escapes = name.startswith("/") or name[1:2] == ":" or ".." in name.split("/")[:-1]
+        shadowed = name.endswith(".npy") and name.removesuffix(".npy") in names
+        fits = is_unicode(name) and len(name.encode()) <= _MAX_NAME_BYTES
+        if escapes or shadowed or not fits or "\0" in name or "\\" in name:
+            return "such names"
+        return None
+
     def __init__(self, entries: list[Entry], metadata: dict[str, str]) -> None:
         self._entries = entries
 
     def write(self, sink: Sink, pieces: Pieces) -> None:
+        import zipfile  # It is slow to import, and reading does not need it.
+
         file: Any = Appender(sink)
         with zipfile.ZipFile(file, "w") as archive:
             for name, dtype, shape in self._entries:

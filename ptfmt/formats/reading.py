@@ -2,98 +2,84 @@
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 from ..archive.reader import Archive
 from ..archive.storages import RecordStorages
+from ..containers.inputs import Inputs
 from ..errors import UnsupportedError
-from ..files.opening import move_past, open_source, position_of
-from ..files.source import BytesSource, Source, closed_error
+from ..files.source import BytesSource, Source
 from ..limits import Budget, KiB, Limits
+from ..opaque import Global
 from ..pickling.read.context import Context
 from ..storage.storage import Storage
-
-if TYPE_CHECKING:
-    from .shards import ShardIndex
 
 _NESTING_COST = 8 * KiB  # the bytes that could be copied in the time that the smallest file takes
 
 
-class Reading(Context):
-    """One call of `load` or `open`: its options, its budget and the sources that it holds."""
+class Reading(Inputs):
+    """One call of `load` or `open`: its inputs, and the context that all its pickles share.
+
+    `reads_all` says that the caller will go on to read every tensor, so that a checksum which
+    covers a whole nested file is worth checking as that is opened.
+    """
 
     def __init__(
         self,
         *,
         lossless: bool = True,
+        reads_all: bool = False,
         weights_only: bool = False,
         mmap: bool = False,
         verify: bool = True,
         limits: Limits | None = None,
         storage_options: dict[str, Any] | None = None,
     ) -> None:
-        super().__init__(Budget(limits), weights_only=weights_only, lossless=lossless)
-        self.mmap = mmap
-        self.verify = verify
-        self.storage_options = storage_options
-        self.lock = threading.RLock()  # held by whatever goes on reading after `open` returns
-        self._depth = 0
-        self._closed = False
-        self._resources = ExitStack()
+        super().__init__(Budget(limits), mmap=mmap, verify=verify, storage_options=storage_options)
+        self.reads_all = reads_all
+        self.context: Context = _NestingContext(self, weights_only=weights_only, lossless=lossless)
+        self.foreign = self.context.foreign
+        # `detect`, which lies above the readers, sets this for those that meet nested files.
+        self.read_source: Callable[[Source, Reading], Contents] = _refuse_nesting
 
-    def open(self, f: Any) -> Source:
-        """Open an input, which stays open until `close`."""
-        start = position_of(f)
-        source = self.admit(open_source(f, self.storage_options))
-        if start is not None:
-            self._resources.callback(move_past, f, start, source)
-        return source
-
-    def admit(self, source: Source) -> Source:
-        """Hold a source whose bytes count as input."""
-        self.budget.input_bytes += source.size
-        return self.hold(source)
-
-    def hold(self, source: Source) -> Source:
-        """Keep a source open until `close`."""
-        self._resources.callback(source.close)
-        return source
+    def note_foreign(self, name: Global) -> None:
+        self.context.note_foreign(name)
 
     def read_nested(self, data: bytes | Source) -> Any:
         """The structure saved in a checkpoint inside this one, read under the same budget."""
-        from .detect import read_source
-
         with self.nested():
             if isinstance(data, bytes):
                 self.budget.repeat(len(data) + _NESTING_COST, "reading nested checkpoints")
                 data = self.hold(BytesSource(data, "a checkpoint inside the pickle"))
                 data.placed = False
-            return read_source(data, self).whole().tree
+            return self.read_source(data, self).whole().tree
 
-    @contextmanager
-    def nested(self) -> Iterator[None]:
-        """Go one file deeper."""
-        with self.lock:
-            self.check_open()
-            self.limits.check("nested_files", self._depth + 1, "the depth of files inside files")
-            self._depth += 1
-            try:
-                yield
-            finally:
-                self._depth -= 1
 
-    def check_open(self) -> None:
-        if self._closed:
-            raise closed_error()
+class _NestingContext(Context):
+    """Lets a pickle hold whole checkpoints."""
 
-    def close(self) -> None:
-        with self.lock:
-            self._closed = True
-            self._resources.close()
+    def __init__(self, reading: Reading, *, weights_only: bool, lossless: bool) -> None:
+        super().__init__(reading.budget, weights_only=weights_only, lossless=lossless)
+        # A cycle would keep the files of a dropped checkpoint open until the next collection.
+        self._reading = weakref.ref(reading)
+
+    def read_nested(self, data: bytes) -> Any:
+        reading = self._reading()
+        return super().read_nested(data) if reading is None else reading.read_nested(data)
+
+
+def _refuse_nesting(source: Source, reading: Reading) -> Contents:
+    raise UnsupportedError("a checkpoint cannot be nested here")
+
+
+class ShardIndex(NamedTuple):
+    """What stands for the tensors of a sharded model until its files are opened."""
+
+    files: dict[str, str]  # It gives the shard for each name, in the index's order.
+    read: Callable[[str], tuple[str, Contents]]  # It gives a shard's full name and contents.
 
 
 @dataclass

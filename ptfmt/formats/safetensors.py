@@ -7,6 +7,7 @@ from collections.abc import Container
 from functools import partial
 from typing import Any
 
+from ..containers.downloads import cut_short
 from ..dtype_names import DTYPE_CODES
 from ..dtypes import DType
 from ..errors import Advice, CorruptError, Error, UnsupportedError, option
@@ -15,14 +16,16 @@ from ..files.source import Source
 from ..limits import Limits
 from ..storage.sources import SourceStore
 from ..storage.storage import Storage
-from ..storage.view import Shape, View, checked_counts, contiguous_view
+from ..storage.view import View, checked_counts, contiguous_view
 from ..tensors.dense import Tensor
 from ..text import quote
-from .damage.diagnosis import cut_short
 from .flat import Appender, Entry, Pieces, is_unicode
 from .json_text import parse_json
 from .reading import Contents, Reading
 
+_CODES = {dtype: code for code, dtype in DTYPE_CODES.items()}
+_PAIRS = "float4_e2m1fn_x2"  # torch counts pairs along the last axis, and safetensors values.
+_MAX_HEADER_BYTES = 100_000_000  # The safetensors library reads no more.
 METADATA = "__metadata__"
 _LENGTH = 8
 _INT = frozenset({int})
@@ -31,7 +34,11 @@ _Form = tuple[View, int, DType | None]  # with its size, and the dtype of its st
 
 
 def read_safetensors(source: Source, reading: Reading) -> Contents:
-    header, base = _read_header(source, reading)
+    header, base = read_header(source, reading)
+    return contents_of(header, base, source, reading)
+
+
+def contents_of(header: dict[str, Any], base: int, source: Source, reading: Reading) -> Contents:
     metadata = header.pop(METADATA, None)
     metadata = {} if metadata is None else metadata
     if type(metadata) is not dict or not all(type(value) is str for value in metadata.values()):
@@ -66,7 +73,8 @@ def read_safetensors(source: Source, reading: Reading) -> Contents:
     return Contents(tree, "safetensors", details={"metadata": metadata})
 
 
-def _read_header(source: Source, reading: Reading) -> tuple[dict[str, Any], int]:
+def read_header(source: Source, reading: Reading) -> tuple[dict[str, Any], int]:
+    """The header, and the offset at which the data begins."""
     length = int.from_bytes(source.read(0, _LENGTH), "little")
     if _LENGTH + length > source.size:
         raise cut_short(source.size, _LENGTH + length, "at least ")
@@ -109,44 +117,45 @@ def _check_packing(extents: list[tuple[int, int, str]]) -> int:
     """The size of the data. The format allows neither gaps nor overlaps in it."""
     end = 0
     for start, stop, name in sorted(extents):
-        if start != end:
-            fault = (
-                "overlaps another's" if start < end else f"follows a gap of {start - end:,} bytes"
+        if start < end:
+            raise CorruptError("its data overlaps another's: the header is damaged", tensor=name)
+        if start > end:
+            raise CorruptError(
+                f"its data follows a gap of {start - end:,} bytes: the header is damaged",
+                tensor=name,
             )
-            raise CorruptError(f"its data {fault}: the header is damaged", tensor=name)
         end = stop
     return end
 
 
-_CODES = {dtype: code for code, dtype in DTYPE_CODES.items()}
-_METADATA = "__metadata__"
-_PAIRS = "float4_e2m1fn_x2"  # torch counts pairs along the last axis, and safetensors values
-_LONGEST_HEADER = 100_000_000  # the most that the safetensors library reads
-
-
-def objection(name: str, dtype: DType, shape: Shape, names: Container[str]) -> str | None:
-    """What about a tensor the format cannot hold, if anything."""
-    if dtype not in _CODES or (dtype.name == _PAIRS and not shape):
-        return dtype.name
-    return None if is_unicode(name) and name != _METADATA else "such names"
-
-
 class Writer:
+    """A `FlatWriter`."""
+
+    @staticmethod
+    def objection(entry: Entry, names: Container[str]) -> str | None:
+        if entry.dtype not in _CODES or (entry.dtype.name == _PAIRS and not entry.shape):
+            return entry.dtype.name
+        if not is_unicode(entry.name) or entry.name == METADATA:
+            return "such names"
+        return None
+
     def __init__(self, entries: list[Entry], metadata: dict[str, str]) -> None:
         # The widest come first, as in the library's own files, so that every tensor is aligned.
         self._entries = sorted(entries, key=lambda entry: -entry.dtype.itemsize)
-        fields: dict[str, object] = {_METADATA: metadata, **{e.name: None for e in entries}}
+        fields: dict[str, object] = {METADATA: metadata}
+        fields.update(dict.fromkeys(entry.name for entry in entries))  # They keep their order.
         offset = 0
         for entry in self._entries:
             shape = list(entry.shape)
             if entry.dtype.name == _PAIRS:
                 shape[-1] *= 2
-            extent = [offset, offset := offset + entry.nbytes]
+            extent = [offset, offset + entry.nbytes]
+            offset += entry.nbytes
             code = _CODES[entry.dtype]
             fields[entry.name] = {"dtype": code, "shape": shape, "data_offsets": extent}
         text = json.dumps(fields, separators=(",", ":")).encode()
         self._header = text + b" " * (-len(text) % 8)
-        if len(self._header) > _LONGEST_HEADER:
+        if len(self._header) > _MAX_HEADER_BYTES:
             raise UnsupportedError(
                 f"{len(entries):,} tensors need a longer header than safetensors allows",
                 advice=Advice.naming("write shards, with {}", option("max_shard_size")),

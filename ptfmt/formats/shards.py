@@ -7,46 +7,26 @@ from functools import partial
 from typing import Any
 
 from ..containers.bundle import Bundle
-from ..errors import CorruptError, Error, NotACheckpointError
+from ..errors import CorruptError, NotACheckpointError, located
 from ..files.folders import stays_inside
 from ..files.source import Source
 from ..files.transfer import run_jobs
 from ..text import quote, quote_all
 from .damage.diagnosis import other_json
 from .json_text import parse_json
-from .reading import Contents, Reading
+from .reading import Contents, Reading, ShardIndex
 
 _STEPS = 2000  # for the smallest shard
 
 
-class ShardIndex:
-    """`files` gives the shard for each name, in the index's order."""
-
-    def __init__(self, files: dict[str, str], folder: Bundle) -> None:
-        self.files = files
-        self._folder = folder
-
-    def read(self, file: str) -> tuple[str, Contents]:
-        """What messages call a shard, and its contents."""
-        from .detect import read_source
-
-        with self._folder.reading.nested():
-            source = self._folder.source(file, pin=False)
-            self._folder.reading.budget.work(_STEPS, "opening shards")
-            try:
-                return source.name, read_source(source, self._folder.reading).whole()
-            except Error as error:
-                raise error.at(file=source.name) from None
-
-
 def read_index(source: Source, folder: Bundle | None, reading: Reading) -> Contents:
     """Check that every shard is in `folder`, but open none."""
-    index = parse_index(source, reading)
+    index = _parse_index(source, reading)
     files = index["weight_map"]
     if folder is None:
         raise NotACheckpointError(
-            "this is the index of a sharded model; open it by its path or URL, so that the "
-            "shards beside it can be found"
+            "this is the index of a sharded model",
+            advice="open it by its path or URL, so that the shards beside it can be found",
         )
     shards = sorted(set(files.values()))
     reading.limits.check("shards", len(shards), "the number of shards")
@@ -55,16 +35,34 @@ def read_index(source: Source, folder: Bundle | None, reading: Reading) -> Conte
             raise CorruptError(f"the index names the shard {quote(shard)}, not a file beside it")
     missing = _missing(shards, folder)
     if missing:
+        verb = "is" if len(missing) == 1 else "are"
         raise CorruptError(
-            f"{len(missing):,} of its {len(shards):,} shards {'are' if missing[1:] else 'is'} "
-            f"missing: {quote_all(missing, len(missing))}. Fetch what is missing into its folder"
+            f"{len(missing):,} of its {len(shards):,} shards {verb} missing: "
+            f"{quote_all(missing, len(missing))}. Fetch what is missing into its folder"
         )
     metadata = index.get("metadata")
     details = {"metadata": metadata if type(metadata) is dict else {}, "weight_map": dict(files)}
-    return Contents(None, "sharded", shards=ShardIndex(files, folder), details=details)
+    read_shard = partial(_read_shard, folder, reading)
+    return Contents(None, "sharded", shards=ShardIndex(files, read_shard), details=details)
 
 
-def parse_index(source: Source, reading: Reading) -> dict[str, Any]:
+def shard_names(source: Source, reading: Reading) -> set[str] | None:
+    """The files that an index lists, or None if this is some other JSON."""
+    try:
+        return set(_parse_index(source, reading)["weight_map"].values())
+    except NotACheckpointError:
+        return None
+
+
+def _read_shard(folder: Bundle, reading: Reading, file: str) -> tuple[str, Contents]:
+    with reading.nested():
+        source = folder.source(file, pin=False)
+        reading.budget.work(_STEPS, "opening shards")
+        with located(file=source.name):
+            return source.name, reading.read_source(source, reading).whole()
+
+
+def _parse_index(source: Source, reading: Reading) -> dict[str, Any]:
     """It raises `NotACheckpointError` for any other JSON."""
     reading.limits.check("index_bytes", source.size, "this JSON file")
     text = source.read(0, source.size)

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from typing import NoReturn
+
 from ..archive.planner import PICKLE
 from ..containers.bundle import Bundle
 from ..containers.zip import ZipBundle
+from ..errors import UnsupportedError
 from ..pickling.read.unpickler import unpickle
 from .reading import Contents, Reading
 
@@ -12,7 +15,7 @@ from .reading import Contents, Reading
 def read_torch_zip(bundle: Bundle, reading: Reading) -> Contents:
     pickle = bundle.read(PICKLE, "pickle_bytes")
     table = bundle.storages("data/")
-    tree, _ = unpickle(pickle, reading, table)
+    tree, _ = unpickle(pickle, reading.context, table)
     if not isinstance(bundle, ZipBundle):
         return Contents(tree, "zip")
     entries = bundle.archive.directory
@@ -23,3 +26,10 @@ def read_torch_zip(bundle: Bundle, reading: Reading) -> Contents:
     indices = {storage: bundle.index(f"{bundle.root}data/{key}") for key, storage in stored.items()}
     unsealed = not lacking[bundle.index(bundle.root + PICKLE)]
     return Contents(tree, "zip", bundle.records, indices, unsealed)
+
+
+def refuse_package(bundle: Bundle, reading: Reading) -> NoReturn:
+    raise UnsupportedError(
+        "this is a torch.package archive, whose own code builds its objects. If you trust "
+        "it, load it with torch.package.PackageImporter, and save the model's state_dict"
+    )

@@ -22,33 +22,42 @@ from ..text import quote
 from .json_text import field, read_json
 from .reading import Contents, Reading
 
-CONSTANTS = "CONSTANTS"  # the code calls its constants CONSTANTS.c0, CONSTANTS.c1 and so on
+_CONSTANTS = "CONSTANTS"  # the code calls its constants CONSTANTS.c0, CONSTANTS.c1 and so on
 
 _TENSOR_FROM_ID = Global("torch.jit._pickle", "build_tensor_from_id")
 
 
+_DTYPES = {
+    "FLOAT": "float32",
+    "DOUBLE": "float64",
+    "FLOAT16": "float16",
+    **{name.upper(): name for name in ("int8", "int16", "int32", "int64", "uint8", "bool")},
+}
+
+
 def read_torchscript(bundle: Bundle, reading: Reading) -> Contents:
-    context = ScriptContext(reading)
-    if "data.pkl" not in bundle:
-        return Contents(read_model_json(bundle, context), "torchscript")
-    module, constants = (context.read(bundle, name) for name in ("data", "constants"))
+    context = _ScriptContext(reading)
+    module = context.read(bundle, "data")
+    constants = context.read(bundle, "constants")
     if type(module) is not Opaque or module._making == "reference" or type(constants) is not tuple:
         raise CorruptError("a TorchScript archive should hold a module and a tuple of constants")
     if constants:
         table = {f"c{number}": value for number, value in enumerate(constants)}
-        if type(module.state) is dict and CONSTANTS not in module.state:
-            module.state[CONSTANTS] = table
+        if type(module.state) is dict and _CONSTANTS not in module.state:
+            module.state[_CONSTANTS] = table
         else:  # the module has a __getstate__ of its own
-            module.dict_items = {**(module.dict_items or {}), CONSTANTS: table}
+            module.dict_items = {**(module.dict_items or {}), _CONSTANTS: table}
     return Contents(module, "torchscript")
 
 
-class ScriptContext(Context):
+class _ScriptContext(Context):
     """TorchScript has a pickler of its own, which departs from Python's in a few calls."""
 
     def __init__(self, reading: Reading) -> None:
         super().__init__(
-            reading.budget, weights_only=reading.weights_only, lossless=reading.lossless
+            reading.budget,
+            weights_only=reading.context.weights_only,
+            lossless=reading.context.lossless,
         )
         self.foreign = reading.foreign
         self.tensors: list[Tensor] = []  # until torch 1.2, a pickle gives a number for each
@@ -95,16 +104,12 @@ class _ScriptTable(StorageTable):
         return super().storage(kind, key, device, count)
 
 
-_DTYPES = {
-    "FLOAT": "float32",
-    "DOUBLE": "float64",
-    "FLOAT16": "float16",
-    **{name.upper(): name for name in ("int8", "int16", "int32", "int64", "uint8", "bool")},
-}
+# torch 1.0 to 1.2, in which model.json describes the modules and the tensors
 
 
-def read_model_json(bundle: Bundle, context: ScriptContext) -> dict[str, Any]:
+def read_old_torchscript(bundle: Bundle, reading: Reading) -> Contents:
     """The modules as nested dicts. A tensor that none of them has is a constant."""
+    context = _ScriptContext(reading)
     model = read_json(bundle, "model.json")
     context.tensors = [_tensor(bundle, context, spec) for spec in field(model, "tensors", list, [])]
     attributes = context.read(bundle, "attributes") if "attributes.pkl" in bundle else ()
@@ -123,32 +128,34 @@ def read_model_json(bundle: Bundle, context: ScriptContext) -> dict[str, Any]:
             if number >= 0:  # the others are in the module's own state
                 _add(members, entry, attributes[number])
         for entry in field(module, "submodules", list, []):
-            waiting.append((entry, _add(members, entry, {})))
+            submodule: dict[str, Any] = {}
+            _add(members, entry, submodule)
+            waiting.append((entry, submodule))
     tensors = enumerate(context.tensors)
     constants = {f"c{number}": tensor for number, tensor in tensors if number not in context.used}
     if constants:
-        _add(root, {"name": CONSTANTS}, constants)
-    return root
+        _add(root, {"name": _CONSTANTS}, constants)
+    return Contents(root, "torchscript")
 
 
-def _add(members: dict[str, Any], entry: Any, value: Any) -> Any:
+def _add(members: dict[str, Any], entry: Any, value: Any) -> None:
     name = field(entry, "name", str)
     if name in members:
         raise CorruptError(f"a module has two members named {quote(name)}")
     members[name] = value
-    return value
 
 
-def _tensor(bundle: Bundle, context: ScriptContext, spec: Any) -> Tensor:
+def _tensor(bundle: Bundle, context: _ScriptContext, spec: Any) -> Tensor:
     code = field(spec, "dataType", str)
     if code not in _DTYPES or field(spec, "isQuantized", bool, False):
         raise UnsupportedError(
-            f"ptfmt cannot read a {quote(code)} or quantized tensor from TorchScript this old; "
-            "load and save the module with torch 1.4"
+            f"ptfmt cannot read a {quote(code)} or quantized tensor from TorchScript this old",
+            advice="load and save the module with torch 1.4",
         )
     dtype, key = DTYPES[_DTYPES[code]], field(field(spec, "data", dict), "key", str)
     storage = bundle.storage(key, dtype, field(spec, "device", str, "cpu"))
-    shape, stride = ([*map(_integer, field(spec, part, list, []))] for part in ("dims", "strides"))
+    shape = [_integer(size) for size in field(spec, "dims", list, [])]
+    stride = [_integer(step) for step in field(spec, "strides", list, [])]
     geometry = _integer(field(spec, "offset", str, "0")), shape, stride
     return build_dense(context, storage, dtype, geometry, field(spec, "requiresGrad", bool, False))
 

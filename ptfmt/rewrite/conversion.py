@@ -19,6 +19,7 @@ from ..files.opening import Input, display_name, path_of
 from ..files.sink import Sink
 from ..files.targets import Targets
 from ..files.transfer import Meter, Progress
+from ..formats.table import EXTENSIONS, Format, format_of_name
 from ..limits import Limits
 from ..loading import open
 from ..tensors.base import BaseTensor
@@ -29,12 +30,6 @@ from .flat_output import FlatPlanner
 from .losses import Losses
 from .pt_output import PtPlanner, refuse_unfinished
 from .selection import Selection
-
-_FORMATS = {
-    **dict.fromkeys((".pt", ".pth", ".bin", ".ckpt", ".pth.tar"), "zip"),
-    ".safetensors": "safetensors",
-    ".npz": "npz",
-}
 
 
 @dataclass(frozen=True)
@@ -103,7 +98,7 @@ def convert(
     if path is None:
         raise UnsupportedError(f"the target must be a path or a URL, not {quote(target)}")
     format, extension = target_format(path)
-    if drop_tied and format != "safetensors":
+    if drop_tied and format.name != "safetensors":
         raise RequestError("only safetensors can record the names of tied weights that it drops")
     most = None if max_shard_size is None else shards.checked_size(max_shard_size)
     dtype = dtype_named(dtype) if isinstance(dtype, str) else dtype
@@ -119,7 +114,7 @@ def convert(
         selection = Selection(checkpoint, key, include or (), exclude or (), strip_prefix)
         losses.other += [f"no tensor's name fits {quote(p)}" for p in selection.idle_patterns()]
         planner: _Planner
-        if format == "zip":
+        if format.name == "zip":
             planner = PtPlanner(checkpoint, selection, losses, transform)
         else:
             planner = FlatPlanner(checkpoint, selection, losses, format, drop_tied=drop_tied)
@@ -155,18 +150,18 @@ def convert(
     for note in notes:
         warnings.warn(note, stacklevel=2)
     nbytes = sum(output.nbytes for output in outputs)
-    return Conversion(files, format, len(tensors), nbytes, losses.dropped, notes)
+    return Conversion(files, format.name, len(tensors), nbytes, losses.dropped, notes)
 
 
-def target_format(path: str) -> tuple[str, str]:
+def target_format(path: str) -> tuple[Format, str]:
     """The format that a path's extension asks for, and the extension as it is written."""
-    for extension, format in _FORMATS.items():
-        if path.lower().endswith(extension):
-            return format, path[-len(extension) :]
-    raise RequestError(
-        f"the extension says which format to write, so end the name in {quote_all(_FORMATS)}",
-        file=path,
-    )
+    found = format_of_name(path)
+    if found is None:
+        raise RequestError(
+            f"the extension says which format to write, so end the name in {quote_all(EXTENSIONS)}",
+            file=path,
+        )
+    return found
 
 
 def _write(

@@ -9,9 +9,8 @@ from ..checkpoint import Checkpoint, limits_of
 from ..errors import Advice, UnsupportedError, option
 from ..files.sink import Sink
 from ..files.transfer import Meter
-from ..formats import npy as npz_writer
-from ..formats import safetensors as safetensors_writer
 from ..formats.flat import Entry
+from ..formats.table import Format
 from ..storage.arrays import bytes_of
 from ..tensors.base import BaseTensor, kind_of
 from ..tensors.dense import Tensor
@@ -20,8 +19,6 @@ from ..tensors.ties import sharing, ties
 from ..text import quote_all
 from .losses import Losses
 from .selection import Selection
-
-_WRITERS: dict[str, Any] = {"safetensors": safetensors_writer, "npz": npz_writer}
 
 
 class FlatPlanner:
@@ -34,7 +31,7 @@ class FlatPlanner:
         checkpoint: Checkpoint,
         selection: Selection,
         losses: Losses,
-        format: str,
+        format: Format,
         *,
         drop_tied: bool,
     ) -> None:
@@ -44,7 +41,7 @@ class FlatPlanner:
         self._drop_tied = drop_tied
         self._limits = limits_of(checkpoint)
         self._metadata = {"format": "pt"}  # transformers refuses a file without it.
-        if format == checkpoint.format == "safetensors":
+        if format.name == checkpoint.format == "safetensors":
             self._metadata |= checkpoint.details["metadata"]
         else:
             losses.note_metadata(checkpoint.details)
@@ -70,12 +67,14 @@ class FlatPlanner:
         return FlatOutput(tensors, path, self._format, self._metadata)
 
 
-def _check_holdable(tensors: Mapping[str, BaseTensor], format: str) -> None:
+def _check_holdable(tensors: Mapping[str, BaseTensor], format: Format) -> None:
     """Raise, naming every tensor that the format cannot hold."""
     if not tensors:
-        raise UnsupportedError(f"there are no tensors in it, and {format} holds nothing else")
+        raise UnsupportedError(f"there are no tensors in it, and {format.name} holds nothing else")
     refused: dict[str, list[str]] = {}
     roundable = False
+    writer = format.flat_writer()
+    reason: str | None
     for name, tensor in tensors.items():
         dtype = tensor._dtype
         if not isinstance(tensor, Tensor):
@@ -83,7 +82,7 @@ def _check_holdable(tensors: Mapping[str, BaseTensor], format: str) -> None:
         elif tensor.storage._is_empty:
             reason = "tensors with no data"
         else:
-            reason = _WRITERS[format].objection(name, dtype, tensor.shape, tensors)
+            reason = writer.objection(Entry(name, dtype, tensor.shape), tensors)
             roundable |= reason == dtype.name and dtype.kind == "float"
         if reason is not None:
             refused.setdefault(reason, []).append(name)
@@ -95,20 +94,20 @@ def _check_holdable(tensors: Mapping[str, BaseTensor], format: str) -> None:
         if roundable:
             template, terms = "widen them with {}, " + template, [option("dtype"), *terms]
         advice = Advice.naming(template, *terms)
-        raise UnsupportedError(f"{format} cannot hold {found}", advice=advice)
+        raise UnsupportedError(f"{format.name} cannot hold {found}", advice=advice)
 
 
 class FlatOutput:
     """One file of tensors that the format is known to hold."""
 
     def __init__(
-        self, tensors: Mapping[str, Any], path: str, format: str, metadata: dict[str, str]
+        self, tensors: Mapping[str, Any], path: str, format: Format, metadata: dict[str, str]
     ) -> None:
         self.path = path
         self._tensors: Mapping[str, Tensor] = tensors
         entries = [Entry(name, tensor._dtype, tensor.shape) for name, tensor in tensors.items()]
         self.nbytes = sum(entry.nbytes for entry in entries)
-        self._writer = _WRITERS[format].Writer(entries, metadata)
+        self._writer = format.flat_writer()(entries, metadata)
 
     def write(self, sink: Sink, meter: Meter) -> None:
         def pieces(name: str) -> Iterator[memoryview]:

@@ -10,9 +10,8 @@ start, so they are read as if the file had its full length.
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ...archive import records
 from ...archive.directory import fold, zip64_values
@@ -23,65 +22,60 @@ from ...dtypes import DType
 from ...errors import CorruptError
 from ...files.source import Source
 from ...files.transfer import SPAN, ranges
-from ...limits import Budget, Limits
+from ...limits import Budget
 from ...pickling.read.persistent import StorageTable
 from ...storage.sources import ExtentStore
 from ...storage.storage import Storage
 from ...text import quote
+from .. import safetensors
 from ..byte_order import settle_widths
-from ..legacy import is_legacy, read_legacy
+from ..legacy import read_legacy
 from ..reading import Contents, Reading
-from ..safetensors import read_safetensors
 from ..torch_zip import read_torch_zip
 
 _GONE = "its bytes are not all there: the file is cut short or damaged"
 
 
-def recover(source: Source, reading: Reading) -> Contents | None:
-    """None if the format is not one whose structure can outlast its damage."""
-    head = source.read(0, min(source.size, 64))
-    if head.startswith(records.LOCAL_SIGNATURE):
-        return _recover_zip(source, reading)
-    if is_legacy(head):
-        return _Lengthened(source, 1 << 62).opened_by(read_legacy, reading)
-    length = _safetensors_length(source, head, reading.limits)
-    if length is None or length <= source.size:
+def recover_legacy(source: Source, reading: Reading) -> Contents:
+    lengthened = _Lengthened(source, 1 << 62)
+    contents = read_legacy(lengthened, reading)
+    lengthened.opening = False
+    return contents
+
+
+def recover_safetensors(source: Source, reading: Reading) -> Contents | None:
+    """None unless the header is whole, and promises more than the file has."""
+    try:
+        header, base = safetensors.read_header(source, reading)
+        entries = (entry for name, entry in header.items() if name != safetensors.METADATA)
+        length = base + max(int(entry["data_offsets"][1]) for entry in entries)
+    except (ValueError, TypeError, LookupError, OverflowError):
         return None
-    return _Lengthened(source, length).opened_by(read_safetensors, reading)
+    if length <= source.size:
+        return None
+    lengthened = _Lengthened(source, length)
+    contents = safetensors.contents_of(header, base, lengthened, reading)
+    lengthened.opening = False
+    return contents
 
 
 class _Lengthened(Source):
     """A file with a longer size. While it is being opened, a reader may look past its true end."""
 
     def __init__(self, source: Source, size: int) -> None:
-        self._source, self.name, self.size = source, source.name, size
-        self._opening = True
-
-    def opened_by(self, read: Any, reading: Reading) -> Contents:
-        contents: Contents = read(self, reading)
-        self._opening = False
-        return contents
+        self._source = source
+        self.name = source.name
+        self.size = size
+        self.opening = True
 
     def _fill(self, offset: int, out: memoryview) -> int:
         count = min(max(self._source.size - offset, 0), len(out))
-        if count < len(out) and (not self._opening or len(out) - count > SPAN):
+        if count < len(out) and (not self.opening or len(out) - count > SPAN):
             raise CorruptError(_GONE)
         if count:
             self._source.read_into(offset, out[:count])
         out[count:] = bytes(len(out) - count)
         return len(out)
-
-
-def _safetensors_length(source: Source, head: bytes, limits: Limits) -> int | None:
-    size = int.from_bytes(head[:8], "little")
-    if head[8:9] != b"{" or size > min(source.size - 8, limits.index_bytes):
-        return None
-    try:
-        header = json.loads(source.read(8, size))
-        header.pop("__metadata__", None)
-        return 8 + size + max(int(entry["data_offsets"][1]) for entry in header.values())
-    except (ValueError, TypeError, LookupError, OverflowError, RecursionError):
-        return None
 
 
 class _Record(NamedTuple):
@@ -90,7 +84,7 @@ class _Record(NamedTuple):
     crc: int
 
 
-def _recover_zip(source: Source, reading: Reading) -> Contents | None:
+def recover_zip(source: Source, reading: Reading) -> Contents | None:
     found = _scan(source, reading.budget)
     root = next((name[: -len(PICKLE)] for name in found if name.endswith("/" + PICKLE)), None)
     if root is None:
@@ -120,15 +114,17 @@ def _scan(source: Source, budget: Budget) -> dict[str, _Record]:
     reach = 0
     for at in headers:
         entry = _entry(source, at, described, budget) if at >= reach else None
-        if entry is not None:
-            name, record = entry
-            if name in names and len(whole) == len(names):
-                raise CorruptError(f"two records are named {quote(name)}")
-            if name in names:  # a checkpoint inside the data of a record that is not whole
-                break
-            names.add(name)
-            if record is not None:
-                whole[name], reach = record, record.position + record.size
+        if entry is None:
+            continue
+        name, record = entry
+        if name in names and len(whole) == len(names):
+            raise CorruptError(f"two records are named {quote(name)}")
+        if name in names:  # This is a checkpoint inside the data of a record that is not whole.
+            break
+        names.add(name)
+        if record is not None:
+            whole[name] = record
+            reach = record.position + record.size
     return whole
 
 
@@ -136,10 +132,11 @@ def _signatures(source: Source, budget: Budget) -> Iterator[tuple[bytes, int]]:
     for start, stop in ranges(0, source.size, SPAN):
         block = source.read(start, min(stop + 3, source.size) - start)
         for signature in (records.LOCAL_SIGNATURE, records.DESCRIPTOR_SIGNATURE):
-            at = -1
-            while (at := block.find(signature, at + 1)) >= 0:
+            at = block.find(signature)
+            while at >= 0:
                 budget.work(32, "looking for records")
                 yield signature, start + at
+                at = block.find(signature, at + 1)
 
 
 def _entry(
@@ -160,7 +157,8 @@ def _entry(
     if flags & records.HAS_DESCRIPTOR:
         return name, described.get(position)
     if size == SATURATED:
-        size = (zip64_values(source.read(position - extra_length, extra_length)) or [size])[0]
+        wide = zip64_values(source.read(position - extra_length, extra_length))
+        size = wide[0] if wide else size
     return name, _Record(position, size, crc) if position + size <= source.size else None
 
 
@@ -185,8 +183,9 @@ class _Remains(Bundle):
             source, position, crc = _Gone(source.name, nbytes), 0, None
         else:
             # Beside a pickle that has a CRC, 0 is what an unfilled skeleton has, so it must match.
-            position, crc = record.position, record.crc if self._has_crcs else None
-        store = ExtentStore(source, self.reading.limits, crc=crc, place=f"record {quote(path)}")
+            position = record.position
+            crc = record.crc if self._has_crcs else None
+        store = ExtentStore(source, self.inputs.limits, crc=crc, place=f"record {quote(path)}")
         return Storage(store, position, nbytes, dtype, device)
 
     def _size(self, path: str) -> int | None:

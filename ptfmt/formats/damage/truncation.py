@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+from contextlib import closing
+
 from ...archive.directory import MissingDirectory
 from ...archive.planner import PICKLE, Plan, leading_records
 from ...archive.records import LOCAL, STORED
 from ...archive.writer import close_plan
+from ...containers.downloads import FETCH_AGAIN, shortfall
 from ...dtypes import DType
 from ...errors import Error
 from ...files.source import Source
-from ...limits import KiB, Limits
+from ...limits import KiB
 from ...pickling.read.persistent import StorageTable
 from ...pickling.read.unpickler import unpickle
 from ...storage.storage import Storage
 from ..reading import Reading
-from .diagnosis import cut_short
 
 _UNWRITTEN = 4 * KiB  # zeros at the end, where a zip has its directory
 
@@ -29,10 +31,10 @@ class _Sizes(StorageTable):
         return Storage._without_data(nbytes, dtype, device)
 
 
-def explain(source: Source, limits: Limits) -> MissingDirectory | None:
+def explain(source: Source, reading: Reading) -> MissingDirectory | None:
     """A better error than the directory reader's, if the pickle at the start allows one."""
     try:
-        plan, first, count = _original_plan(source, limits)
+        plan, first, count = _original_plan(source, reading)
     except Error:
         return None
     ends = (plan.offsets[index] + plan.sizes[index] for index in range(first, first + count))
@@ -41,32 +43,31 @@ def explain(source: Source, limits: Limits) -> MissingDirectory | None:
     if source.size >= plan.size and not any(source.read(source.size - tail, tail)):
         return MissingDirectory(
             f"the file has {source.size:,} bytes but ends in zeros, as a download that made room "
-            "and then stopped does; fetch or copy it again"
+            "and then stopped does",
+            advice=FETCH_AGAIN,
         )
     if source.size >= plan.size:
         return None
-    advice = f". {whole:,} of its {count:,} storages are whole"
-    advice += ", and `ptfmt repack --salvage` can rescue those" if whole else ""
-    return MissingDirectory(cut_short(source.size, plan.size, "about ", advice).cause)
+    advice = f"{FETCH_AGAIN}. {whole:,} of its {count:,} storages are whole"
+    if whole:
+        advice += ", and `ptfmt repack --salvage` can rescue those"
+    return MissingDirectory(shortfall(source.size, plan.size, "about "), advice=advice)
 
 
-def _original_plan(source: Source, limits: Limits) -> tuple[Plan, int, int]:
+def _original_plan(source: Source, reading: Reading) -> tuple[Plan, int, int]:
     """The layout that torch gives this pickle, its first storage's index, and their number."""
     _, _, method, _, _, _, name_length, extra_length = LOCAL.unpack(source.read(0, LOCAL.size))
     top, _, name = source.read(LOCAL.size, name_length).decode("utf-8", "replace").partition("/")
     if name != PICKLE or method != STORED:
         raise MissingDirectory(f"it does not begin with {PICKLE}")
-    start, table, scratch = (
-        LOCAL.size + name_length + extra_length,
-        _Sizes(),
-        Reading(limits=limits),
-    )
-    scratch.budget.input_bytes = source.size
-    try:
-        _, end = unpickle(source, scratch, table, start=start)
-    finally:
-        scratch.close()
-    plan, leading = Plan(top), leading_records(source.read(start, end - start), 64)
+    start = LOCAL.size + name_length + extra_length
+    table = _Sizes()
+    with closing(Reading(limits=reading.limits)) as scratch:
+        scratch.read_source = reading.read_source
+        scratch.budget.input_bytes = source.size
+        _, end = unpickle(source, scratch.context, table, start=start)
+    plan = Plan(top)
+    leading = leading_records(source.read(start, end - start), 64)
     plan.add(leading, map(len, leading.values()))
     plan.add((f"data/{number}" for number in range(len(table.sizes))), table.sizes.values())
     close_plan(plan)
