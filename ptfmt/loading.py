@@ -131,8 +131,6 @@ def open_damaged(path: str, limits: Limits | None) -> Checkpoint:
         return open(path, limits=limits)
     except CorruptError as error:
         refusal = error
-    from .formats.recovery import recover  # it imports several formats that few files need
-
     name = display_name(path)
     reading = Reading(limits=limits)
     try:
