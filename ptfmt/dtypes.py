@@ -102,7 +102,7 @@ class DType:
     def _has_numpy(self) -> bool:
         return self.kind in ("float", "complex", "integer", "bool")
 
-    @property
+    @functools.cached_property
     def _raw(self) -> np.dtype[Any]:
         """A numpy dtype of the same size that gives the bits no meaning."""
         return np.dtype(f"u{self.itemsize}" if self.itemsize <= 8 else f"V{self.itemsize}")

@@ -92,10 +92,10 @@ class Budget:
         """The size of input with which a limit grows."""
         if field == "expansion_bytes":
             return self.input_bytes
-        honest = max(self.input_bytes, self.longest_pickle)
+        size = max(self.input_bytes, self.longest_pickle)
         if field == "steps":
-            return max(honest - MiB, 0)
-        return honest if field == "repeated_bytes" else 0
+            return max(size - MiB, 0)
+        return size if field == "repeated_bytes" else 0
 
     def work(self, steps: int, what: str) -> None:
         """Account for time. A step is about what the simplest opcode takes."""

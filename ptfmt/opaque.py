@@ -8,7 +8,6 @@ from __future__ import annotations
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
-from pathlib import PurePosixPath, PureWindowsPath
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -311,6 +310,8 @@ def simple_value(value: Any) -> Any:
     if value.state is not None or value.list_items or value.dict_items:
         return value
     if value._global.module in ("pathlib", "pathlib._local") and _is_path(args):
+        from pathlib import PurePosixPath, PureWindowsPath  # It is slow to import.
+
         flavour = PureWindowsPath if "Windows" in value._global.qualname else PurePosixPath
         return str(flavour(*args))
     if len(args) == 1 and (type(args[0]) is str or _is_small_number(args[0])):

@@ -62,7 +62,7 @@ def parse_bytes(text: str) -> int | None:
     return int(whole + fraction) * unit // scale
 
 
-_MOST_CANDIDATES = 20_000  # for a suggestion: comparing names is slow
+_MAX_CANDIDATES = 20_000  # for a suggestion: comparing names is slow
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
@@ -70,7 +70,7 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     from difflib import get_close_matches
 
     choices = list(dict.fromkeys(known))
-    short = [choice for choice in choices[:_MOST_CANDIDATES] if len(choice) <= 200]
+    short = [choice for choice in choices[:_MAX_CANDIDATES] if len(choice) <= 200]
     close = get_close_matches(word[:200], short, n=1)
     if close:
         return f"did you mean {quote(close[0])}?"

@@ -136,8 +136,10 @@ def _module(name: str) -> Any:
 
 
 def damaged(detail: str) -> CorruptError:
-    return CorruptError(f"the compressed data is damaged: {detail}. Fetch or copy it again")
+    return CorruptError(
+        f"the compressed data is damaged: {detail}", advice="fetch or copy it again"
+    )
 
 
 def cut_short() -> CorruptError:
-    return CorruptError("the compressed data is cut short; fetch or copy the file again")
+    return CorruptError("the compressed data is cut short", advice="fetch or copy the file again")

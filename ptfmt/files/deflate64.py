@@ -43,8 +43,9 @@ def _decoder() -> tuple[Any, Callable[[bytes], bytes]]:
         from inflate64 import Inflater
     except ImportError:
         raise UnsupportedError(
-            "it is compressed with Deflate64, as Windows Explorer does; pip install "
-            "'ptfmt[deflate64]' (or inflate64, which needs no compiler), or unzip the file first"
+            "it is compressed with Deflate64, as Windows Explorer does",
+            advice="pip install 'ptfmt[deflate64]' (or inflate64, which needs no compiler), or "
+            "unzip the file first",
         ) from None
     inflater = Inflater()
 

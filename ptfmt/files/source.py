@@ -174,6 +174,18 @@ class FileSource(Source):
             )
         return descriptor
 
+    def read(self, offset: int, size: int) -> bytes:
+        # Every record has a header to read, so the usual case takes the shortest way.
+        if size <= PIECE and hasattr(os, "pread"):
+            self._check_range(offset, size)
+            try:
+                data = os.pread(self.fileno(), size, offset)
+            finally:
+                self.check_open()
+            if len(data) == size:
+                return data
+        return super().read(offset, size)
+
     def _fill(self, offset: int, out: memoryview) -> int:
         try:
             if hasattr(os, "preadv"):

@@ -47,7 +47,7 @@ def compact(values: Iterable[Any], limits: Limits | None) -> Compaction:
     for group in _groups(values):
         storage, cuts = group[0].storage, _cuts(group)
         # A computed storage is cut even with no waste, so each part is made under its own name.
-        if _size(cuts) < storage.nbytes or storage._is_computed:
+        if _size(cuts) < storage.nbytes or (len(cuts) > 1 and storage._is_computed):
             read = _recut(group, cuts, new)
             sources += read
             separated += _overlapping(read)
@@ -104,7 +104,7 @@ def _cuts(group: list[Tensor]) -> list[Cut]:
     """The new storages for tensors that view one storage. They never add up to more than it."""
     if len(group) == 1 and group[0]._view.is_contiguous:  # nearly always
         view = group[0]._view
-        return [Cut(view, {view: view._replace(offset=0)})]
+        return [Cut(view, {view: View(view.dtype, view.shape, view.stride)})]
     views = sorted({tensor._view for tensor in group}, key=lambda view: view.byte_range)
     dtypes = {view.dtype for view in views}
     unit = views[0].dtype if len(dtypes) == 1 else UINT8

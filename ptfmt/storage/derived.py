@@ -12,7 +12,7 @@ from ..errors import Error
 from ..files.transfer import SPAN
 from .boxes import Box, box_of, fill_range, shape_of, slices_of
 from .gather import gather_into
-from .storage import Check, Storage, Store
+from .storage import SMALL, Check, Storage, Store
 from .view import View, c_strides
 
 _ALIGNMENT = 16  # enough for every dtype
@@ -29,16 +29,18 @@ class DerivedStore(Store):
 
     def __init__(self, parts: Sequence[Storage]) -> None:
         self.parts = parts
-        stores = [part._store for part in parts]
-        self.parallel = all(store.parallel for store in stores)
-        self.remote = any(store.remote for store in stores)
-        self.sequential = any(store.sequential for store in stores)
-        if stores:
-            self.limits = stores[0].limits
-            self.piece = max(self.piece, *(store.piece for store in stores))
-            self.gap = min(store.gap for store in stores)
-            if all(store.file is not None for store in stores):
-                self.file = stores[0].file
+        self.parallel = True
+        for number, part in enumerate(parts):
+            store = part._store
+            if number == 0:
+                self.file, self.limits, self.gap = store.file, store.limits, store.gap
+            if store.file is None:
+                self.file = None
+            self.parallel &= store.parallel
+            self.remote |= store.remote
+            self.sequential |= store.sequential
+            self.piece = max(self.piece, store.piece)
+            self.gap = min(self.gap, store.gap)
 
     def derive(self, start: int, out: memoryview, check: Check | None) -> None:
         """Fill `out` from byte `start` on. Every read of a part is to be given `check`."""
@@ -74,8 +76,10 @@ class DerivedStore(Store):
             raise self.error_at(storage, error) from None
 
     def finish(self, check: Check, storage: Storage) -> None:
-        with self.errors_at(storage):
+        try:
             self.finish_parts(check)
+        except Error as error:
+            raise self.error_at(storage, error) from None
 
     def check_readable(self, storage: Storage, nbytes: int) -> None:
         try:
@@ -160,12 +164,19 @@ class _SliceStore(DerivedStore):
         self._header = header
 
     def derive(self, start: int, out: memoryview, check: Check | None) -> None:
-        self._whole._read_into(self._offset + start, out, check)
+        whole, offset = self._whole, self._offset
+        if self._header and offset + len(out) == whole.nbytes <= SMALL:
+            # One short read is then checked at once, with no account to keep.
+            with_header = memoryview(bytearray(whole.nbytes))
+            whole._read_into(0, with_header, check)
+            out[:] = with_header[offset:]
+        else:
+            whole._read_into(offset + start, out, check)
 
     def finish_parts(self, check: Check) -> None:
-        # This spares a read, and it checks the very header from which the dtype and shape came.
-        check.note(self._whole, 0, self._header)
-        check.count(self._whole, len(self._header))
+        if self._header and check.has_noted(self._whole):  # This spares a read, or a request.
+            check.note(self._whole, 0, self._header)
+            check.count(self._whole, len(self._header))
         check.finish(self._whole)
 
     def has_data(self, storage: Storage) -> bool:

@@ -23,7 +23,6 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -33,6 +32,7 @@ import numpy as np
 
 from ..dtypes import Array, Bytes, DType, is_torchs
 from ..errors import CREATE, Advice, CorruptError, Error, NoDataError, UnsupportedError
+from ..files.crc import crc32
 from ..files.transfer import PIECE, SPAN, Job, Meter, ranges, run_jobs
 from ..limits import DEFAULT_LIMITS, KiB, Limits
 from ..text import escape, format_bytes, quote
@@ -127,12 +127,19 @@ class Storage:
             check.read_into(self, start, out)
         elif len(out) < self.nbytes and len(out) <= SPAN:
             self._store.read_into(self, start, out)
+        elif len(out) <= SMALL:
+            self._read_at_once(out, thorough=False)
         else:
             run_jobs(self._read_jobs(start, out, thorough=False), parallel=self._store.parallel)
 
     def _stream(self) -> Iterator[memoryview]:
         """All the bytes, in pieces that last until the next."""
         self._store.check_readable(self, 0)
+        if 0 < self.nbytes <= SMALL:
+            out = memoryview(bytearray(self.nbytes))
+            self._read_at_once(out, thorough=True)
+            yield out
+            return
         check = Check(self)
         yield from self._store.pieces(self, 0, self.nbytes, check)
         check.finish(self)
@@ -140,11 +147,12 @@ class Storage:
     def _copy(self, write: Callable[[int, memoryview], object]) -> Copy:
         """Jobs that call `write(offset, piece)` for all the bytes between them."""
         store, check = self._store, Check(self)
-        has_own_crc = store.checksum(self) is not None
+        # The check of a large storage computes the very CRC that the copy needs.
+        is_noted = self.nbytes > SMALL and store.checksum(self) is not None
 
         def copy_span(start: int, stop: int) -> None:
             for piece in store.pieces(self, start, stop, check):
-                if not has_own_crc:
+                if not is_noted:
                     check.note(self, start, piece)
                 write(start, piece)
                 start += len(piece)
@@ -157,7 +165,16 @@ class Storage:
         self._store.check_readable(self, 0)
         Check().finish(self)
 
+    def _read_at_once(self, out: memoryview, *, thorough: bool) -> int:
+        """A small storage is read whole without jobs, which would take longer than the read."""
+        check = Check(self, thorough=thorough)
+        self._store.read_under(check, self, 0, out)
+        self._store.finish(check, self)
+        return len(out)
+
     def _read_jobs(self, start: int, out: memoryview, *, thorough: bool) -> list[Job]:
+        if len(out) == self.nbytes <= SMALL:
+            return [partial(self._read_at_once, out, thorough=thorough)]
         store, stop = self._store, start + len(out)
         # A request costs the same however long it is, so a remote read is never cut.
         spans = [(start, stop)] if store.remote else self._spans(start, stop)
@@ -172,8 +189,7 @@ class Storage:
 
         def check_span(low: int, high: int) -> None:
             # A piece is still in the processor's cache when its CRC is computed.
-            in_pieces = high > low and not store.remote
-            for at, end in ranges(low, high, store.piece) if in_pieces else [(low, high)]:
+            for at, end in ranges(low, high, high - low if store.remote else store.piece):
                 check.read_into(self, at, out[at:end])
 
         return check.jobs(check_span, spans)
@@ -274,7 +290,7 @@ class Check:
         self.cursors: dict[Storage, Any] = {}  # for stores that can only go forward
         self._thorough = thorough
         self._crcs: dict[Storage, PartialCrc] = {}
-        self._bytes_read: Counter[Storage] = Counter()
+        self._bytes_read: dict[Storage, int] = {}
         self._finished: set[Storage] = set()
         self._lock = threading.Lock()
 
@@ -285,7 +301,7 @@ class Check:
     def count(self, storage: Storage, nbytes: int) -> None:
         if storage is not self.root and not self._thorough:
             with self._lock:
-                self._bytes_read[storage] += nbytes
+                self._bytes_read[storage] = self._bytes_read.get(storage, 0) + nbytes
 
     def note(self, storage: Storage, start: int, data: bytes | memoryview) -> None:
         """Take bytes of `storage` into its CRC."""
@@ -293,6 +309,9 @@ class Check:
         is_long = len(data) >= SMALL or crc.continues(start)
         if storage is self.root or is_long or len(crc) < _MAX_SHORT_RUNS:
             crc.add(start, data)
+
+    def has_noted(self, storage: Storage) -> bool:
+        return storage in self._crcs
 
     def crc_of(self, storage: Storage) -> PartialCrc:
         crc = self._crcs.get(storage)
@@ -302,7 +321,7 @@ class Check:
         """Whether the pass must check a storage."""
         if self._thorough or storage is self.root:
             return True
-        return 2 * self._bytes_read[storage] >= storage.nbytes
+        return 2 * self._bytes_read.get(storage, 0) >= storage.nbytes
 
     def finish(self, storage: Storage) -> None:
         """Raise unless `storage`, and all that it is made of, match their checksums."""
@@ -387,11 +406,18 @@ class Store:
     def read_under(self, check: Check, storage: Storage, start: int, out: memoryview) -> None:
         """`read_into`, as part of a pass."""
         self.read_into(storage, start, out)
-        if self.checksum(storage) is not None:
+        recorded = self.checksum(storage)
+        if recorded is None:
+            return
+        if len(out) == storage.nbytes <= SMALL:
+            self._compare(storage, crc32(out), recorded)
+        else:
             check.note(storage, start, out)
 
     def finish(self, check: Check, storage: Storage) -> None:
         """Read what a pass left out, and raise if the storage is damaged."""
+        if storage._is_sound and not check.has_noted(storage):
+            return
         recorded = self.checksum(storage)
         if recorded is None or not check.is_due(storage):
             return
@@ -403,7 +429,9 @@ class Store:
             for piece in self.pieces(storage, start, stop, None):
                 crc.add(start, piece)
                 start += len(piece)
-        computed = crc.value()
+        self._compare(storage, crc.value(), recorded)
+
+    def _compare(self, storage: Storage, computed: int, recorded: int) -> None:
         storage._is_sound = computed == recorded
         if not storage._is_sound:
             raise self.error_at(storage, crc_mismatch(computed, recorded))

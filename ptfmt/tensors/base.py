@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -16,9 +16,6 @@ from ..opaque import Opaque
 from ..storage.view import Shape
 from ..text import escape, quote_all
 from .marks import Mark, read_marks
-
-if TYPE_CHECKING:
-    from .composite import Part
 
 _T = TypeVar("_T", bound="BaseTensor")
 
@@ -118,10 +115,12 @@ class BaseTensor:
         """Whether every part has all its data. Only a dense tensor takes an `index`."""
         if index is not ...:
             raise UnsupportedError(f"a {type(self).__name__} cannot be indexed; ask its parts")
-        return all(part.is_filled() for part in self._holders() if isinstance(part, BaseTensor))
+        return all(
+            part.is_filled() for part in self._data_members() if isinstance(part, BaseTensor)
+        )
 
-    def _holders(self) -> Iterable[Any]:
-        """Where the data is."""
+    def _data_members(self) -> Iterable[Any]:
+        """The values among which the data is."""
         return self._parts().values()
 
     def numpy(self) -> Array:
@@ -137,11 +136,11 @@ class BaseTensor:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return self.numpy()
 
-    def _parts(self) -> dict[str, Part]:
-        """The dense tensors that hold the data, by name."""
+    def _parts(self) -> dict[str, Any]:
+        """The dense tensors or arrays that hold the data, by name."""
         return {}
 
-    def _with_parts(self: _T, convert: Callable[[Part], Part]) -> _T:
+    def _with_parts(self: _T, convert: Callable[[Any], Any]) -> _T:
         """A copy in which each part is replaced by an equal one that is held differently."""
         return self._copy()
 

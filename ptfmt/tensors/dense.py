@@ -222,7 +222,10 @@ class Tensor(BaseTensor):
 
     def _details(self) -> list[str]:
         words = [] if self._view.is_contiguous else [f"stride {quote(self.stride)}"]
-        words += ["conj"] * self._conj + ["neg"] * self._neg
+        if self._conj:
+            words.append("conj")
+        if self._neg:
+            words.append("neg")
         return words if self.storage.has_data else [*words, "no data"]
 
 
@@ -283,8 +286,9 @@ def dense_parts(value: Any) -> list[Tensor]:
     """The lazy dense tensors that hold the data of a tensor of any kind. Other values have none."""
     if isinstance(value, Tensor):
         return [value]
-    parts = value._parts().values() if isinstance(value, BaseTensor) else ()
-    return [part for part in parts if isinstance(part, Tensor)]
+    if not isinstance(value, BaseTensor):
+        return []
+    return [part for part in value._parts().values() if isinstance(part, Tensor)]
 
 
 def storages_of(value: Any) -> list[Storage]:

@@ -172,7 +172,9 @@ class JaggedTensor(RaggedTensor):
 
     def _details(self) -> list[str]:
         words = [f"{self.values.shape[self._axis]:,} entries"]
-        return words + ["with lengths"] * (self.lengths is not None) + super()._details()
+        if self.lengths is not None:
+            words.append("with lengths")
+        return words + super()._details()
 
 
 def _plain(number: Any) -> Any:

@@ -20,7 +20,7 @@ class Mark(NamedTuple):
     max: int | None = None
 
 
-# Where a dimension has several marks, the later one here stands.
+# Where a dimension has several marks, the later one here is the one that counts.
 _KINDS = {
     "_dynamo_static_indices": "static",
     "_dynamo_propagated_dynamic_indices": "maybe_dynamic",  # on jagged tensors, after torch 2.9
@@ -40,7 +40,7 @@ MARK_ATTRIBUTES = frozenset(_KINDS) | {
     "_has_dynamo_dim_marking",
 }
 
-_MOST = 256  # members read from one attribute: a file may give many tensors one huge set
+_MAX_MEMBERS = 256  # A file may give many tensors one huge set as an attribute.
 
 
 def read_marks(attrs: Mapping[str, Any], ndim: int) -> dict[int, Mark]:
@@ -69,9 +69,11 @@ def _dynamic_bounds(attrs: Mapping[str, Any]) -> dict[int, tuple[int | None, int
 
 def _unbacked_bounds(attrs: Mapping[str, Any]) -> dict[int, tuple[int | None, int | None]]:
     table = attrs.get("_dynamo_unbacked_bounds")
+    if not isinstance(table, dict):
+        return {}
     return {
         dim: (_tightest(max, pair[0]), _tightest(min, pair[1]))
-        for dim, pair in islice(table.items() if isinstance(table, dict) else (), _MOST)
+        for dim, pair in islice(table.items(), _MAX_MEMBERS)
         if type(pair) in (tuple, list) and len(pair) == 2
     }
 
@@ -82,4 +84,6 @@ def _tightest(choose: Any, *bounds: Any) -> int | None:
 
 
 def _members(value: Any) -> Any:
-    return islice(value if isinstance(value, (set, frozenset, list, tuple)) else (), _MOST)
+    if not isinstance(value, (set, frozenset, list, tuple)):
+        return ()
+    return islice(value, _MAX_MEMBERS)

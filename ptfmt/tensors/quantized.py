@@ -250,7 +250,9 @@ def _pack(integers: Part, bits: int) -> Part:
 
 
 def _check_range(values: Array, what: str, low: int, high: int) -> None:
-    for extreme in (int(values.min()), int(values.max())) if values.size else ():
+    if not values.size:
+        return
+    for extreme in (int(values.min()), int(values.max())):
         if not low <= extreme <= high:
             raise CorruptError(f"{what} {extreme:,} is outside the dtype's {low:,} to {high:,}")
 

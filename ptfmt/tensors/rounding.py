@@ -88,7 +88,7 @@ class Rounder:
         """The storage is cast, not the view, so that tensors which shared one still do."""
         old, source = tensor.storage, tensor._dtype
         nbytes = old.nbytes // source.itemsize * self.dtype.itemsize
-        twin = tensor._with_view(tensor._view._replace(dtype=self.dtype))
+        twin = tensor._with_view(View(self.dtype, *tensor._view[1:]))
         twin._neg = False
         if old._is_empty:
             twin.storage = Storage._without_data(nbytes, self.dtype, old.device)
@@ -124,11 +124,18 @@ class _CastStore(DerivedStore):
         self._report_overflows = report_overflows
 
     def derive(self, start: int, out: memoryview, check: Check | None) -> None:
+        stored, width, itemsize = self.parts[0], self._source.itemsize, self._target.itemsize
+        first, count = start // itemsize, len(out) // itemsize
+        if start % itemsize == len(out) % itemsize == 0 and 0 < count <= CHUNK:  # the usual read
+            bits = np.empty(count, self._source._raw)
+            stored._read_into(first * width, bits.view(np.uint8).data, check)
+            out[:] = self._round(bits).view(np.uint8).data
+            return
+
         def fill(box: Box, block: Array) -> None:
             self.derive_view(View(self._target, block.shape, (1,), box[0].start), block, check)
 
-        count = self.parts[0].nbytes // self._source.itemsize
-        fill_range((count,), self._target._raw, start, out, fill)
+        fill_range((stored.nbytes // width,), self._target._raw, start, out, fill)
 
     def derive_view(self, view: View, out: Array, check: Check | None) -> bool:
         if view.dtype.itemsize != self._target.itemsize:

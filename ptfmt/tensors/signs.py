@@ -30,7 +30,9 @@ def _change_signs(flat: Array, dtype: DType, conj: bool, neg: bool) -> None:
     if dtype.kind == "complex":
         # Flipping the sign bits is exact for NaN too, and needs no arithmetic from ml_dtypes.
         halves = bytes_of(flat).reshape(-1, 2, dtype.itemsize // 2)
-        halves[:, 0, -1] ^= 0x80 * neg
-        halves[:, 1, -1] ^= 0x80 * (neg != conj)
+        if neg:
+            halves[:, 0, -1] ^= 0x80
+        if neg != conj:
+            halves[:, 1, -1] ^= 0x80
     elif neg:
         np.negative(flat, out=flat)

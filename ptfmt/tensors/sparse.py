@@ -148,7 +148,8 @@ class SparseTensor(CompositeTensor):
             if self.dtype == np.float16 or self._dtype._ml_dtypes:
                 raise UnsupportedError(f"scipy has no {self.torch_dtype}; use .to_dense()")
             budget = self._budget()
-            budget.expand(self.nbytes + 8 * self.shape[0] * self._is("bsc"), "the scipy array")
+            new_pointers = 8 * self.shape[0] if self._is("bsc") else 0
+            budget.expand(self.nbytes + new_pointers, "the scipy array")
             parts = [np.array(read(part)) for part in self._checked(budget)._parts().values()]
         values = parts[-1].astype(self.dtype, copy=False)
         if self.layout == COO:
@@ -238,7 +239,9 @@ class SparseTensor(CompositeTensor):
                     f"{first} run from {start[wrong][0]:,} to {stop[wrong][0]:,}, not from 0 to "
                     f"the number of entries, {self.nnz:,}"
                 )
-        places = f"{'block ' * bool(self._block)}{'columns' if self._by_row else 'rows'}"
+        places = "columns" if self._by_row else "rows"
+        if self._block:
+            places = f"block {places}"
         check_below(self.plain_indices, second, self._grid[1], f"{self._grid[1]:,} {places}")
 
     def _check_order(self) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..dtypes import Array
+from ..errors import Error
 from ..limits import Budget, Limits
 from ..storage.gather import stream_view
 from .base import BaseTensor
@@ -23,11 +24,13 @@ def chunks(tensor: Tensor) -> Iterator[Array]:
     Damage raises before the iterator ends, so a caller must run it to its end.
     """
     dtype = tensor._dtype
-    with tensor._named_in_errors():
+    try:
         for chunk in _regroup(stream_view(tensor.storage, tensor._view), CHUNK * dtype.itemsize):
             if tensor._conj or tensor._neg:
                 chunk = resolve_signs(chunk.view(dtype.numpy), tensor._conj, tensor._neg)
             yield chunk.view(dtype._raw)
+    except Error as error:
+        raise error.at(file=tensor._file, tensor=tensor._name) from None
 
 
 def _regroup(pieces: Iterable[Any], length: int) -> Iterator[Array]:

@@ -52,5 +52,5 @@ class WrapperTensor(BaseTensor):
     def device(self) -> str:
         return self._device
 
-    def _holders(self) -> Iterable[Any]:
+    def _data_members(self) -> Iterable[Any]:
         return *(self._attrs or {}).values(), self._custom_state

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import ptfmt
+from tests.support import pickles
 from tests.support.arrays import arange, ramp, training_state, view
 from tests.support.cases import case
 from tests.support.damage import flip
@@ -197,3 +198,9 @@ def test_notebook_table_is_escaped(tmp_path):
         page = checkpoint._repr_html_()
     assert "&lt;script&gt;" in page and "a&amp;b" in page and "(2, 3)" in page
     assert "<script" not in page and "\x1b" not in page
+
+
+def test_show_gives_a_field_that_is_also_an_item_once(cli):
+    fields = pickles.Code(pickles.new("easydict.EasyDict") + b"X\5\0\0\0depthK\3s")
+    Path("m.pkl").write_bytes(pickles.dumps(pickles.built(fields, {"depth": 3})))
+    assert cli("show", "m.pkl").out.split("\n")[1:] == ["  depth: 3", ""]
