@@ -1,6 +1,7 @@
-"""Imports run one way, only files/ touches the operating system, and `import ptfmt` is light."""
+"""Imports run one way, each layer keeps to its job, and `import ptfmt` is light."""
 
 import ast
+import graphlib
 import re
 import subprocess
 import sys
@@ -43,17 +44,95 @@ def test_the_architecture_page_lists_every_part():
     assert set(layers()) == {parts_of(path)[0] for path in MODULES} - {"__init__", "__main__"}
 
 
+def module_name(path):
+    return ".".join(["ptfmt", *parts_of(path)]).removesuffix(".__init__")
+
+
+NAMES = set(map(module_name, MODULES))
+
+
+def named_in_a_table(path):
+    """The modules that a table of strings stands ready to import."""
+    if "import_module(" not in path.read_text(encoding="utf-8"):
+        return
+    package = ".".join(["ptfmt", *parts_of(path)[:-1]])
+    for node in nodes_of(path):
+        if isinstance(node, ast.Constant) and isinstance(node.value, str):
+            name = f"{package}.{node.value.lstrip('.').partition(':')[0]}"
+            if name in NAMES:
+                yield name
+
+
+def dependencies(path):
+    """The modules of ptfmt that one needs: at its top, in a function, for types or by name."""
+    found = set(named_in_a_table(path))
+    for name in imported_by(path):
+        if name[0] == "ptfmt" and name[1:] != ["__version__"]:
+            whole = ".".join(name)
+            found.add(whole if whole in NAMES else ".".join(name[:-1]))
+    return found - {module_name(path)}
+
+
+GRAPH = {module_name(path): dependencies(path) for path in MODULES}
+
+
+def circle_in(graph):
+    try:
+        graphlib.TopologicalSorter(graph).prepare()
+    except graphlib.CycleError as error:
+        return error.args[1]
+    return None
+
+
+def test_lazy_imports_are_seen():
+    assert "ptfmt.pickling.globals.composites" in GRAPH["ptfmt.pickling.globals.registry"]
+    assert "ptfmt.archive.compressed_stores" in GRAPH["ptfmt.archive.storages"]
+    assert circle_in(GRAPH | {"ptfmt.errors": {"ptfmt.loading"}}) is not None
+
+
 def test_imports_point_down():
     order = ["__main__", "__init__", *layers()]
-    upward = [
-        f"{path.relative_to(ROOT)} imports {'.'.join(name)}"
-        for path in MODULES
-        for name in imported_by(path)
-        if name[0] == "ptfmt"
-        and name[1:] != ["__version__"]
-        and order.index(name[1]) < order.index(parts_of(path)[0])
-    ]
+
+    def rank(name):
+        return order.index(name.split(".")[1] if "." in name else "__init__")
+
+    upward = [(a, b) for a, needed in GRAPH.items() for b in needed if rank(b) < rank(a)]
     assert upward == []
+
+
+def test_no_modules_import_each_other():
+    assert circle_in(GRAPH) is None
+
+
+def test_no_subfolders_import_each_other():
+    def folder_of(name):
+        parts = name.split(".")
+        return ".".join(parts[:3]) if len(parts) > 3 else name
+
+    folders = {}
+    for name, needed in GRAPH.items():
+        folders.setdefault(folder_of(name), set()).update(map(folder_of, needed))
+    assert circle_in({name: needed - {name} for name, needed in folders.items()}) is None
+
+
+def test_only_the_storage_layer_knows_which_store_a_storage_has():
+    """A module that defines a store elsewhere may read its own slots, and nothing more."""
+    found = []
+    for path in MODULES:
+        if parts_of(path)[0] == "storage":
+            continue
+        nodes = list(nodes_of(path))
+        classes = [node for node in nodes if isinstance(node, ast.ClassDef)]
+        defines_one = any(ast.unparse(base).endswith("Store") for c in classes for base in c.bases)
+        for node in nodes:
+            if isinstance(node, ast.Attribute) and ast.unparse(node.value) != "self":
+                if node.attr == "_store" or (node.attr == "_slot" and not defines_one):
+                    found.append((path.name, ast.unparse(node)))
+            elif isinstance(node, (ast.Compare, ast.Call)):
+                text = ast.unparse(node)
+                if re.fullmatch(r"isinstance\(.*Store\)|type\(.*\) is (not )?\w*Store", text):
+                    found.append((path.name, text))
+    assert found == []
 
 
 def test_only_files_touches_the_operating_system():

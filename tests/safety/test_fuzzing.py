@@ -69,8 +69,20 @@ def test_the_comparison_would_notice_a_fast_path_that_is_wrong():
 
 def test_no_parser_catches_everything():
     """A handler for any exception must pass it on, or faults would pass for refusals."""
-    for folder in ("archive", "formats", "model", "pickling", "skeletons"):
-        for path in (capped.ROOT / "ptfmt" / folder).glob("*.py"):
+    folders = (
+        "archive",
+        "containers",
+        "formats",
+        "pickling",
+        "skeleton",
+        "storage",
+        "tensors",
+        "tree",
+    )
+    for folder in folders:
+        paths = list((capped.ROOT / "ptfmt" / folder).rglob("*.py"))
+        assert paths, folder
+        for path in paths:
             for node in ast.walk(ast.parse(path.read_text())):
                 if isinstance(node, ast.ExceptHandler):
                     caught = ast.unparse(node.type) if node.type else "BaseException"
