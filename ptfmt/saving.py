@@ -109,6 +109,7 @@ class Draft:
         if progress:
             sizes = zip(self.plan.sizes, payloads, strict=False)
             total = sum(size for size, payload in sizes if payload is not None)
+        sink.expect(self.plan.size)
         writer = ArchiveWriter(sink, self.plan, Meter(progress, total))
         try:
             writer.write(payloads)

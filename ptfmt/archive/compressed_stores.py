@@ -92,9 +92,11 @@ class CompressedStore(Store):
     def _own_cursor(self, check: Check, storage: Storage, start: int) -> Source | None:
         """Take the pass's cursor, if this read carries on from its last."""
         packed = self.packed(storage)
-        # Only the root is sure to be read to its end, where a change of the source would show.
-        if not (packed.payload.pinned or storage is check.root):
-            return None
+        if storage is not check.root:
+            if not packed.payload.pinned:  # A change would show only at an end never reached.
+                return None
+            if storage._is_sound:  # It was unpacked before, so many views may be about to come.
+                return None
         state: tuple[Source | None, int] | None = check.cursors.pop(storage, (None, 0))
         if state is None:  # The pass has left the straight path once, and may do so again.
             return None

@@ -27,6 +27,9 @@ class Sink:
     name: str  # for messages
     positional = False  # whether writes may come in any order, from several threads
 
+    def expect(self, size: int) -> None:
+        """Say, before the first write, about how long the file will be. A `Writer` cannot."""
+
     def write_at(self, offset: int, data: bytes | memoryview) -> None:
         """Write all of `data`. Bytes that are passed over read as zeros."""
         raise NotImplementedError

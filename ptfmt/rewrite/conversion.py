@@ -100,7 +100,7 @@ def convert(
     format, extension = target_format(path)
     if drop_tied and format.name != "safetensors":
         raise RequestError("only safetensors can record the names of tied weights that it drops")
-    most = None if max_shard_size is None else shards.checked_size(max_shard_size)
+    max_bytes = None if max_shard_size is None else shards.checked_size(max_shard_size)
     dtype = dtype_named(dtype) if isinstance(dtype, str) else dtype
     rounder = None if dtype is None else Rounder(DType(dtype))
     transform = None if rounder is None else rounder.cast
@@ -127,9 +127,9 @@ def convert(
         # Shard.
         outputs: list[_Output]
         index = None
-        if most is not None:
+        if max_bytes is not None:
             tensors = planner.flatten(tensors)
-            groups = shards.split(tensors, most, tie=planner.keeps_ties)
+            groups = shards.split(tensors, max_bytes, tie=planner.keeps_ties)
             losses.copied += shards.parted(groups)
             paths = shards.paths(path, extension, len(groups))
             outputs = list(map(planner.output, groups, paths))

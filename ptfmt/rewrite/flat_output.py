@@ -115,4 +115,5 @@ class FlatOutput:
                 yield bytes_of(chunk).data
                 meter.advance(chunk.nbytes)
 
+        sink.expect(self.nbytes)
         self._writer.write(sink, pieces)

@@ -25,8 +25,8 @@ def checked_size(size: object) -> int:
     return count
 
 
-def split(tensors: Mapping[str, BaseTensor], most: int, *, tie: bool) -> list[Group]:
-    """Groups of at most `most` bytes of data, in order. A larger tensor is a group by itself.
+def split(tensors: Mapping[str, BaseTensor], max_bytes: int, *, tie: bool) -> list[Group]:
+    """Groups of at most `max_bytes` bytes of data, in order. A larger tensor is a group by itself.
 
     With `tie`, tied tensors go together and count once.
     """
@@ -37,7 +37,7 @@ def split(tensors: Mapping[str, BaseTensor], most: int, *, tie: bool) -> list[Gr
     for name, tensor in tensors.items():
         if name not in tied:
             nbytes = tensor.nbytes
-            if groups[-1] and size + nbytes > most:
+            if groups[-1] and size + nbytes > max_bytes:
                 groups.append({})
                 size = 0
             size += nbytes

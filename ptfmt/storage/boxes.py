@@ -67,17 +67,17 @@ def fill_range(
         flat = flat[count:]
 
 
-def blocks(shape: Shape, most: int) -> Iterator[tuple[Any, ...]]:
-    """Indices that cover `shape` in C order, each picking at most `most` elements."""
+def blocks(shape: Shape, limit: int) -> Iterator[tuple[Any, ...]]:
+    """Indices that cover `shape` in C order, each picking at most `limit` elements."""
     axis, inner = len(shape), 1
-    while axis and inner * shape[axis - 1] <= most:
+    while axis and inner * shape[axis - 1] <= limit:
         axis -= 1
         inner *= shape[axis]
     if axis == 0 or 0 in shape:
         yield (...,)
         return
     for outer in np.ndindex(shape[: axis - 1]):
-        for low, high in ranges(0, shape[axis - 1], most // inner):
+        for low, high in ranges(0, shape[axis - 1], limit // inner):
             yield (*outer, slice(low, high))
 
 

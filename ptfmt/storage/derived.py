@@ -38,6 +38,7 @@ class DerivedStore(Store):
                 self.file = None
             self.parallel &= store.parallel
             self.remote |= store.remote
+            self.reads_at_once |= store.reads_at_once
             self.sequential |= store.sequential
             self.piece = max(self.piece, store.piece)
             self.gap = min(self.gap, store.gap)

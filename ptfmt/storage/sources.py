@@ -35,6 +35,7 @@ class SourceStore(Store):
         self.mmap = mmap
         self.file = source.name
         self.parallel, self.remote = source.parallel, source.remote
+        self.reads_at_once = source.remote  # One request costs less than many.
         self.piece, self.gap = source.piece, source.gap
 
     def position(self, storage: Storage) -> int:

@@ -123,14 +123,20 @@ class Storage:
 
     def _read_into(self, start: int, out: memoryview, check: Check | None = None) -> None:
         """Fill `out` from `start` on. A store that is reading its parts passes on its `check`."""
-        if check is not None:
-            check.read_into(self, start, out)
-        elif len(out) < self.nbytes and len(out) <= SPAN:
-            self._store.read_into(self, start, out)
-        elif len(out) <= SMALL:
-            self._read_at_once(out, thorough=False)
+        store = self._store
+        if check is None and len(out) == self.nbytes:
+            if len(out) <= SMALL:
+                self._read_at_once(out, thorough=False)
+            else:
+                run_jobs(self._whole_jobs(out, thorough=False), parallel=store.parallel)
+        elif len(out) > SPAN:
+            spans = self._read_spans(start, start + len(out))
+            jobs = [partial(self._read_span, start, out, check, *span) for span in spans]
+            run_jobs(jobs, parallel=store.parallel)
+        elif check is None:
+            store.read_into(self, start, out)
         else:
-            run_jobs(self._read_jobs(start, out, thorough=False), parallel=self._store.parallel)
+            check.read_into(self, start, out)
 
     def _stream(self) -> Iterator[memoryview]:
         """All the bytes, in pieces that last until the next."""
@@ -172,27 +178,28 @@ class Storage:
         self._store.finish(check, self)
         return len(out)
 
-    def _read_jobs(self, start: int, out: memoryview, *, thorough: bool) -> list[Job]:
-        if len(out) == self.nbytes <= SMALL:
+    def _whole_jobs(self, out: memoryview, *, thorough: bool) -> list[Job]:
+        if self.nbytes <= SMALL:
             return [partial(self._read_at_once, out, thorough=thorough)]
-        store, stop = self._store, start + len(out)
-        # A request costs the same however long it is, so a remote read is never cut.
-        spans = [(start, stop)] if store.remote else self._spans(start, stop)
-
-        def read_span(low: int, high: int) -> int:
-            store.read_into(self, low, out[low - start : high - start])
-            return high - low
-
-        if len(out) < self.nbytes:
-            return [partial(read_span, low, high) for low, high in spans]
         check = Check(self, thorough=thorough)
+        work = partial(self._read_span, 0, out, check)
+        return check.jobs(work, self._read_spans(0, self.nbytes))
 
-        def check_span(low: int, high: int) -> None:
+    def _read_span(
+        self, start: int, out: memoryview, check: Check | None, low: int, high: int
+    ) -> int:
+        """Fill the part from `low` to `high` of a buffer that begins at byte `start`."""
+        store = self._store
+        if check is None:
+            store.read_into(self, low, out[low - start : high - start])
+        else:
             # A piece is still in the processor's cache when its CRC is computed.
-            for at, end in ranges(low, high, high - low if store.remote else store.piece):
-                check.read_into(self, at, out[at:end])
+            for at, end in ranges(low, high, high - low if store.reads_at_once else store.piece):
+                check.read_into(self, at, out[at - start : end - start])
+        return high - low
 
-        return check.jobs(check_span, spans)
+    def _read_spans(self, start: int, stop: int) -> list[tuple[int, int]]:
+        return [(start, stop)] if self._store.reads_at_once else self._spans(start, stop)
 
     def _spans(self, start: int, stop: int) -> list[tuple[int, int]]:
         if stop - start <= SPAN or self._store.sequential:
@@ -329,7 +336,7 @@ class Check:
             self._finished.add(storage)
             storage._store.finish(self, storage)
 
-    def jobs(self, work: Callable[[int, int], None], spans: list[tuple[int, int]]) -> list[Job]:
+    def jobs(self, work: Callable[[int, int], object], spans: list[tuple[int, int]]) -> list[Job]:
         """A job for each span of the root. The last to end finishes the check."""
         left = len(spans)
 
@@ -353,6 +360,7 @@ class Store:
     limits = DEFAULT_LIMITS
     parallel = False  # whether reading on several threads is faster
     remote = False  # whether each read is a request
+    reads_at_once = False  # whether a read into memory is best left uncut, however long
     sequential = False  # whether the bytes are best taken in order
     computed = False  # whether the values are made as they are read, and lie nowhere
     batches = False  # whether `read_many` gains by having a store's storages together
@@ -503,7 +511,7 @@ def read_each(storages: Sequence[Storage], meter: Meter) -> list[Placed]:
         store.check_readable(storage, storage.nbytes)
         buffer = np.empty(storage.nbytes, np.uint8)
         placed.append((buffer, 0))
-        jobs += storage._read_jobs(0, buffer.data, thorough=True)
+        jobs += storage._whole_jobs(buffer.data, thorough=True)
         # Small local reads spend their time in Python, where threads get in each other's way.
         if store.remote or storage.nbytes > SMALL:
             slow_bytes += storage.nbytes

@@ -38,6 +38,8 @@ class Chunk(NamedTuple):
 class ChunkStore(ComputedStore):
     """Its parts are the storages of the chunks, each of which is opened only when it is needed."""
 
+    reads_at_once = True  # A chunk is then read in its own order, and checked if it is read whole.
+
     def __init__(
         self,
         whole: View,

@@ -372,13 +372,14 @@ def test_checking_costs_no_second_read(store, name, tmp_path):
 
 @pytest.mark.parametrize("pack", [zipped, deflated])
 @pytest.mark.parametrize("name", ["out.pt", "out.safetensors"])
-def test_many_views_check_their_storages_once(pack, name, tmp_path):
+@pytest.mark.parametrize("rows", [range(2000, 1000, -50), range(0, 40, 2)])
+def test_many_views_check_their_storages_once(pack, name, rows, tmp_path):
     """The views go round more storages than there are cursors for compressed ones."""
     bases = [values_of(256 * KiB) + n for n in range(40)]
     storages = [ptfmt.Storage.from_array(base) for base in bases]
     views = {
-        f"{row}.{n}": ptfmt.Tensor.from_storage(storage, "float32", COLUMNS, 1, row * COLUMNS)
-        for row in range(2000, 1000, -50)
+        f"{row:04}.{n}": ptfmt.Tensor.from_storage(storage, "float32", COLUMNS, 1, row * COLUMNS)
+        for row in rows
         for n, storage in enumerate(storages)
     }
     file = Counting(pack(unzipped(saved(views))))
@@ -386,6 +387,17 @@ def test_many_views_check_their_storages_once(pack, name, tmp_path):
     assert file.count < 5 * sum(base.nbytes for base in bases)
     found = ptfmt.load(tmp_path / name)
     assert all(same(found[key], bases[int(key[5:])][int(key[:4])]) for key in views)
+
+
+@pytest.mark.parametrize("nbytes", [1 * MiB, 20 * MiB])
+def test_a_slice_that_takes_a_chunk_whole_checks_it(nbytes, tmp_path):
+    values = values_of(nbytes)
+    contents = damaged(chunks(values, [len(values) // 2], []), values)
+    with ptfmt.open(stored(contents, tmp_path)) as checkpoint:
+        assert same(checkpoint["w"][: len(values) // 2], values[: len(values) // 2])
+        for start in 1, len(values) // 2:
+            with pytest.raises(ptfmt.CorruptError, match="CRC"):
+                checkpoint["w"][start:]
 
 
 def test_a_slice_does_not_pay_for_a_checksum():
