@@ -98,6 +98,9 @@ class Contents:
     # What the format records besides the structure, as plain values: `Checkpoint.details`.
     details: dict[str, Any] = field(default_factory=dict, kw_only=True)
 
+    # What a user should be told of the file, in sentences, though it does not keep it from opening.
+    remarks: list[str] = field(default_factory=list, kw_only=True)
+
     # A sharded model has this in place of a tree.
     shards: ShardIndex | None = field(default=None, kw_only=True)
 

@@ -9,23 +9,18 @@ import numpy as np
 
 from ..dtypes import Array, DType
 from ..errors import NoDataError, UnsupportedError
-from ..files.in_place import SharedFile
-from ..files.transfer import PIECE, SPAN
-from ..storage.arrays import bytes_of, is_flat, plain_array
+from ..files.transfer import SPAN
+from ..storage.arrays import plain_array
 from ..storage.boxes import blocks
-from ..storage.gather import in_storage_order
 from ..storage.view import View
 from ..tensors.base import BaseTensor
 from ..tensors.dense import Tensor
 from ..text import quote
-from .journal import Witness
-from .regions import Region, make_region
 
 _BOOL, _INTEGER, _FLOAT, _COMPLEX = range(4)  # each kind can hold those before it
 _RANKS = {"bool": _BOOL, "integer": _INTEGER, "float": _FLOAT, "complex": _COMPLEX}
 _PYTHON_RANKS = {bool: _BOOL, int: _INTEGER, float: _FLOAT, complex: _COMPLEX}
 _MAX_READ = 8 * SPAN
-_MAX_RUNS = 1 << 15  # whose offsets are listed at once
 
 
 def checked_parts(view: View, value: Any) -> Iterator[tuple[View, Array]]:
@@ -126,88 +121,3 @@ def _from_python(value: Any, dtype: DType) -> Array:
         if (np.isfinite(narrow.astype(wide.dtype)) == np.isfinite(wide)).all():
             return narrow
     raise UnsupportedError(f"{dtype.name} cannot hold {quote(value)}")
-
-
-def in_file_order(view: View, values: Array, base: int) -> Iterator[tuple[Region, Array]]:
-    """Regions, each with an array whose C order runs through its bytes one element at a time."""
-    if not values.size:
-        return
-    itemsize = view.dtype.itemsize
-    if view.is_contiguous:
-        yield Region(base + view.offset * itemsize, values.nbytes), values
-        return
-    view, values = in_storage_order(view, values)
-    while view.stride and not view.stride[-1]:  # an expanded axis has room for one value
-        _check_repeats(values)
-        view = View(view.dtype, view.shape[:-1], view.stride[:-1], view.offset)
-        values = values[..., 0]
-    axes = zip(view.shape, view.byte_strides, strict=True)
-    region = make_region(base + view.offset * itemsize, itemsize, axes)
-    if region is not None and region.nbytes == view.nbytes:
-        yield region, values
-        return
-    for row in range(view.shape[0]):  # elements that share bytes: the last wins, as in numpy
-        yield from in_file_order(view.part(row), values[row, ...], base)
-
-
-def _check_repeats(values: Array) -> None:
-    if not values.strides[-1]:
-        return
-    first = np.broadcast_to(values[..., :1], values.shape)
-    for index in blocks(values.shape, PIECE):
-        if values[index].tobytes() != first[index].tobytes():
-            raise UnsupportedError(
-                "it is expanded, so its repeats share their bytes and cannot take different values"
-            )
-
-
-def scatter(file: SharedFile, region: Region, values: Array) -> Witness | None:
-    """Write `values` in C order into a region, and into no other byte.
-
-    It returns an element that is not zero, if there is one.
-    """
-    itemsize, run = values.itemsize, region.run
-    if is_flat(values) and not region.axes:
-        flat = bytes_of(values)
-        file.write_at(region.offset, flat.data)
-        return _witness(region, flat, 0, itemsize)
-    witness, done = None, 0
-    block_bytes = _MAX_RUNS * run
-    if not is_flat(values):  # each block will be copied
-        block_bytes = min(block_bytes, PIECE)
-    # A run is whole axes of the array, so a block is either some runs or a part of one.
-    for index in blocks(values.shape, block_bytes // itemsize):
-        block = values[index]
-        native = block.dtype if block.dtype.isnative else block.dtype.newbyteorder()
-        flat = bytes_of(np.ascontiguousarray(block, native))
-        if len(flat) < run:
-            file.write_at(_offset_of(region, done), flat.data)
-        else:
-            starts = region.starts(done // run, (done + len(flat)) // run)
-            file.write_runs(starts.tolist(), flat.data, run)
-        witness = witness or _witness(region, flat, done, itemsize)
-        done += len(flat)
-    return witness
-
-
-def _witness(region: Region, flat: Array, done: int, itemsize: int) -> Witness | None:
-    """`flat` holds the region's bytes from number `done` on."""
-    at = len(flat) - itemsize
-    element = flat[at:].tobytes()
-    if not any(element):
-        pieces = range(0, len(flat), PIECE)
-        start = next((start for start in pieces if flat[start : start + PIECE].max()), None)
-        if start is None:
-            return None
-        first_nonzero = int((flat[start : start + PIECE] != 0).argmax())
-        at = start + first_nonzero // itemsize * itemsize
-        element = flat[at : at + itemsize].tobytes()
-    return Witness(_offset_of(region, done + at), element)
-
-
-def _offset_of(region: Region, byte: int) -> int:
-    number, offset = divmod(byte, region.run)
-    for count, stride in reversed(region.axes):
-        number, step = divmod(number, count)
-        offset += step * stride
-    return region.offset + offset

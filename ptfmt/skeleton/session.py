@@ -20,9 +20,9 @@ from ..dtypes import Array
 from ..errors import FINALIZE, Advice, Error, UnsupportedError
 from ..files.in_place import SharedFile, process_id, written_anew
 from ..files.journal_folder import JournalFolder
-from .assignment import scatter
 from .journal import Change, Header, Journal, State, Witness
 from .regions import Region, joined
+from .scatter import scatter
 
 _MAX_PENDING = 4096  # changes held back before a flush comes unasked
 _POLL_FACTOR = 50  # the wait before the logs are read again unasked, over the time that it took

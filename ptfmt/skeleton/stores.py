@@ -14,8 +14,9 @@ from ..limits import Limits
 from ..storage.sources import SourceStore
 from ..storage.storage import Placed, Storage, Store, read_each
 from ..storage.view import View, select
-from .assignment import checked_parts, in_file_order
+from .assignment import checked_parts
 from .regions import Region, regions_of
+from .scatter import in_file_order
 from .session import Session
 
 

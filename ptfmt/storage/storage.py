@@ -249,6 +249,9 @@ class Storage:
     def _is_filled(self, view: View, index: Any = ...) -> bool:
         return self._store.is_filled(self, view, index)
 
+    def _missing(self, view: View) -> list[tuple[Any, ...]]:
+        return self._store.missing(self, view)
+
     def _assign(self, view: View, index: Any, value: Any) -> None:
         self._store.assign(self, view, index, value)
 
@@ -454,6 +457,12 @@ class Store:
 
     def is_filled(self, storage: Storage, view: View, index: Any) -> bool:
         return self.has_data(storage)
+
+    def missing(self, storage: Storage, view: View) -> list[tuple[Any, ...]]:
+        """Indices into `view` that cover what has no data."""
+        if not view.size or self.is_filled(storage, view, ...):
+            return []
+        return [tuple(slice(0, size) for size in view.shape)]
 
     def assign(self, storage: Storage, view: View, index: Any, value: Any) -> None:
         raise UnsupportedError(

@@ -145,6 +145,11 @@ class Tensor(BaseTensor):
         with self._named_in_errors():
             return self.storage._is_filled(self._view, index)
 
+    def missing(self) -> list[tuple[Any, ...]]:
+        """A short list of index tuples that cover what is unfilled. Only a skeleton has any."""
+        with self._named_in_errors():
+            return self.storage._missing(self._view)
+
     def __getitem__(self, index: Any) -> Any:
         """Index as numpy does. Integers, slices and a leading list of rows read only their part."""
         with self._named_in_errors():

@@ -1,0 +1,1 @@
+"""Tensors that are made from others, and computed only as they are read."""
