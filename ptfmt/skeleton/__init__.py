@@ -4,6 +4,7 @@ A module imports only those below it:
 
     specs        the JSON that describes a skeleton
     creating     `create`
+    resuming     taking up what an earlier `create` left
     from_npy     filling a tensor from a .npy file
     finalizing   `finalize`
     attaching    recognising a skeleton when it is opened
@@ -11,6 +12,7 @@ A module imports only those below it:
     session      one handle's writes and flushes, in the order that survives a kill
     assignment   checking assigned values, and writing them
     journal      the record of what is filled
+    gaps         describing what is unfilled as a few indices
     regions      sets of bytes
 
 Opening an ordinary file imports none of them.

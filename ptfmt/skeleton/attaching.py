@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
 from typing import Any
 
 import numpy as np
@@ -16,10 +17,12 @@ from ..dtypes import UINT8
 from ..errors import CREATE, Advice, UnsupportedError
 from ..files.crc import crc32
 from ..files.in_place import SharedFile, call_at_end, written_anew
+from ..files.opening import display_name
 from ..files.source import FileSource
 from ..files.transfer import PIECE
-from ..formats.reading import Contents
-from ..limits import KiB
+from ..formats.detect import read
+from ..formats.reading import Contents, Reading
+from ..limits import KiB, Limits
 from ..storage.storage import Storage
 from ..storage.view import View
 from ..tensors.base import BaseTensor
@@ -127,6 +130,16 @@ def attach_fills(file: OpenFile, *, writable: bool) -> None:
         if session is not None:
             session.close()
         raise
+
+
+@contextmanager
+def open_archive(path: str, limits: Limits | None) -> Iterator[OpenFile]:
+    """The .pt at `path`. Its fills are attached later, and only if they are to be checked."""
+    with closing(Reading(limits=limits)) as reading:
+        skeleton = OpenFile(display_name(path), read(path, reading), reading)
+        if skeleton.archive is None:
+            raise not_fillable()
+        yield skeleton
 
 
 def archive_of(file: OpenFile) -> Archive:

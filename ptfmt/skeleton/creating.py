@@ -21,12 +21,14 @@ from ..storage.storage import Storage
 from ..tensors.dense import storages_of
 from ..tree.survey import Survey
 from .journal import make_frame, start_journal
+from .resuming import resume_from
 
 
 def create(
     obj: Any,
     path: str | os.PathLike[str],
     *,
+    resume: bool = False,
     preallocate: bool = False,
     name: str | None = None,
     alignment: int = 64,
@@ -38,11 +40,17 @@ def create(
     Fill it through `ptfmt.open(path, "r+")`, and seal it with `finalize`. What was at `path` is
     replaced atomically, and its journal is void. Reserved space takes no disk until it is
     filled, unless `preallocate` claims it now. The other keywords are those of `save`.
+
+    With `resume=True`, a file that an earlier call made of the same object is kept as it is,
+    whether it is partly filled or sealed. Any other file at `path` raises, and is kept too.
     """
     with located(file=display_name(path)):
         target = local_path(path)
         name = default_name(target) if name is None else name
         draft = Draft(obj, name, alignment, allow_globals, allow_reserved=True)
+        if resume and os.path.exists(target) and os.path.getsize(target):
+            resume_from(target, draft)
+            return draft.layout
         plan = draft.plan
         reserves = any(map(_is_reserved, draft.keys.payloads))
         with AtomicFileSink(target, fsync=True) as sink:

@@ -26,8 +26,6 @@ from ..files.in_place import SharedFile, local_path
 from ..files.journal_folder import JournalFolder, remove_journal
 from ..files.opening import display_name
 from ..files.transfer import PIECE, SPAN, Meter, Progress, ranges, run_jobs
-from ..formats.detect import read
-from ..formats.reading import Reading
 from ..limits import Limits
 from ..storage.storage import crc_mismatch
 from ..text import quote_all
@@ -39,6 +37,7 @@ from .attaching import (
     is_as_saved,
     local_source,
     not_fillable,
+    open_archive,
 )
 from .journal import Journal
 
@@ -65,13 +64,13 @@ def finalize(
         target = local_path(path)
         for _ in range(_ATTEMPTS):
             try:
-                with _open(target, limits) as skeleton:
+                with open_archive(target, limits) as skeleton:
                     return _finalize(skeleton, assume_filled, progress)
             except _ChangedMeanwhile:
                 pass
             except (CorruptError, NoDataError, FileNotFoundError):
                 # Another process may have sealed it meanwhile, and removed the journal.
-                with _open(target, limits) as skeleton:
+                with open_archive(target, limits) as skeleton:
                     if skeleton.lacks_crcs():
                         raise
         raise NoDataError("it is still being written to; finalize it once every writer is done")
@@ -79,16 +78,6 @@ def finalize(
 
 class _ChangedMeanwhile(Exception):
     """The file was written to while it was hashed."""
-
-
-@contextmanager
-def _open(path: str, limits: Limits | None) -> Iterator[OpenFile]:
-    """The .pt at `path`. Its fills are attached later, and only if they are to be checked."""
-    with closing(Reading(limits=limits)) as reading:
-        skeleton = OpenFile(display_name(path), read(path, reading), reading)
-        if skeleton.archive is None:
-            raise not_fillable()
-        yield skeleton
 
 
 def _finalize(skeleton: OpenFile, assume_filled: bool, progress: Progress | None) -> None:

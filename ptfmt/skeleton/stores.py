@@ -15,6 +15,7 @@ from ..storage.sources import SourceStore
 from ..storage.storage import Placed, Storage, Store, read_each
 from ..storage.view import View, select
 from .assignment import checked_parts
+from .gaps import find_gaps
 from .regions import Region, regions_of
 from .scatter import in_file_order
 from .session import Session
@@ -80,6 +81,16 @@ class SkeletonStore(SourceStore):
     def is_filled(self, storage: Storage, view: View, index: Any) -> bool:
         picked = _picked(view, index)
         return self._settle(lambda: self.covers(storage, [picked]), force=True)
+
+    def missing(self, storage: Storage, view: View) -> list[tuple[Any, ...]]:
+        if self.is_filled(storage, view, ...):
+            return []
+        record, base = storage._slot, self.position(storage)
+
+        def is_blank(part: View) -> bool:
+            return not any(self.session.count(record, region) for region in regions_of(part, base))
+
+        return find_gaps(view, lambda part: self.covers(storage, [part]), is_blank)
 
     def has_data(self, storage: Storage) -> bool:
         if self.source.closed:  # a repr must not raise

@@ -1,0 +1,82 @@
+"""Describing the unfilled elements of a view as a few indices."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Callable
+
+from ..storage.boxes import Box, slices_of
+from ..storage.view import View
+
+MAX_GAPS = 1024
+ViewTest = Callable[[View], bool]
+
+
+def find_gaps(view: View, is_full: ViewTest, is_blank: ViewTest) -> list[tuple[slice, ...]]:
+    """Indices that share no element, and together pick all that are not filled.
+
+    They pick nothing else, unless that would take more than about `MAX_GAPS` of them.
+    """
+    axes = view.storage_order()[::-1]  # innermost first
+    gaps: list[Box] = []
+    waiting = [tuple(map(range, view.shape))] if view.size else []
+
+    def full(box: Box) -> bool:
+        return is_full(view.part(slices_of(box)))
+
+    def blank(box: Box) -> bool:
+        return is_blank(view.part(slices_of(box)))
+
+    while waiting:
+        box = waiting.pop()
+        if full(box):
+            continue
+        if len(gaps) >= MAX_GAPS or blank(box):
+            gaps.append(box)
+            continue
+        corner = tuple(span[:1] for span in box)
+        is_filled = full(corner)
+        for axis in axes:
+            corner = _grown(corner, axis, box[axis], full if is_filled else blank)
+        if not is_filled:
+            gaps.append(corner)
+        for axis in reversed(axes):
+            rest = box[axis][len(corner[axis]) :]
+            if rest:
+                waiting.append(_with_span(box, axis, rest))
+            box = _with_span(box, axis, corner[axis])
+    for axis in axes:
+        gaps = _merged(gaps, axis)
+    gaps.sort(key=lambda box: [span.start for span in box])
+    return [tuple(slice(span.start, span.stop) for span in box) for box in gaps]
+
+
+def _with_span(box: Box, axis: int, span: range) -> Box:
+    return *box[:axis], span, *box[axis + 1 :]
+
+
+def _grown(box: Box, axis: int, room: range, test: Callable[[Box], bool]) -> Box:
+    """The box, as far along one axis as it passes `test`. Short steps are tried first."""
+
+    def fails(length: int) -> bool:
+        return not test(_with_span(box, axis, room[:length]))
+
+    if not fails(len(room)):
+        return _with_span(box, axis, room)
+    length = 1
+    while 2 * length < len(room) and not fails(2 * length):
+        length *= 2
+    length += bisect_left(range(length + 1, min(2 * length, len(room))), True, key=fails)
+    return _with_span(box, axis, room[:length])
+
+
+def _merged(boxes: list[Box], axis: int) -> list[Box]:
+    """The same elements, with boxes joined where one carries on from another along `axis`."""
+    lines: dict[Box, list[range]] = {}
+    for box in sorted(boxes, key=lambda box: box[axis].start):
+        spans = lines.setdefault(_with_span(box, axis, range(0)), [])
+        if spans and spans[-1].stop == box[axis].start:
+            spans[-1] = range(spans[-1].start, box[axis].stop)
+        else:
+            spans.append(box[axis])
+    return [_with_span(line, axis, span) for line, spans in lines.items() for span in spans]
