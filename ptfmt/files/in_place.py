@@ -125,6 +125,11 @@ def local_path(f: object) -> str:
     return path
 
 
+def has_content(path: str) -> bool:
+    """Whether there is a file at `path` that is not empty."""
+    return os.path.exists(path) and os.path.getsize(path) > 0
+
+
 def written_anew(name: str) -> CorruptError:
     return CorruptError(
         "the skeleton was finalized, replaced or written anew after it was opened; open it again",

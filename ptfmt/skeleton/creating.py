@@ -10,7 +10,7 @@ from typing import Any
 from ..archive.planner import PICKLE, default_name
 from ..errors import located
 from ..files.crc import crc32
-from ..files.in_place import SharedFile, claim_space, local_path
+from ..files.in_place import SharedFile, claim_space, has_content, local_path
 from ..files.journal_folder import JournalFolder, remove_journal
 from ..files.opening import display_name
 from ..files.sink import AtomicFileSink
@@ -48,7 +48,7 @@ def create(
         target = local_path(path)
         name = default_name(target) if name is None else name
         draft = Draft(obj, name, alignment, allow_globals, allow_reserved=True)
-        if resume and os.path.exists(target) and os.path.getsize(target):
+        if resume and has_content(target):
             resume_from(target, draft)
             return draft.layout
         plan = draft.plan
