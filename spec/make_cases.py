@@ -12,13 +12,13 @@ from pathlib import Path
 
 import torch
 from observing import RELEASE, observe
-from recipes import containers, invalid, kinds, objects, tensors, values
+from recipes import containers, invalid, kinds, objects, tensors, values, zip64
 
 from ptfmt.conformance.description import VERSION, to_text
 from ptfmt.conformance.torch_process import Torch
 
 RECIPES = {
-    "valid/dense": tensors.dense,
+    "valid/dense": lambda: [*tensors.dense(), *zip64.valid()],
     "valid/views": tensors.views,
     "valid/dtypes": tensors.dtypes,
     "valid/values": values.values,
@@ -39,8 +39,9 @@ RECIPES = {
     "invalid/nested": invalid.nested,
     "invalid/meta": invalid.meta,
     "invalid/marks": invalid.marks,
+    "invalid/objects": invalid.objects,
     "invalid/skeleton": invalid.skeleton,
-    "invalid/containers": invalid.containers,
+    "invalid/containers": lambda: [*invalid.containers(), *zip64.invalid()],
 }
 
 

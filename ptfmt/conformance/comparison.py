@@ -18,6 +18,7 @@ _FLOAT_FIELDS = {
     ("quantized", "scale"),
 }
 _TENSORS = {"tensor", "meta", "sparse", "quantized", "nested", "wrapper", "distributed"}
+_FLAGS = ("conj", "neg")
 _EXPECTED, _ACTUAL = 0, 1  # the two sides, each of which has its own reference ids
 
 
@@ -153,8 +154,12 @@ class _Comparison:
             self.nodes(value, actual_value, f"{place}[{key.get('value', key['type'])!a}]")
 
     def _details(self, expected: Node, actual: Node, place: str) -> None:
+        # These are given only when set, and were never required, so no comparison requires them.
+        for name in _FLAGS:
+            if self._ignore is not None and name in actual:
+                _require_equal(expected.get(name, False), actual[name], f"{place} {name}")
         for name, value in expected.items():
-            if self._ignore is None or name in self._ignore:
+            if name in _FLAGS or self._ignore is None or name in self._ignore:
                 continue
             if name not in actual:
                 if self._strict:

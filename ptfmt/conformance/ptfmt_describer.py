@@ -115,6 +115,10 @@ class _PtfmtDescriber(Describer):
             details["offset"] = tensor.storage_offset
             details |= self.storage_label(storage._identity, storage.nbytes)
             details |= {"storage_nbytes": storage.nbytes, "device": tensor.device}
+            if tensor._conj:
+                details["conj"] = True
+            if tensor._neg:
+                details["neg"] = True
         return details
 
     def _sparse(self, tensor: SparseTensor) -> Node:

@@ -65,6 +65,10 @@ class TorchDescriber(Describer):
         details |= self.storage_label(storage._cdata, storage.nbytes())
         details["storage_nbytes"] = storage.nbytes()
         details["device"] = torch.serialization.location_tag(storage)
+        if tensor.is_conj():
+            details["conj"] = True
+        if tensor.is_neg():
+            details["neg"] = True
         return _values(tensor) | {"details": details}
 
 

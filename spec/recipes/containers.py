@@ -117,6 +117,8 @@ def _rezipped():
     named |= without(old, "data/0", "data/1")
     for key, new in addresses.items():
         named["data.pkl"] = replaced(named["data.pkl"], text(key), text(new))
+    worded = {name.replace("data/0", "data/weight"): payload for name, payload in old.items()}
+    worded["data.pkl"] = replaced(worded["data.pkl"], text("0"), text("weight"))
     swapped = {"data/0": records["data/1"], "data/1": records["data/0"]}
     crossed = respelled(respelled(data, text("0"), text("x")), text("1"), text("0"))
     crossed = without(records_of(respelled(crossed, text("x"), text("1"))), *LAYOUT_RECORDS)
@@ -130,6 +132,7 @@ def _rezipped():
         "extra_fields": ("A time in every header.", zipped(records, extra=b"UT\5\0\1\0\0\0\0")),
         "comment": ("An archive comment.", zipped(records, comment=b"a comment")),
         "trailing_bytes": ("Bytes after the end record.", data + b"\n" * 100),
+        "text_keys": ("A key is any string.", zipped(worded)),
         "prefix_other": ("The top folder has any name.", zipped(records, prefix="my model.v2/")),
         "prefix_unicode": ("A top folder beyond ASCII.", zipped(records, prefix="модель/")),
         "prefix_data": ("A top folder called data.", zipped(records, prefix="data/")),
@@ -142,6 +145,10 @@ def _rezipped():
     }
     for name, (about, variant) in variants.items():
         yield derived(name, about, variant, model())
+    # torch looks for the end record in steps of 4 KiB, and fails if one passes the file's start.
+    longer = {"x": ramp(1100)}
+    padded = save(longer) + b"\n" * 65_535
+    yield derived("trailing_bytes_most", "As many as may follow the end record.", padded, longer)
 
 
 def _big_endian():

@@ -1,9 +1,12 @@
 """Files with one fault each, which a reader must refuse."""
 
+import pickle
 import struct
 import zipfile
+import zlib
 from collections import OrderedDict
 
+import numpy as np
 import torch
 from torch import _utils
 
@@ -151,6 +154,8 @@ def values():
         "append_to_dict": ("APPEND on a dict.", b"\x80\x02}K\x01a."),
         "setitem_on_tuple": ("SETITEM on a tuple.", b"\x80\x02K\x01\x85K\x00K\x02s."),
         "key_unhashable": ("A list as a key.", b"\x80\x02}]K\x01s."),
+        "member_unhashable": ("A list in a set.", b"\x80\x02c__builtin__\nset\n]]a\x85R."),
+        "newobj_on_int": ("NEWOBJ of a number.", b"\x80\x02K\x01)\x81."),
         "reduce_on_int": ("REDUCE of a number.", b"\x80\x02K\x01)R."),
         "build_on_list": ("BUILD on a list.", b"\x80\x02]}" + text("a") + b"K\x01sb."),
         "build_on_function": ("BUILD on a global.", b"\x80\x02" + encode + b"}b."),
@@ -188,6 +193,7 @@ def sparse():
             "coo_rank_mismatch": ("Three index rows for a matrix.", coo([[0, 1], [0, 2], [0, 0]])),
             "csr_column_at_size": ("Column 3 of 3.", csr([0, 1, 1, 2], [0, 3])),
             "csr_rows_decrease": ("Row offsets go back.", csr([0, 2, 1, 2], [0, 1])),
+            "csr_rows_start": ("Row offsets start at 1.", csr([1, 1, 1, 2], [0, 1])),
             "csr_rows_overrun": ("Row offsets end past the values.", csr([0, 1, 1, 3], [0, 1])),
             "csr_rows_too_few": ("Offsets for two rows of three.", csr([0, 1, 2], [0, 1])),
             "layout_strided": ("Not a sparse layout.", build(torch.strided, [[[0]]], 1, (2,))),
@@ -233,6 +239,7 @@ def nested():
             "jagged_offsets_overrun": ("Offset 6 of 5.", njt(ramp(5, 2), [0, 2, 6])),
             "jagged_offset_negative": ("Offset -1.", njt(ramp(5, 2), [-1, 2, 5])),
             "jagged_length_overrun": ("The last item passes the end.", gapped(2, 4)),
+            "jagged_length_negative": ("A length of -1.", gapped(2, -1)),
             "jagged_lengths_too_few": ("One length for two items.", gapped(2)),
             "jagged_index_out_of_range": ("No such axis.", njt(ramp(5, 2), [0, 5], _ragged_idx=3)),
             "strided_overrun": ("The last item passes the end.", strided([[2], [4]], [0, 2])),
@@ -259,13 +266,22 @@ def marks():
         function, arguments, _ = view(ramp(2), 0, size, (1,)).reduced
         return Call(torch._tensor._rebuild_from_type_v2, function, torch.Tensor, arguments, state)
 
+    no_tensor = Call(torch._tensor._rebuild_from_type_v2, OrderedDict, torch.Tensor, (), {})
     return cases(
         {
+            "attribute_data": ("It would replace the values.", wrapped({"data": ramp(2) * 2})),
+            "function_makes_no_tensor": ("The wrapped function is OrderedDict.", no_tensor),
             "state_is_number": ("A number for the attributes.", wrapped(7)),
             "state_of_three": ("A state of three parts.", wrapped(({}, {}, {}))),
             "wrapped_overrun": ("The wrapped call is checked too.", wrapped({"a": 1}, (3,))),
         }
     )
+
+
+def objects():
+    function, arguments, state = np.zeros(2, np.float32).__reduce__()
+    short = Call(function, *arguments, state=(state[0], (3,), *state[2:]))
+    return cases({"numpy_data_short": ("Three elements, and bytes for two.", short)})
 
 
 def skeleton():
@@ -293,7 +309,15 @@ def containers():
     def both_headers(local_field, new):
         return patched(patched(plain, header + local_field, new), entry + local_field + 2, new)
 
+    # This inflates to a byte more than the size and CRC that its headers give.
+    true = records["data/0"]
+    overlong = zipped(records | {"data/0": true + b"!"}, method=zipfile.ZIP_DEFLATED)
+    for at in local_header(overlong, "data/0") + 14, central_entry(overlong, "data/0") + 16:
+        overlong = patched(overlong, at, struct.pack("<I", zlib.crc32(true)))
+        overlong = patched(overlong, at + 8, struct.pack("<I", len(true)))
+
     zips = {
+        "deflate_long": ("It inflates to a byte too many.", overlong),
         "empty_file": ("No bytes.", b""),
         "text_file": ("Not a checkpoint.", b"<html>404 Not Found</html>\n"),
         "truncated_by_one": ("The last byte is missing.", data[:-1]),
@@ -323,7 +347,12 @@ def containers():
     legacy = save_legacy(model())
     parts, rest = legacy_pickles(legacy)
     head = b"".join(parts)
+    one_more = pickle.dumps([*pickle.loads(parts[4]), "7"], 2)
     streams = {
+        "legacy_key_unused": (
+            "A key that the structure lacks.",
+            b"".join(parts[:4]) + one_more + rest + struct.pack("<q", 0),
+        ),
         "legacy_truncated": ("The last byte is missing.", legacy[:-1]),
         "legacy_no_data": ("It ends after the pickles.", head),
         "legacy_count": ("A count unlike the pickle's.", head + struct.pack("<q", 1) + rest[8:]),

@@ -89,6 +89,9 @@ def quantized():
     yield saved("state_dict", "A quantized Linear holds a dtype and a tuple.", layer.state_dict())
     parameters = torch.per_channel_affine, [0.5, 0.25], [1, 20], 0
     yield spelled("per_channel_lists", "Lists, as in torch 1.3.", qtensor(first, parameters), first)
+    vectors = floats.q_per_channel_scales(), floats.q_per_channel_zero_points()
+    tagged = qtensor(floats, (torch.per_channel_affine_float_qparams, *vectors, 1))
+    yield spelled("per_channel_float_tag", "Float zero points under their own tag.", tagged, floats)
 
 
 def qtensor(tensor, parameters, size=None):

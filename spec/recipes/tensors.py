@@ -65,6 +65,7 @@ def dense():
         pair = {"a": on_device(ramp(2), device), "b": on_device(ramp(3), device)}
         yield saved(f"device_{device.split(':')[0]}", f"Storages tagged {device}.", pair)
     mixed = {"a": on_device(ramp(2), "cuda:1"), "b": ramp(3), "c": on_device(ramp(1), "xpu:0")}
+    yield one("device_unknown", "Any location is taken.", on_device(ramp(2), "quantum:7"))
     yield saved("device_mixed", "Three device tags in one file.", mixed)
     yield from _spellings()
 
