@@ -1,20 +1,24 @@
-"""Finding and choosing the cases."""
+"""Finding, choosing and exporting the cases."""
 
 from __future__ import annotations
 
+import hashlib
 import json
-from collections.abc import Collection
+import shutil
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
 
+from .. import __version__
 from .description import Node
 
 TIERS = (
     *("dense", "views", "dtypes", "values", "sparse", "quantized", "nested", "meta", "marks"),
     *("objects", "skeleton", "containers"),
 )
+_MANIFEST_FORMAT, _MANIFEST_VERSION = "ptfmt-cases", 1
 
 
 @dataclass(frozen=True)
@@ -79,3 +83,28 @@ def find_cases(tiers: Collection[str] = (), patterns: Collection[str] = ()) -> l
     if patterns:
         cases = [case for case in cases if any(map(case.matches, patterns))]
     return cases
+
+
+def export(cases: Sequence[Case], folder: Path) -> Path:
+    """Copy cases into a folder that is new, empty or an earlier export. Gives its manifest."""
+    manifest = folder / "manifest.json"
+    if folder.is_dir() and any(folder.iterdir()) and not _is_manifest(manifest):
+        raise ValueError(f"{folder} holds other files; give a new or empty folder")
+    entries = []
+    for case in cases:
+        files = {"file": f"{case.name}.pt", "json": f"{case.name}.json"}
+        (folder / case.name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(case.path, folder / files["file"])
+        shutil.copyfile(case.path.with_suffix(".json"), folder / files["json"])
+        digest = hashlib.sha256(case.path.read_bytes()).hexdigest()
+        facts = {"name": case.name, "tier": case.tier, "valid": case.valid, "about": case.about}
+        entries.append({**facts, **files, "sha256": digest})
+    tiers = [tier for tier in TIERS if any(case.tier == tier for case in cases)]
+    head = {"format": _MANIFEST_FORMAT, "version": _MANIFEST_VERSION, "ptfmt": __version__}
+    text = json.dumps({**head, "tiers": tiers, "cases": entries}, indent=1)
+    manifest.write_bytes(text.encode() + b"\n")
+    return manifest
+
+
+def _is_manifest(path: Path) -> bool:
+    return path.is_file() and _MANIFEST_FORMAT.encode() in path.read_bytes()[:100]

@@ -23,9 +23,16 @@ _MAX_OUTPUT = 16 << 20
 
 
 class Program:
-    """A command line with placeholders. It is split as a shell would, and run without one."""
+    """A command line with placeholders. It is split as a shell would, and run without one.
 
-    def __init__(self, command: str, placeholder: str, timeout: float) -> None:
+    A program refuses by printing `{"refused": "why"}`. With `status_refuses`, so does an exit
+    status of 1, which is also what most languages give for a crash.
+    """
+
+    def __init__(
+        self, command: str, placeholder: str, timeout: float, *, status_refuses: bool = True
+    ) -> None:
+        self._status_refuses = status_refuses
         self._words = shlex.split(command, posix=os.name != "nt")
         self._timeout = timeout
         if placeholder not in command:
@@ -74,12 +81,26 @@ class Program:
         if max(len(printed), len(complaint)) > _MAX_OUTPUT:
             raise Crashed(f"printed more than {_MAX_OUTPUT >> 20} MiB")
         last_line = complaint.decode(errors="replace").strip().rpartition("\n")[2][:300]
-        if status == 1:
+        reason = _refusal_in(printed)
+        if reason is not None and status in (0, 1):
+            raise Refused(reason[:300])
+        if status == 1 and self._status_refuses:
             raise Refused(last_line)
         if status:
             cause = f"ended with status {status}"
+            if status == 1:
+                cause += ' and printed no {"refused": "why"}'
             raise Crashed(f"{cause}: {last_line}" if last_line else cause)
         return printed
+
+
+def _refusal_in(output: bytes) -> str | None:
+    try:
+        printed = json.loads(output)
+    except (ValueError, RecursionError):
+        return None
+    is_refusal = isinstance(printed, dict) and "value" not in printed
+    return printed["refused"] if is_refusal and isinstance(printed.get("refused"), str) else None
 
 
 class _Capture(threading.Thread):

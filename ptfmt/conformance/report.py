@@ -50,23 +50,28 @@ def table(suite: Suite) -> list[str]:
 
 def summary(suite: Suite) -> str:
     passed = sum(result.passed for result in suite.results)
-    known = sum(bool(result.departure) for result in suite.results)
-    aside = f", {known} of them as known departures" if known else ""
-    return f"{passed} of {len(suite.results)} cases pass{aside}"
+    counts = {
+        "as known departures": sum(bool(result.departure) for result in suite.results),
+        "refused outside the claim": sum(r.excuse == "unclaimed" for r in suite.results),
+        "as expected misses": sum(result.excuse == "expected" for result in suite.results),
+    }
+    asides = "".join(f", {count} of them {how}" for how, count in counts.items() if count)
+    return f"{passed} of {len(suite.results)} cases pass{asides}"
 
 
-def to_json(suites: Sequence[Suite]) -> Node:
+def to_json(suites: Sequence[Suite], claims: Sequence[str] = ()) -> Node:
     def counts(results: list[Result]) -> Node:
         return {"passed": all(result.passed for result in results), **tally(results)}
 
     def entry(result: Result) -> Node:
         fields = {"name": result.case.name, "verdict": result.verdict, "passed": result.passed}
-        words = {"note": result.note, "departure": result.departure}
+        words = {"note": result.note, "departure": result.departure, "excuse": result.excuse}
         return fields | {key: text for key, text in words.items() if text}
 
     return {
         "version": _VERSION,
         "passed": all(suite.passed for suite in suites),
+        "claims": list(claims),
         "suites": [
             {
                 "title": suite.title,
@@ -80,7 +85,7 @@ def to_json(suites: Sequence[Suite]) -> Node:
 
 
 def to_junit(suites: Sequence[Suite]) -> str:
-    """A crash is an error, a known departure is skipped, and any other miss is a failure."""
+    """A crash is an error, a miss that is allowed is skipped, and any other miss is a failure."""
     root = ElementTree.Element("testsuites")
     for suite in suites:
         for tier, results in by_tier(suite).items():
@@ -90,15 +95,16 @@ def to_junit(suites: Sequence[Suite]) -> str:
                 test = ElementTree.SubElement(
                     group, "testcase", classname=name, name=result.case.name
                 )
-                if not result.correct:
-                    tag = "error" if result.verdict == "crashed" else "failure"
-                    ElementTree.SubElement(
-                        test,
-                        "skipped" if result.departure else tag,
-                        type=result.verdict,
-                        message=escape(result.departure or result.note, None),
-                    )
+                if result.is_stale or not result.correct:
+                    message = escape(result.departure or result.note, None)
+                    ElementTree.SubElement(test, _tag(result), type=result.verdict, message=message)
             for total, tag in ("failures", "failure"), ("errors", "error"), ("skipped", "skipped"):
                 group.set(total, str(len(group.findall(f"testcase/{tag}"))))
     ElementTree.indent(root)
     return '<?xml version="1.0" encoding="utf-8"?>\n' + ElementTree.tostring(root).decode()
+
+
+def _tag(result: Result) -> str:
+    if result.passed:
+        return "skipped"
+    return "error" if result.verdict == "crashed" else "failure"

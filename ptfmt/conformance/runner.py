@@ -27,6 +27,7 @@ from .programs import Program
 from .ptfmt_describer import describe_checkpoint
 from .torch_process import Torch
 from .verdicts import Crashed, Outcome, Refused, Result, Suite, Wrong
+from .writer_rules import broken_rule
 
 Attempt = Callable[[Case], None]
 """Returns if the subject got the case right, and raises an `Outcome` if not."""
@@ -48,9 +49,7 @@ def run_ptfmt(cases: Sequence[Case]) -> list[Suite]:
     def writes(case: Case) -> None:
         with _written(case, _ptfmt_write) as path:
             _judge_file(case, path, _compare_strictly)
-            exact = case.origin == "default" and without_numpy(case.value) == case.value
-            if exact and path.read_bytes() != case.path.read_bytes():
-                raise Wrong("the values are right, but the bytes are not torch's")
+            _judge_bytes(case, path)
 
     return [_run(f"{_PTFMT} reads", reads, cases), _run(f"{_PTFMT} writes", writes, _valid(cases))]
 
@@ -62,12 +61,16 @@ def run_reader(reader: Program, cases: Sequence[Case], strict: bool, jobs: int) 
     return _run("reader", reads, cases, jobs)
 
 
-def run_writer(writer: Program, cases: Sequence[Case], strict: bool, jobs: int) -> Suite:
+def run_writer(
+    writer: Program, cases: Sequence[Case], strict: bool, jobs: int, *, exact: bool = False
+) -> Suite:
+    compare = _compare_strictly if strict else partial(difference, details=False)
+
     def writes(case: Case) -> None:
         with _written(case, writer.write) as path:
-            _judge_file(
-                case, path, _compare_strictly if strict else partial(difference, details=False)
-            )
+            _judge_file(case, path, compare)
+            if exact:
+                _judge_bytes(case, path)
 
     return _run("writer", writes, _valid(cases), jobs)
 
@@ -182,11 +185,20 @@ def _allowing_numpy_replaced(compare: Compare) -> Compare:
 
 def _judge_file(case: Case, path: Path, compare: Compare) -> None:
     _judge(case, _read_back(path), _allowing_numpy_replaced(compare))
-    if case.torch["weights_only"]:
-        expected = [f"import {module}" for module in case.torch["imports"]]
-        for problem in check(path, torch_version=case.torch["release"]).problems:
-            if problem.cure not in expected:
-                raise Wrong(f"weights_only would refuse the file: {problem}")
+    rule = broken_rule(case, path)
+    if rule is not None:
+        raise Wrong(rule)
+
+
+def _judge_bytes(case: Case, path: Path) -> None:
+    """Where the case is `torch.save`'s own output, the copy must be the same bytes."""
+    if case.origin != "default" or without_numpy(case.value) != case.value:
+        return
+    ours, torchs = path.read_bytes(), case.path.read_bytes()
+    if ours != torchs:
+        pairs = enumerate(zip(ours, torchs, strict=False))
+        at = next((at for at, (a, b) in pairs if a != b), min(len(ours), len(torchs)))
+        raise Wrong(f"the values are right, but the bytes are not torch's from byte {at} on")
 
 
 @contextmanager

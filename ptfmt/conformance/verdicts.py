@@ -34,6 +34,8 @@ class Result:
     verdict: Verdict
     note: str = ""
     departure: str = ""  # the reason, if this is a known departure of torch's
+    excuse: Literal["", "unclaimed", "expected"] = ""  # why a miss is allowed
+    is_stale: bool = False  # whether it is listed as a miss, and is none
 
     @property
     def correct(self) -> bool:
@@ -41,7 +43,7 @@ class Result:
 
     @property
     def passed(self) -> bool:
-        return self.correct or bool(self.departure)
+        return not self.is_stale and (self.correct or bool(self.departure or self.excuse))
 
 
 @dataclass(frozen=True)
