@@ -10,6 +10,7 @@ import numpy as np
 
 from .archive.planner import DEFAULT_NAME, Plan, default_name, leading_records
 from .archive.writer import ArchiveWriter, Payload, close_plan
+from .bridge import from_torch
 from .checkpoint import Checkpoint
 from .errors import Error, LimitError, UnsupportedError
 from .files.opening import Output, display_name, open_sink, path_of
@@ -39,7 +40,7 @@ def save(
     progress: Progress | None = None,
     storage_options: dict[str, Any] | None = None,
 ) -> Layout:
-    """Write `obj` as `torch.save` would, with arrays and ptfmt's tensors in place of torch's.
+    """Write `obj` as `torch.save` would, from torch's tensors, ptfmt's, or arrays.
 
     Whatever `torch.load(weights_only=True)` would refuse raises before a byte is written, unless
     its global is in `allow_globals`. A path is replaced atomically; `fsync=None` syncs only if
@@ -80,12 +81,16 @@ class Draft:
         allow_globals: Iterable[str],
         *,
         allow_reserved: bool,
+        reserve_meta: bool = False,
     ) -> None:
         if isinstance(obj, Checkpoint):
             raise UnsupportedError("save a checkpoint's .tree, or dict() of it for flat names")
         self.plan = Plan(name, alignment)
         with _fixed_limits():
             survey = Survey(obj, unfold=False)
+            obj = from_torch(obj, survey, allow_reserved=allow_reserved, reserve_meta=reserve_meta)
+            if obj is not survey.root:
+                survey = Survey(obj, unfold=False)
         self.keys = StorageKeys(allow_reserved=allow_reserved)
         pickle = Emitter(self.keys, allowed_names(allow_globals)).dump(obj)
         self.leading = leading_records(pickle, self.plan.alignment)

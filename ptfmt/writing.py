@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 from .archive.planner import PICKLE, Plan, default_name, leading_records
 from .archive.writer import ArchiveWriter, Payload, close_plan
+from .bridge import from_torch
 from .errors import Error, UnsupportedError, located
 from .files.in_place import process_id
 from .files.opening import Output, display_name, open_sink, path_of
@@ -71,8 +72,11 @@ class Writer:
             try:
                 if name in self._names:
                     raise UnsupportedError("this name was already written, and cannot be again")
-                Survey({name: value}, unfold=False)  # refuses what is too deep to load
-                new = self._pickle.add(name, value)
+                survey = Survey({name: value}, unfold=False)  # refuses what is too deep to load
+                entry = from_torch(survey.root, survey)
+                if entry is not survey.root:
+                    Survey(entry, unfold=False)  # The attributes of torch's tensors show only now.
+                new = self._pickle.add(name, entry[name])
                 self._names.add(name)
                 self._write(map("data/{}".format, new.keys), new.sizes, [*new.payloads])
             except Error as error:

@@ -192,12 +192,10 @@ def test_an_index_that_torch_could_not_load_is_dropped_from_the_device(device):
 
 
 @pytest.mark.torch
-def test_torchs_own_objects_are_refused_with_what_to_use_instead(torch):
+def test_torchs_other_objects_are_refused_with_what_to_use_instead(torch):
     advice = [
-        (torch.nn.Parameter(torch.ones(1)), r"detach\(\)"),
-        (torch.Size([1]), "ptfmt.Size"),
-        (torch.float32, "ptfmt.DType"),
-        (torch.device("cpu"), "ptfmt.Device"),
+        (torch.nn.Linear(1, 1), r"state_dict\(\)"),
+        (torch.optim.lr_scheduler.StepLR.__new__(torch.optim.lr_scheduler.StepLR), "state_dict"),
         (torch.__version__, r"str\(\)"),
     ]
     for value, words in advice:

@@ -358,14 +358,6 @@ _WRITERS: dict[type, Callable[[Emitter, Any], Members | None]] = {
 
 # Values that have no writer: the few that can be converted, and advice for the rest
 
-_STAND_INS = {
-    "torch.Size": "ptfmt.Size(size)",
-    "torch.device": "ptfmt.Device(str(device))",
-    "torch.dtype": "ptfmt.DType(str(dtype))",
-    "torch.layout": "ptfmt.TensorLayout(str(layout))",
-    "torch.qscheme": "ptfmt.QScheme(str(qscheme))",
-}
-
 
 def _as_plain_value(value: Any) -> Any:
     """The Python number or string that equals a numpy scalar. Anything else is refused."""
@@ -375,16 +367,14 @@ def _as_plain_value(value: Any) -> Any:
         DType(value.dtype)  # refuses longdouble, which would be rounded, and dates
         return value.item()
     name = escape(f"{type(value).__module__}.{type(value).__qualname__}")
-    if name in _STAND_INS:
-        raise UnsupportedError(f"ptfmt does not take a {name}; use {_STAND_INS[name]}")
-    if name.startswith("torch.") and hasattr(value, "detach"):
-        raise UnsupportedError(f"ptfmt does not take a {name}; pass its .detach().cpu().numpy()")
     raise UnsupportedError(f"torch.load(weights_only=True) refuses a {name}; {_advice(value)}")
 
 
 def _advice(value: Any) -> str:
     if isinstance(value, np.dtype) or (type(value) is type and issubclass(value, np.generic)):
         return "use ptfmt.DType(dtype)"
+    if hasattr(type(value), "state_dict"):  # a module, an optimizer or a scheduler
+        return "pass its .state_dict()"
     if isinstance(value, os.PathLike):
         return "convert it with str()"
     if isinstance(value, Mapping):
