@@ -14,6 +14,8 @@ from .view import Shape, View
 
 Box = tuple[range, ...]
 
+_SHORT_AXIS = 16
+
 
 def shape_of(box: Box) -> Shape:
     return tuple(map(len, box))
@@ -21,6 +23,21 @@ def shape_of(box: Box) -> Shape:
 
 def slices_of(box: Box) -> tuple[slice, ...]:
     return tuple(slice(axis.start, axis.stop, axis.step) for axis in box)
+
+
+def sub_boxes(box: Box, limit: int) -> Iterator[tuple[tuple[slice, ...], Box]]:
+    """`box` cut in C order into boxes of at most `limit` elements, each after its place in it."""
+    for index in blocks(shape_of(box), limit):
+        cuts = [slice(at, at + 1) if type(at) is int else at for at in index if at is not ...]
+        inner = [axis[cut] for axis, cut in zip(box, cuts, strict=False)]
+        yield tuple(cuts), (*inner, *box[len(cuts) :])
+
+
+def overlap(axis: range, offset: int, size: int) -> tuple[slice, range]:
+    """Where the part of `axis` that a stretch holds lies in the axis, and in the stretch."""
+    first, last = (max(0, -((axis.start - edge) // axis.step)) for edge in (offset, offset + size))
+    part = axis[first:last]
+    return slice(first, last), range(part.start - offset, part.stop - offset, part.step)
 
 
 def boxes(shape: Shape, start: int, stop: int) -> Iterator[Box]:
@@ -100,3 +117,45 @@ def box_of(view: View, whole: View) -> Box | None:
         if box[axis][-1] >= sizes[axis]:
             return None
     return tuple(box)
+
+
+def boxes_of(view: View, whole: View, out: Array) -> Iterator[tuple[Box, Array]]:
+    """Boxes of `whole` that make up a view in storage order, each with its part of `out`.
+
+    A part has the elements of its box in C order, but may have another shape.
+    """
+    box = box_of(view, whole)
+    if box is not None:
+        yield box, out
+    elif view.is_contiguous and (view.shape[1:] == () or out.flags.c_contiguous):
+        flat = out.reshape(-1)
+        for box in boxes(whole.shape, view.offset, view.offset + view.size):
+            count = math.prod(shape_of(box))
+            yield box, flat[:count]
+            flat = flat[count:]
+    elif view.is_contiguous:
+        flat = np.empty(view.size, out.dtype)
+        yield from boxes_of(view, whole, flat)
+        out[...] = flat.reshape(out.shape)
+    elif len(view.shape) == 1:  # A step that is not a whole number of rows drifts across them.
+        yield from _drifting_boxes(view, whole, out)
+    else:
+        # The last axis is kept whole unless it is short, since its elements lie closest together.
+        sizes = view.shape if view.shape[-1] < _SHORT_AXIS else view.shape[:-1]
+        before = (slice(None),) * sizes.index(min(sizes))
+        for at in range(min(sizes)):
+            index: Any = (*before, at)
+            yield from boxes_of(view.part(index), whole, out[index])
+
+
+def _drifting_boxes(view: View, whole: View, out: Array) -> Iterator[tuple[Box, Array]]:
+    """Cut a view of one axis each time that it runs off the end of an axis of `whole`."""
+    (count,), (stride,) = view.shape, view.stride
+    axis = max(axis for axis, size in enumerate(whole.shape) if size > 1)
+    length, done = whole.shape[axis], 0
+    while done < count:
+        offset = view.offset + done * stride
+        run = min(count - done, (length - 1 - offset % length) // stride + 1)
+        part = View(view.dtype, (run,), (stride,), offset)
+        yield from boxes_of(part, whole, out[done : done + run])
+        done += run

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from functools import partial
+from typing import TypeVar
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from .storage import SMALL, Check, Storage, Store
 from .view import View, c_strides
 
 _ALIGNMENT = 16  # enough for every dtype
+_S = TypeVar("_S", bound="DerivedStore")
 
 
 class DerivedStore(Store):
@@ -29,6 +31,7 @@ class DerivedStore(Store):
 
     def __init__(self, parts: Sequence[Storage]) -> None:
         self.parts = parts
+        self.suppliers = [part._store for part in parts]  # as they were when this store was made
         self.parallel = True
         for number, part in enumerate(parts):
             store = part._store
@@ -42,6 +45,11 @@ class DerivedStore(Store):
             self.sequential |= store.sequential
             self.piece = max(self.piece, store.piece)
             self.gap = min(self.gap, store.gap)
+
+    @classmethod
+    def behind(cls: type[_S], storage: Storage) -> _S | None:
+        """A storage's store if it is of this class, so that a chain of them can be run as one."""
+        return storage._store if isinstance(storage._store, cls) else None
 
     def derive(self, start: int, out: memoryview, check: Check | None) -> None:
         """Fill `out` from byte `start` on. Every read of a part is to be given `check`."""
