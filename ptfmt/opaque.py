@@ -53,12 +53,20 @@ _EMPTY_WITHOUT_ITEMS: dict[Global, type[dict[Any, Any] | list[Any]]] = {
 }
 # Modules that are pickled as a call: on their fields, and on the module that was compiled.
 _TRACED = Global("torch.fx.graph_module", "reduce_graph_module")
-_COMPILED = Global("torch._dynamo.eval_frame", "OptimizedModule")
+COMPILED = Global("torch._dynamo.eval_frame", "OptimizedModule")
 _NOTHING = object()
 _KEYS_IN_REPR = 6
 _MAX_ATTRIBUTE_LENGTH = 256
 _MAX_PATH_PARTS = 64
 _MAX_PATH_LENGTH = 4096
+
+
+class Declaration(NamedTuple):
+    """What the code in a TorchScript archive says of a class. Early code lists no buffers."""
+
+    is_module: bool
+    parameters: frozenset[str]
+    buffers: frozenset[str] | None
 
 
 class Opaque:
@@ -82,6 +90,7 @@ class Opaque:
     _callee: Opaque | None = None  # what was called to make this
     _has_state: bool = False  # None is a state too
     _origins: Origins | None = None  # of the numpy values in the same file
+    _declaration: Declaration | None = None  # of a class of TorchScript's
 
     _global: Global
 
@@ -136,14 +145,14 @@ class Opaque:
             return ChainMap(state[1], state[0] or {})
         if not self._has_fields_in_args:
             return {}
-        return {"_orig_mod": self.args[0]} if self._global == _COMPILED else self.args[0]
+        return {"_orig_mod": self.args[0]} if self._global == COMPILED else self.args[0]
 
     @property
     def _has_fields_in_args(self) -> bool:
         """Whether the first argument stands for the state."""
         if self.state is not None or not self.args:
             return False
-        return self._global == _COMPILED or (self._global == _TRACED and type(self.args[0]) is dict)
+        return self._global == COMPILED or (self._global == _TRACED and type(self.args[0]) is dict)
 
     def _wrapped(self) -> Any:
         fields = self._fields()

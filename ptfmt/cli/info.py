@@ -15,6 +15,7 @@ from ..errors import UnsealedWarning
 from ..inspecting.outline import lines, plain
 from ..inspecting.summary import Filling, Summary, summarize
 from ..limits import Budget
+from ..remarks import remarks
 from ..text import format_bytes
 from . import options, output
 from .failures import SUCCESS
@@ -32,6 +33,7 @@ def run(args: argparse.Namespace) -> int:
     warnings.simplefilter("ignore", UnsealedWarning)  # the summary says it
     with options.open_checkpoint(args.file, args) as checkpoint:
         summary = summarize(checkpoint)
+        output.warn(remarks(checkpoint))
     details = summary.details
     summary.details = {}  # they come from the file, so only a walk with a budget may copy them
     budget = Budget(options.limits(args))

@@ -14,6 +14,7 @@ from typing import Any
 from ..errors import CorruptError
 from ..files.opening import is_url
 from ..inspecting.listing import Branch, name_tree, shape_text
+from ..remarks import remarks
 from ..tensors.base import BaseTensor, kind_of
 from ..tensors.dense import Tensor
 from ..tensors.ties import sharing, ties
@@ -47,6 +48,7 @@ def run(args: argparse.Namespace) -> int:
             tied, shared = ties(checkpoint), sharing(checkpoint)
         if not tensors:
             output.note(f"no tensor fits {quote(args.glob)}" if checkpoint else "no tensors in it")
+        output.warn(remarks(checkpoint))
         if args.json and args.tree:
             output.print_json(_branches_json(name_tree(tensors), "", args.depth))
         elif args.json:

@@ -1,16 +1,18 @@
 """TorchScript archives, as `torch.jit.save` and the mobile `.ptl` format write them.
 
-Only the module's attributes and its constants are read. The code beside them is never looked at.
+Only the module's attributes and its constants are read. Of the code beside them, which is never
+run, only the lines that list a class's parameters and buffers are looked at.
 """
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 from ..containers.bundle import Bundle
 from ..dtypes import DTYPES, UINT8, DType
 from ..errors import CorruptError, Error, UnsupportedError
-from ..opaque import Global, Making, Opaque
+from ..opaque import Declaration, Global, Making, Opaque
 from ..pickling.globals.known import named_by
 from ..pickling.globals.tensors import build_dense
 from ..pickling.read.context import Context
@@ -25,7 +27,11 @@ from .reading import Contents, Reading
 _CONSTANTS = "CONSTANTS"  # the code calls its constants CONSTANTS.c0, CONSTANTS.c1 and so on
 
 _TENSOR_FROM_ID = Global("torch.jit._pickle", "build_tensor_from_id")
-
+_CLASS = (
+    r"^class (\w+)(?:\((\w+)\))?:\n"
+    r"(?:  __parameters__ = (.*)\n)?"
+    r"(?:  __buffers__ = (.*)\n)?"
+)
 
 _DTYPES = {
     "FLOAT": "float32",
@@ -36,9 +42,9 @@ _DTYPES = {
 
 
 def read_torchscript(bundle: Bundle, reading: Reading) -> Contents:
-    context = _ScriptContext(reading)
-    module = context.read(bundle, "data")
-    constants = context.read(bundle, "constants")
+    context = _ScriptContext(bundle, reading)
+    module = context.read("data")
+    constants = context.read("constants")
     if type(module) is not Opaque or module._making == "reference" or type(constants) is not tuple:
         raise CorruptError("a TorchScript archive should hold a module and a tuple of constants")
     if constants:
@@ -53,7 +59,7 @@ def read_torchscript(bundle: Bundle, reading: Reading) -> Contents:
 class _ScriptContext(Context):
     """TorchScript has a pickler of its own, which departs from Python's in a few calls."""
 
-    def __init__(self, reading: Reading) -> None:
+    def __init__(self, bundle: Bundle, reading: Reading) -> None:
         super().__init__(
             reading.budget,
             weights_only=reading.context.weights_only,
@@ -62,12 +68,14 @@ class _ScriptContext(Context):
         self.foreign = reading.foreign
         self.tensors: list[Tensor] = []  # until torch 1.2, a pickle gives a number for each
         self.used: set[int] = set()
+        self._bundle = bundle
+        self._declarations: dict[str, dict[str, Declaration]] = {}  # by module, and then by class
 
-    def read(self, bundle: Bundle, name: str) -> Any:
+    def read(self, name: str) -> Any:
         """The value of the pickle `name`.pkl, whose storages are in the folder `name`."""
-        data = bundle.read(f"{name}.pkl", "pickle_bytes")
+        data = self._bundle.read(f"{name}.pkl", "pickle_bytes")
         try:
-            return unpickle(data, self, _ScriptTable(bundle, f"{name}/"), fast=False)[0]
+            return unpickle(data, self, _ScriptTable(self._bundle, f"{name}/"), fast=False)[0]
         except Error as error:
             raise error.inside(f"{name}.pkl") from None
 
@@ -79,11 +87,37 @@ class _ScriptContext(Context):
 
     def call(self, callee: Any, args: Any, making: Making = "call") -> Any:
         name = named_by(callee)
-        if name is not None and name.module.startswith("__torch__") and type(args) is not tuple:
-            args = (args,)  # an enum's value comes bare
+        if name is not None and name.module.startswith("__torch__"):
+            callee._declaration = self._declaration(name)
+            if type(args) is not tuple:
+                args = (args,)  # an enum's value comes bare
         if name == _TENSOR_FROM_ID and type(args) is tuple and len(args) == 1:
             return self.tensor(args[0])
         return super().call(callee, args, making)
+
+    def _declaration(self, name: Global) -> Declaration | None:
+        if name.module not in self._declarations:
+            path = f"code/{name.module.replace('.', '/')}.py"
+            code = self._bundle.read(path, "index_bytes") if path in self._bundle else b""
+            self.budget.repeat(len(code), "reading declarations")
+            self._declarations[name.module] = _declarations_in(code.decode(errors="replace"))
+        return self._declarations[name.module].get(name.qualname)
+
+
+def _declarations_in(code: str) -> dict[str, Declaration]:
+    found = {}
+    for match in re.finditer(_CLASS, code, re.MULTILINE):
+        name, base, parameters, buffers = match.groups()
+        found[name] = Declaration(
+            base == "Module",
+            _names_in(parameters or ""),
+            None if buffers is None else _names_in(buffers),
+        )
+    return found
+
+
+def _names_in(listing: str) -> frozenset[str]:
+    return frozenset(listing.split('"')[1::2])
 
 
 class _ScriptTable(StorageTable):
@@ -97,6 +131,11 @@ class _ScriptTable(StorageTable):
     def locate(self, key: str, nbytes: int, dtype: DType | None, device: str) -> Storage:
         return self._members.locate(key, nbytes, dtype, device)
 
+    def load(self, identity: Any) -> Any:
+        if type(identity) is tuple and len(identity) == 6 and identity[5] is None:
+            identity = identity[:5]  # Early releases have a place for a view, as the stream does.
+        return super().load(identity)
+
     def storage(self, kind: Any, key: Any, device: Any, count: Any) -> Storage:
         if type(key) is str and type(count) is int and self._folder + key in self._bundle:
             itemsize = (element_type(kind) or UINT8).itemsize
@@ -109,10 +148,10 @@ class _ScriptTable(StorageTable):
 
 def read_old_torchscript(bundle: Bundle, reading: Reading) -> Contents:
     """The modules as nested dicts. A tensor that none of them has is a constant."""
-    context = _ScriptContext(reading)
+    context = _ScriptContext(bundle, reading)
     model = read_json(bundle, "model.json")
     context.tensors = [_tensor(bundle, context, spec) for spec in field(model, "tensors", list, [])]
-    attributes = context.read(bundle, "attributes") if "attributes.pkl" in bundle else ()
+    attributes = context.read("attributes") if "attributes.pkl" in bundle else ()
     if type(attributes) not in (list, tuple):
         raise CorruptError(f"attributes.pkl holds {quote(attributes)}, not a sequence")
     root: dict[str, Any] = {}

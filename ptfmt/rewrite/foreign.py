@@ -19,7 +19,8 @@ from ..tensors.dense import Tensor
 from ..tensors.tensor_like import TENSOR_LIKE, is_numeric_array, is_tensor_like
 from ..tensors.ties import tie_of
 from ..tensors.wrapper import WrapperTensor
-from ..tree.children import KEY, child_values, is_container, is_module, members
+from ..tree.children import KEY, child_values, is_container, members
+from ..tree.modules import is_module
 from ..tree.names import name_tensors
 from ..tree.rebuild import DROP, rebuild
 from ..tree.survey import Survey

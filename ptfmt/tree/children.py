@@ -14,11 +14,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..dtypes import DType
-from ..opaque import CONTAINERS, MODULE_TABLES, Opaque, simple_value, unwrapped
+from ..opaque import CONTAINERS, Opaque, simple_value, unwrapped
 from ..tensors.base import BaseTensor
 from ..tensors.tensor_like import is_tensor_like
 from ..text import quote
 from ..values import DICTS, SETS, Device, set_order
+from .modules import module_of
 
 SCALARS = frozenset({str, int, float, bool, bytes, type(None)})
 
@@ -30,13 +31,14 @@ class EdgeKind(enum.Enum):
     KEY = "a dict's key itself, if that is not a string"
     INDEX = "an item of a list, a tuple or a set"
     ATTRIBUTE = "an attribute of an object, a tensor or an OrderedDict"
+    STATE = "an entry of a module's state_dict, or a submodule"
     ARGUMENT = "an argument of the call that made an object"
     INTERNAL = "a part of how an object was pickled, such as its whole state"
     CLASS = "a tensor's subclass, or what was called to make an object"
 
 
 # Looking a member up on its enum is slow before Python 3.12, and these are used for every node.
-ITEM, KEY, INDEX, ATTRIBUTE, ARGUMENT, INTERNAL, CLASS = EdgeKind
+ITEM, KEY, INDEX, ATTRIBUTE, STATE, ARGUMENT, INTERNAL, CLASS = EdgeKind
 
 
 class Edge(NamedTuple):
@@ -130,9 +132,15 @@ def _table_edges(kind: EdgeKind, table: Mapping[Any, Any]) -> Iterator[Edge]:
 def _object_edges(node: Opaque) -> Iterator[Edge]:
     fields = node._fields()
     items = node.dict_items or {}
-    module_tables = MODULE_TABLES if _has_module_tables(fields) else ()
-    for name in module_tables:
-        yield from _table_edges(ATTRIBUTE, fields[name])
+    has_bare_state = not fields
+    weights = fields
+    module = module_of(node)
+    if module is not None:
+        for table in (module.parameters, module.buffers, module.additions, module.submodules):
+            yield from _table_edges(STATE, table)
+        yield from _table_edges(ATTRIBUTE, module.unsaved_buffers)
+        fields, has_bare_state = module.fields, False
+        weights = module.parameters or weights
 
     if node.list_items is None:
         first = 1 if node._has_fields_in_args else 0
@@ -147,18 +155,17 @@ def _object_edges(node: Opaque) -> Iterator[Edge]:
     if items:
         yield from _table_edges(ITEM, items)
 
-    weights = fields["_parameters"] if module_tables else fields
     for key, value in fields.items():
         if type(key) is str:
             # A dict whose items read as attributes has them twice, and so has an RNN its weights.
-            if key in module_tables or (key in items and items[key] is value):
+            if key in items and items[key] is value:
                 continue
             if key == "_flat_weights" and _are_among(value, weights):
                 continue
         else:
             yield Edge(KEY, key, key)
         yield Edge(ATTRIBUTE, key, value)
-    if not fields:
+    if has_bare_state:
         yield Edge(INTERNAL, "state", node.state)
     yield Edge(CLASS, "callee", node._callee)
 
@@ -167,15 +174,6 @@ def _are_among(values: Any, table: Mapping[Any, Any]) -> bool:
     if type(values) is not list or len(values) > len(table):
         return False
     return set(map(id, values)) <= set(map(id, table.values()))
-
-
-def _has_module_tables(fields: Mapping[Any, Any]) -> bool:
-    return all(type(fields.get(name)) in DICTS for name in MODULE_TABLES)
-
-
-def is_module(node: Opaque) -> bool:
-    """Whether an object is an `nn.Module`, or one of TorchScript's."""
-    return node._global.module.startswith("__torch__") or _has_module_tables(node._fields())
 
 
 def members(node: Any) -> Iterator[tuple[str, Any]]:

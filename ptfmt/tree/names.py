@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -14,7 +15,8 @@ from ..tensors.base import BaseTensor
 from ..tensors.dense import Tensor
 from ..text import quote
 from ..values import DICTS
-from .children import KEY, Edge, children, is_container, is_module
+from .children import KEY, STATE, Edge, children, is_container
+from .modules import is_module, is_native_object
 from .survey import Survey
 
 _NAME_COST = 128  # about the bytes that one listed name takes, besides its text
@@ -23,32 +25,47 @@ _COST_BATCH = 4096  # charging the budget for each value would take most of the 
 _MIN_FLAT = 16  # a smaller dict is named faster one item at a time
 
 
+class _Place(enum.Enum):
+    OUTSIDE = "in no module"
+    OUTERMOST = "a module that is in no other"
+    SUBMODULE = "a module that is in the state_dict of another"
+    ENTRY = "a part of one entry of a state_dict, such as a pair of packed weights"
+    EXTRA = "in a module, but not in its state_dict"
+
+
+_OUTSIDE, _OUTERMOST, _SUBMODULE, _ENTRY, _EXTRA = _Place
+
+
 def name_tensors(
     survey: Survey, budget: Budget, kinds: type | tuple[type, ...] = BaseTensor
 ) -> dict[str, Any]:
     """Every value of one of `kinds`, under each name that leads to it, in order.
 
     Cycles are not followed. A shared Opaque other than a module is entered once, since objects
-    such as callbacks all point at each other.
+    such as callbacks all point at each other. What a module holds beyond its state_dict
+    comes after all of that.
     """
     root = survey.root
     named: dict[str, Any] = {"": root} if isinstance(root, kinds) else {}
     repeats: dict[str, int] = {}
     entered = {id(root)}
-    stack: list[tuple[str, int, Iterator[Edge]]] = []
+    stack: list[tuple[str, int, Iterator[Edge], _Place]] = []
+    extras: list[tuple[str, Any]] = []  # of the outermost module that is being walked
     cost = 0
 
-    def enter(prefix: str, node: Any) -> None:
-        flat = _flat_names(prefix, node, kinds, budget)
+    def enter(prefix: str, node: Any, place: _Place) -> None:
+        flat = _flat_names(prefix, node, kinds, budget) if place is _OUTSIDE else None
         if flat is not None and named.keys().isdisjoint(flat):
             named.update(flat)
-        else:
-            stack.append((prefix, survey.rank[id(node)], children(node)))
+            return
+        if place is _OUTSIDE and type(node) is Opaque and is_module(node):
+            place = _OUTERMOST
+        stack.append((prefix, survey.rank[id(node)], children(node), place))
 
     if id(root) in survey.with_tensors:
-        enter("", root)
+        enter("", root, _OUTSIDE)
     while stack:
-        prefix, rank, edges = stack[-1]
+        prefix, rank, edges, place = stack[-1]
         for edge in edges:
             if cost > _COST_BATCH:
                 budget.repeat(cost, "listing the tensors")
@@ -62,18 +79,36 @@ def name_tensors(
                 continue
             name = prefix + edge.label
             cost += _NAME_COST + len(name)
-            if is_named:
+            below = place if place is _OUTSIDE else _place_below(place, edge)
+            if is_named and below is _EXTRA:
+                extras.append((name, value))
+            elif is_named:
                 named[_unused(name, named, repeats)] = value
             if has_more and type(value) is Opaque and not is_module(value):
                 has_more = id(value) not in entered
                 entered.add(id(value))
             if has_more:
-                enter(name + ".", value)
+                enter(name + ".", value, _EXTRA if is_named and below is not _OUTSIDE else below)
                 break
         else:
             stack.pop()
+            if place is _OUTERMOST:
+                for name, value in extras:
+                    named[_unused(name, named, repeats)] = value
+                extras.clear()
     budget.repeat(cost, "listing the tensors")
     return named
+
+
+def _place_below(place: _Place, edge: Edge) -> _Place:
+    """Where an edge leads, from a place in a module."""
+    if place is _ENTRY or place is _EXTRA:
+        return place
+    if edge.kind is not STATE:
+        return _EXTRA
+    value = edge.value
+    is_submodule = type(value) is Opaque and not is_native_object(value) and is_module(value)
+    return _SUBMODULE if is_submodule else _ENTRY
 
 
 def _flat_names(
