@@ -6,6 +6,7 @@ examples:
   ptfmt convert model.pt model.safetensors
   ptfmt convert last.ckpt out/model.safetensors --key state_dict --strip-prefix model. \\
       --dtype bfloat16 --max-shard-size 5GB
+  ptfmt convert compiled.ckpt model.safetensors --key state_dict --rename '_orig_mod[.]' ''
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import warnings
+from typing import Any
 
 from ..dtype_names import dtype_named
 from ..dtypes import DType
@@ -24,14 +26,39 @@ from . import options, output
 from .failures import SUCCESS
 
 
+class _Append(argparse.Action):
+    """Like "append", for a flag whose default is the empty string."""
+
+    def __call__(
+        self, parser: Any, namespace: argparse.Namespace, value: Any, flag: str | None = None
+    ) -> None:
+        setattr(namespace, self.dest, [*getattr(namespace, self.dest), value])
+
+
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     options.add_file(parser, "source", "SRC")
     add("target", metavar="DST", help="a name that ends in .pt, .safetensors or .npz")
     add("--key", metavar="NAME", help="take only this part of the structure, such as state_dict")
+    add("--state-dict", action="store_true", help="take each pickled module as its state_dict")
     for flag, action in (("--include", "take only"), ("--exclude", "leave out")):
         add(flag, action="append", default=[], metavar="GLOB", help=f"{action} the names that fit")
-    add("--strip-prefix", default="", metavar="TEXT", help="remove this from the start of names")
+    add(
+        "--strip-prefix",
+        action=_Append,
+        default="",
+        metavar="TEXT",
+        help="remove this from the start of names; it can be repeated",
+    )
+    add(
+        "--rename",
+        action="append",
+        default=[],
+        nargs=2,
+        metavar=("REGEX", "REPLACEMENT"),
+        help="replace every match in the names; it can be repeated",
+    )
+    add("--dequantize", action="store_true", help="turn torch's quantized tensors into float32")
     add("--dtype", type=_float_dtype, help="round the floats to this, as torch does")
     add("--max-shard-size", type=options.size, metavar="SIZE", help="write shards and an index")
     add("--drop-tied", action="store_true", help="write tied weights to safetensors only once")
@@ -47,9 +74,12 @@ def run(args: argparse.Namespace) -> int:
             args.source,
             args.target,
             key=args.key,
+            state_dict=args.state_dict,
             include=args.include,
             exclude=args.exclude,
             strip_prefix=args.strip_prefix,
+            rename=args.rename,
+            dequantize=args.dequantize,
             dtype=args.dtype,
             max_shard_size=args.max_shard_size,
             drop_tied=args.drop_tied,

@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
         skeleton.flush()
         missing = skeleton.missing()
     if rounder is not None:
-        output.warn(Losses(overflows=rounder.overflows).sentences())
+        output.warn(Losses(overflows=rounder.overflows, flushed=rounder.flushed).sentences())
     if args.json:
         output.print_json({"file": args.file, "name": args.name, "missing": missing})
     elif missing:

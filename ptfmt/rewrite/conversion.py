@@ -1,43 +1,45 @@
-"""`convert`: from anything that `open` takes to .pt, .safetensors or .npz, whole or in shards."""
+"""`convert`: from a checkpoint or a tree to .pt, .safetensors or .npz, whole or in shards."""
 
 from __future__ import annotations
 
 import os
 import warnings
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any, Protocol
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Protocol
 
+from ..checkpoint import limits_of
 from ..dtype_names import dtype_named
 from ..dtypes import DType
-from ..errors import (
-    RequestError,
-    UnsupportedError,
-    located,
-)
-from ..files.opening import Input, display_name, path_of
-from ..files.sink import Sink
-from ..files.targets import Targets
-from ..files.transfer import Meter, Progress
+from ..errors import RequestError, UnsupportedError, located
+from ..files.opening import path_of
+from ..files.transfer import Progress
 from ..formats.table import EXTENSIONS, Format, format_of_name
 from ..limits import Limits
-from ..loading import open
 from ..tensors.base import BaseTensor
-from ..tensors.rounding import Rounder
+from ..tensors.rounding import Rounder, Tally
 from ..text import quote, quote_all
 from . import shards
 from .flat_output import FlatPlanner
 from .losses import Losses
+from .mapping import map_tensors, unscaled
 from .pt_output import PtPlanner, refuse_unfinished
-from .selection import Selection
+from .renaming import Renamer, Rules
+from .selection import Chosen, Selection
+from .sources import opened
+from .writing import Index, Output, write_files
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
 
 
 @dataclass(frozen=True)
 class Conversion:
     """What `convert` wrote. With shards, the last of `files` is their index.
 
-    `dropped` names each value that the target could not hold, and `notes` says in words all that
-    was not kept.
+    `dropped` names each value that the target could not hold, and `excluded` each plain value that
+    `exclude` left out. `overflows` and `flushed` count, by name, the values that were too large
+    and too small for the new dtype. `notes` says in words all that was not kept.
     """
 
     files: list[str]
@@ -46,13 +48,9 @@ class Conversion:
     nbytes: int
     dropped: list[str]
     notes: list[str]
-
-
-class _Output(Protocol):
-    path: str
-    nbytes: int
-
-    def write(self, sink: Sink, meter: Meter) -> None: ...
+    excluded: list[str] = field(default_factory=list)
+    overflows: dict[str, int] = field(default_factory=dict)
+    flushed: dict[str, int] = field(default_factory=dict)
 
 
 class _Planner(Protocol):
@@ -60,24 +58,26 @@ class _Planner(Protocol):
 
     keeps_ties: bool
 
-    def structured(self, path: str) -> _Output | None: ...
-
     def flatten(self, tensors: dict[str, BaseTensor]) -> dict[str, BaseTensor]: ...
 
-    def output(self, tensors: dict[str, BaseTensor], path: str) -> _Output: ...
+    def output(self, chosen: Chosen, path: str) -> Output: ...
 
 
 def convert(
-    source: Input,
+    source: Any,
     target: str | os.PathLike[str],
     *,
     key: str | None = None,
+    state_dict: bool = False,
     include: str | Iterable[str] | None = (),
     exclude: str | Iterable[str] | None = (),
-    strip_prefix: str = "",
+    strip_prefix: str | Iterable[str] = "",
+    rename: Rules = (),
+    dequantize: bool = False,
     dtype: object = None,
     max_shard_size: int | str | None = None,
     drop_tied: bool = False,
+    executor: Executor | None = None,
     overwrite: bool = True,
     verify: bool = True,
     limits: Limits | None = None,
@@ -86,10 +86,13 @@ def convert(
 ) -> Conversion:
     """Copy a checkpoint into the format that `target`'s extension names, in bounded memory.
 
-    `key` picks a subtree by its dotted name, `include` and `exclude` pick names by shell pattern,
-    and `strip_prefix` shortens them. `dtype` rounds the floats as torch would. `max_shard_size`,
-    in bytes or as "5GB", writes shards and an index. `drop_tied` writes tied weights to
-    safetensors once.
+    `source` is anything that `open` takes, an open `Checkpoint`, or a tree of tensors and arrays.
+    `key` picks a subtree by its dotted name, and `state_dict` replaces each pickled module by its
+    state_dict. `include` and `exclude` pick names by shell pattern, `strip_prefix` shortens them,
+    and `rename` is a list of (regex, replacement). `dequantize` makes quantized tensors float32,
+    and `dtype` rounds the floats as torch would. `max_shard_size`, in bytes or as "5GB", writes
+    shards and an index; an `executor` is given one task for each shard. `drop_tied` writes tied
+    weights to safetensors once.
 
     A tensor that the target cannot hold raises before anything is written. All else that is lost
     gets a `UserWarning`, and is in the result.
@@ -100,48 +103,66 @@ def convert(
     format, extension = target_format(path)
     if drop_tied and format.name != "safetensors":
         raise RequestError("only safetensors can record the names of tied weights that it drops")
+    if executor is not None:
+        _check_executor(executor)
     max_bytes = None if max_shard_size is None else shards.checked_size(max_shard_size)
     dtype = dtype_named(dtype) if isinstance(dtype, str) else dtype
     rounder = None if dtype is None else Rounder(DType(dtype))
-    transform = None if rounder is None else rounder.cast
-    losses = Losses() if rounder is None else Losses(overflows=rounder.overflows)
-    checkpoint = open(source, verify=verify, limits=limits, storage_options=storage_options)
-    with checkpoint, located(file=display_name(source)):
+    renamer = Renamer(strip_prefix, rename)
+    losses = Losses()
+    opening = opened(source, verify, limits, storage_options)
+    with opening as checkpoint, located(file=checkpoint._name):
         refuse_unfinished(checkpoint)
-        losses.note_format(checkpoint.format)
+        losses.note_source(checkpoint, key)
 
         # Select.
-        selection = Selection(checkpoint, key, include or (), exclude or (), strip_prefix)
-        losses.other += [f"no tensor's name fits {quote(p)}" for p in selection.idle_patterns()]
+        selection = Selection(
+            checkpoint,
+            losses,
+            key=key,
+            state_dict=state_dict,
+            include=include,
+            exclude=exclude,
+            renamer=renamer,
+        )
+        chosen = selection.chosen(in_structure=format.name == "zip" and max_bytes is None)
         planner: _Planner
         if format.name == "zip":
-            planner = PtPlanner(checkpoint, selection, losses, transform)
+            planner = PtPlanner(checkpoint, selection, losses)
         else:
             planner = FlatPlanner(checkpoint, selection, losses, format, drop_tied=drop_tied)
 
         # Map. Nothing is read or computed until it is written.
-        tensors = selection.tensors
-        if transform is not None:
-            tensors = {name: transform(tensor) for name, tensor in tensors.items()}
+        chosen = map_tensors(
+            chosen,
+            limits_of(checkpoint),
+            dequantize=dequantize,
+            rounder=rounder,
+            keeps_ties=planner.keeps_ties,
+        )
 
         # Shard.
-        outputs: list[_Output]
-        index = None
-        if max_bytes is not None:
-            tensors = planner.flatten(tensors)
-            groups = shards.split(tensors, max_bytes, tie=planner.keeps_ties)
-            losses.copied += shards.parted(groups)
-            paths = shards.paths(path, extension, len(groups))
-            outputs = list(map(planner.output, groups, paths))
-            index = shards.index(groups, paths, sum(output.nbytes for output in outputs))
-        elif (whole := planner.structured(path)) is not None:
-            outputs = [whole]
+        if chosen.structure is None:
+            chosen = Chosen(planner.flatten(chosen.tensors), None)
+        outputs: list[Output]
+        if max_bytes is None:
+            outputs, index = [planner.output(chosen, path)], None
         else:
-            tensors = planner.flatten(tensors)
-            outputs = [planner.output(tensors, path)]
+            outputs, index = _shard(chosen.tensors, planner, path, extension, max_bytes, losses)
 
         # Write.
-        files = _write(outputs, index, path, Targets(overwrite, storage_options), progress)
+        files = write_files(
+            outputs,
+            index,
+            Tally() if rounder is None else rounder.tally,
+            executor=executor,
+            overwrite=overwrite,
+            progress=progress,
+            storage_options=storage_options,
+        )
+    if rounder is not None:
+        losses.unscaled = unscaled(selection, rounder.dtype)
+        losses.overflows, losses.flushed = rounder.overflows, rounder.flushed
     if rivals := shards.rivals(path, extension, files):
         losses.other.append(
             f"older files of this name remain, and may be loaded instead: {quote_all(rivals, 4)}"
@@ -149,8 +170,17 @@ def convert(
     notes = list(losses.sentences())
     for note in notes:
         warnings.warn(note, stacklevel=2)
-    nbytes = sum(output.nbytes for output in outputs)
-    return Conversion(files, format.name, len(tensors), nbytes, losses.dropped, notes)
+    return Conversion(
+        files,
+        format.name,
+        tensors=len(chosen.tensors),
+        nbytes=sum(output.nbytes for output in outputs),
+        dropped=losses.dropped,
+        notes=notes,
+        excluded=selection.excluded,
+        overflows=losses.overflows,
+        flushed=losses.flushed,
+    )
 
 
 def target_format(path: str) -> tuple[Format, str]:
@@ -164,22 +194,30 @@ def target_format(path: str) -> tuple[Format, str]:
     return found
 
 
-def _write(
-    outputs: list[_Output],
-    index: bytes | None,
+def _check_executor(executor: object) -> None:
+    if hasattr(executor, "get_executor"):
+        raise RequestError("a Dask client is not an executor; pass its .get_executor()")
+    if not hasattr(executor, "submit"):
+        raise RequestError(f"expected a concurrent.futures.Executor, not {quote(executor)}")
+
+
+def _shard(
+    tensors: dict[str, BaseTensor],
+    planner: _Planner,
     path: str,
-    targets: Targets,
-    progress: Progress | None,
-) -> list[str]:
-    files = [output.path for output in outputs]
-    if index is not None:
-        files.append(path + shards.INDEX)
-    meter = Meter(progress, sum(output.nbytes for output in outputs))
-    with targets.writing(files) as open_target:
-        for output in outputs:
-            with open_target(output.path) as sink:
-                output.write(sink, meter)
-        if index is not None:
-            with open_target(files[-1]) as sink:
-                sink.write_at(0, index)
-    return files
+    extension: str,
+    max_bytes: int,
+    losses: Losses,
+) -> tuple[list[Output], Index]:
+    groups = shards.split(tensors, max_bytes, tie=planner.keeps_ties)
+    losses.copied += shards.parted(groups)
+    paths = shards.paths(path, extension, len(groups))
+    outputs = [planner.output(Chosen(g, None), p) for g, p in zip(groups, paths, strict=True)]
+    expected = shards.variant_index(path, extension)
+    if expected is not None:
+        losses.other.append(
+            f"transformers looks for the index of this variant under the name {quote(expected)}; "
+            "rename it for that"
+        )
+    text = shards.index(groups, paths, sum(output.nbytes for output in outputs))
+    return outputs, Index(path + shards.INDEX, text)

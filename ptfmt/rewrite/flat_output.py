@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ..checkpoint import Checkpoint, limits_of
-from ..errors import Advice, UnsupportedError, option
+from ..errors import Advice, Error, UnsupportedError, option
 from ..files.sink import Sink
 from ..files.transfer import Meter
 from ..formats.flat import Entry
@@ -18,7 +18,7 @@ from ..tensors.streaming import check_expansion, chunks
 from ..tensors.ties import sharing, ties
 from ..text import quote_all
 from .losses import Losses
-from .selection import Selection
+from .selection import Chosen, Selection
 
 
 class FlatPlanner:
@@ -46,9 +46,6 @@ class FlatPlanner:
         else:
             losses.note_metadata(checkpoint.details)
 
-    def structured(self, path: str) -> None:
-        """These formats have no structure."""
-
     def flatten(self, tensors: dict[str, BaseTensor]) -> dict[str, BaseTensor]:
         """The tensors to write. It raises if the format cannot hold them."""
         if self._drop_tied:
@@ -63,8 +60,8 @@ class FlatPlanner:
         self._losses.dropped += self._selection.plain_values(in_tensors=True)
         return tensors
 
-    def output(self, tensors: dict[str, BaseTensor], path: str) -> FlatOutput:
-        return FlatOutput(tensors, path, self._format, self._metadata)
+    def output(self, chosen: Chosen, path: str) -> FlatOutput:
+        return FlatOutput(chosen.tensors, path, self._format, self._metadata)
 
 
 def _check_holdable(tensors: Mapping[str, BaseTensor], format: Format) -> None:
@@ -90,11 +87,22 @@ def _check_holdable(tensors: Mapping[str, BaseTensor], format: Format) -> None:
         found = " or ".join(
             f"{reason} ({quote_all(names, 4)})" for reason, names in refused.items()
         )
-        template, terms = "leave them out with {}, or write a .pt", [option("exclude")]
-        if roundable:
-            template, terms = "widen them with {}, " + template, [option("dtype"), *terms]
-        advice = Advice.naming(template, *terms)
+        is_any_left = sum(map(len, refused.values())) < len(tensors)
+        advice = _advice(roundable, "quantized tensors" in refused, is_any_left)
         raise UnsupportedError(f"{format.name} cannot hold {found}", advice=advice)
+
+
+def _advice(roundable: bool, quantized: bool, is_any_left: bool) -> Advice | str:
+    ways = {}
+    if quantized:
+        ways["make them floats with {}, "] = "dequantize=True", "--dequantize"
+    if roundable:
+        ways["widen them with {}, "] = option("dtype")
+    if is_any_left:
+        ways["leave them out with {}, "] = option("exclude")
+    if not ways:
+        return "write a .pt"
+    return Advice.naming("".join(ways) + "or write a .pt", *ways.values())
 
 
 class FlatOutput:
@@ -111,9 +119,12 @@ class FlatOutput:
 
     def write(self, sink: Sink, meter: Meter) -> None:
         def pieces(name: str) -> Iterator[memoryview]:
-            for chunk in chunks(self._tensors[name]):
-                yield bytes_of(chunk).data
-                meter.advance(chunk.nbytes)
+            try:
+                for chunk in chunks(self._tensors[name]):
+                    yield bytes_of(chunk).data
+                    meter.advance(chunk.nbytes)
+            except Error as error:  # A tensor in a tree does not know its name.
+                raise error.at(tensor=name) from None
 
         sink.expect(self.nbytes)
         self._writer.write(sink, pieces)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import Advice, Error, UnsupportedError, option
+from ..errors import Advice, Error, UnsupportedError
 from ..limits import Budget
 from ..opaque import Opaque, plain_contents, simple_value, unwrapped
 from ..pickling.globals.known import SAFE
@@ -45,7 +45,7 @@ def without_foreign(
 
     If torch takes the structure as it is, the result is `survey` itself.
     """
-    if _is_all_accepted(survey, allowed):
+    if is_all_accepted(survey, allowed):
         return survey
     rule = _Rule(survey, allowed, budget, losses)
     result = Survey(rebuild(survey.root, rule.decide, budget), budget.limits)
@@ -55,14 +55,15 @@ def without_foreign(
             raise UnsupportedError(
                 "it cannot be parted from the foreign object that it is in",
                 advice=Advice.naming(
-                    "choose the tensors with {} to get them under flat names", option("include")
+                    "use {} with a .safetensors target, which gives every tensor a flat name",
+                    ("ptfmt.convert", "'ptfmt convert'"),
                 ),
                 tensor=name,
             )
     return result
 
 
-def _is_all_accepted(survey: Survey, allowed: Collection[str]) -> bool:
+def is_all_accepted(survey: Survey, allowed: Collection[str]) -> bool:
     for node in survey.containers:
         values, _ = child_values(node)
         if not all(_is_accepted(value, allowed) for value in values):
@@ -145,9 +146,9 @@ class _Rule:
         return any(is_tensor_like(member) or id(member) in self._with_tensors for member in others)
 
     def _plain_tensor(self, tensor: BaseTensor) -> Any:
-        state = {} if tensor._custom_state is None else {"state": tensor._custom_state}
         if isinstance(tensor, WrapperTensor):
-            return {**tensor.attrs, **state}
+            return tensor._contents()
+        state = {} if tensor._custom_state is None else {"state": tensor._custom_state}
         if id(tensor) not in self._entered:
             twin = tensor._copy()
             twin.subclass = None

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
+from ..checkpoint import Checkpoint
+from ..remarks import remarks
 from ..tensors.base import BaseTensor
 from ..text import quote, quote_all
 
@@ -17,19 +19,26 @@ _MAX_NAMES = 8  # in one sentence
 
 @dataclass
 class Losses:
-    """Each list holds names. `sentences` puts them into words."""
+    """Each list holds names, and each table counts by name. `sentences` words them."""
 
     dropped: list[str] = field(default_factory=list)
     simplified: list[str] = field(default_factory=list)
+    unwrapped: list[str] = field(default_factory=list)
+    unmarked: list[str] = field(default_factory=list)
+    unscaled: list[str] = field(default_factory=list)
     arrays: list[str] = field(default_factory=list)
     copied: list[str] = field(default_factory=list)
     aliases: list[str] = field(default_factory=list)
     separated: list[str] = field(default_factory=list)
     flags: dict[str, list[str]] = field(default_factory=dict)
-    overflows: Counter[str] = field(default_factory=Counter)
+    overflows: dict[str, int] = field(default_factory=dict)
+    flushed: dict[str, int] = field(default_factory=dict)
     other: list[str] = field(default_factory=list)
 
-    def note_format(self, format: str) -> None:
+    def note_source(self, checkpoint: Checkpoint, key: str | None = None) -> None:
+        """What should be known of the source, whatever the target's format."""
+        self.other += remarks(checkpoint, key)
+        format = checkpoint.format
         if format in _PROGRAM_FORMATS:
             self.other.append(f"the program in this {format} file is not kept, only its data")
 
@@ -56,6 +65,9 @@ class Losses:
         lists = [
             (self.dropped, "left out, as the target cannot hold them"),
             (self.simplified, "foreign objects reduced to the data that they hold"),
+            (self.unwrapped, "wrapper subclasses written as the tensors inside them"),
+            (self.unmarked, "dynamic-shape marks removed, as they need torch._dynamo to load"),
+            (self.unscaled, "float8 tensors widened, but the scales beside them were not applied"),
             (self.arrays, "numpy arrays written as tensors"),
             (self.copied, "tensors that shared memory with another, written as copies"),
             (self.aliases, "tied tensors left out, and named in the metadata"),
@@ -65,9 +77,15 @@ class Losses:
         for names, what in lists:
             if names:
                 yield f"{what}: {quote_all(dict.fromkeys(names), _MAX_NAMES)}"
-        counts = [f"{count:,} in {quote(name)}" for name, count in self.overflows.items() if count]
-        if counts:
-            shown = ", ".join(counts[:_MAX_NAMES])
-            if len(counts) > _MAX_NAMES:
-                shown += f" and more in {len(counts) - _MAX_NAMES:,} others"
-            yield f"values beyond the range of the new dtype: {shown}"
+        if self.overflows:
+            yield f"values beyond the range of the new dtype: {_counted(self.overflows)}"
+        if self.flushed:
+            yield f"values too small for the new dtype, flushed to zero: {_counted(self.flushed)}"
+
+
+def _counted(counts: dict[str, int]) -> str:
+    first = islice(counts.items(), _MAX_NAMES)
+    shown = ", ".join(f"{count:,} in {quote(name)}" for name, count in first)
+    if len(counts) > _MAX_NAMES:
+        shown += f" and more in {len(counts) - _MAX_NAMES:,} others"
+    return shown

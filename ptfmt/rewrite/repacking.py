@@ -10,18 +10,22 @@ from ..checkpoint import Checkpoint, fresh_budget, survey_of
 from ..errors import CorruptError, Error, UnsupportedError, located
 from ..files.targets import Targets
 from ..files.transfer import Meter, Progress
+from ..limits import Budget
 from ..marking import strip_marks as remove_marks
 from ..opaque import Opaque
-from ..pickling.globals.known import ELLIPSIS, FROZENSET, RANGE, SAFE, SLICE
+from ..pickling.globals.known import DIM_RANGE, ELLIPSIS, FROZENSET, RANGE, SAFE, SLICE
 from ..storage.storage import Storage
-from ..tensors.base import BaseTensor
+from ..tensors.base import BaseTensor, kind_of
+from ..tensors.dense import Tensor, dense_parts, tensor
+from ..tensors.jagged import JaggedTensor
+from ..tensors.tensor_like import is_numeric_array
 from ..text import matches, quote_all
 from ..tree.names import name_tensors
 from ..tree.rebuild import DROP, rebuild
 from ..tree.survey import Survey
 from ..verification import examine
 from .compaction import wasted_bytes
-from .foreign import without_foreign
+from .foreign import is_all_accepted, without_foreign
 from .losses import Losses
 from .pt_output import PtOutput
 
@@ -70,6 +74,11 @@ def savable(
     foreign = sorted({str(node._global) for node in objects if node._global not in SAFE})
     allowed = [name for name in (*foreign, *map(str, _BUILTINS)) if matches(name, patterns)]
     if drop_foreign:
+        if not matches(str(DIM_RANGE), patterns):
+            survey = _without_ranges(survey, fresh_budget(checkpoint), losses)
+        tensors = (node for node in survey.containers if isinstance(node, BaseTensor))
+        if "dtensor" in map(kind_of, tensors):
+            losses.other.append("its DTensors load only after `import torch.distributed.tensor`")
         return without_foreign(survey, allowed, fresh_budget(checkpoint), losses), allowed
     refused = [name for name in foreign if name not in allowed]
     if refused:
@@ -79,6 +88,26 @@ def savable(
             file=checkpoint._name,
         )
     return survey, allowed
+
+
+def _without_ranges(survey: Survey, budget: Budget, losses: Losses) -> Survey:
+    """Remove, in place, the marks of each tensor that names a class of torch._dynamo's."""
+    if not any(map(_has_range, survey.tensor_likes)):
+        return survey
+    for name, value in name_tensors(survey, budget).items():
+        if _has_range(value):
+            losses.unmarked.append(name)
+            remove_marks(value)
+    return Survey(survey.root, budget.limits)
+
+
+def _has_range(value: Any) -> bool:
+    if not isinstance(value, BaseTensor):
+        return False
+    tensors = [value, *dense_parts(value)]
+    if isinstance(value, JaggedTensor) and value._spelling is not None:
+        tensors += [bound for bound in value._spelling.cache.values() if type(bound) is Tensor]
+    return any(part._attrs and part._attrs.get("_dynamo_dynamic_range") for part in tensors)
 
 
 def repack(
@@ -97,13 +126,37 @@ def repack(
     """Save the surveyed part of `checkpoint`. Gives the bytes of data written, and freed."""
     budget = fresh_budget(checkpoint)
     with located(file=checkpoint._name):
-        losses.note_format(checkpoint.format)
+        losses.note_source(checkpoint)
         losses.note_metadata(checkpoint.details)
         if strip_marks:  # the marks are containers, so the survey has to be made again
             survey = Survey(remove_marks(survey.root), budget.limits)
         survey, allowed = savable(checkpoint, survey, list(allow_globals), drop_foreign, losses)
         freed = wasted_bytes(survey.tensor_likes)
-        output = PtOutput(survey, path, budget, losses, alignment=alignment, allowed=allowed)
+        if any(map(is_numeric_array, survey.tensor_likes)):
+            survey = Survey(_arrays_as_tensors(survey.root, budget, losses), budget.limits)
+        try:
+            output = PtOutput(survey, path, budget, losses, alignment=alignment, allowed=allowed)
+        except UnsupportedError as error:
+            if "--drop-foreign" in error._command_cause or is_all_accepted(survey, allowed):
+                raise
+            advice = "pass --drop-foreign to leave it out"
+            raise UnsupportedError(error._command_cause, place=error.place, advice=advice) from None
         with targets.writing([path]) as open_target, open_target(path) as sink:
             output.write(sink, Meter(progress, output.nbytes))
     return output.nbytes, freed
+
+
+def _arrays_as_tensors(tree: Any, budget: Budget, losses: Losses) -> Any:
+    """Those inside a foreign object that is kept stay arrays, since its class expects them."""
+    wrapped: dict[int, Tensor] = {}
+
+    def wrap(name: str, value: Any, owner: Any) -> Any:
+        if not is_numeric_array(value):
+            return value
+        if id(value) not in wrapped:
+            wrapped[id(value)] = tensor(value)
+            wrapped[id(value)]._name = name
+            losses.arrays.append(name)
+        return wrapped[id(value)]
+
+    return rebuild(tree, wrap, budget)

@@ -15,6 +15,7 @@ from ..tensors.ties import sharing, ties
 from ..text import parse_bytes, quote
 
 INDEX = ".index.json"
+_MODEL_NAMES = ("model", "pytorch_model", "diffusion_pytorch_model")
 Group = dict[str, BaseTensor]
 
 
@@ -63,6 +64,14 @@ def rivals(path: str, extension: str, written: list[str]) -> list[str]:
     stem, ending = map(re.escape, (os.path.basename(path).removesuffix(extension), extension))
     form = re.compile(rf"{stem}(-\d{{5}}-of-\d{{5}}{ending}|{ending}({re.escape(INDEX)})?)")
     return sorted({*filter(form.fullmatch, names_beside(path))} - {*map(os.path.basename, written)})
+
+
+def variant_index(path: str, extension: str) -> str | None:
+    """Where transformers looks for the index, if `path` names a variant, such as fp16."""
+    model, _, variant = os.path.basename(path).removesuffix(extension).partition(".")
+    if variant and model in _MODEL_NAMES:
+        return f"{model}{extension}.index.{variant}.json"
+    return None
 
 
 def index(groups: list[Group], paths: list[str], nbytes: int) -> bytes:

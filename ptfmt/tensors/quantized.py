@@ -131,25 +131,28 @@ class QuantizedTensor(CompositeTensor):
             out = allocate(DType("float32"), self.shape, self._budget(), "the dequantized array")
             integers = self.int_repr()
             scale, zero_point = self._broadcast_parameters()
-        with np.errstate(all="ignore"):
-            for index in blocks(self.shape, _BLOCK):
-                if self.axis is None and integers.itemsize > 1:  # float32 would round them first
-                    steps = (integers[index] - zero_point[index]).astype(np.float32)
-                else:
-                    steps = integers[index].astype(np.float32)
-                    steps -= zero_point[index].astype(np.float32)
-                out[index] = steps * scale[index]
+        for index in blocks(self.shape, _BLOCK):
+            parts = integers[index], scale[index], zero_point[index]
+            out[index] = dequantized(*parts, self.axis is None)
         return out
 
     def _broadcast_parameters(self) -> tuple[Array, Array]:
-        pair: list[Array]
+        pair: list[Any]
         if self.axis is None:
-            with np.errstate(over="ignore"):
-                pair = [np.array(self.scale, np.float32), np.array(self.zero_point, np.int64)]
+            pair = list(self._tensor_parameters())
         else:
-            along = (self.shape[self.axis], *[1] * (self.ndim - self.axis - 1))
+            along = self._channel_shape()
             pair = [read(part).reshape(along) for part in (self.scale, self.zero_point)]
         return np.broadcast_to(pair[0], self.shape), np.broadcast_to(pair[1], self.shape)
+
+    def _tensor_parameters(self) -> tuple[np.float32, np.int64]:
+        """The one scale and zero point, in the dtypes in which torch computes with them."""
+        with np.errstate(over="ignore"):
+            return np.float32(self.scale), np.int64(self.zero_point)
+
+    def _channel_shape(self) -> Shape:
+        """The shape in which the scales and zero points of channels broadcast to the tensor's."""
+        return tuple(size if axis == self.axis else 1 for axis, size in enumerate(self.shape))
 
     def _part_names(self) -> tuple[str, ...]:
         return ("stored",) if self.axis is None else ("stored", "scale", "zero_point")
@@ -205,6 +208,17 @@ class QuantizedTensor(CompositeTensor):
         else:
             words = [f"per channel on axis {self.axis}"]
         return words + super()._details()
+
+
+def dequantized(integers: Array, scale: Any, zero_point: Any, per_tensor: bool) -> Array:
+    """One block as float32. The steps are in torch's order, so that they round as torch's do."""
+    with np.errstate(all="ignore"):
+        if per_tensor and integers.itemsize > 1:  # float32 would round them first
+            steps = (integers.astype(np.int64) - zero_point).astype(np.float32)
+        else:
+            steps = integers.astype(np.float32) - zero_point.astype(np.float32)
+        values: Array = (steps * scale).astype(np.float32, copy=False)
+    return values
 
 
 def channel_parameters(scale: Any, zero_point: Any, *, floats: bool = False) -> list[Part]:

@@ -10,8 +10,9 @@ from __future__ import annotations
 import threading
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar, cast
 
 import numpy as np
 
@@ -24,7 +25,9 @@ from ..storage.storage import Check, Storage
 from ..storage.view import View
 from ..text import quote, quote_all
 from .base import BaseTensor
+from .composite import dtype_of
 from .dense import Tensor
+from .dense import tensor as wrap
 from .signs import resolve_signs
 from .streaming import CHUNK
 
@@ -45,8 +48,26 @@ _T = TypeVar("_T", bound=BaseTensor)
 _counting = threading.Lock()
 
 
+@dataclass
+class Tally:
+    """How many values rounding has ruined in each tensor, by name."""
+
+    overflows: Counter[str] = field(default_factory=Counter)  # finite, and beyond the range
+    flushed: Counter[str] = field(default_factory=Counter)  # not zero, and made zero
+
+    def add(self, name: str, overflows: int, flushed: int) -> None:
+        with _counting:
+            self.overflows[name] += overflows
+            self.flushed[name] += flushed
+
+    def merge(self, other: Tally) -> None:
+        """Take the counts of a worker. One on a thread hands back this very tally, so none add."""
+        self.overflows |= other.overflows
+        self.flushed |= other.flushed
+
+
 class Rounder:
-    """Casts float tensors to `dtype`, and counts, by name, the finite values beyond its range.
+    """Casts float tensors to `dtype`, and counts the values that do not fit it.
 
     The tensors are lazy, so the counts are complete only once those have been read.
     """
@@ -58,31 +79,41 @@ class Rounder:
                 f"{quote_all(_LARGEST)}"
             )
         self.dtype = dtype
-        self.overflows: Counter[str] = Counter()
-        self._made: dict[int, tuple[Any, Any]] = {}  # The original is kept, or its id could recur.
+        self.tally = Tally()
+        self._names: list[str] = []
 
-    def cast(self, tensor: _T) -> _T:
+    @property
+    def overflows(self) -> dict[str, int]:
+        return self._in_order(self.tally.overflows)
+
+    @property
+    def flushed(self) -> dict[str, int]:
+        return self._in_order(self.tally.flushed)
+
+    def _in_order(self, counts: Counter[str]) -> dict[str, int]:
+        """In the order of casting, whichever thread or process counted first."""
+        return {name: counts[name] for name in self._names if counts.get(name)}
+
+    def cast(self, tensor: _T, name: str | None = None) -> _T:
         """The tensor in the new dtype, or itself if it is not of floats. Nothing is read.
 
         Of a tensor that is made of parts, only the elements are rounded, not indices or scales.
+        The counts go under `name`, or else the tensor's own.
         """
         source = tensor._dtype
         if source.kind != "float" or source is self.dtype:
             return tensor
-        if id(tensor) not in self._made:
-            made: BaseTensor
-            if isinstance(tensor, Tensor):
-                made = self._cast_dense(tensor, tensor._name or "")
-            else:
-                made = tensor._with_parts(partial(self._cast_part, tensor))
-            self._made[id(tensor)] = tensor, made
-        result: _T = self._made[id(tensor)][1]
-        return result
+        if name is None:
+            name = tensor._name or ""
+        self._names.append(name)
+        if isinstance(tensor, Tensor):
+            return cast(_T, self._cast_dense(tensor, name))
+        return tensor._with_parts(partial(self._cast_part, source, name))
 
-    def _cast_part(self, whole: BaseTensor, part: Tensor | Array) -> Tensor | Array:
-        if isinstance(part, Tensor) and part._dtype is whole._dtype:
-            return self._cast_dense(part, part._name or whole._name or "")
-        return part
+    def _cast_part(self, source: DType, name: str, part: Tensor | Array) -> Tensor | Array:
+        if dtype_of(part) is not source:
+            return part
+        return self._cast_dense(part if isinstance(part, Tensor) else wrap(part), name)
 
     def _cast_dense(self, tensor: Tensor, name: str) -> Tensor:
         """The storage is cast, not the view, so that tensors which shared one still do."""
@@ -93,16 +124,10 @@ class Rounder:
         if old._is_empty:
             twin.storage = Storage._without_data(nbytes, self.dtype, old.device)
         else:
-            self.overflows[name] += 0  # The names are then in order, whichever thread is first.
-            report = partial(_add, self.overflows, name)
+            report = partial(self.tally.add, name)
             store = _CastStore(old, source, self.dtype, tensor._neg, report)
             twin.storage = store.as_storage(nbytes, self.dtype)
         return twin
-
-
-def _add(counts: Counter[str], name: str, count: int) -> None:
-    with _counting:
-        counts[name] += count
 
 
 class _CastStore(DerivedStore):
@@ -116,12 +141,12 @@ class _CastStore(DerivedStore):
         source: DType,
         target: DType,
         negate: bool,
-        report_overflows: Callable[[int], None],
+        report: Callable[[int, int], None],
     ) -> None:
         super().__init__([stored])
         self.recipe = "cast", source, target, negate
         self._source, self._target, self._negate = source, target, negate
-        self._report_overflows = report_overflows
+        self._report = report
 
     def derive(self, start: int, out: memoryview, check: Check | None) -> None:
         stored, width, itemsize = self.parts[0], self._source.itemsize, self._target.itemsize
@@ -153,12 +178,27 @@ class _CastStore(DerivedStore):
         if self._negate:
             bits = resolve_signs(bits.view(self._source.numpy), False, True).view(bits.dtype)
         values, largest = widened(bits, self._source), _LARGEST[self._target.name]
+        overflows = 0
         with np.errstate(all="ignore"):
             # This is written so that a NaN takes the careful path too.
             if not -largest <= float(values.min()) <= float(values.max()) <= largest:
                 beyond = np.isfinite(values) & (np.abs(values.astype(np.float64)) > largest)
-                self._report_overflows(int(np.count_nonzero(beyond)))
-            return _narrowed(values, self._target).view(self._target._raw)
+                overflows = int(np.count_nonzero(beyond))
+            rounded = _narrowed(values, self._target).view(self._target._raw)
+            flushed = _count_flushed(values, rounded, self._target)
+        if overflows or flushed:
+            self._report(overflows, flushed)
+        return rounded
+
+
+def _count_flushed(values: Array, rounded: Array, dtype: DType) -> int:
+    """How many of the values are zero in `rounded`, the bits of `dtype`, but were not before."""
+    if dtype.itemsize >= values.itemsize or dtype.name == "float8_e8m0fnu":  # which has no zero
+        return 0
+    # Doubling the bits drops the sign. In the fnuz dtypes, though, the sign alone is a NaN.
+    magnitudes = rounded if dtype.name.endswith("fnuz") else rounded + rounded
+    zeros = rounded.size - int(np.count_nonzero(magnitudes))
+    return zeros - int(np.count_nonzero(values == 0)) if zeros else 0
 
 
 def widened(bits: Array, dtype: DType) -> Array:

@@ -52,5 +52,12 @@ class WrapperTensor(BaseTensor):
     def device(self) -> str:
         return self._device
 
+    def _contents(self) -> dict[str, Any]:
+        """All that it holds, under the names that a listing gives."""
+        contents = dict(self._attrs or {})
+        if self._custom_state is not None:
+            contents["state"] = self._custom_state
+        return contents
+
     def _data_members(self) -> Iterable[Any]:
         return *(self._attrs or {}).values(), self._custom_state

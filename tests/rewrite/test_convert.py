@@ -129,7 +129,6 @@ def test_safetensors_metadata_is_kept_or_reported(cli):
         ("dtypes/complex128", "o.safetensors", "complex128"),
         ("dtypes/bfloat16", "o.npz", "widen them with --dtype"),
         ("objects/dtensor_shard", "o.safetensors", "dtensor"),
-        ("objects/wrapper_subclass", "o.pt", "cannot be made a plain tensor"),
         ("values/ints", "o.npz", "no tensors"),
     ],
 )

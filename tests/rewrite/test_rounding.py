@@ -100,3 +100,43 @@ def test_views_are_rounded_as_torch_rounds_them(cli, torch):
     for name, tensor in state.items():
         torch.testing.assert_close(loaded[name], tensor.bfloat16(), rtol=0, atol=0)
     assert type(loaded["p"]) is torch.nn.Parameter
+
+
+@pytest.mark.parametrize("target", ["o.pt", "o.safetensors"])
+@pytest.mark.parametrize(
+    ("dtype", "least"),
+    [
+        ("float32", 2.0**-149),
+        ("bfloat16", 2.0**-133),
+        ("float16", 2.0**-24),
+        ("float8_e4m3fn", 2.0**-9),
+        ("float8_e4m3fnuz", 2.0**-10),
+        ("float8_e5m2", 2.0**-16),
+        ("float8_e5m2fnuz", 2.0**-17),
+    ],
+)
+def test_values_flushed_to_zero_are_counted(cli, target, dtype, least):
+    values = np.array([0, -0.0, least, -0.75 * least, least / 2, -least / 4, 1e-300, np.nan, 1])
+    saved_at("m.pt", {"sound": values[:4].copy(), "v": np.tile(values, 40_000)})
+    result = cli("convert", "m.pt", target, "--dtype", dtype, "--json")
+    assert (result.json["flushed"], result.json["overflows"]) == ({"v": 120_000}, {})
+    assert "flushed to zero: 120,000 in 'v'" in result.err
+
+
+def test_each_copy_of_tied_weights_is_counted_once(cli):
+    tied = np.array([1e9, 1e-9], np.float32)
+    saved_at("m.pt", {"a": tied, "b": tied})
+    for target, counts in ("o.safetensors", {"a": 1, "b": 1}), ("o.pt", {"a": 1}):
+        result = cli("convert", "m.pt", target, "--dtype", "float16", "--json").json
+        assert result["overflows"] == result["flushed"] == counts
+
+
+@pytest.mark.parametrize("scale", ["fc.weight_scale_inv", "fc.scale_weight", "fc.weight.scale"])
+def test_widening_float8_warns_of_its_scales(cli, scale):
+    weight = arange(4, dtype="float8_e4m3fn")
+    saved_at("m.pt", {"fc.weight": weight, scale: arange(1), "other.weight": weight.copy()})
+    command = ["convert", "m.pt", "o.safetensors", "--force"]
+    for flags in [], ["--exclude", scale]:
+        notes = cli(*command, "--dtype", "bfloat16", *flags, "--json").json["notes"]
+        assert len(notes) == 1 and notes[0].endswith("were not applied: 'fc.weight'")
+    assert cli(*command).err == cli(*command, "--dtype", "float8_e5m2").err == ""

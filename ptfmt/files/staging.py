@@ -1,0 +1,125 @@
+"""A set of files that are written elsewhere, by other processes or on other machines.
+
+Each writer makes one whole file under a name that it is told, and the caller then gives the files
+their own names. So nobody shares an open file, a lock or a range of bytes.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from .opening import address_of, display_name, is_url, open_sink
+from .sink import Sink, sync_folder
+
+
+def make_folder_of(path: str) -> None:
+    """An object store has no folders to make."""
+    folder = os.path.dirname(path)
+    if folder and not is_url(path) and not os.path.lexists(folder):
+        os.makedirs(folder, exist_ok=True)
+
+
+def new_token() -> str:
+    return os.urandom(8).hex()
+
+
+class Place:
+    """Where one file is to be written. It can be pickled, and means the same in any process."""
+
+    def __init__(self, path: str, fsync: bool | None, options: dict[str, Any] | None) -> None:
+        self.path = path if is_url(path) else os.path.abspath(path)
+        self._fsync = fsync
+        self._options = options
+
+    def open(self) -> Sink:
+        return open_sink(self.path, self._fsync, self._options)
+
+
+@contextlib.contextmanager
+def staged(paths: Sequence[str], options: dict[str, Any] | None) -> Iterator[list[Place]]:
+    """Gives a place for each of `paths`, the last of which is the index of the others.
+
+    The block must write them all, and no writer may outlive it. A failure in it leaves the old
+    set, and since the old index goes first, a crash never leaves an index over a mix of two.
+    """
+    store = _Remote(options) if is_url(paths[0]) else _Local()
+    if len(paths) == 1:  # One file is replaced in a single step as it is.
+        yield [Place(paths[0], None, options)]
+        _check_arrived(store, paths[0], paths[0])
+        return
+    replacing = any(map(store.exists, paths))
+    temporaries = list(paths)
+    if replacing or not is_url(paths[0]):  # On an object store, a new name costs a whole copy.
+        token = new_token()
+        temporaries = [_beside(path, f".{token}.{n}.tmp") for n, path in enumerate(paths)]
+    try:
+        yield [Place(temporary, replacing, options) for temporary in temporaries]
+        for path, temporary in zip(paths, temporaries, strict=True):
+            _check_arrived(store, temporary, path)
+        if temporaries != list(paths):
+            store.remove(paths[-1])
+            for path, temporary in zip(paths, temporaries, strict=True):
+                store.rename(temporary, path)
+    except BaseException:
+        for temporary in reversed(temporaries):
+            with contextlib.suppress(OSError):
+                store.remove(temporary)
+        raise
+    if replacing and not is_url(paths[0]):
+        sync_folder(os.path.dirname(paths[0]) or ".")
+
+
+def _beside(path: str, name: str) -> str:
+    return path.removesuffix(os.path.basename(path)) + name
+
+
+def _check_arrived(store: _Local | _Remote, temporary: str, path: str) -> None:
+    if not store.exists(temporary):
+        cause = "a worker wrote it where the caller cannot see it, so they share no such folder"
+        raise FileNotFoundError(errno.ENOENT, cause, display_name(path))
+
+
+class _Local:
+    def exists(self, path: str) -> bool:
+        return os.path.exists(path)
+
+    def remove(self, path: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(path)
+
+    def rename(self, old: str, new: str) -> None:
+        os.replace(old, new)
+
+
+class _Remote:
+    def __init__(self, options: dict[str, Any] | None) -> None:
+        self._options = options
+
+    @contextlib.contextmanager
+    def _resolved(self, url: str) -> Iterator[tuple[Any, str]]:
+        from .range_requests import as_os_errors
+
+        filesystem, path = address_of(url, self._options).resolve()
+        filesystem.invalidate_cache(path)  # Other processes have written since it was listed.
+        with as_os_errors(display_name(url)):
+            yield filesystem, path
+
+    def exists(self, url: str) -> bool:
+        if address_of(url, self._options).scheme in ("http", "https"):  # Writing will refuse it.
+            return False
+        with self._resolved(url) as (filesystem, path):
+            return bool(filesystem.exists(path))
+
+    def remove(self, url: str) -> None:
+        if self.exists(url):
+            with self._resolved(url) as (filesystem, path):
+                filesystem.rm_file(path)
+
+    def rename(self, old: str, new: str) -> None:
+        _, target = address_of(new, self._options).resolve()
+        with self._resolved(old) as (filesystem, path):
+            filesystem.mv(path, target)

@@ -1,0 +1,81 @@
+"""New names for tensors: prefixes stripped, and then patterns replaced."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ..errors import Advice, RequestError, option
+from ..text import quote, quote_all
+from .losses import Losses
+
+Rules = Iterable[tuple[str | re.Pattern[str], str]]
+
+
+def as_strings(value: str | Iterable[str] | None, argument: str) -> list[str]:
+    """An argument that is one string or several."""
+    if value is None or value == "":
+        return []
+    is_single = isinstance(value, str) or not isinstance(value, Iterable)
+    strings: list[Any] = [value] if is_single else list(value)
+    if not all(isinstance(string, str) for string in strings):
+        raise RequestError(f"{argument} takes a string, or a list of strings")
+    return strings
+
+
+class Renamer:
+    """Each prefix and each rule is applied in turn, to the names that the one before it left."""
+
+    def __init__(self, prefixes: str | Iterable[str] | None, rules: Rules | None) -> None:
+        self._prefixes = list(filter(None, as_strings(prefixes, "strip_prefix")))
+        pairs = rules.items() if isinstance(rules, Mapping) else rules
+        self._rules = [_compiled(pair) for pair in pairs or ()]
+
+    def apply(self, names: list[str], losses: Losses) -> dict[str, str]:
+        """The old name for each new one, in order. It raises if two would be the same."""
+        renamed = names
+        for prefix in self._prefixes:
+            renamed = _stripped(renamed, prefix)
+        for pattern, replacement in self._rules:
+            if not any(map(pattern.search, renamed)):
+                losses.other.append(f"no name fits {quote(pattern.pattern)}, so it renamed nothing")
+            renamed = [pattern.sub(replacement, name) for name in renamed]
+        old_names: dict[str, str] = {}
+        for old, new in zip(names, renamed, strict=True):
+            if old and not new:
+                raise RequestError(f"nothing would be left of the name {quote(old)}")
+            earlier = old_names.setdefault(new, old)
+            if earlier != old:
+                raise RequestError(
+                    f"{quote(earlier)} and {quote(old)} would have one name, {quote(new)}",
+                    advice=Advice.naming("leave one out with {}", option("exclude")),
+                )
+        return old_names
+
+
+def _compiled(rule: Any) -> tuple[re.Pattern[str], str]:
+    is_pair = isinstance(rule, (tuple, list)) and len(rule) == 2
+    if not (is_pair and isinstance(rule[0], (str, re.Pattern)) and isinstance(rule[1], str)):
+        raise RequestError(f"rename takes a list of (regex, replacement) pairs, not {quote(rule)}")
+    try:
+        pattern = re.compile(rule[0])
+    except re.error as error:
+        raise RequestError(f"{quote(rule[0])} is not a regular expression: {error}") from None
+    try:
+        pattern.sub(rule[1], "")  # This parses the replacement, even where nothing fits.
+    except (re.error, IndexError) as error:
+        cause = f"{quote(rule[1])} cannot replace {quote(pattern.pattern)}: {error}"
+        raise RequestError(cause) from None
+    return pattern, rule[1]
+
+
+def _stripped(names: list[str], prefix: str) -> list[str]:
+    fitting = [name for name in names if name.startswith(prefix)]
+    if not fitting:
+        first = quote_all(names, 3)
+        raise RequestError(f"no name begins with {quote(prefix)}; the first are {first}")
+    # "module" is taken to mean "module.": nobody wants names that begin with a dot.
+    if all(name.startswith(prefix + ".") for name in fitting):
+        prefix += "."
+    return [name.removeprefix(prefix) for name in names]

@@ -1,0 +1,108 @@
+"""Stripping prefixes, renaming, and what is said of names."""
+
+import os
+import re
+from pathlib import Path
+
+import pytest
+
+import ptfmt
+from tests.support.arrays import arange, ramp
+from tests.support.saving import saved_at
+
+REPORTED = Path(__file__).with_name("reported")
+
+
+def names(cli, path):
+    return [row[0] for row in cli("ls", path).rows]
+
+
+@pytest.mark.parametrize("target", ["o.pt", "o.safetensors"])
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("--strip-prefix module. --strip-prefix _orig_mod", ["h.0.w", "h.1.w", "b"]),
+        ("--strip-prefix _orig_mod. --strip-prefix module.", ["_orig_mod.h.0.w", "h.1.w", "b"]),
+        (r"--rename .*h\.(\d) layer\1 --rename layer L", ["L0.w", "L1.w", "module.b"]),
+        ("--rename ^b bias --strip-prefix module --include *.b", ["bias"]),
+    ],
+)
+def test_prefixes_and_then_rules_apply_in_order(cli, flags, expected, target):
+    old = ["module._orig_mod.h.0.w", "_orig_mod.h.1.w", "module.b"]
+    saved_at("m.pt", {name: ramp(1, start=n) for n, name in enumerate(old)})
+    cli("convert", "m.pt", target, *flags.split())
+    assert names(cli, target) == expected
+
+
+@pytest.mark.parametrize("target", ["o.pt", "o.safetensors"])
+def test_names_that_change_places(cli, target):
+    rules = [("a", "t"), (re.compile("b"), "a"), ("t", "b")]
+    ptfmt.convert({"a": ramp(1, start=1), "b": ramp(1, start=2)}, target, rename=rules)
+    assert {name: array.item() for name, array in ptfmt.load(target).items()} == {"b": 1, "a": 2}
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--rename", r"\d", "n"], "'w0' and 'w1' would have one name, 'wn'"),
+        (["--rename", "w0", "w1"], "would have one name"),
+        (["--rename", "(", "x"], "not a regular expression"),
+        (["--rename", "z", r"\1"], "cannot replace"),
+        (["--rename", "z", r"\g<x>"], "cannot replace"),
+        (["--rename", "w0", ""], "nothing would be left"),
+        (["--strip-prefix", "w", "--strip-prefix", "w"], "no name begins"),
+    ],
+)
+def test_names_that_cannot_be(cli, flags, words):
+    saved_at("m.pt", {"w0": arange(1), "w1": arange(2)})
+    assert words in cli("convert", "m.pt", "out/o.pt", *flags, status=2).err
+    assert os.listdir() == ["m.pt"]
+
+
+@pytest.mark.parametrize("options", [{"rename": ("ab", "cd")}, {"strip_prefix": [1]}])
+def test_arguments_of_the_wrong_form(tmp_path, options):
+    with pytest.raises(ptfmt.UnsupportedError, match="takes a"):
+        ptfmt.convert({"a": arange(1)}, tmp_path / "o.pt", **options)
+
+
+def test_a_rule_that_does_nothing_is_reported(cli):
+    saved_at("m.pt", {"w": arange(1), "epoch": 2})
+    assert "'z', so it renamed nothing" in cli("convert", "m.pt", "o.pt", "--rename", "z", "y").err
+    assert ptfmt.load("o.pt")["epoch"] == 2
+
+
+def test_a_compiled_models_names(cli):
+    source = REPORTED / "compiled.ckpt"
+    flags = ["--key", "state_dict", "--rename", r"_orig_mod\.", ""]
+    cli("convert", source, "o.safetensors", *flags)
+    written, state = ptfmt.load("o.safetensors"), ptfmt.load(source)["state_dict"]
+    leaves = ["fc.weight", "fc.bias", "bn.weight", "bn.bias", "bn.running_mean", "bn.running_var"]
+    assert list(written) == [f"model.{leaf}" for leaf in [*leaves, "bn.num_batches_tracked"]]
+    assert [a.tolist() for a in written.values()] == [a.tolist() for a in state.values()]
+
+
+@pytest.mark.parametrize("target", ["o.pt", "o.safetensors"])
+def test_what_exclude_dropped_is_said(cli, target):
+    saved_at("m.pt", {"w": arange(1), "cfg": {"lr": 1}, "cfg_name": "x", "log": {"n": 1}})
+    patterns = ["--exclude", "cfg*", "--exclude", "log.n", "--exclude", "none"]
+    result = cli("convert", "m.pt", target, *patterns, "--json")
+    assert result.json["excluded"] == ["cfg", "cfg_name", "log.n"]
+    assert "left out by 'cfg*': 'cfg', 'cfg_name'" in result.err
+    assert "fits 'none'" in result.err and result.err.count("fits") == 1
+    assert list(ptfmt.load(target)) == ["w"]
+
+
+@pytest.mark.parametrize(
+    ("target", "index"),
+    [
+        ("model.fp16.safetensors", "model.safetensors.index.fp16.json"),
+        ("pytorch_model.ema.bin", "pytorch_model.bin.index.ema.json"),
+    ],
+)
+def test_the_index_of_a_variant(cli, target, index):
+    saved_at("m.pt", {"a": arange(4), "b": ramp(4)})
+    assert cli("convert", "m.pt", f"whole/{target}").err == ""
+    assert cli("convert", "m.pt", "llama-3.1.safetensors", "--max-shard-size", "16").err == ""
+    assert repr(index) in cli("convert", "m.pt", target, "--max-shard-size", "16").err
+    os.rename(f"{target}.index.json", index)
+    cli("diff", "m.pt", index)
