@@ -94,7 +94,10 @@ def run_jobs(jobs: Sequence[Job], meter: Meter | None = None, *, parallel: bool 
         waiting.clear()
         _join(helpers)
     if failures:
-        raise failures[0]
+        try:
+            raise failures[0]
+        finally:
+            failures.clear()  # Their tracebacks lead back to this list, and hold the caller's data.
     report()
 
 
