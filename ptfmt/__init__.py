@@ -26,6 +26,7 @@ from .tensors.dense import Tensor, empty, tensor
 from .values import Device, QScheme, Size, TensorLayout
 
 if TYPE_CHECKING:
+    from .bridge.outgoing import to_torch
     from .checking import Compatibility, check
     from .layout import Layout
     from .marking import dynamic_shapes, strip_marks
@@ -86,11 +87,13 @@ __all__ = [
     "save",
     "strip_marks",
     "tensor",
+    "to_torch",
     "verify",
 ]
 
 # Imported on first use, so that `import ptfmt` stays light.
 _LAZY = {
+    "bridge.outgoing": ["to_torch"],
     "checking": ["Compatibility", "check"],
     "skeleton.creating": ["create"],
     "skeleton.finalizing": ["finalize"],

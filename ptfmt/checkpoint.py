@@ -27,6 +27,9 @@ class Fills:
     def missing(self, tensors: Mapping[str, BaseTensor]) -> list[str]:
         return []
 
+    def assign(self, tensor: BaseTensor, value: Any) -> None:
+        tensor[...] = value
+
     def filled_bytes(self) -> tuple[int, int]:
         """How many of the reserved bytes are known to be filled, and how many there are."""
         return 0, 0
@@ -157,7 +160,7 @@ class Checkpoint(Mapping[str, Any]):
 
     def __setitem__(self, name: str, value: Any) -> None:
         """Fill the whole of a skeleton's tensor."""
-        self[name][...] = value
+        self._opened.fills.assign(self[name], value)
 
     def __contains__(self, name: object) -> bool:
         return name in self._tensors

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -16,6 +17,7 @@ from .errors import Error, LimitError, UnsupportedError
 from .files.opening import Output, display_name, open_sink, path_of
 from .files.sink import Sink
 from .files.transfer import Meter, Progress
+from .formats.table import format_of_name
 from .layout import Layout, part_name
 from .limits import Budget
 from .pickling.write.emitter import Emitter
@@ -24,6 +26,7 @@ from .storage.storage import Storage
 from .storage.view import View
 from .tensors.base import BaseTensor
 from .tensors.dense import storages_of
+from .text import escape
 from .tree.names import name_tensors
 from .tree.survey import Survey
 
@@ -52,6 +55,7 @@ def save(
     try:
         name = default_name(path_of(f)) if name is None else name
         draft = Draft(obj, name, alignment, allow_globals, allow_reserved=skip_data)
+        warn_of_extension(display_name(f))
         with open_sink(f, fsync, storage_options) as sink:
             draft.write(sink, progress, skip_data=skip_data)
     except Error as error:
@@ -137,6 +141,18 @@ def _fixed_limits() -> Iterator[None]:
     except LimitError as error:
         advice = "nest the containers less deeply, or refer to the same ones less often"
         raise LimitError(error._problem, advice=advice) from None
+
+
+def warn_of_extension(name: str) -> None:
+    """Warn the caller's caller if a .pt is about to get the name of another format."""
+    found = format_of_name(name)
+    if found is not None and found[0].writer:
+        kind = found[0].name
+        warnings.warn(
+            f"{escape(name)} is written in torch's zip format whatever its name, so readers of "
+            f"{kind} will refuse it; to write {kind}, use ptfmt.convert",
+            stacklevel=3,
+        )
 
 
 def allowed_names(allow_globals: Iterable[str]) -> frozenset[str]:

@@ -17,7 +17,7 @@ from .files.in_place import process_id
 from .files.opening import Output, display_name, open_sink, path_of
 from .files.sink import Sink
 from .pickling.write.appending import GrowingDict
-from .saving import allowed_names
+from .saving import allowed_names, warn_of_extension
 from .text import escape, quote
 from .tree.survey import Survey
 
@@ -54,10 +54,11 @@ class Writer:
                 name = default_name(path_of(f))
             self._plan = Plan(name, alignment)
             self._pickle = GrowingDict(allowed_names(allow_globals))
-            self._sink = open_sink(f, fsync, storage_options)
+            warn_of_extension(self._name)
+            self._sink = open_sink(f, fsync, storage_options).__enter__()
         self._process = process_id()
         self._unclosed = weakref.finalize(self, _abandon, self._sink, self._name, self._process)
-        self._archive = ArchiveWriter(self._sink.__enter__(), self._plan)
+        self._archive = ArchiveWriter(self._sink, self._plan)
         leading = leading_records(b"", self._plan.alignment)
         del leading[PICKLE]  # it is known only at the end
         self._write(leading, map(len, leading.values()), [*leading.values()])

@@ -153,9 +153,9 @@ def test_only_files_touches_the_operating_system():
     assert found == []
 
 
-def test_only_the_conformance_kit_imports_torch():
-    users = {parts_of(p)[0] for p in MODULES if any(n[0] == "torch" for n in imported_by(p))}
-    assert users == {"conformance"}
+def test_only_the_conformance_kit_and_to_torch_import_torch():
+    users = {parts_of(p) for p in MODULES if any(n[0] == "torch" for n in imported_by(p))}
+    assert {parts for parts in users if parts[0] != "conformance"} == {("bridge", "outgoing")}
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,8 @@ attributes of torch's tensors, which no survey sees.
 from __future__ import annotations
 
 import operator
-from collections.abc import Container
+from collections.abc import Container, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from ..errors import Error, UnsupportedError
@@ -18,12 +19,24 @@ from ..tree.rebuild import _shallow_copy
 from ..values import DICTS, SETS, OrderedSet
 
 _MUTABLE = DICTS | {list}
+_NOT_TORCHS = (Error, MemoryError, OSError, Warning)
 
 
 def torch_failure(error: Exception) -> UnsupportedError:
     """One of torch's exceptions as one of ptfmt's, to which callers add the tensor's name."""
     first_line = str(error).partition("\n")[0]
     return UnsupportedError(f"torch raised {type(error).__name__}: {first_line}")
+
+
+@contextmanager
+def torch_errors() -> Iterator[None]:
+    """`torch_failure` for a block, off the hot paths."""
+    try:
+        yield
+    except _NOT_TORCHS:
+        raise
+    except Exception as error:
+        raise torch_failure(error) from None
 
 
 class Translator:
@@ -70,7 +83,7 @@ class Translator:
                 twin = self._convert(value)
             except Exception as error:
                 self._suspects.append(value)
-                if isinstance(error, (Error, MemoryError, Warning)):
+                if isinstance(error, _NOT_TORCHS):
                     raise
                 raise torch_failure(error) from None
         self._twins[key] = twin

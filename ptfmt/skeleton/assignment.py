@@ -7,13 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from ..dtypes import Array, DType
+from ..bridge import is_torch_tensor
+from ..dtypes import DTYPES, Array, DType
 from ..errors import NoDataError, UnsupportedError
 from ..files.transfer import SPAN
 from ..storage.arrays import plain_array
 from ..storage.boxes import blocks
 from ..storage.view import View
 from ..tensors.base import BaseTensor
+from ..tensors.composite import CompositeTensor
 from ..tensors.dense import Tensor
 from ..text import quote
 
@@ -23,8 +25,42 @@ _PYTHON_RANKS = {bool: _BOOL, int: _INTEGER, float: _FLOAT, complex: _COMPLEX}
 _MAX_READ = 8 * SPAN
 
 
+def assign_whole(target: BaseTensor, value: Any) -> None:
+    """`ck[name] = value`. One of torch's sparse, quantized or nested tensors fills every part."""
+    if not (isinstance(target, CompositeTensor) and is_torch_tensor(value)):
+        target[...] = value
+        return
+    from ..bridge.shards import plain_values
+
+    with target._named_in_errors():
+        source = plain_values(value)
+        if _form_of(source) != _form_of(target):
+            raise UnsupportedError(
+                f"it is {target!r}, but the values are {source!r}; the kind, the sizes of the "
+                "parts, and a single scale and zero point are fixed when a skeleton is made"
+            )
+        parts, given = target._parts(), source._parts()
+        # The elements go last, so that they are not written under indices that cannot be.
+        for name in sorted(parts, key=lambda name: name == target._MAIN):
+            part: Any = parts[name]
+            if not (part.is_filled() and part.raw().tobytes() == given[name].raw().tobytes()):
+                part[...] = given[name]
+
+
+def _form_of(tensor: BaseTensor) -> list[Any]:
+    """All that the pickle says of a tensor's values, which no fill can change."""
+    parts = tensor._parts()
+    form: list[Any] = [type(tensor), tensor._dtype, tensor.shape]
+    form += [(part.shape, part._dtype) for part in parts.values()]
+    fields = ("layout", "is_coalesced", "axis", "scale", "zero_point")
+    return form + [getattr(tensor, name, None) for name in fields if name not in parts]
+
+
 def checked_parts(view: View, value: Any) -> Iterator[tuple[View, Array]]:
     """Parts of `view`, each with its values. Whatever is wrong raises before the first."""
+    if type(value) is not np.ndarray and is_torch_tensor(value):
+        yield from _torch_parts(view, value)
+        return
     if not isinstance(value, BaseTensor):
         yield view, _checked_array(view, value)
         return
@@ -32,6 +68,27 @@ def checked_parts(view: View, value: Any) -> Iterator[tuple[View, Array]]:
         raise UnsupportedError(f"assign the parts of a {type(value).__name__} one by one")
     _check_dtype(view.dtype, value._dtype.name)
     _check_shape(view, value.shape)
+    yield from _tensor_parts(view, value)
+
+
+def _torch_parts(view: View, value: Any) -> Iterator[tuple[View, Array]]:
+    """All of an ordinary tensor, or this rank's part of a DTensor."""
+    from ..bridge.shards import shards_of
+
+    shards = shards_of(value)
+    dtype = DType(value.dtype)
+    if dtype is not view.dtype:
+        _check_dtype(view.dtype, dtype.name, raw=True)
+    if value.ndim:
+        _check_shape(view, tuple(value.shape))
+    for index, values in shards:
+        if value.ndim:
+            yield from _tensor_parts(view.part(index), values)
+        else:
+            yield view, np.broadcast_to(_read(values, ...), view.shape)
+
+
+def _tensor_parts(view: View, value: Tensor) -> Iterator[tuple[View, Array]]:
     storage = value.storage
     if not (storage.has_data or value.is_filled()):
         with value._named_in_errors():
@@ -75,19 +132,25 @@ def _from_foreign(value: Any) -> Array:
     try:
         return np.asarray(value)
     except TypeError as error:
-        raise UnsupportedError(
-            f"numpy cannot take these values ({error}); pass an array, which for torch's bfloat16 "
-            "is t.cpu().view(torch.int16).numpy().view(ml_dtypes.bfloat16)"
-        ) from None
+        raise UnsupportedError(f"numpy cannot take these values ({error}); pass an array") from None
 
 
 def _check_dtype(dtype: DType, given: str, *, raw: bool = False) -> None:
     wanted = dtype._raw.name if raw and not dtype._has_numpy else dtype.name
-    if given != wanted:
-        raise UnsupportedError(
-            f"it takes {wanted} values, not {quote(given)}; nothing is cast, so convert them "
-            "with .astype() first"
+    if given == wanted:
+        return
+    problem = f"it takes {wanted} values, not {quote(given)}"
+    found = DTYPES.get(given)
+    is_integer = found is not None and found.kind == "integer" and found.itemsize == dtype.itemsize
+    if is_integer and dtype.kind in ("float", "complex", "packed"):
+        # These are usually the very bits, which a cast would turn into other numbers.
+        advice = (
+            f"if these integers are the bits of {wanted} values, pass their .view() as {wanted}; "
+            "only if they are the numbers themselves, cast them with .astype()"
         )
+    else:
+        advice = "nothing is cast, so convert them with .astype(), or torch's .to(), first"
+    raise UnsupportedError(f"{problem}; {advice}")
 
 
 def _check_shape(view: View, shape: tuple[int, ...]) -> None:

@@ -28,6 +28,7 @@ from ..storage.view import View
 from ..tensors.base import BaseTensor
 from ..tensors.dense import dense_parts
 from ..tree.names import name_tensors
+from .assignment import assign_whole
 from .journal import Frame, Journal, Witness, make_frame
 from .session import Session
 from .stores import SkeletonStore, UnjournalledStore
@@ -76,6 +77,9 @@ class SkeletonFills(Fills):
         if names and not current and self.store is not None:
             raise written_anew(self.store.source.name)
         return names
+
+    def assign(self, tensor: BaseTensor, value: Any) -> None:
+        assign_whole(tensor, value)
 
     def filled_bytes(self) -> tuple[int, int]:
         total = sum(storage.nbytes for storage in self._storages)

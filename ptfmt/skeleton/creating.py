@@ -16,7 +16,7 @@ from ..files.opening import display_name
 from ..files.sink import AtomicFileSink
 from ..files.transfer import Progress
 from ..layout import Layout
-from ..saving import Draft
+from ..saving import Draft, warn_of_extension
 from ..storage.storage import Storage
 from ..tensors.dense import storages_of
 from ..tree.survey import Survey
@@ -35,8 +35,9 @@ def create(
     allow_globals: Iterable[str] = (),
     progress: Progress | None = None,
 ) -> Layout:
-    """Write a skeleton of `obj`: arrays are written, and `empty` tensors get reserved space.
+    """Write a skeleton of `obj`: data is written, and tensors with none get reserved space.
 
+    Those are `empty` tensors, and torch's meta tensors, fake tensors and DTensors.
     Fill it through `ptfmt.open(path, "r+")`, and seal it with `finalize`. What was at `path` is
     replaced atomically, and its journal is void. Reserved space takes no disk until it is
     filled, unless `preallocate` claims it now. The other keywords are those of `save`.
@@ -47,7 +48,8 @@ def create(
     with located(file=display_name(path)):
         target = local_path(path)
         name = default_name(target) if name is None else name
-        draft = Draft(obj, name, alignment, allow_globals, allow_reserved=True)
+        draft = Draft(obj, name, alignment, allow_globals, allow_reserved=True, reserve_meta=True)
+        warn_of_extension(target)
         if resume and has_content(target):
             resume_from(target, draft)
             return draft.layout

@@ -81,7 +81,7 @@ def quantized_tensors(torch):
     made["channels"] = torch.quantize_per_channel(grid, scales, zeros, 0, torch.qint8)
     made["tied channels"] = made["channels"].detach()
     made["floats"] = torch.quantize_per_channel(grid, scales, zeros.float(), 0, torch.quint8)
-    made["parameter"] = torch.nn.Parameter(made["torch.quint8"], requires_grad=False)
+    made["frozen parameter"] = torch.nn.Parameter(made["torch.quint8"], requires_grad=False)
     return made
 
 

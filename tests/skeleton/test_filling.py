@@ -406,8 +406,6 @@ def test_torchs_own_dtypes_devices_and_tensors(torch, path):
     ptfmt.create({"w": ptfmt.empty(w.shape, w.dtype, device=torch.device("cuda", 1))}, path)
     with ptfmt.open(path, "r+") as ck:
         assert ck["w"].device == "cuda:1"
-        with pytest.raises(ptfmt.UnsupportedError, match=r"view\(torch\.int16\)"):
-            ck["w"] = w
-        ck["w"] = w.cpu().view(torch.int16).numpy().view(ck["w"].dtype)
+        ck["w"] = w
     ptfmt.finalize(path)
     assert torch.equal(torch.load(path, "cpu")["w"], w)
