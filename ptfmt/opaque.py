@@ -52,7 +52,10 @@ _EMPTY_WITHOUT_ITEMS: dict[Global, type[dict[Any, Any] | list[Any]]] = {
     Global("collections", "deque"): list,
 }
 # Modules that are pickled as a call: on their fields, and on the module that was compiled.
-_TRACED = Global("torch.fx.graph_module", "reduce_graph_module")
+_TRACED = (
+    Global("torch.fx.graph_module", "reduce_graph_module"),
+    Global("torch.fx.graph_module", "reduce_package_graph_module"),
+)
 COMPILED = Global("torch._dynamo.eval_frame", "OptimizedModule")
 _NOTHING = object()
 _KEYS_IN_REPR = 6
@@ -152,7 +155,7 @@ class Opaque:
         """Whether the first argument stands for the state."""
         if self.state is not None or not self.args:
             return False
-        return self._global == COMPILED or (self._global == _TRACED and type(self.args[0]) is dict)
+        return self._global == COMPILED or (self._global in _TRACED and type(self.args[0]) is dict)
 
     def _wrapped(self) -> Any:
         fields = self._fields()

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from .checkpoint import Checkpoint, opened_of
+from .checkpoint import Checkpoint, fresh_budget, opened_of, survey_of
 from .lookup import embedded_checkpoints
+from .storage.storage import Storage
 from .text import quote, quote_all
+from .tree.names import name_tensors
 
 
 def remarks(checkpoint: Checkpoint, key: str | None = None) -> list[str]:
@@ -13,12 +15,27 @@ def remarks(checkpoint: Checkpoint, key: str | None = None) -> list[str]:
     With `key`, fields outside the part that it names are not spoken of.
     """
     sentences = list(opened_of(checkpoint).contents.remarks)
-    fields = embedded_checkpoints(checkpoint)
-    if key is not None:
-        fields = [name for name in fields if name.startswith(key + ".")]
+    prefix = "" if key is None else key + "."
+    fields = [name for name in embedded_checkpoints(checkpoint) if name.startswith(prefix)]
     if fields:
         sentences.append(_embedded_text(fields))
+    storages = [name for name in _bare_storages(checkpoint) if name.startswith(prefix)]
+    if storages:
+        sentences.append(
+            "data that is in no tensor has no known shape, so it is not listed, and converts as "
+            f"a vector: {quote_all(storages)}"
+        )
     return sentences
+
+
+def _bare_storages(checkpoint: Checkpoint) -> list[str]:
+    """A tensor that is made by a function that ptfmt does not know leaves one of these."""
+    if opened_of(checkpoint).contents.shards is not None:
+        return []
+    survey = survey_of(checkpoint)
+    if Storage not in map(type, survey.tensor_likes):
+        return []
+    return list(name_tensors(survey, fresh_budget(checkpoint), Storage))
 
 
 def _embedded_text(fields: list[str]) -> str:

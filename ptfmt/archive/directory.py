@@ -25,12 +25,16 @@ class MissingDirectory(CorruptError):
     """A zip with no end record, which is what a download that stopped early leaves."""
 
 
+class MisplacedDirectory(CorruptError):
+    """A zip whose end record does not fit it, which is what joining two of them gives."""
+
+
 class Directory:
     """The entries of an archive, as parallel columns in directory order."""
 
     def __init__(self, source: Source, limits: Limits) -> None:
         source.prefetch(source.size - _LIKELY_TAIL, source.size)
-        count, self.offset, size = _read_end(source)
+        count, self.offset, size, self.end = _read_end(source)
         limits.check("zip_entries", count, "the number of zip entries")
         limits.check("directory_bytes", size, "the zip directory")
         source.prefetch(self.offset - _LIKELY_TAIL // 4, self.offset + size)  # the last records too
@@ -150,8 +154,11 @@ def zip64_values(extra: bytes) -> list[int]:
     return []
 
 
-def _read_end(source: Source) -> tuple[int, int, int]:
-    """The directory's entry count, offset and size, on which the end records must agree."""
+def _read_end(source: Source) -> tuple[int, int, int, int]:
+    """The directory's entry count, offset and size, and where the archive ends.
+
+    The end records must agree on them.
+    """
     for reach in (KiB, _END_SEARCH):
         base = max(source.size - reach, 0)
         tail = source.read(base, source.size - base)
@@ -164,7 +171,7 @@ def _read_end(source: Source) -> tuple[int, int, int]:
             f"{source.size:,} bytes",
             advice="fetch or copy it again",
         )
-    _, disk, first_disk, here, count, size, offset, _ = END.unpack_from(tail, at)
+    _, disk, first_disk, here, count, size, offset, comment_length = END.unpack_from(tail, at)
     short = (here, count, size, offset)
     found = list(short)
     end = base + at
@@ -188,11 +195,11 @@ def _read_end(source: Source) -> tuple[int, int, int]:
         )
     if offset + size != end:
         raise _misplaced()
-    return count, offset, size
+    return count, offset, size, base + at + END.size + comment_length
 
 
-def _misplaced() -> CorruptError:
-    return CorruptError(
+def _misplaced() -> MisplacedDirectory:
+    return MisplacedDirectory(
         "the zip directory is not where the end record says: bytes were added or lost before it, "
         "or two archives were joined"
     )

@@ -6,12 +6,15 @@ import keyword
 import re
 from collections.abc import Iterator
 
+from ..limits import DEFAULT_LIMITS
 from . import rules
 from .findings import Findings, Kind
 from .rules import Release, release_number
 
 Fields = tuple[Kind, str, str, str, bool]
 """Kind, name, cause, cure, and whether the cure is code."""
+
+_MAX_INTEGER_BYTES = 255  # LONG1 holds no more, and torch takes no other opcode for one.
 
 _REPACK = "write it anew with `ptfmt repack`"
 _DROP_FOREIGN = "remove it with `ptfmt repack --drop-foreign`"
@@ -46,12 +49,19 @@ def obstacles(findings: Findings, release: Release) -> Iterator[Fields]:
         rule = rules.rule_in_force(name, release)
         if rule is None and kind == "global":
             yield _global(name, findings.modules[name], release)
+        elif name in rules.LONG_INTEGERS and findings.integer_bytes > _MAX_INTEGER_BYTES:
+            yield kind, name, _cause(name), _long_integer_advice(findings.integer_bytes), False
         elif rule is None:
             yield kind, name, _cause(name), _advice(name, release, _REPACK), False
         elif rule.module:
             yield kind, name, "it is allowed only after an import", f"import {rule.module}", True
     for fault in findings.faults:
         yield fault.kind, fault.name, fault.cause, fault.cure, False
+
+
+def _long_integer_advice(nbytes: int) -> str:
+    limit = f" --limit integer_bytes={nbytes}" if nbytes > DEFAULT_LIMITS.integer_bytes else ""
+    return f"remove the integers that are too long with `ptfmt repack --drop-foreign{limit}`"
 
 
 def _cause(name: str) -> str:

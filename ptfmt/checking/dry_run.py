@@ -92,6 +92,9 @@ class _Lister:
 
     def step(self, name: str, argument: Any) -> None:
         self._findings.need("opcode", name)
+        if name in rules.LONG_INTEGERS:
+            nbytes = (~argument if argument < 0 else argument).bit_length() // 8 + 1
+            self._findings.integer_bytes = max(self._findings.integer_bytes, nbytes)
         module, last = self._last_two
         if name in ("GLOBAL", "INST"):
             self._findings.need_global(*_python_3_name(*argument))

@@ -25,6 +25,7 @@ class Findings:
         self.budget = budget
         self.needs: dict[tuple[Kind, str], None] = {}  # in the order met
         self.modules: dict[str, str] = {}  # of each global
+        self.integer_bytes = 0  # of the longest integer
         self.faults: list[Fault] = []
         self.value_checks: list[Callable[[], None]] = []  # to run once storages can be read
 

@@ -34,6 +34,9 @@ BAD_RECORD_SIZE = "a storage record of the wrong size"
 BAD_QUANTIZED = "a quantized tensor whose parts do not fit"
 BAD_SPARSE = "sparse indices that are out of range or out of order"
 
+LONG_INTEGERS = ("LONG4", "LONG", "INT")
+"""The opcodes that can hold a longer integer than torch takes."""
+
 JAGGED_CLASS = str(known.JAGGED_CLASS)
 JAGGED_FUNCTION = str(known.JAGGED_TENSOR)
 RANGE_CLASS = str(known.DIM_RANGE)

@@ -16,11 +16,12 @@ from ..inspecting.outline import lines, plain
 from ..inspecting.summary import Filling, Summary, summarize
 from ..limits import Budget
 from ..remarks import remarks
-from ..text import format_bytes
+from ..text import format_bytes, quote_all
 from . import options, output
 from .failures import SUCCESS
 
 _MAX_BARS = 12
+_MAX_RECORDS = 20
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -71,6 +72,8 @@ def _facts(summary: Summary) -> Iterator[tuple[str, str]]:
     yield "foreign globals", first
     for name in others:
         yield "", name
+    if summary.unknown_records:
+        yield "other records", quote_all(summary.unknown_records, _MAX_RECORDS)
     if summary.skeleton is not None:
         yield "skeleton", filling_text(summary.skeleton)
 

@@ -13,9 +13,9 @@ from typing import Any
 
 from ..errors import CorruptError
 from ..files.opening import is_url
-from ..inspecting.listing import Branch, name_tree, shape_text
+from ..inspecting.listing import Branch, Listing, listing_of, name_tree, shape_text
 from ..remarks import remarks
-from ..tensors.base import BaseTensor, kind_of
+from ..tensors.base import BaseTensor
 from ..tensors.dense import Tensor
 from ..tensors.ties import sharing, ties
 from ..text import format_bytes, matches, quote
@@ -39,30 +39,33 @@ def run(args: argparse.Namespace) -> int:
     if args.depth is not None and not args.tree:
         raise UsageError("--depth needs --tree")
     with options.open_checkpoint(args.file, args) as checkpoint:
-        names = [name for name in checkpoint if args.glob is None or matches(name, [args.glob])]
-        tensors = {name: checkpoint[name] for name in names}
+        listing = listing_of(checkpoint)
+        every = listing.tensors
+        names = [name for name in every if args.glob is None or matches(name, [args.glob])]
+        tensors = {name: every[name] for name in names}
         tied: dict[str, str] = {}
         shared: dict[str, str] = {}
         if args.ties or args.json:
             # A listed tensor may be tied to one that the pattern leaves out.
-            tied, shared = ties(checkpoint), sharing(checkpoint)
+            tied, shared = ties(every), sharing(every)
         if not tensors:
-            output.note(f"no tensor fits {quote(args.glob)}" if checkpoint else "no tensors in it")
+            output.note(f"no tensor fits {quote(args.glob)}" if every else "no tensors in it")
         output.warn(remarks(checkpoint))
         if args.json and args.tree:
             output.print_json(_branches_json(name_tree(tensors), "", args.depth))
         elif args.json:
             locate = args.offsets or not is_url(args.file)  # each offset may take a request
-            entries = [_entry(name, tensors[name], tied, shared, locate) for name in names]
+            entries = [_entry(name, listing, tied, shared, locate) for name in names]
             output.print_json(entries)
         else:
-            _print(tensors, args, tied, shared)
+            _print(tensors, listing, args, tied, shared)
     return SUCCESS
 
 
 def _entry(
-    name: str, tensor: BaseTensor, tied: dict[str, str], shared: dict[str, str], locate: bool
+    name: str, listing: Listing, tied: dict[str, str], shared: dict[str, str], locate: bool
 ) -> dict[str, Any]:
+    tensor = listing.tensors[name]
     return {
         "name": name,
         "dtype": tensor.torch_dtype,
@@ -70,7 +73,7 @@ def _entry(
         "nbytes": tensor.nbytes,
         "offset": _offset(tensor) if locate else None,
         "stride": tensor.stride if isinstance(tensor, Tensor) else None,
-        "kind": kind_of(tensor),
+        "kind": listing.kind(name),
         "device": tensor.device,
         "tied_to": tied.get(name),
         "shares_with": shared.get(name),
@@ -102,6 +105,7 @@ def _branches_json(parent: Branch, prefix: str, depth: int | None) -> list[dict[
 
 def _print(
     tensors: dict[str, BaseTensor],
+    listing: Listing,
     args: argparse.Namespace,
     tied: dict[str, str],
     shared: dict[str, str],
@@ -110,7 +114,7 @@ def _print(
     headers = ["name", "dtype", "shape", "size", *(key for key, on in extras.items() if on)]
 
     def row(label: str, name: str) -> list[str]:
-        tensor, kind = tensors[name], kind_of(tensors[name])
+        tensor, kind = tensors[name], listing.kind(name)
         dtype = tensor.torch_dtype if kind == "dense" else f"{tensor.torch_dtype} ({kind})"
         cells = [label, dtype, shape_text(tensor), format_bytes(tensor.nbytes)]
         if args.offsets:

@@ -8,12 +8,13 @@ module that the plain zip format does not need is imported only when it is reach
 from __future__ import annotations
 
 import errno
+import re
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from ..archive.directory import MissingDirectory
+from ..archive.directory import MisplacedDirectory, MissingDirectory
 from ..archive.planner import PICKLE, SERIALIZATION_ID
 from ..archive.reader import Archive
 from ..containers.bundle import Bundle, Likeness
@@ -23,6 +24,7 @@ from ..files.opening import display_name, open_folder, path_of, split_member, sp
 from ..files.source import Source
 from . import table
 from .byte_order import settle_widths
+from .plain_pickle import TrailingBytes
 from .reading import Contents, Reading
 from .table import HEAD, Form, Format, format_of_bundle, format_of_head, imported, recognise
 
@@ -107,6 +109,13 @@ def _read_source(
     """`member` is a path inside the source, which must then be an archive."""
     head = _head(source)
     format = format_of_head(head)
+    if member and format is not None and re.fullmatch("[0-9]{1,9}", member):
+        from .saves import numbered_save
+
+        can_repeat = format is table.ZIP_ARCHIVE or format.name in ("legacy", "pickle")
+        save = numbered_save(source, int(member), reading) if can_repeat else None
+        if save is not None:
+            return _read_source(save, reading)
     if format is table.ZIP_ARCHIVE:
         return _read_zip(source, reading, member)
     if format is not None and format.form is Form.COMPRESSED:
@@ -133,7 +142,28 @@ def _read_file(source: Source, format: Format, reading: Reading, beside: Beside 
         folder, name = beside()
         if name in (PICKLE, *table.DISTRIBUTED_INDEXES) and format_of_bundle(folder):
             return _read_bundle(folder, reading)
-    return _run_reader(format, source, reading)
+    try:
+        contents = _run_reader(format, source, reading)
+    except TrailingBytes as error:
+        several = _several_saves(source, reading)
+        raise UnsupportedError(error._problem, advice=several or error._advice) from None
+    if 0 < source.consumed < source.size:
+        _remark_on_later_saves(contents, source, reading)
+    return contents
+
+
+def _several_saves(source: Source, reading: Reading) -> str | None:
+    """None also for a remote file, all of which might have to be fetched to tell."""
+    from .saves import several_saves
+
+    return None if source.remote else several_saves(source, reading)
+
+
+def _remark_on_later_saves(contents: Contents, source: Source, reading: Reading) -> None:
+    # `load` shows no remarks, and may be going through the saves of a file object in turn.
+    several = _several_saves(source, reading) if reading.context.lossless else None
+    if several is not None:
+        contents.remarks.append(f"only the first save is read, but {several}")
 
 
 def _decompress(source: Source, method: str, reading: Reading) -> Source:
@@ -168,7 +198,24 @@ def _read_zip(source: Source, reading: Reading, member: str) -> Contents:
     except MissingDirectory as error:
         from .damage.truncation import explain
 
-        raise explain(source, reading) or error from None
+        explained = explain(source, reading)
+        several = None if explained else _several_saves(source, reading)
+        if several is not None:
+            raise CorruptError("more follows the end of the archive", advice=several) from None
+        raise explained or error from None
+    except MisplacedDirectory:
+        several = _several_saves(source, reading)
+        if several is None:
+            raise
+        raise CorruptError("at least two archives were joined", advice=several) from None
+    contents = _read_archive(archive, reading, member)
+    if archive.directory.end < source.size:
+        _remark_on_later_saves(contents, source, reading)
+    return contents
+
+
+def _read_archive(archive: Archive, reading: Reading, member: str) -> Contents:
+    source = archive.source
     entries = archive.directory
     if not source.pinned:
         is_checked = reading.verify and entries.crcs[entries.sizes > 0].all()
@@ -184,10 +231,21 @@ def _read_zip(source: Source, reading: Reading, member: str) -> Contents:
         format = format_of_bundle(top)
         if format is not None:
             return _read_checkpoint(top, format, reading)
+        if _is_failed_save(top):
+            raise NotACheckpointError(
+                "the torch.save that made this file failed before it wrote anything, most often "
+                "on an object that cannot be pickled",
+                advice="nothing can be salvaged, so use an earlier checkpoint",
+            )
     format = recognise(bundle, Form.WHOLE_ZIP)
     if format is not None:
         return _run_reader(format, bundle, reading)
     return _read_bundle(bundle, reading)
+
+
+def _is_failed_save(top: Bundle) -> bool:
+    """torch closes the archive even after an error, and so writes its last records alone."""
+    return "version" in top and all(name in _USUAL_RECORDS for name in top.names())
 
 
 def _needs_its_crc(reading: Reading, member: Source) -> bool:
@@ -234,6 +292,7 @@ def _read_checkpoint(bundle: Bundle, format: Format, reading: Reading) -> Conten
     contents = _run_reader(format, bundle, reading)
     if isinstance(bundle, ZipBundle):
         contents.records = bundle.records
+        contents.root = bundle.root
     if bundle.swapped:
         settle_widths(contents.tree, reading.limits)
     return contents

@@ -2,18 +2,40 @@
 
 from __future__ import annotations
 
-from ..errors import UnsupportedError
+from ..errors import Error, UnsupportedError
 from ..files.source import Source
 from ..pickling.read.unpickler import unpickle
 from .reading import Contents, Reading
 
+_JOBLIB_ARRAYS = [
+    f"{package}.numpy_pickle.{name}"
+    for package in ("joblib", "sklearn.externals.joblib")
+    for name in ("NumpyArrayWrapper", "NDArrayWrapper")
+]
+
+
+class TrailingBytes(UnsupportedError):
+    """Giving only the first of several pickles would lose the rest without a word."""
+
 
 def read_plain_pickle(source: Source, reading: Reading) -> Contents:
-    tree, end = unpickle(source, reading.context)
-    # Giving only the first of several pickles would lose the rest without a word.
+    try:
+        tree, end = unpickle(source, reading.context)
+    except Error:
+        _refuse_joblib(reading)
+        raise
+    _refuse_joblib(reading)
     if source.size - end > 2 or source.read(end, source.size - end).strip():
-        raise UnsupportedError(
-            f"{source.size - end:,} bytes follow the pickle that ends at byte {end:,}, so the "
-            "file is either damaged or several things in a row, and ptfmt reads only one"
+        raise TrailingBytes(
+            f"{source.size - end:,} bytes follow the pickle that ends at byte {end:,}",
+            advice="the file is probably damaged",
         )
     return Contents(tree, "pickle")
+
+
+def _refuse_joblib(reading: Reading) -> None:
+    """joblib puts an array's bytes between two opcodes, or in a file beside the pickle."""
+    if any(name in reading.foreign for name in _JOBLIB_ARRAYS):
+        from .damage.diagnosis import joblib_error
+
+        raise joblib_error() from None

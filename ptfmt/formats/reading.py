@@ -101,6 +101,8 @@ class Contents:
     # What a user should be told of the file, in sentences, though it does not keep it from opening.
     remarks: list[str] = field(default_factory=list, kw_only=True)
 
+    root: str = field(default="", kw_only=True)  # the folder of `archive` that it is in
+
     # A sharded model has this in place of a tree.
     shards: ShardIndex | None = field(default=None, kw_only=True)
 

@@ -69,7 +69,10 @@ def contents_of(header: dict[str, Any], base: int, source: Source, reading: Read
     if size > source.size:
         raise cut_short(source.size, size)
     if size < source.size:
-        raise CorruptError(f"{source.size - size:,} stray bytes follow the last tensor")
+        raise CorruptError(
+            f"{source.size - size:,} stray bytes follow the last tensor",
+            advice="`ptfmt repack --salvage` keeps the tensors, which no checksum can vouch for",
+        )
     return Contents(tree, "safetensors", details={"metadata": metadata})
 
 

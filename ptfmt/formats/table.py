@@ -146,7 +146,7 @@ FORMATS = (
     Format(
         "distributed", Form.BUNDLE, _has_any(*DISTRIBUTED_INDEXES), "distributed:read_distributed"
     ),
-    Format("package", Form.BUNDLE, _has_any(".data/extern_modules"), "torch_zip:refuse_package"),
+    Format("package", Form.BUNDLE, _has_any(".data/extern_modules"), "package:read_package"),
     ZIP_ARCHIVE,
     # This comes early because it opens with a length, which can look like any other signature.
     Format(

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-from typing import NoReturn
-
 from ..archive.planner import PICKLE
 from ..containers.bundle import Bundle
 from ..containers.zip import ZipBundle
-from ..errors import UnsupportedError
 from ..pickling.read.unpickler import unpickle
 from .reading import Contents, Reading
 
@@ -26,10 +23,3 @@ def read_torch_zip(bundle: Bundle, reading: Reading) -> Contents:
     indices = {storage: bundle.index(f"{bundle.root}data/{key}") for key, storage in stored.items()}
     unsealed = not lacking[bundle.index(bundle.root + PICKLE)]
     return Contents(tree, "zip", bundle.records, indices, unsealed)
-
-
-def refuse_package(bundle: Bundle, reading: Reading) -> NoReturn:
-    raise UnsupportedError(
-        "this is a torch.package archive, whose own code builds its objects. If you trust "
-        "it, load it with torch.package.PackageImporter, and save the model's state_dict"
-    )

@@ -7,19 +7,20 @@ run, only the lines that list a class's parameters and buffers are looked at.
 from __future__ import annotations
 
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..containers.bundle import Bundle
 from ..dtypes import DTYPES, UINT8, DType
 from ..errors import CorruptError, Error, UnsupportedError
 from ..opaque import Declaration, Global, Making, Opaque
-from ..pickling.globals.known import named_by
+from ..pickling.globals.family import Pending
+from ..pickling.globals.known import QUANTIZED_TENSOR, named_by
 from ..pickling.globals.tensors import build_dense
 from ..pickling.read.context import Context
 from ..pickling.read.persistent import StorageTable, element_type
 from ..pickling.read.unpickler import unpickle
 from ..storage.storage import Storage
-from ..tensors.dense import Tensor
+from ..tensors.base import BaseTensor
 from ..text import quote
 from .json_text import field, read_json
 from .reading import Contents, Reading
@@ -27,6 +28,9 @@ from .reading import Contents, Reading
 _CONSTANTS = "CONSTANTS"  # the code calls its constants CONSTANTS.c0, CONSTANTS.c1 and so on
 
 _TENSOR_FROM_ID = Global("torch.jit._pickle", "build_tensor_from_id")
+# Before those calls, there were objects that took the same argument as their state.
+_TENSOR_ID = (Global("__main__", "TensorID"), Global("torch.jit._pickle", "TensorID"))
+_INT_LIST = (Global("__main__", "IntList"), Global("torch.jit._pickle", "IntList"))
 _CLASS = (
     r"^class (\w+)(?:\((\w+)\))?:\n"
     r"(?:  __parameters__ = (.*)\n)?"
@@ -41,8 +45,23 @@ _DTYPES = {
 }
 
 
+_QUANTIZED_DTYPES = {"UINT8": "quint8", "INT8": "qint8", "INT32": "qint32"}
+
+
+class Folders(NamedTuple):
+    """Where the parts of a module are. By default, each pickle has a folder of storages."""
+
+    pickles: str = ""
+    code: str = "code/"
+    storages: str | None = None
+
+
 def read_torchscript(bundle: Bundle, reading: Reading) -> Contents:
-    context = _ScriptContext(bundle, reading)
+    return Contents(read_module(bundle, reading, Folders()), "torchscript")
+
+
+def read_module(bundle: Bundle, reading: Reading, folders: Folders) -> Opaque:
+    context = _ScriptContext(bundle, reading, folders)
     module = context.read("data")
     constants = context.read("constants")
     if type(module) is not Opaque or module._making == "reference" or type(constants) is not tuple:
@@ -53,33 +72,34 @@ def read_torchscript(bundle: Bundle, reading: Reading) -> Contents:
             module.state[_CONSTANTS] = table
         else:  # the module has a __getstate__ of its own
             module.dict_items = {**(module.dict_items or {}), _CONSTANTS: table}
-    return Contents(module, "torchscript")
+    return module
 
 
 class _ScriptContext(Context):
     """TorchScript has a pickler of its own, which departs from Python's in a few calls."""
 
-    def __init__(self, bundle: Bundle, reading: Reading) -> None:
+    def __init__(self, bundle: Bundle, reading: Reading, folders: Folders) -> None:
         super().__init__(
             reading.budget,
             weights_only=reading.context.weights_only,
             lossless=reading.context.lossless,
         )
         self.foreign = reading.foreign
-        self.tensors: list[Tensor] = []  # until torch 1.2, a pickle gives a number for each
+        self.tensors: list[BaseTensor] = []  # until torch 1.2, a pickle gives a number for each
         self.used: set[int] = set()
-        self._bundle = bundle
+        self._bundle, self._folders = bundle, folders
         self._declarations: dict[str, dict[str, Declaration]] = {}  # by module, and then by class
 
     def read(self, name: str) -> Any:
-        """The value of the pickle `name`.pkl, whose storages are in the folder `name`."""
-        data = self._bundle.read(f"{name}.pkl", "pickle_bytes")
+        """The value of the pickle `name`.pkl."""
+        data = self._bundle.read(f"{self._folders.pickles}{name}.pkl", "pickle_bytes")
+        table = _ScriptTable(self._bundle, self._folders.storages or f"{name}/")
         try:
-            return unpickle(data, self, _ScriptTable(self._bundle, f"{name}/"), fast=False)[0]
+            return unpickle(data, self, table, fast=False)[0]
         except Error as error:
             raise error.inside(f"{name}.pkl") from None
 
-    def tensor(self, number: Any) -> Tensor:
+    def tensor(self, number: Any) -> BaseTensor:
         if type(number) is not int or not 0 <= number < len(self.tensors):
             raise CorruptError(f"there is no tensor with the number {quote(number)}")
         self.used.add(number)
@@ -93,11 +113,19 @@ class _ScriptContext(Context):
                 args = (args,)  # an enum's value comes bare
         if name == _TENSOR_FROM_ID and type(args) is tuple and len(args) == 1:
             return self.tensor(args[0])
+        if name in _TENSOR_ID:
+            return Pending(self.tensor)
+        if name in _INT_LIST:
+            return Pending(lambda numbers: numbers)
         return super().call(callee, args, making)
+
+    def note_foreign(self, name: Global) -> None:
+        if name not in (_TENSOR_FROM_ID, *_TENSOR_ID, *_INT_LIST):
+            super().note_foreign(name)
 
     def _declaration(self, name: Global) -> Declaration | None:
         if name.module not in self._declarations:
-            path = f"code/{name.module.replace('.', '/')}.py"
+            path = f"{self._folders.code}{name.module.replace('.', '/')}.py"
             code = self._bundle.read(path, "index_bytes") if path in self._bundle else b""
             self.budget.repeat(len(code), "reading declarations")
             self._declarations[name.module] = _declarations_in(code.decode(errors="replace"))
@@ -148,7 +176,7 @@ class _ScriptTable(StorageTable):
 
 def read_old_torchscript(bundle: Bundle, reading: Reading) -> Contents:
     """The modules as nested dicts. A tensor that none of them has is a constant."""
-    context = _ScriptContext(bundle, reading)
+    context = _ScriptContext(bundle, reading, Folders())
     model = read_json(bundle, "model.json")
     context.tensors = [_tensor(bundle, context, spec) for spec in field(model, "tensors", list, [])]
     attributes = context.read("attributes") if "attributes.pkl" in bundle else ()
@@ -162,10 +190,11 @@ def read_old_torchscript(bundle: Bundle, reading: Reading) -> Contents:
             _add(members, entry, context.tensor(_integer(field(entry, "tensorId", str, "0"))))
         for entry in field(module, "attributes", list, []):
             number = _integer(field(entry, "id", str, "0"))
-            if number >= len(attributes):
-                raise CorruptError(f"attributes.pkl has no attribute with the number {number}")
             if number >= 0:  # the others are in the module's own state
-                _add(members, entry, attributes[number])
+                _add(members, entry, _attribute(attributes, number))
+        if "getStateAttributeId" in module:
+            number = _integer(field(module, "getStateAttributeId", str))
+            _add(members, {"name": "state"}, _attribute(attributes, number))
         for entry in field(module, "submodules", list, []):
             submodule: dict[str, Any] = {}
             _add(members, entry, submodule)
@@ -177,6 +206,12 @@ def read_old_torchscript(bundle: Bundle, reading: Reading) -> Contents:
     return Contents(root, "torchscript")
 
 
+def _attribute(attributes: Any, number: int) -> Any:
+    if not 0 <= number < len(attributes):
+        raise CorruptError(f"attributes.pkl has no attribute with the number {number}")
+    return attributes[number]
+
+
 def _add(members: dict[str, Any], entry: Any, value: Any) -> None:
     name = field(entry, "name", str)
     if name in members:
@@ -184,18 +219,23 @@ def _add(members: dict[str, Any], entry: Any, value: Any) -> None:
     members[name] = value
 
 
-def _tensor(bundle: Bundle, context: _ScriptContext, spec: Any) -> Tensor:
+def _tensor(bundle: Bundle, context: _ScriptContext, spec: Any) -> BaseTensor:
     code = field(spec, "dataType", str)
-    if code not in _DTYPES or field(spec, "isQuantized", bool, False):
-        raise UnsupportedError(
-            f"ptfmt cannot read a {quote(code)} or quantized tensor from TorchScript this old",
-            advice="load and save the module with torch 1.4",
-        )
-    dtype, key = DTYPES[_DTYPES[code]], field(field(spec, "data", dict), "key", str)
+    is_quantized = field(spec, "isQuantized", bool, False)
+    names = _QUANTIZED_DTYPES if is_quantized else _DTYPES
+    if code not in names:
+        what = "quantized tensor" if is_quantized else "tensor"
+        raise UnsupportedError(f"model.json has a {what} of the unknown type {quote(code)}")
+    dtype, key = DTYPES[names[code]], field(field(spec, "data", dict), "key", str)
     storage = bundle.storage(key, dtype, field(spec, "device", str, "cpu"))
     shape = [_integer(size) for size in field(spec, "dims", list, [])]
     stride = [_integer(step) for step in field(spec, "strides", list, [])]
     geometry = _integer(field(spec, "offset", str, "0")), shape, stride
+    if is_quantized:
+        parameters = spec.get("scale"), _integer(field(spec, "zeroPoint", str, "0"))
+        args = (storage, *geometry, *parameters, False, None)
+        quantized: BaseTensor = context.call(Opaque(QUANTIZED_TENSOR), args)
+        return quantized
     return build_dense(context, storage, dtype, geometry, field(spec, "requiresGrad", bool, False))
 
 

@@ -4,11 +4,46 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from ..tensors.base import BaseTensor
+import numpy as np
+
+from ..checkpoint import Checkpoint, fresh_budget, opened_of, survey_of
+from ..tensors.base import BaseTensor, kind_of
+from ..tensors.tensor_like import as_tensor
 from ..tensors.ties import ties
+from ..tree.names import name_tensors
 
 _MAX_DEPTH = 32  # dots past this many stay in the last part, so that the tree is never deep
+
+
+class Listing(NamedTuple):
+    """A checkpoint's tensors and numpy arrays, all as tensors, and the names of the arrays."""
+
+    tensors: Mapping[str, BaseTensor]
+    arrays: set[str]
+
+    def kind(self, name: str) -> str:
+        return "numpy" if name in self.arrays else kind_of(self.tensors[name])
+
+
+def listing_of(checkpoint: Checkpoint) -> Listing:
+    """No shard is opened for this."""
+    if opened_of(checkpoint).contents.shards is not None:
+        return Listing(checkpoint, set())
+    survey = survey_of(checkpoint)
+    if np.ndarray not in map(type, survey.tensor_likes):
+        return Listing(checkpoint, set())
+    tensors, arrays = {}, set()
+    made: dict[int, BaseTensor | None] = {}  # so that an array with two names shows as tied
+    named = name_tensors(survey, fresh_budget(checkpoint), (BaseTensor, np.ndarray))
+    for name, value in named.items():
+        tensor = made.setdefault(id(value), as_tensor(value))
+        if tensor is not None:
+            tensors[name] = tensor
+            if tensor is not value:
+                arrays.add(name)
+    return Listing(tensors, arrays)
 
 
 def shape_text(tensor: BaseTensor) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,12 +10,24 @@ from typing import Any
 
 import numpy as np
 
+from ..archive.directory import fold
 from ..checkpoint import Checkpoint, opened_of, survey_of
+from ..containers.bundle import is_litter
 from ..rewrite.compaction import wasted_bytes
-from ..tensors.base import BaseTensor, kind_of
+from ..tensors.base import BaseTensor
 from ..tensors.ties import ties
 from ..tensors.wrapper import WrapperTensor
-from .listing import name_tree
+from .listing import listing_of, name_tree
+
+_TORCH_RECORDS = (
+    r".*/|data\.pkl|data/.*|version|byteorder|\.format_version|\.storage_alignment"
+    r"|\.data/(version|serialization_id)"
+)
+_SCRIPT_RECORDS = (
+    r"(code|debug|libs|tensors|constants|traced_inputs|bytecode)/.*|model\.json"
+    r"|(attributes|constants|traced_inputs|bytecode|callstack_debug_map|mobile_debug\w*)\.pkl"
+)
+_KNOWN_RECORDS = {"zip": _TORCH_RECORDS, "torchscript": f"{_TORCH_RECORDS}|{_SCRIPT_RECORDS}"}
 
 
 @dataclass
@@ -44,19 +57,22 @@ class Summary:
     bytes_by_dtype: dict[str, int]
     bytes_by_module: dict[str, int]
     skeleton: Filling | None
+    unknown_records: list[str]
     details: dict[str, Any]
 
 
 def summarize(checkpoint: Checkpoint) -> Summary:
-    tied = ties(checkpoint)
-    distinct = {name: tensor for name, tensor in checkpoint.items() if name not in tied}
+    listing = listing_of(checkpoint)
+    tensors = listing.tensors
+    tied = ties(tensors)
+    distinct = {name: tensor for name, tensor in tensors.items() if name not in tied}
     tensor_likes = survey_of(checkpoint).tensor_likes
     by_dtype: Counter[str] = Counter()
     for tensor in distinct.values():
         by_dtype[tensor.torch_dtype] += tensor.nbytes
     return Summary(
         format=checkpoint.format,
-        tensors=len(checkpoint),
+        tensors=len(tensors),
         tied=len(tied),
         # A wrapper's elements are those of the tensors inside it, which are counted themselves.
         parameters=sum(t.size for t in distinct.values() if not isinstance(t, WrapperTensor)),
@@ -64,13 +80,26 @@ def summarize(checkpoint: Checkpoint) -> Summary:
         wasted_bytes=wasted_bytes(tensor_likes),
         numpy_arrays=len({id(value) for value in tensor_likes if isinstance(value, np.ndarray)}),
         foreign_globals=checkpoint.foreign_globals,
-        kinds=dict(Counter(map(kind_of, checkpoint.values())).most_common()),
-        devices=dict(Counter(tensor.device for tensor in checkpoint.values()).most_common()),
+        kinds=dict(Counter(map(listing.kind, tensors)).most_common()),
+        devices=dict(Counter(tensor.device for tensor in tensors.values()).most_common()),
         bytes_by_dtype=dict(by_dtype.most_common()),
         bytes_by_module=_by_module(distinct),
         skeleton=filling(checkpoint),
+        unknown_records=_unknown_records(checkpoint),
         details=_details(checkpoint.details),
     )
+
+
+def _unknown_records(checkpoint: Checkpoint) -> list[str]:
+    """The records of an archive that its format does not provide for, and the user's own."""
+    contents = opened_of(checkpoint).contents
+    known = _KNOWN_RECORDS.get(contents.format)
+    if known is None or contents.archive is None:
+        return []
+    root = fold(contents.root)
+    paths = (path for path in contents.archive.directory.names if fold(path).startswith(root))
+    names = (path[len(root) :] for path in paths if not is_litter(path))
+    return [name for name in names if name and not re.fullmatch(known, fold(name))]
 
 
 def _details(details: dict[str, Any]) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import zlib
 from typing import Any
 
 from ...containers.downloads import FETCH_AGAIN, as_text, not_a_checkpoint, pointer_error
@@ -65,6 +66,8 @@ def diagnose(head: bytes) -> NotACheckpointError:
         return NotACheckpointError(
             "the file is empty: the download or save that made it failed", advice=FETCH_AGAIN
         )
+    if _is_compressed_by_joblib(head):
+        return joblib_error()
     for signature, (what, advice) in _SIGNATURES.items():
         if re.match(signature, head, re.DOTALL):
             return not_a_checkpoint(what, advice)
@@ -76,6 +79,23 @@ def diagnose(head: bytes) -> NotACheckpointError:
         "this is not a checkpoint in any format that ptfmt reads",
         advice=f"it begins {quote(head[:16])}. If it should be one, {FETCH_AGAIN}",
     )
+
+
+def joblib_error() -> NotACheckpointError:
+    return not_a_checkpoint(
+        "a file that joblib.dump wrote",
+        "if you trust it, read it with joblib.load, and save its weights with torch.save",
+    )
+
+
+def _is_compressed_by_joblib(head: bytes) -> bool:
+    """Today's joblib writes a pickle in a bare zlib stream. It used to have a header."""
+    if head.startswith(b"ZF0x"):
+        return True
+    try:
+        return zlib.decompressobj().decompress(head, 1) == b"\x80"
+    except zlib.error:
+        return False
 
 
 def _page_error(text: str) -> NotACheckpointError | None:

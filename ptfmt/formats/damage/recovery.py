@@ -11,6 +11,7 @@ start, so they are read as if the file had its full length.
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 from ...archive import records
@@ -20,9 +21,9 @@ from ...archive.records import DESCRIPTOR, DESCRIPTOR64, LOCAL, SATURATED
 from ...containers.bundle import Bundle
 from ...dtypes import DType
 from ...errors import CorruptError
-from ...files.source import Source
+from ...files.source import Source, Window
 from ...files.transfer import SPAN, ranges
-from ...limits import Budget
+from ...limits import Budget, Limits
 from ...pickling.read.persistent import StorageTable
 from ...storage.sources import ExtentStore
 from ...storage.storage import Storage
@@ -37,6 +38,7 @@ _GONE = "its bytes are not all there: the file is cut short or damaged"
 
 
 def recover_legacy(source: Source, reading: Reading) -> Contents:
+    reading.context.lost_storage = partial(_lost_storage, source.name, reading.limits)
     lengthened = _Lengthened(source, 1 << 62)
     contents = read_legacy(lengthened, reading)
     lengthened.opening = False
@@ -44,15 +46,21 @@ def recover_legacy(source: Source, reading: Reading) -> Contents:
 
 
 def recover_safetensors(source: Source, reading: Reading) -> Contents | None:
-    """None unless the header is whole, and promises more than the file has."""
+    """None unless the header is whole, and promises more or less than the file has."""
     try:
         header, base = safetensors.read_header(source, reading)
         entries = (entry for name, entry in header.items() if name != safetensors.METADATA)
         length = base + max(int(entry["data_offsets"][1]) for entry in entries)
     except (ValueError, TypeError, LookupError, OverflowError):
         return None
-    if length <= source.size:
+    if length == source.size or length < base:
         return None
+    if length < source.size:
+        contents = safetensors.contents_of(header, base, Window(source, 0, length), reading)
+        contents.remarks.append(
+            f"{source.size - length:,} bytes after the last tensor are left out"
+        )
+        return contents
     lengthened = _Lengthened(source, length)
     contents = safetensors.contents_of(header, base, lengthened, reading)
     lengthened.opening = False
@@ -85,6 +93,7 @@ class _Record(NamedTuple):
 
 
 def recover_zip(source: Source, reading: Reading) -> Contents | None:
+    reading.context.lost_storage = partial(_lost_storage, source.name, reading.limits)
     found = _scan(source, reading.budget)
     root = next((name[: -len(PICKLE)] for name in found if name.endswith("/" + PICKLE)), None)
     if root is None:
@@ -207,11 +216,19 @@ class _RemainingTable(StorageTable):
         return self._remains.little_endian(stored)
 
 
+def _lost_storage(file: str, limits: Limits, nbytes: int, error: CorruptError) -> Storage:
+    """Stands for a storage that is too short for its tensor."""
+    if nbytes >> 63:
+        raise error
+    return Storage(ExtentStore(_Gone(file, nbytes, error.cause), limits), 0, nbytes, None, "cpu")
+
+
 class _Gone(Source):
     """Stands for a record that is not whole."""
 
-    def __init__(self, name: str, size: int) -> None:
+    def __init__(self, name: str, size: int, cause: str = _GONE) -> None:
         self.name, self.size = name, size
+        self._cause = cause
 
     def _fill(self, offset: int, out: memoryview) -> int:
-        raise CorruptError(_GONE)
+        raise CorruptError(self._cause)

@@ -99,6 +99,8 @@ def _reduce_sparse(source: SparseTensor, requires_grad: bool) -> Call:
 
 @FAMILY.builds(known.QUANTIZED_TENSOR)
 def _build_quantized(context: BuildContext, args: Args) -> QuantizedTensor:
+    if len(args) == 8:  # Until torch 1.3, the scale and the zero point were two arguments.
+        args = (*args[:4], (QScheme("per_tensor_affine"), *args[4:6]), *args[6:])
     storage, offset, shape, stride, parameters, requires_grad, _ = expect(
         args, Storage, int, object, object, tuple, FLAG, HOOKS
     )
@@ -130,6 +132,8 @@ def _quantizer(context: BuildContext, parameters: Args) -> dict[str, Any]:
         return {"scale": scale, "zero_point": zero_point, "axis": None}
     if scheme not in ("per_channel_affine", "per_channel_affine_float_qparams"):
         raise UnsupportedError(f"{quote(scheme)} is not a quantization scheme that torch saves")
+    if type(parameters[-1]) in (list, tuple) and len(parameters[-1]) == 1:
+        parameters = (*parameters[:-1], *parameters[-1])  # Early TorchScript has a list of axes.
     _, *vectors, axis = expect(parameters, QScheme, (Tensor, list), (Tensor, list), int)
     for vector in vectors:
         if type(vector) is list:  # torch 1.3

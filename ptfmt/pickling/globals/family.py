@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from ...dtypes import Array, DType
+from ...errors import CorruptError
 from ...limits import Budget, Limits
 from ...opaque import Global, Making, Opaque, Origins
 from ...storage.storage import Storage
@@ -34,12 +35,15 @@ class BuildContext(Protocol):
     lossless: bool
     origins: Origins
     check_keys: Callable[..., None]
+    lost_storage: Callable[[int, CorruptError], Storage] | None
 
     def call(self, callee: Any, args: Any, making: Making = "call") -> Any: ...
 
     def stateful_builder(self, name: Global) -> StatefulBuilder | None: ...
 
     def note_foreign(self, name: Global) -> None: ...
+
+    def list_foreign(self, name: Global) -> None: ...
 
     def read_nested(self, data: bytes) -> Any: ...
 

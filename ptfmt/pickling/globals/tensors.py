@@ -63,7 +63,10 @@ def build_dense(
         raise CorruptError(f"a {dtype.name} tensor comes without its scale")
     offset, shape, stride = geometry
     view = build_view(context, dtype, shape, stride, offset)
-    check_fits(view, storage.nbytes)
+    try:
+        check_fits(view, storage.nbytes)
+    except CorruptError as error:
+        storage = _in_place_of_short(context, storage, view, error)
     built = Tensor(storage, view)
     if requires_grad:
         check_differentiable(dtype)
@@ -78,6 +81,20 @@ def build_dense(
         if built._neg and dtype.kind not in ("float", "complex", "integer"):
             raise CorruptError(f"a {dtype.name} tensor cannot be negated")
     return built
+
+
+def _in_place_of_short(
+    context: BuildContext, storage: Storage, view: View, error: CorruptError
+) -> Storage:
+    """A storage that is too short for a tensor spoils the whole file, unless that is salvaged."""
+    if context.lost_storage is not None:
+        return context.lost_storage(view.byte_range[1], error)
+    if storage.nbytes:
+        raise error
+    raise CorruptError(
+        f"{error.cause}: it was freed before the save, as sharding and offloading do",
+        advice="`ptfmt repack --salvage` keeps the other tensors",
+    ) from None
 
 
 @FAMILY.builds(known.TENSOR_V2)

@@ -8,6 +8,7 @@ from typing import Any
 from ...errors import CorruptError, UnsupportedError
 from ...limits import Budget
 from ...opaque import Global, Making, Opaque, Origins
+from ...storage.storage import Storage
 from ...text import quote
 from ..globals.family import ITEM_COST, BadArguments, StatefulBuilder
 from ..globals.known import INERT, SAFE
@@ -28,6 +29,8 @@ class Context:
         self.foreign: dict[str, None] = {}  # names, in order of first use
         self.origins = Origins()
         self.check_keys: Callable[..., None] = KeyGuard(budget).check
+        # Salvage sets this. Given a size and an error, it makes a storage that cannot be read.
+        self.lost_storage: Callable[[int, CorruptError], Storage] | None = None
         self._inert: set[Global] = set()  # names whose calls were already let through
         self._calls = 0  # builders that are running
 
