@@ -118,6 +118,7 @@ def _diagnose(f: Input, findings: Findings, options: dict[str, Any] | None) -> N
     try:
         with open_checkpoint(f, limits=findings.budget.limits, storage_options=options) as opened:
             found = opened.format
+            findings.has_foreign = found != "sharded" and bool(opened.foreign_globals)
     except LimitError:
         raise
     except Error as error:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from ..limits import DEFAULT_LIMITS
 from . import rules
-from .findings import Findings, Kind
+from .findings import REWRITE, Findings, Kind
 from .rules import Release, release_number
 
 Fields = tuple[Kind, str, str, str, bool]
@@ -18,6 +18,7 @@ _MAX_INTEGER_BYTES = 255  # LONG1 holds no more, and torch takes no other opcode
 
 _REPACK = "write it anew with `ptfmt repack`"
 _DROP_FOREIGN = "remove it with `ptfmt repack --drop-foreign`"
+_DROP_INTEGERS = "remove the integers that are too long with `ptfmt repack --drop-foreign`"
 _STRIP_MARKS = "remove the marks with `ptfmt repack --strip-marks`"
 _DAMAGED = "run `ptfmt verify` to see what is left, or get another copy"
 _ADVICE = {
@@ -36,6 +37,10 @@ _ADVICE = {
 _REMOVED = {"torch._utils._rebuild_sparse_csr_tensor"}
 # torch asks an allowed object for its name, which for these is not, or not always, the file's.
 _KNOWN_BY_ANOTHER_NAME = ("numpy.core.", "pathlib.", "builtins.Ellipsis", "builtins.NotImplemented")
+_REWRITTEN = re.compile(
+    r"numpy\.(dtype|ndarray|_?core\.(multiarray\.(_reconstruct|scalar)|numeric\._frombuffer))$"
+    r"|builtins\.bytes$"
+)
 # The usual ways for a pickle to run code. No such list is complete, but these are never advised.
 _NEVER_ADVISED = re.compile(
     r"builtins\.(eval|exec|compile|open|getattr|setattr|globals|breakpoint|__import__)$"
@@ -45,23 +50,51 @@ _NEVER_ADVISED = re.compile(
 
 
 def obstacles(findings: Findings, release: Release) -> Iterator[Fields]:
+    flags = _repack_flags(findings)
+    for kind, name, cause, cure, is_code in _obstacles(findings, release):
+        yield kind, name, cause, cure if is_code else _with_flags(cure, flags), is_code
+
+
+def _obstacles(findings: Findings, release: Release) -> Iterator[Fields]:
+    rewrite = REWRITE if findings.faults else _REPACK
     for kind, name in findings.needs:
         rule = rules.rule_in_force(name, release)
         if rule is None and kind == "global":
             yield _global(name, findings.modules[name], release)
         elif name in rules.LONG_INTEGERS and findings.integer_bytes > _MAX_INTEGER_BYTES:
-            yield kind, name, _cause(name), _long_integer_advice(findings.integer_bytes), False
+            yield kind, name, _cause(name), _DROP_INTEGERS, False
         elif rule is None:
-            yield kind, name, _cause(name), _advice(name, release, _REPACK), False
+            yield kind, name, _cause(name), _advice(name, release, rewrite), False
         elif rule.module:
             yield kind, name, "it is allowed only after an import", f"import {rule.module}", True
     for fault in findings.faults:
         yield fault.kind, fault.name, fault.cause, fault.cure, False
 
 
-def _long_integer_advice(nbytes: int) -> str:
-    limit = f" --limit integer_bytes={nbytes}" if nbytes > DEFAULT_LIMITS.integer_bytes else ""
-    return f"remove the integers that are too long with `ptfmt repack --drop-foreign{limit}`"
+def _repack_flags(findings: Findings) -> list[str]:
+    """What any repack of this file needs, whichever obstacle it is run for."""
+    flags = []
+    has_long_integer = findings.integer_bytes > _MAX_INTEGER_BYTES
+    has_frozenset = ("opcode", "FROZENSET") in findings.needs
+    has_foreign = findings.has_foreign or any(map(_is_foreign, findings.modules))
+    if has_long_integer or has_frozenset or has_foreign:
+        flags.append("--drop-foreign")
+    if findings.integer_bytes > DEFAULT_LIMITS.integer_bytes:
+        flags.append(f"--limit integer_bytes={findings.integer_bytes}")
+    return flags
+
+
+def _is_foreign(name: str) -> bool:
+    """A plain repack turns the others into what torch takes, as it does numpy's arrays."""
+    return name not in rules.RULE_FOR and not _REWRITTEN.match(name)
+
+
+def _with_flags(cure: str, flags: list[str]) -> str:
+    def complete(command: re.Match[str]) -> str:
+        lacking = [flag for flag in flags if flag not in command[0]]
+        return " ".join([command[0], *lacking])
+
+    return re.sub("(?<=`)ptfmt repack[^`]*", complete, cure)
 
 
 def _cause(name: str) -> str:

@@ -9,13 +9,13 @@ from ..limits import Budget
 
 Kind = Literal["format", "record", "opcode", "global", "value"]
 
-_REWRITE = "try `ptfmt repack`, with --salvage if the file is damaged"
+REWRITE = "try `ptfmt repack`, with --salvage if the file is damaged"
 
 
 class Fault(Exception):
     """Something at which every release of torch raises."""
 
-    def __init__(self, kind: Kind, name: str, cause: str, cure: str = _REWRITE) -> None:
+    def __init__(self, kind: Kind, name: str, cause: str, cure: str = REWRITE) -> None:
         super().__init__(cause)
         self.kind, self.name, self.cause, self.cure = kind, name, cause, cure
 
@@ -25,6 +25,7 @@ class Findings:
         self.budget = budget
         self.needs: dict[tuple[Kind, str], None] = {}  # in the order met
         self.modules: dict[str, str] = {}  # of each global
+        self.has_foreign = False  # in a file whose pickle torch does not reach
         self.integer_bytes = 0  # of the longest integer
         self.faults: list[Fault] = []
         self.value_checks: list[Callable[[], None]] = []  # to run once storages can be read

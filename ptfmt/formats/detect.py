@@ -24,8 +24,7 @@ from ..files.opening import display_name, open_folder, path_of, split_member, sp
 from ..files.source import Source
 from . import table
 from .byte_order import settle_widths
-from .plain_pickle import TrailingBytes
-from .reading import Contents, Reading
+from .reading import Contents, Reading, TrailingBytes
 from .table import HEAD, Form, Format, format_of_bundle, format_of_head, imported, recognise
 
 _PIECE_STEPS = 200

@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-from ..errors import Error, UnsupportedError
+from ..errors import Error
 from ..files.source import Source
 from ..pickling.read.unpickler import unpickle
-from .reading import Contents, Reading
+from .reading import Contents, Reading, TrailingBytes
 
 _JOBLIB_ARRAYS = [
     f"{package}.numpy_pickle.{name}"
     for package in ("joblib", "sklearn.externals.joblib")
     for name in ("NumpyArrayWrapper", "NDArrayWrapper")
 ]
-
-
-class TrailingBytes(UnsupportedError):
-    """Giving only the first of several pickles would lose the rest without a word."""
 
 
 def read_plain_pickle(source: Source, reading: Reading) -> Contents:
@@ -25,6 +21,7 @@ def read_plain_pickle(source: Source, reading: Reading) -> Contents:
         _refuse_joblib(reading)
         raise
     _refuse_joblib(reading)
+    # Giving only the first of several pickles would lose the rest without a word.
     if source.size - end > 2 or source.read(end, source.size - end).strip():
         raise TrailingBytes(
             f"{source.size - end:,} bytes follow the pickle that ends at byte {end:,}",

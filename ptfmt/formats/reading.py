@@ -75,6 +75,10 @@ def _refuse_nesting(source: Source, reading: Reading) -> Contents:
     raise UnsupportedError("a checkpoint cannot be nested here")
 
 
+class TrailingBytes(UnsupportedError):
+    """A reader found more after the end of what it reads. That may be further saves."""
+
+
 class ShardIndex(NamedTuple):
     """What stands for the tensors of a sharded model until its files are opened."""
 

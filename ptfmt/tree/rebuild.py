@@ -122,7 +122,7 @@ class _Rebuilder:
             value = yield self.visit(prefix + label, member, owner, in_object)
             if value is DROP:
                 continue
-            if is_container(key):
+            if is_container(key) or (type(key) is int and key.bit_length() > 64):
                 key = yield self.visit(prefix + "key", key, KEY, in_object)
                 if key is DROP or not _is_hashable(key):
                     key = label
