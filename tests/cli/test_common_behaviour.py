@@ -81,7 +81,8 @@ def test_an_output_is_replaced_only_with_force(cli, words):
     assert Path("o.pt").read_text() == "precious"
     cli(*words, case("dense/matrix"), "o.pt", "--force")
     assert Path("o.pt").read_bytes().startswith(b"PK")
-    assert "check the path" in cli(*words, case("dense/matrix"), "no/o.pt", status=3).err
+    if words[0] != "convert":  # which makes the folder
+        assert "check the path" in cli(*words, case("dense/matrix"), "no/o.pt", status=3).err
 
 
 def test_python_dash_m_and_a_light_ls():
