@@ -7,6 +7,7 @@ import errno
 import io
 import os
 import stat
+import sys
 import threading
 from collections.abc import Iterator
 from types import TracebackType
@@ -19,6 +20,11 @@ from .transfer import PIECE, ranges
 _S = TypeVar("_S", bound="Sink")
 _MAX_WRITE = 1 * GiB  # macOS and Windows refuse a write of 2 GiB, where Linux shortens it
 _ACL = "system.posix_acl_access"
+_NOT_OFFERED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY)
+_MOUNT_ADVICE = (
+    "if this is a mount that takes only writes in order and no renaming, as those of object stores "
+    "do, save to a file object from open(path, 'wb'), or save elsewhere and copy the file"
+)
 
 
 class Sink:
@@ -105,13 +111,19 @@ class AtomicFileSink(Sink):
             _copy_permissions(self._target, old, self._temporary)
 
     @contextlib.contextmanager
-    def _named_in_errors(self) -> Iterator[None]:
-        """The caller knows the target's name, not a descriptor or the temporary file's."""
+    def _named_in_errors(self, *refusals: int) -> Iterator[None]:
+        """The caller knows the target's name, not a descriptor or the temporary file's.
+
+        `refusals` are further error numbers by which a mount may say that it lacks the call.
+        """
         try:
             yield
         except OSError as error:
             if error.errno is not None:
                 error.filename = self.name
+                del error.filename2
+            if error.errno in _NOT_OFFERED or error.errno in refusals:
+                error.strerror = f"{error.strerror} ({_MOUNT_ADVICE})"
             raise
 
     def fileno(self) -> int:
@@ -120,17 +132,18 @@ class AtomicFileSink(Sink):
         return self._descriptor
 
     def write_at(self, offset: int, data: bytes | memoryview) -> None:
-        with self._named_in_errors():
+        with self._named_in_errors(errno.ESPIPE):
             write_fully(self.fileno(), offset, data, self._lock)
 
     def commit(self) -> None:
         descriptor = self.fileno()
         with self._named_in_errors():
             if self._fsync:
-                os.fsync(descriptor)
+                sync_file(descriptor)
             self._descriptor = None
             os.close(descriptor)  # a network file system may report a full disk only here
-        os.replace(str(self._temporary), self._target)
+        with self._named_in_errors(errno.EPERM, errno.EXDEV):
+            os.replace(str(self._temporary), self._target)
         self._temporary = None
         if self._fsync:
             sync_folder(os.path.dirname(self._target))
@@ -203,7 +216,7 @@ class StreamSink(Sink):
             except (AttributeError, io.UnsupportedOperation):
                 return
             if stat.S_ISREG(os.fstat(descriptor).st_mode):
-                os.fsync(descriptor)
+                sync_file(descriptor)
 
     def discard(self) -> None:
         if self._own:
@@ -244,6 +257,23 @@ def write_fully(
         data = memoryview(data)[count:]
 
 
+def sync_file(descriptor: int, *, times: bool = True) -> None:
+    """Wait until the bytes, and with `times` the timestamps too, would survive a loss of power."""
+    if sys.platform == "darwin":
+        import fcntl
+
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)  # There, fsync stops at the drive's cache.
+            return
+        except OSError as error:
+            if error.errno not in _NOT_OFFERED:  # Network file systems lack it.
+                raise
+    if times or not hasattr(os, "fdatasync"):
+        os.fsync(descriptor)
+    else:
+        os.fdatasync(descriptor)
+
+
 def sync_folder(folder: str) -> None:
     """Make a new name, or a removal, durable where the platform has a way to."""
     try:
@@ -251,7 +281,7 @@ def sync_folder(folder: str) -> None:
     except PermissionError:  # Windows, or a folder that may be written but not listed
         return
     try:
-        os.fsync(descriptor)
+        sync_file(descriptor)
     except OSError as error:
         if error.errno not in (errno.EINVAL, errno.ENOTSUP):
             raise
