@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import Error
+from ..files.forks import call_after_fork
 from ..files.source import Source
 from ..files.temporary import Replayed, Scratch
 from ..files.transfer import Meter
@@ -42,19 +43,23 @@ class CompressedStore(Store):
         self._starts: Counter[Any] = Counter()
         self._unpacked: dict[Any, Source] = {}
         self._scratch = Scratch()
+        call_after_fork(self)
+
+    def after_fork(self) -> None:
+        self._lock = threading.Lock()
 
     def packed(self, storage: Storage) -> Packed:
         packed: Packed = storage._slot
         return packed
 
     def check_readable(self, storage: Storage, nbytes: int) -> None:
-        self.packed(storage).payload.check_open()
+        self.packed(storage).payload.check_unchanged()
 
     def has_checksum(self, storage: Storage) -> bool:
         return bool(self.packed(storage).crc)
 
     def read_into(self, storage: Storage, start: int, out: memoryview) -> None:
-        self.check_readable(storage, len(out))
+        self.packed(storage).payload.check_open()
         try:
             self._shared_cursor(storage).read_into(start, out)
         except Error as error:
@@ -76,6 +81,7 @@ class CompressedStore(Store):
 
     def finish(self, check: Check, storage: Storage) -> None:
         check.cursors.pop(storage, None)
+        self.check_readable(storage, 0)
         if check.is_due(storage) and storage.nbytes and not storage._is_sound:
             try:
                 deque(self.packed(storage).pieces(), maxlen=0)
@@ -142,6 +148,10 @@ class CompressedRecordStore(CompressedStore):
             return self._archive.packed(storage._slot, verify=self._in_place.verify)
         except Error as error:
             raise self.error_at(storage, error) from None
+
+    def check_readable(self, storage: Storage, nbytes: int) -> None:
+        self._in_place.check_readable(storage, nbytes)
+        self.packed(storage)  # Its header says whether it can be unpacked, and within the limits.
 
     def place(self, storage: Storage) -> str:
         return self._archive.place(storage._slot)

@@ -13,8 +13,9 @@ import numpy as np
 
 from ..dtypes import Array, Bytes
 from ..errors import CorruptError, Error
+from ..files.changes import Excerpt
 from ..files.crc import crc32
-from ..files.source import Source, Window
+from ..files.source import FileSource, Source, Window
 from ..limits import Budget, KiB, MiB
 from ..storage.storage import crc_mismatch
 from ..text import quote
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from .compressed import Packed
 
 _BZIP2 = 12
+_SKELETON_EXCERPT = 4 * KiB  # It is read again after every fill, so it is short.
 _DIGIT, _BEFORE_DIGIT = np.zeros((2, 256), bool)
 _DIGIT[list(b"0123456789")] = _BEFORE_DIGIT[list(b"0123456789/\\_")] = True
 _MAX_HEADER_BYTES = LOCAL.size + 2 * records.LONGEST_FIELD
@@ -40,6 +42,25 @@ class Archive:
         self.budget = budget
         self.directory = Directory(source, budget.limits)
         self._positions: dict[int, int] = {}
+        self._watch()
+
+    def _watch(self) -> None:
+        """Tell the source what would show that the archive was rewritten."""
+        entries, source = self.directory, self.source
+        lacking = (entries.crcs == 0) & (entries.sizes > 0)
+        if not lacking.any():
+            source.watch(
+                Excerpt.of(entries.offset, entries.raw, lists_crcs=not entries.methods.any())
+            )
+        elif entries.crcs[0]:
+            # It is a skeleton. Filling and sealing leave its first record, the pickle, as it is.
+            source.expect_writes()
+            if isinstance(source, FileSource):
+                start = int(entries.headers[0])
+                size = min(int(entries.ends[0]) - start, _SKELETON_EXCERPT)
+                source.watch(Excerpt.of(start, source.read(start, size)))
+        else:
+            source.watch()
 
     def place(self, index: int) -> str:
         return f"record {quote(self.directory.names[index])}"

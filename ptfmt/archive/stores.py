@@ -33,6 +33,9 @@ class RecordStore(SourceStore):
         crc = int(self.archive.directory.crcs[storage._slot])
         return crc if self.verify and crc else None
 
+    def recorded_crc(self, storage: Storage) -> int | None:
+        return int(self.archive.directory.crcs[storage._slot])
+
     def place(self, storage: Storage) -> str:
         return self.archive.place(storage._slot)
 

@@ -166,8 +166,11 @@ def _as_storage(payload: Any) -> Storage:
 
 
 def _in_memory(payloads: Sequence[Payload]) -> list[Any]:
-    """The payloads with each storage read, neighbours in one file together."""
-    buffers: list[Any] = list(payloads)
+    """The payloads with each storage read, neighbours in one file together.
+
+    Arrays are copied, so that they cannot change between their CRC and their write.
+    """
+    buffers: list[Any] = [p.tobytes() if isinstance(p, np.ndarray) else p for p in payloads]
     storages = {at: payload for at, payload in enumerate(payloads) if type(payload) is Storage}
     placed = read_all(storages.values())
     for at, storage in storages.items():

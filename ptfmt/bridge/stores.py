@@ -7,7 +7,7 @@ forbid the storage ever to be resized again, which FSDP does at every step.
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -15,8 +15,8 @@ import numpy as np
 
 from ..dtypes import Bytes
 from ..errors import NoDataError
-from ..files.transfer import SPAN, Meter, ranges
-from ..storage.storage import SMALL, Check, Placed, Storage, Store, read_each
+from ..files.transfer import SPAN, Meter
+from ..storage.storage import SMALL, Placed, Storage, Store, read_each
 from .translating import torch_failure
 
 
@@ -56,7 +56,7 @@ class TorchStore(Store):
 
 
 class HostStore(TorchStore):
-    """Storages in the host's memory, which are written from where they lie."""
+    """Storages in the host's memory. Their pieces are copies, as training may go on meanwhile."""
 
     parallel = True
     batches = True
@@ -66,12 +66,6 @@ class HostStore(TorchStore):
 
     def read_into(self, storage: Storage, start: int, out: memoryview) -> None:
         np.frombuffer(out, np.uint8)[:] = self.map(storage)[start : start + len(out)]
-
-    def pieces(
-        self, storage: Storage, start: int, stop: int, check: Check | None
-    ) -> Iterator[memoryview]:
-        memory = self.map(storage).data
-        return (memory[low:high] for low, high in ranges(start, stop, self.piece))
 
     def read_many(self, storages: Sequence[Storage], meter: Meter) -> list[Placed]:
         sizes = [storage.nbytes for storage in storages]

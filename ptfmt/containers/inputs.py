@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from ..files.forks import call_after_fork
+from ..files.in_place import process_id
 from ..files.opening import move_past, open_source, position_of
 from ..files.source import Source, closed_error
 from ..limits import Budget
@@ -27,13 +29,18 @@ class Inputs:
         self._depth = 0
         self._closed = False
         self._resources = ExitStack()
+        call_after_fork(self)
+
+    def after_fork(self) -> None:
+        self.lock = threading.RLock()
+        self._depth = 0
 
     def open(self, f: Any) -> Source:
         """Open an input, which stays open until `close`."""
         start = position_of(f)
         source = self.admit(open_source(f, self.storage_options))
         if start is not None:
-            self._resources.callback(move_past, f, start, source)
+            self._resources.callback(move_past, f, start, source, process_id())
         return source
 
     def admit(self, source: Source) -> Source:

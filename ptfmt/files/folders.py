@@ -120,7 +120,9 @@ class _ReopenedFile(Source):
         file = FileSource.__new__(FileSource)
         file.__setstate__(self._state)
         try:
-            return file._fill(offset, out)
+            count = file._fill(offset, out)
+            file.check_unchanged()
+            return count
         finally:
             file.close()
 

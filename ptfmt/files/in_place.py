@@ -15,7 +15,7 @@ from ..errors import (
     UnsupportedError,
 )
 from .opening import path_of
-from .sink import is_replaceable, write_fully
+from .sink import is_replaceable, sync_file, write_fully
 from .source import FileSource, open_descriptor
 from .transfer import PIECE, ranges
 
@@ -25,6 +25,8 @@ _NO_ALLOCATION = (errno.EINVAL, errno.EOPNOTSUPP, errno.ENOSYS)
 
 class SharedFile(FileSource):
     """A file whose bytes may change while it is open. Its inode and size identify it."""
+
+    _expects_writes = True
 
     def __init__(self, descriptor: int, name: str, path: str, writable: bool) -> None:
         super().__init__(descriptor, name, path)
@@ -38,12 +40,16 @@ class SharedFile(FileSource):
     def like(source: FileSource, *, writable: bool) -> SharedFile:
         """The same file that `source` has open, which must have been opened by path."""
         path = str(source.path)
-        if not writable:
-            return SharedFile(os.dup(source.fileno()), source.name, path, False)
-        file = SharedFile(open_descriptor(path, os.O_RDWR), source.name, path, True)
-        if file.inode != os.fstat(source.fileno()).st_ino:
-            file.close()
-            raise written_anew(source.name)
+        if writable:
+            file = SharedFile(open_descriptor(path, os.O_RDWR), source.name, path, True)
+            if file.inode != os.fstat(source.fileno()).st_ino:
+                file.close()
+                raise written_anew(source.name)
+            source.expect_writes()
+        else:
+            file = SharedFile(os.dup(source.fileno()), source.name, path, False)
+        if source._expects_writes:
+            file._excerpt = source._excerpt
         return file
 
     @staticmethod
@@ -145,7 +151,7 @@ def call_at_end(owner: object, action: Callable[[], None]) -> None:
 
 
 def sync_data(descriptor: int) -> None:
-    getattr(os, "fdatasync", os.fsync)(descriptor)
+    sync_file(descriptor, times=False)
 
 
 def claim_space(descriptor: int, size: int) -> None:

@@ -13,7 +13,15 @@ from typing import IO, TYPE_CHECKING, Any, Protocol
 from ..errors import NotACheckpointError, UnsupportedError
 from ..text import quote
 from .sink import AtomicFileSink, Sink, StreamSink, is_replaceable
-from .source import BytesSource, FileSource, ObjectSource, Source, Window, open_descriptor
+from .source import (
+    BytesSource,
+    FileSource,
+    ObjectSource,
+    Source,
+    Window,
+    open_descriptor,
+    unwrapped,
+)
 
 if TYPE_CHECKING:
     from .folders import Files
@@ -126,8 +134,10 @@ def position_of(f: Any) -> int | None:
     return position
 
 
-def move_past(file: Any, start: int, source: Source) -> None:
+def move_past(file: Any, start: int, source: Source, opener: int) -> None:
     """Leave a file object after the checkpoint in it if another may follow, or else at `start`."""
+    if opener != os.getpid():  # A forked child would move the position under its parent.
+        return
     with suppress(AttributeError, OSError, ValueError):  # its owner may have closed it
         file.seek(start + source.consumed)
 
@@ -154,6 +164,7 @@ def _spooled(stream: Any, name: str) -> Source:
 
 def _duplicate(file: Any, name: str) -> Source | None:
     """Our own descriptor for a plain file: it can be mapped, and read on threads."""
+    file = unwrapped(file)
     plain = type(file) in (io.FileIO, io.BufferedReader, io.BufferedRandom)
     if not (plain and type(getattr(file, "raw", file)) is io.FileIO and hasattr(os, "preadv")):
         return None

@@ -4,12 +4,23 @@ from __future__ import annotations
 
 import io
 import os
+import stat
 import threading
 from typing import IO, Any
 
 from ..errors import CorruptError, UnsupportedError
 from ..limits import KiB
+from .changes import Excerpt, Stamp, rewritten, shows_a_write
+from .forks import call_after_fork
+from .maps import map_privately
 from .transfer import PIECE
+
+# Objects that only pass their calls on to a file, and the attribute in which each keeps it.
+_WRAPPERS = {
+    ("tempfile", "_TemporaryFileWrapper"): "file",
+    ("tempfile", "SpooledTemporaryFile"): "_file",
+    ("fsspec.implementations.local", "LocalFileOpener"): "f",
+}
 
 
 class Source:
@@ -26,6 +37,7 @@ class Source:
     piece = PIECE  # the best size for one read
     gap = 1 * KiB  # unwanted bytes that cost less to read than a second call does
     consumed = 0  # the length of the checkpoint at its start, in a format that others may follow
+    writes_seen = 0  # writes by others after which only a record's own CRC can vouch for it
     closed = False
 
     def read(self, offset: int, size: int) -> bytes:
@@ -68,6 +80,22 @@ class Source:
         if self.closed:
             raise closed_error()
 
+    def watch(self, excerpt: Excerpt | None = None) -> None:
+        """Note what the bytes are now, so that `check_unchanged` can tell a `touch` from a write.
+
+        `excerpt` is a part that any rewrite would change. Only the first call counts.
+        """
+
+    def expect_writes(self) -> None:
+        """Say that the file is a skeleton, so that writes to it are not a change."""
+
+    def check_unchanged(self) -> None:
+        """Raise if the source is closed, or no longer has the bytes that it was opened with.
+
+        Reads from a local file do not ask this themselves. Ask before and after a series of them.
+        """
+        self.check_open()
+
     def _fill(self, offset: int, out: memoryview) -> int:
         """Read at least one byte into `out` unless the data has ended; return the count."""
         raise NotImplementedError
@@ -102,7 +130,13 @@ class BytesSource(Source):
 
 
 class ObjectSource(Source):
-    """A seekable binary file object, which stays the caller's to close."""
+    """A seekable binary file object, which stays the caller's to close.
+
+    Unless it is in memory, only the process that opened it may read it: a forked child would share
+    its position or its connection, and no lock reaches across processes.
+    """
+
+    _is_inherited = False
 
     def __init__(self, file: IO[bytes], name: str) -> None:
         self._file = file
@@ -110,8 +144,40 @@ class ObjectSource(Source):
         self.name = name
         file.seek(0, io.SEEK_END)
         self.size = file.tell()
+        self._beneath = _file_beneath(file, name)
+        call_after_fork(self)
+
+    def after_fork(self) -> None:
+        self._lock = threading.Lock()
+        self._is_inherited = not isinstance(unwrapped(self._file), io.BytesIO)
+
+    def watch(self, excerpt: Excerpt | None = None) -> None:
+        if self._beneath is not None:
+            self._beneath.watch()
+
+    def expect_writes(self) -> None:
+        if self._beneath is not None:
+            self._beneath.close()
+            self._beneath = None
+
+    def check_unchanged(self) -> None:
+        self.check_open()
+        if self._beneath is not None:
+            self._beneath.check_unchanged()
+
+    def close(self) -> None:
+        self.closed = True
+        if self._beneath is not None:
+            self._beneath.close()
 
     def _fill(self, offset: int, out: memoryview) -> int:
+        if self._is_inherited:
+            raise UnsupportedError(
+                "a forked process cannot read through its parent's file object, as the two would "
+                "share one position",
+                advice="open the checkpoint by its path or URL, or open it anew in each worker",
+                file=self.name,
+            )
         with self._lock:
             self._file.seek(offset)
             if isinstance(self._file, (io.BytesIO, io.BufferedReader, io.FileIO)):
@@ -130,6 +196,10 @@ class FileSource(Source):
     parallel = hasattr(os, "preadv")
     _descriptor: int | None = None
     _map: memoryview | None = None
+    _stamp = Stamp(0, 0, 0)  # of the file when it was opened, or last found unchanged
+    _excerpt: Excerpt | None = None
+    _expects_writes = False
+    _was_rewritten = False
 
     def __init__(self, descriptor: int, name: str, path: str | None = None) -> None:
         self._descriptor = descriptor
@@ -139,6 +209,11 @@ class FileSource(Source):
         status = os.fstat(descriptor)
         self.size = status.st_size
         self._fingerprint = self._fingerprint_of(status)
+        self._stamp = Stamp.of(status)
+        call_after_fork(self)
+
+    def after_fork(self) -> None:
+        self._lock = threading.RLock()
 
     @classmethod
     def unopened(cls, path: str, name: str, status: os.stat_result) -> FileSource:
@@ -166,13 +241,53 @@ class FileSource(Source):
 
     def _reopen(self) -> int:
         descriptor = open_descriptor(str(self.path), os.O_RDONLY)
-        if self._fingerprint_of(os.fstat(descriptor)) != self._fingerprint:
+        status = os.fstat(descriptor)
+        if self._fingerprint_of(status) != self._fingerprint:
             os.close(descriptor)
             raise CorruptError(
                 "the file was changed or replaced after this tensor was opened; open it again",
                 file=self.name,
             )
+        self._stamp = Stamp.of(status)
         return descriptor
+
+    def watch(self, excerpt: Excerpt | None = None) -> None:
+        if self._excerpt is None and excerpt is not None:
+            self._excerpt = excerpt
+        elif self._excerpt is None and not self._expects_writes:
+            samples = Excerpt.sampled(self.read, self.size)
+            self.check_unchanged()  # Otherwise the samples may be of the new bytes.
+            self._excerpt = samples
+
+    def expect_writes(self) -> None:
+        if not self._expects_writes:
+            self._expects_writes, self._excerpt = True, None
+
+    def check_unchanged(self) -> None:
+        try:
+            status = os.fstat(self.fileno())
+        finally:
+            self.check_open()
+        if (status.st_size, status.st_mtime_ns, status.st_ctime_ns) != self._stamp:
+            self._examine(status)
+        if self._was_rewritten:
+            raise rewritten(self.name)
+
+    def _examine(self, status: os.stat_result) -> None:
+        """Find out what became of a file whose size or times have moved."""
+        before, excerpt = self._stamp, self._excerpt
+        if status.st_size != self.size or (excerpt and not excerpt.matches(self.read)):
+            self._was_rewritten = True
+        elif self._expects_writes:
+            pass
+        elif excerpt is None:
+            self._was_rewritten |= status.st_mtime_ns != before.modified
+        elif shows_a_write(status, before):
+            self._was_rewritten |= not excerpt.lists_crcs
+            self.writes_seen += 1
+        if not self._was_rewritten:
+            self._stamp = Stamp.of(status)
+            self._fingerprint = self._fingerprint_of(status)
 
     def read(self, offset: int, size: int) -> bytes:
         # Every record has a header to read, so the usual case takes the shortest way.
@@ -190,6 +305,10 @@ class FileSource(Source):
         try:
             if hasattr(os, "preadv"):
                 return os.preadv(self.fileno(), (out,), offset)
+            if hasattr(os, "pread"):  # It leaves alone the position, which a fork shares.
+                data = os.pread(self.fileno(), min(len(out), PIECE), offset)
+                out[: len(data)] = data
+                return len(data)
             with self._lock, io.FileIO(self.fileno(), closefd=False) as file:
                 file.seek(offset)
                 return file.readinto(out) or 0
@@ -201,13 +320,7 @@ class FileSource(Source):
         with self._lock:
             descriptor = self.fileno()
             if self._map is None:
-                try:
-                    import mmap
-
-                    whole = mmap.mmap(descriptor, self.size, access=mmap.ACCESS_COPY)
-                except (ImportError, OSError, ValueError):
-                    return None
-                self._map = memoryview(whole)
+                self._map = map_privately(descriptor, self.size)
             return self._map
 
     def close(self) -> None:
@@ -226,10 +339,14 @@ class FileSource(Source):
         self.check_open()
         if self.path is None:
             raise _not_picklable(self.name)
-        return {key: vars(self)[key] for key in ("name", "path", "size", "_fingerprint")}
+        if self._descriptor is not None:
+            self.check_unchanged()  # After a `touch`, the copy must look for the new times.
+        keys = "name", "path", "size", "_fingerprint", "_excerpt", "_expects_writes", "writes_seen"
+        return {key: getattr(self, key) for key in keys}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _lock=threading.RLock())
+        call_after_fork(self)
 
 
 class Window(Source):
@@ -264,11 +381,41 @@ class Window(Source):
     def check_open(self) -> None:
         self._outer.check_open()
 
+    def watch(self, excerpt: Excerpt | None = None) -> None:
+        self._outer.watch()  # An excerpt of this stretch says nothing of the others.
+
+    def expect_writes(self) -> None:
+        if self.size == self._outer.size - self._offset:  # A member of an archive is never filled.
+            self._outer.expect_writes()
+
+    def check_unchanged(self) -> None:
+        self._outer.check_unchanged()
+        if self._outer.writes_seen:
+            raise rewritten(self.name)
+
     def __reduce__(self) -> tuple[Any, ...]:
         if self.placed:
             return Window, (self._outer, self._offset, self.size, self.name)
         # Decompressed bytes are in no file that another process could open.
         return BytesSource, (self.read(0, self.size), self.name), {"placed": False}
+
+
+def unwrapped(file: Any) -> Any:
+    """The file object that does the work of `file`, which is nearly always `file` itself."""
+    attribute = _WRAPPERS.get((type(file).__module__, type(file).__name__))
+    return file if attribute is None else getattr(file, attribute, file)
+
+
+def _file_beneath(file: Any, name: str) -> FileSource | None:
+    """The regular file from which an object takes its bytes, if it tells of one."""
+    if not hasattr(os, "pread"):  # Any other way of reading would move the object's position.
+        return None
+    try:
+        descriptor = unwrapped(file).fileno()
+        is_regular = stat.S_ISREG(os.fstat(descriptor).st_mode)
+    except (AttributeError, NotImplementedError, OSError, TypeError, ValueError):
+        return None
+    return FileSource(os.dup(descriptor), name) if is_regular else None
 
 
 def open_descriptor(path: str, flags: int, mode: int = 0o666) -> int:

@@ -10,6 +10,7 @@ from typing import Any
 
 from ..errors import UnsupportedError
 from ..limits import KiB
+from .forks import call_after_fork
 from .sink import write_fully
 from .source import BytesSource, FileSource, Source, Window
 from .transfer import PIECE
@@ -72,6 +73,12 @@ class Replayed(Source):
         self._offset = 0  # of `_piece`
         self._spare = -1 if at_once else size  # bytes that may yet be made a second time
         self._copy: Source | None = None
+        call_after_fork(self)
+
+    def after_fork(self) -> None:
+        if self._lock.locked():  # Its thread left the generator in the middle of a step.
+            self._lock = threading.Lock()
+            self._rewind()
 
     def _fill(self, offset: int, out: memoryview) -> int:
         with self._lock:

@@ -99,7 +99,7 @@ class SkeletonStore(SourceStore):
         return self._is_complete(storage)
 
     def check_readable(self, storage: Storage, nbytes: int) -> None:
-        self.source.check_open()
+        super().check_readable(storage, nbytes)
         if nbytes == storage.nbytes:
             self._require(storage, lambda: self._is_complete(storage))
 

@@ -23,6 +23,7 @@ def gather(storage: Storage, view: View, dtype: np.dtype[Any]) -> Array:
     """The elements of `view`. Repeated ones stay repeated, so this never outgrows the storage."""
     mapped = storage._store.map(storage)
     if mapped is not None:
+        storage._check_readable()
         return view.on(mapped, dtype)
     storage = storage._store.for_view(storage, view)
     distinct = view.without_repeats()
@@ -32,6 +33,7 @@ def gather(storage: Storage, view: View, dtype: np.dtype[Any]) -> Array:
     storage._store.check_readable(storage, distinct.nbytes)
     out = np.empty(distinct.shape, dtype)
     _fill(storage, *in_storage_order(distinct, out.view(view.dtype._raw)), None)
+    storage._check_readable()  # Once for all the rows, it finds a file that changed meanwhile.
     if distinct.shape == view.shape:
         return out
     strides = [size if step else 0 for size, step in zip(out.strides, view.stride, strict=True)]
@@ -54,6 +56,8 @@ def gather_into(storage: Storage, view: View, out: Array, check: Check | None = 
         check.finish(storage)
     else:
         _fill(storage, view, raw, check)
+        if check is None:
+            storage._check_readable()
 
 
 def stream_view(storage: Storage, view: View) -> Iterator[memoryview]:

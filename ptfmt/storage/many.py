@@ -27,6 +27,8 @@ def read_all(
             mapped = storage._store.map(storage)
             if mapped is not None:
                 placed[storage] = mapped, 0
+        for group in _by_store(placed).values():
+            group[0]._check_readable()
         storages = [storage for storage in storages if storage not in placed]
     groups = _by_store(storages)
     meter = Meter(progress)

@@ -11,10 +11,12 @@ import numpy as np
 
 from ..dtypes import Array, Bytes
 from ..errors import Error
+from ..files.changes import rewritten
+from ..files.crc import crc32
 from ..files.source import Source, Window
 from ..files.transfer import Job, Meter, run_jobs
 from ..limits import Limits, MiB
-from .storage import Placed, Storage, Store, read_each
+from .storage import Check, Placed, Storage, Store, read_each
 
 _BLOCK = 4 * MiB  # the least for which numpy asks for huge pages
 _SLACK = 192  # unused bytes per storage that a shared block may keep: a zip record's framing
@@ -37,6 +39,8 @@ class SourceStore(Store):
         self.parallel, self.remote = source.parallel, source.remote
         self.reads_at_once = source.remote  # One request costs less than many.
         self.piece, self.gap = source.piece, source.gap
+        self._confirmed: dict[Any, int] = {}  # by slot, the `writes_seen` that its bytes outlasted
+        source.watch()
 
     def position(self, storage: Storage) -> int:
         """The offset in the source of the storage's first byte."""
@@ -50,7 +54,32 @@ class SourceStore(Store):
             raise self.error_at(storage, error) from None
 
     def check_readable(self, storage: Storage, nbytes: int) -> None:
-        self.source.check_open()
+        try:
+            self.source.check_unchanged()
+            if self.source.writes_seen:
+                self._confirm(storage)
+        except Error as error:
+            raise self.error_at(storage, error) from None
+
+    def _confirm(self, storage: Storage) -> None:
+        """Raise unless the writes to the file left a storage as it was."""
+        writes = self.source.writes_seen
+        if not storage.nbytes or self._confirmed.get(storage._slot) == writes:
+            return
+        crc = 0
+        for piece in self.pieces(storage, 0, storage.nbytes, None):
+            crc = crc32(piece, crc)
+        if crc != self.recorded_crc(storage):
+            raise rewritten(self.source.name)
+        self._confirmed[storage._slot] = writes
+
+    def recorded_crc(self, storage: Storage) -> int | None:
+        """`checksum`, even if the caller did not ask for it to be checked."""
+        return self.checksum(storage)
+
+    def finish(self, check: Check, storage: Storage) -> None:
+        self.check_readable(storage, 0)
+        super().finish(check, storage)
 
     def file_offset(self, storage: Storage) -> int | None:
         return self.source.start + self.position(storage) if self.source.placed else None
@@ -95,6 +124,7 @@ class SourceStore(Store):
     def read_many(self, storages: Sequence[Storage], meter: Meter) -> list[Placed]:
         if len(storages) < 8:
             return read_each(storages, meter)
+        self.source.check_unchanged()
         placed: list[Any] = [None] * len(storages)
         sizes = np.array([storage.nbytes for storage in storages], np.int64)
         starts, ends = self.extents(storages, sizes)
@@ -109,6 +139,10 @@ class SourceStore(Store):
 
         jobs: list[Job] = [partial(read_block, run) for run in self.neighbours(starts, ends)]
         run_jobs(jobs, meter, parallel=self.source.remote and self.parallel)
+        self.source.check_unchanged()
+        if self.source.writes_seen:
+            for storage in storages:
+                self.check_readable(storage, 0)
         rest = [index for index, place in enumerate(placed) if place is None]
         alone = read_each([storages[index] for index in rest], meter)
         for index, place in zip(rest, alone, strict=True):

@@ -15,6 +15,10 @@ this one is made of. It keeps the CRC of what went by, reads at the end whatever
 and compares. So the bytes are nearly always read once, and a store that is made of others needs
 no checking code of its own.
 
+A file may also be rewritten under its reader. `check_readable` raises if it was, and is asked
+before and after each verb. Only `_read_into` leaves that to its caller, who may have a million
+rows to read.
+
 A new store supplies `read_into`, and `checksum` if it has one. One that is made of other
 storages subclasses `DerivedStore` or `ComputedStore` instead.
 """
@@ -119,6 +123,8 @@ class Storage:
         self._store.check_readable(self, stop - start)
         out = np.empty(stop - start, np.uint8)
         self._read_into(start, out.data)
+        if len(out) < self.nbytes:  # A whole read has asked already.
+            self._check_readable()
         return out
 
     def _read_into(self, start: int, out: memoryview, check: Check | None = None) -> None:
@@ -153,6 +159,7 @@ class Storage:
     def _copy(self, write: Callable[[int, memoryview], object]) -> Copy:
         """Jobs that call `write(offset, piece)` for all the bytes between them."""
         store, check = self._store, Check(self)
+        store.check_readable(self, 0)
         # The check of a large storage computes the very CRC that the copy needs.
         is_noted = self.nbytes > SMALL and store.checksum(self) is not None
 
@@ -219,6 +226,11 @@ class Storage:
         return self._store.limits
 
     @property
+    def _gap(self) -> int:
+        """How many unwanted bytes cost less to read than a second read does."""
+        return self._store.gap
+
+    @property
     def _is_empty(self) -> bool:
         """Whether it is meta, or reserved space that is in no file yet."""
         return type(self._store) is EmptyStore
@@ -243,7 +255,7 @@ class Storage:
         return self._store.wrapped if type(self._store) is ArrayStore else None
 
     def _check_readable(self) -> None:
-        """Raise now if any read is bound to be refused."""
+        """Raise if any read is bound to be refused, or the bytes are no longer those opened."""
         self._store.check_readable(self, 0)
 
     def _is_filled(self, view: View, index: Any = ...) -> bool:
@@ -541,7 +553,11 @@ def crc_mismatch(computed: int, recorded: int) -> CorruptError:
 
 
 class ArrayStore(Store):
-    """One storage: the elements of an array, in C order. They are compacted as they are read."""
+    """One storage: the elements of an array, in C order. They are compacted as they are read.
+
+    Its pieces are copies. Another thread may be changing the array, and a CRC must be of the very
+    bytes that are written.
+    """
 
     parallel = True
 
@@ -556,15 +572,11 @@ class ArrayStore(Store):
         return bytes_of(self.array) if is_flat(self.array) else None
 
     def read_into(self, storage: Storage, start: int, out: memoryview) -> None:
-        read_bytes(self.array, start, out)
-
-    def pieces(
-        self, storage: Storage, start: int, stop: int, check: Check | None
-    ) -> Iterator[memoryview]:
         flat = self.map(storage)
         if flat is None:
-            return super().pieces(storage, start, stop, check)
-        return (flat.data[low:high] for low, high in ranges(start, stop, self.piece))
+            read_bytes(self.array, start, out)
+        else:
+            np.asarray(out)[:] = flat[start : start + len(out)]  # numpy releases the GIL.
 
 
 class EmptyStore(Store):

@@ -75,6 +75,11 @@ class _Lengthened(Source):
         self.name = source.name
         self.size = size
         self.opening = True
+        source.watch()
+
+    def check_unchanged(self) -> None:
+        self.check_open()
+        self._source.check_unchanged()
 
     def _fill(self, offset: int, out: memoryview) -> int:
         count = min(max(self._source.size - offset, 0), len(out))

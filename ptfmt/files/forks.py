@@ -1,0 +1,32 @@
+"""Putting objects right in a forked child.
+
+The child has none of its parent's other threads. A lock that one of them held would never be
+released there, and whatever it guarded may be half changed.
+"""
+
+from __future__ import annotations
+
+import os
+import weakref
+from typing import Protocol
+
+
+class _Inheritable(Protocol):
+    def after_fork(self) -> None: ...
+
+
+_registered: weakref.WeakSet[_Inheritable] = weakref.WeakSet()
+
+
+def call_after_fork(owner: _Inheritable) -> None:
+    """Have `owner.after_fork()` called in every child that is forked while `owner` lives."""
+    _registered.add(owner)
+
+
+def _call_all() -> None:
+    for owner in list(_registered):
+        owner.after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_call_all)
