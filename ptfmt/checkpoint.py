@@ -149,6 +149,12 @@ class Checkpoint(Mapping[str, Any]):
         finally:
             self._opened.reading.close()
 
+    def __eq__(self, other: object) -> bool:
+        """Whether both have the very same tensors. `Mapping` would read all their values."""
+        if not isinstance(other, Mapping):
+            return NotImplemented
+        return self.keys() == other.keys() and all(self[name] is other[name] for name in self)
+
     def __enter__(self) -> Checkpoint:
         return self
 

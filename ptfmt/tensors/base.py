@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from numbers import Number
 from typing import Any, TypeVar
 
 import numpy as np
@@ -134,6 +136,29 @@ class BaseTensor:
             raise UnsupportedError(f"a {type(self).__name__} is filled part by part: {parts}")
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return self.numpy()
+
+    def __eq__(self, other: object) -> Any:
+        """Read the values and compare them one by one, as numpy does."""
+        return self._compare(operator.eq, other)
+
+    def __ne__(self, other: object) -> Any:
+        return self._compare(operator.ne, other)
+
+    __hash__ = object.__hash__  # As in torch, a tensor is a key by its identity.
+
+    def _compare(self, compare: Callable[[Any, Any], Any], other: object) -> Any:
+        if isinstance(other, BaseTensor):
+            values = self._dense_values()
+            return compare(values, values if other is self else other._dense_values())
+        if isinstance(other, Number):
+            return compare(self._dense_values(), other)
+        if isinstance(other, (list, tuple, range)) or hasattr(type(other), "__array__"):
+            return compare(self._dense_values(), np.asarray(other))
+        return NotImplemented
+
+    def _dense_values(self) -> Array:
+        """The array that the tensor stands for. A kind that stands for none raises."""
         return self.numpy()
 
     def _parts(self) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Mapping
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -215,10 +216,28 @@ class Tensor(BaseTensor):
         if rows is None or rows.dtype.kind not in "iu" or not rows.size or not slices:
             self._budget().expand(self.nbytes, "advanced indexing")
             return self.numpy()[items]
-        views = [select(self._view, (row, *items[1:])) for row in rows.ravel().tolist()]
-        self._budget().expand(sum(view.nbytes for view in views if view), "advanced indexing")
-        picked = np.stack([self._values(view) for view in views if view])
+        for extreme in int(rows.min()), int(rows.max()):
+            self._view.part((extreme, *items[1:]))  # It raises for an index that is out of range.
+        view = self._view.part((slice(None), *items[1:]))
+        picked = self._rows(view, rows.ravel().astype(np.int64) % len(self))
         return picked.reshape(rows.shape + picked.shape[1:])
+
+    def _rows(self, view: View, rows: Array) -> Array:
+        """The listed rows of `view`. Those that lie close together are read together."""
+        row_bytes = view.nbytes // view.shape[0]
+        self._budget().expand(len(rows) * row_bytes, "advanced indexing")
+        picked = np.empty((len(rows), *view.shape[1:]), view.dtype.numpy)
+        order = np.argsort(rows)
+        rows = rows[order]
+        max_skipped = self.storage._gap // max(abs(view.byte_strides[0]), 1)
+        max_rows = max(SPAN // max(row_bytes, 1), 1)
+        is_break = (np.diff(rows) > max_skipped + 1) | (np.diff(rows // max_rows) > 0)
+        bounds = [0, *(np.flatnonzero(is_break) + 1).tolist(), len(rows)]
+        for start, stop in pairwise(bounds):
+            first, last = int(rows[start]), int(rows[stop - 1])
+            run = self._values(view.part(slice(first, last + 1)))
+            picked[order[start:stop]] = run if first == last else run[rows[start:stop] - first]
+        return picked
 
     def _budget(self) -> Budget:
         """A fresh account for one call that may make more bytes than the storage holds."""

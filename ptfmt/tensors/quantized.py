@@ -125,6 +125,9 @@ class QuantizedTensor(CompositeTensor):
         values &= (1 << bits) - 1
         return values.reshape(-1)[: self.size].reshape(self.shape)
 
+    def _dense_values(self) -> Array:
+        return self.dequantize()
+
     def dequantize(self) -> Array:
         """The values as float32, rounded exactly as torch rounds them on the CPU."""
         with self._named_in_errors():

@@ -134,6 +134,9 @@ class SparseTensor(CompositeTensor):
                 np.add.at(target, index, values)
         return dense
 
+    def _dense_values(self) -> Array:
+        return self.to_dense()
+
     def to_scipy(self) -> Any:
         """A copy as a `scipy.sparse` array of the same layout. scipy has no BSC, so that is BSR."""
         with self._named_in_errors():
