@@ -66,6 +66,8 @@ def without_foreign(
 def is_all_accepted(survey: Survey, allowed: Collection[str]) -> bool:
     for node in survey.containers:
         values, _ = child_values(node)
+        if isinstance(node, dict):  # A key can be an integer that is too long.
+            values = [*values, *(key for key in node if type(key) is int)]
         if not all(_is_accepted(value, allowed) for value in values):
             return False
     return _is_accepted(survey.root, allowed)

@@ -14,7 +14,7 @@ import pytest
 import ptfmt
 from tests.support.archives import unzip, unzipped, with_pickle, zipped
 from tests.support.arrays import ramp, same
-from tests.support.pickles import call, dense, dumps, legacy, name, record, storage_id
+from tests.support.pickles import call, dense, dumps, name, record, storage_id
 
 FIXTURES = Path(__file__).parents[1] / "support" / "fixtures"
 W = dense(storage_id("0", 3), (3,), (1,))
@@ -63,10 +63,7 @@ REFUSED = {
     "TorchScript": (FIXTURES / "script.pt").read_bytes(),
     "a package": (FIXTURES.parents[1] / "formats" / "reported" / "package.pt").read_bytes(),
     "a zip that is cut short": CLEAN[:-30],
-    "a stream that is cut short": legacy(
-        {key: dense(storage_id(key, 3, None), (3,), (1,)) for key in "01"},
-        {"0": ramp(3), "1": ramp(3)},
-    )[:-4],
+    "a stream that is cut short": (FIXTURES / "legacy.pt").read_bytes()[:-4],
 }
 
 
