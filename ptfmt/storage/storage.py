@@ -240,6 +240,11 @@ class Storage:
         return self._store.computed
 
     @property
+    def _checksum(self) -> int | None:
+        """The CRC-32 that is recorded for these very bytes, if there is one."""
+        return self._store.checksum(self)
+
+    @property
     def _has_checksum(self) -> bool:
         """Whether reading all of it would show any damage."""
         return self._store.has_checksum(self)

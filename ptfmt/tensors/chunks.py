@@ -48,8 +48,10 @@ class ChunkStore(ComputedStore):
         limits: Limits,
         *,
         remote: bool,
+        parts: Sequence[Storage] = (),
     ) -> None:
-        super().__init__(whole.dtype, whole.shape, [])
+        """`parts` has the storages of chunks that are open already, which say how to read them."""
+        super().__init__(whole.dtype, whole.shape, parts)
         self.file, self.limits, self.remote = file, limits, remote
         self._chunks = sorted((c for c in chunks if 0 not in c.sizes), key=lambda c: c.offsets)
         self._opened: dict[int, Tensor] = {}
@@ -91,7 +93,7 @@ class ChunkStore(ComputedStore):
 
     def portable(self, storage: Storage) -> tuple[Store, Any]:
         chunks = [
-            chunk._replace(open=partial(_given, tensor))
+            chunk._replace(open=partial(given, tensor))
             for chunk, tensor in zip(self._chunks, self._tensors(storage), strict=True)
         ]
         return ChunkStore(self.whole, chunks, self.file, self.limits, remote=self.remote), 0
@@ -125,7 +127,8 @@ class ChunkStore(ComputedStore):
             raise
 
 
-def _given(tensor: Tensor) -> Tensor:
+def given(tensor: Tensor) -> Tensor:
+    """Opens a chunk that is at hand. Unlike a lambda, this can be pickled."""
     return tensor
 
 
