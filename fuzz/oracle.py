@@ -47,6 +47,7 @@ def may_refuse():
         warnings.simplefilter("error")
         warnings.simplefilter("ignore", ptfmt.UnsealedWarning)
         warnings.filterwarnings("ignore", ".* which the index does not list")
+        warnings.filterwarnings("ignore", ".*: the (ranks hold|ranks had yet|model also has) ")
         try:
             yield
         except ptfmt.Error as error:

@@ -32,6 +32,7 @@ class Target(NamedTuple):
     seeds: Callable[[], Iterable[bytes]]
 
 
+_RANKS = Path(__file__).parents[1] / "tests/formats/ranks/fixtures.tar.xz"
 _MEMBER = b"\n<member>"
 
 
@@ -141,6 +142,14 @@ def _journal_seeds():
     return [header.read_bytes() + _MEMBER + lines, _MEMBER + lines]
 
 
+def _ranks_seeds():
+    runs = {}
+    for name, data in untarred(_RANKS.read_bytes()).items():
+        if "/" in name:
+            runs.setdefault(name.partition("/")[0], {})[name] = data
+    return map(_joined, runs.values())
+
+
 def _as_they_are(*formats):
     return lambda: samples.files_of(*formats)
 
@@ -154,6 +163,7 @@ TARGETS = {
     "torchscript": Target(_in_a_zip, _unzipped_seeds("torchscript")),
     "pt2": Target(_in_a_zip, _unzipped_seeds("pt2")),
     "distributed": Target(_in_a_zip, _unzipped_seeds("distributed")),
+    "ranks": Target(_in_a_zip, _ranks_seeds),
     "safetensors": Target(_safetensors, _safetensors_seeds),
     "indexes": Target(_in_a_zip, _unzipped_seeds("sharded", "npz")),
     "journal": Target(_journal, _journal_seeds),

@@ -26,6 +26,7 @@ from .formats.detect import read, recover
 from .formats.reading import Contents, Reading
 from .limits import Limits
 from .tensors.base import BaseTensor
+from .tensors.wrapper import SHARDED_TENSOR
 from .text import escape, quote, quote_all
 from .tree.materialize import materialize
 from .values import Device
@@ -163,7 +164,16 @@ def open_input(f: Input, reading: Reading, *, writable: bool = False, warn: bool
             raise UnsupportedError("mode 'r+' takes one file; open each shard by itself")
         return Shards(name, contents, contents.shards, reading, warn=warn)
     file = OpenFile(name, contents, reading)
+    if SHARDED_TENSOR in reading.foreign and not writable:
+        from .formats.ranks.parts import with_whole_shards
+
+        contents.tree = with_whole_shards(file.survey(), reading.budget)
+        file = OpenFile(name, contents, reading)
     _prepare(file, writable=writable, warn=warn)
+    if warn:
+        for warning in contents.warnings:
+            # The frames are this one, `load` or `open`, and its caller.
+            warnings.warn(f"{escape(name)}: {warning}", stacklevel=3)
     return file
 
 

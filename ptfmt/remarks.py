@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from .checkpoint import Checkpoint, fresh_budget, opened_of, survey_of
+from .checkpoint import Checkpoint, OpenFile, fresh_budget, opened_of, survey_of
+from .formats.ranks.parts import remarks_on_part
 from .lookup import embedded_checkpoints
 from .storage.storage import Storage
 from .text import quote, quote_all
@@ -14,7 +15,10 @@ def remarks(checkpoint: Checkpoint, key: str | None = None) -> list[str]:
 
     With `key`, fields outside the part that it names are not spoken of.
     """
-    sentences = list(opened_of(checkpoint).contents.remarks)
+    opened = opened_of(checkpoint)
+    sentences = list(opened.contents.remarks)
+    if isinstance(opened, OpenFile):
+        sentences += remarks_on_part(opened.name, opened.contents, opened.survey())
     prefix = "" if key is None else key + "."
     fields = [name for name in embedded_checkpoints(checkpoint) if name.startswith(prefix)]
     if fields:

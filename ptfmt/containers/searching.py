@@ -11,6 +11,16 @@ from ..errors import CorruptError, NotACheckpointError, UnsupportedError, locate
 from ..files.source import Source
 from ..text import quote, quote_all
 from .bundle import Bundle, Likeness, is_litter
+from .runs import (
+    ARGUMENTS,
+    COMPANION,
+    FileSet,
+    Kind,
+    base_of,
+    file_sets,
+    only_set,
+    without_training_state,
+)
 
 _MAX_NAMES = 20_000  # a mistyped path may be a whole disk
 _MAX_SNIFFED = 64  # each costs a request, or a block of decompressing
@@ -21,9 +31,6 @@ _LIKELY = re.compile(
 )
 _INDEX = re.compile(r"index(\.[\w-]{1,32})?\.json$", re.IGNORECASE)  # with a variant, such as .fp16
 _SHARD = re.compile(r"-\d{1,9}-of-0*([2-9]|[1-9]\d{1,8})(\.\w{1,32}){1,2}$")  # one of several
-# What Hugging Face's Trainer saves beside a model. Its arguments hold no tensors.
-_COMPANION = re.compile(r"(optimizer|scheduler|scaler)\.(pt|bin)|rng_state\w*\.pth")
-_ARGUMENTS = "training_args.bin"
 
 
 class Recognisers(NamedTuple):
@@ -35,8 +42,8 @@ class Recognisers(NamedTuple):
     shard_names: Callable[[Source], set[str] | None]  # It gives None for what is not an index.
 
 
-def only_candidate(bundle: Bundle, recognisers: Recognisers) -> str:
-    """The one member that is a checkpoint, or the one folder, which then ends in "/"."""
+def only_candidate(bundle: Bundle, recognisers: Recognisers) -> str | FileSet:
+    """The one member that is a checkpoint, the one folder, which ends in "/", or the one set."""
     names = list(islice(_outside_checkpoints(bundle, recognisers), _MAX_NAMES + 1))
     what = "folder" if bundle.part == "file" else "archive"
     found = _candidates(bundle, names, recognisers)
@@ -50,23 +57,46 @@ def only_candidate(bundle: Bundle, recognisers: Recognisers) -> str:
         raise NotACheckpointError(f"this {what} holds no checkpoint, but {held}")
     if all(name.endswith(".distcp") for name in found):
         raise CorruptError(
-            f"this {what} has the parts of a distributed checkpoint, but not its '.metadata'. "
-            "Either the save never finished, or that hidden file was left behind in copying"
+            f"this {what} has the parts of a distributed checkpoint, but not its '.metadata' "
+            "or rank 0's '__0.metadata'. Either the save never finished, or that hidden file "
+            "was left behind in copying"
         )
-    found = [name for name in found if name.rpartition("/")[2] != _ARGUMENTS] or found
-    if all(map(_SHARD.search, found)):
+    found = [name for name in found if base_of(name) != ARGUMENTS] or found
+    if len(found) > 1:
+        found = without_training_state(bundle, found, names)
+    sets = file_sets(found, names)
+    chosen = only_set(sets, found)
+    is_sharded = all(map(_SHARD.search, found))
+    if chosen is not None and not (is_sharded and chosen.kind is Kind.NUMBERED):
+        return chosen
+    if is_sharded:
         raise CorruptError(
             f"this {what} has shards of a model, {quote_all(found)}, but no *.index.json that "
             "lists them. Fetch that too, or read one shard by adding its name to the path"
         )
     if len(found) > 1:
-        shown = [name.rstrip("/") for name in found]
-        example = f"{bundle.name.rstrip('/')}/{bundle.root}{shown[0]}"
-        raise NotACheckpointError(
-            f"this {what} holds {len(found):,} checkpoints: {quote_all(shown, 50)}. Choose one "
-            f"by adding its name to the path, as in {quote(example)}"
-        )
+        raise several(bundle, _with_folders_for_sets(found, sets))
     return found[0]
+
+
+def several(bundle: Bundle, found: list[str]) -> NotACheckpointError:
+    what = "folder" if bundle.part == "file" else "archive"
+    shown = [name.rstrip("/") for name in found]
+    example = f"{bundle.name.rstrip('/')}/{bundle.root}{shown[0]}"
+    return NotACheckpointError(
+        f"this {what} holds {len(found):,} checkpoints: {quote_all(shown, 50)}. Choose one "
+        f"by adding its name to the path, as in {quote(example)}"
+    )
+
+
+def _with_folders_for_sets(found: list[str], sets: list[FileSet]) -> list[str]:
+    """A set of ranks is chosen by its folder, and not by one of its files."""
+    folders = {}
+    for each in sets:
+        if each.kind is not Kind.NUMBERED and len(each.files) > 1 and each.folder:
+            folders.update(dict.fromkeys(each.files, each.folder))
+    shown = list(dict.fromkeys(folders.get(name, name) for name in found))
+    return shown if len(shown) > 1 else found
 
 
 def _outside_checkpoints(bundle: Bundle, recognisers: Recognisers) -> Iterator[str]:
@@ -126,7 +156,7 @@ def _shards_of(bundle: Bundle, index: str, recognisers: Recognisers) -> set[str]
 def _belongs(name: str, folder: str, shards: set[str]) -> bool:
     """Whether a member goes with the sharded model in `folder`, and is no rival to it."""
     rest = name[len(folder) :]
-    known = rest in shards or "/" in rest or _COMPANION.fullmatch(rest) is not None
+    known = rest in shards or "/" in rest or COMPANION.fullmatch(rest) is not None
     return name.startswith(folder) and known
 
 

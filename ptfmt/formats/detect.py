@@ -271,7 +271,11 @@ def _read_bundle(bundle: Bundle, reading: Reading, member: str = "") -> Contents
         likeness=_likeness,
         shard_names=lambda index: imported(table.SHARD_NAMES)(index, reading),
     )
-    return _read_member(bundle, only_candidate(bundle, recognisers), "", reading)
+    found = only_candidate(bundle, recognisers)
+    if isinstance(found, str):
+        return _read_member(bundle, found, "", reading)
+    contents: Contents = imported(table.RANKS)(bundle, found, reading)
+    return contents
 
 
 def _likeness(head: bytes) -> Likeness:

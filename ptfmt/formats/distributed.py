@@ -9,6 +9,8 @@ from __future__ import annotations
 
 import math
 import re
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -29,6 +31,9 @@ from ..storage.view import Shape, View, checked_counts, contiguous_view
 from ..tensors.chunks import Chunk, ChunkStore
 from ..tensors.dense import Tensor
 from ..text import quote, quote_all
+from .ranks.agreement import disagreement, name_at_rank, same_value
+from .ranks.files import check_present
+from .ranks.pieces import is_inside
 from .reading import Contents, Reading
 
 _T = TypeVar("_T")
@@ -66,30 +71,132 @@ def read_distributed(bundle: Bundle, reading: Reading) -> Contents:
         # Held from now on, they survive being replaced, and the budget grows with their size.
         for name in _matching(bundle, r"[^/]+\.distcp"):
             bundle.source(name)
-    index = _Index()
-    indexes = [_METADATA] if _METADATA in bundle else _matching(bundle, r"__\d+\.metadata")
-    for name in indexes:
-        # The classes in it belong to the format, and none reaches the result: they are not foreign.
-        context = Context(reading.budget, weights_only=False, lossless=False)
+    ranks = {rank: _read_index(bundle, name, reading) for rank, name in _indexes(bundle).items()}
+    held = _check_files(bundle, ranks.values())
+    indexes_of: dict[str, dict[int, _Index]] = {}
+    paths: dict[str, Any] = {}
+    for rank, index in ranks.items():
+        paths.update(index.paths)
+        for name in index.views:
+            indexes_of.setdefault(name, {})[rank] = index
+    values, differing, readable = {}, [], 0
+    for name, indexes in indexes_of.items():
         try:
-            _add(index, unpickle(bundle.read(name, "pickle_bytes"), context)[0], context)
-        except Error as error:
-            raise error.inside(name) from None
-    held = _check_files(bundle, index)
-    values, readable = {}, 0
-    for name, view in index.views.items():
-        try:
-            if view is None:
-                values[name] = _value(bundle, reading, index.location(name))
+            if all(index.views[name] is None for index in indexes.values()):
+                versions = _values_by_rank(bundle, reading, indexes, name)
             else:
-                store = _store(bundle, reading, index, name, view)
-                values[name] = Tensor(Storage(store, 0, view.nbytes, view.dtype), view)
-                readable += view.nbytes if store.is_covered else 0
+                stores = _stores_by_rank(bundle, reading, indexes, name)
+                versions = {rank: _tensor(store) for rank, store in stores.items()}
+                readable += sum(store.whole.nbytes for store in stores.values() if store.is_covered)
         except Error as error:
             raise error.at(tensor=name) from None
+        values[name] = versions[max(versions)]
+        if len(versions) > 1:
+            differing.append(name)
+            for rank, version in versions.items():
+                own_name = name_at_rank(name, rank)
+                if own_name in indexes_of:
+                    raise CorruptError(f"the ranks have two values called {quote(own_name)}")
+                values[own_name] = version
+                paths[own_name] = _path_at_rank(paths.get(name), name, rank)
     # torch stores every element, but a chunk could repeat its own bytes or another's.
     reading.budget.repeat(max(0, readable - held), "assembling the tensors")
-    return Contents(_unflatten(values, index.paths, reading.budget), "distributed")
+    contents = Contents(_unflatten(values, paths, reading.budget), "distributed")
+    if differing:
+        example = name_at_rank(differing[0], min(indexes_of[differing[0]]))
+        contents.warnings.append(disagreement(differing, example, "last"))
+    return contents
+
+
+def _indexes(bundle: Bundle) -> dict[int, str]:
+    """The files of metadata, by rank."""
+    if _METADATA in bundle:
+        return {0: _METADATA}
+    names = {int(name[2:-9]): name for name in _matching(bundle, r"__\d{1,9}\.metadata")}
+    writers = [int(name.split("_")[2]) for name in _matching(bundle, r"__\d{1,9}_\d+\.distcp")]
+    check_present(names, range(max([0, *names, *writers]) + 1), " a __N.metadata")
+    return dict(sorted(names.items()))
+
+
+def _read_index(bundle: Bundle, name: str, reading: Reading) -> _Index:
+    # The classes in it belong to the format, and none reaches the result: they are not foreign.
+    context = Context(reading.budget, weights_only=False, lossless=False)
+    index = _Index()
+    try:
+        _add(index, unpickle(bundle.read(name, "pickle_bytes"), context)[0], context)
+    except Error as error:
+        raise error.inside(name) from None
+    return index
+
+
+def _values_by_rank(
+    bundle: Bundle, reading: Reading, indexes: dict[int, _Index], name: str
+) -> dict[int, Any]:
+    """What the ranks have under one name, by rank: one value if they agree, or else all."""
+    last = max(indexes)
+    values = {
+        rank: _value(bundle, reading, index.location(name)) for rank, index in indexes.items()
+    }
+    agree = all(same_value(values[last], value, reading.budget) for value in values.values())
+    return {last: values[last]} if agree else values
+
+
+def _stores_by_rank(
+    bundle: Bundle, reading: Reading, indexes: dict[int, _Index], name: str
+) -> dict[int, ChunkStore]:
+    """The same for a tensor, of which the ranks may have several copies between them.
+
+    The first rank to have a chunk gives it to the first copy, and the next to the second. A copy
+    goes by the last rank that has a part in it.
+    """
+    views = {rank: index.views[name] for rank, index in indexes.items()}
+    copies: dict[tuple[str, int], dict[str, Chunk]] = {}
+    ends: dict[tuple[str, int], int] = {}
+    counts: Counter[str] = Counter()
+    for rank, index in indexes.items():
+        view = views[rank]
+        if view is None:
+            raise CorruptError("only some of the ranks have it as a tensor")
+        form = f"{view.dtype.name} {view.shape}"
+        copies.setdefault((form, 0), {})
+        ends.setdefault((form, 0), rank)
+        for chunk in _chunks(bundle, reading, index, name, view):
+            place = f"{form} {chunk.offsets} {chunk.sizes}"
+            copies.setdefault((form, counts[place]), {})[place] = chunk
+            ends[form, counts[place]] = rank
+            counts[place] += 1
+    first, *others = copies.values()
+    agree = len({form for form, _ in copies}) == 1
+    if agree and all(_repeats(copy, first, reading.budget) for copy in others):
+        ends = {next(iter(copies)): max(indexes)}
+    stores = {}
+    for key, rank in ends.items():
+        view = views[rank]
+        assert view is not None
+        chunks = list(copies[key].values())
+        stores[rank] = ChunkStore(view, chunks, bundle.name, reading.limits, remote=bundle.remote)
+    if len(stores) < len(ends):
+        raise CorruptError("the ranks' chunks of it overlap, and differ")
+    return stores
+
+
+def _tensor(store: ChunkStore) -> Tensor:
+    view = store.whole
+    return Tensor(Storage(store, 0, view.nbytes, view.dtype), view)
+
+
+def _repeats(copy: dict[str, Chunk], first: dict[str, Chunk], budget: Budget) -> bool:
+    """Whether each chunk of `copy` has the values of the one at its place in `first`."""
+    try:
+        return all(same_value(first[at].open(), chunk.open(), budget) for at, chunk in copy.items())
+    except (CorruptError, NotACheckpointError):
+        return False  # The damage is reported when that rank's copy is read.
+
+
+def _path_at_rank(path: Any, name: str, rank: int) -> tuple[Any, ...]:
+    if _spells(path, name) and type(path[-1]) is str:
+        return (*path[:-1], name_at_rank(path[-1], rank))
+    return (name_at_rank(name, rank),)
 
 
 def _matching(bundle: Bundle, pattern: str) -> list[str]:
@@ -116,8 +223,7 @@ def _add(index: _Index, metadata: Any, context: Context) -> None:
                 _, known_sizes = chunks.setdefault(str(offsets), (offsets, sizes))
                 if known_sizes != sizes:
                     raise CorruptError("two of its chunks begin at one place", tensor=name)
-        if index.views.setdefault(name, view) != view:
-            raise CorruptError("the ranks disagree about its dtype or shape", tensor=name)
+        index.views[name] = view
     for key, place in _part(metadata, "storage_data", dict).items():
         transforms = _fields(place).get("transform_descriptors")
         if isinstance(transforms, (list, tuple)) and transforms:
@@ -155,9 +261,9 @@ def _dtype(entry: Any) -> DType:
     raise UnsupportedError("the metadata gives a tensor a dtype that ptfmt cannot assemble")
 
 
-def _check_files(bundle: Bundle, index: _Index) -> int:
+def _check_files(bundle: Bundle, indexes: Iterable[_Index]) -> int:
     """Name every missing file at once, and give the size of all together."""
-    files = dict.fromkeys(location.file for location in index.locations.values())
+    files = dict.fromkeys(place.file for index in indexes for place in index.locations.values())
     bundle.inputs.limits.check("shards", len(files), "the number of files")
     missing = [name for name in files if name not in bundle]
     if missing:
@@ -211,19 +317,17 @@ def _value(bundle: Bundle, reading: Reading, location: _Location) -> Any:
     return data
 
 
-def _store(bundle: Bundle, reading: Reading, index: _Index, name: str, view: View) -> ChunkStore:
+def _chunks(bundle: Bundle, reading: Reading, index: _Index, name: str, view: View) -> list[Chunk]:
     chunks = []
     for offsets, sizes in index.chunks[name].values():
-        ends = map(int.__add__, offsets, sizes)
-        inside = len(offsets) == len(sizes) == len(view.shape)
-        if not inside or any(map(int.__gt__, ends, view.shape)):
+        if not is_inside(offsets, sizes, view.shape):
             raise CorruptError(f"its chunk at {quote(offsets)} lies outside {quote(view.shape)}")
         location = index.location(name, offsets)
         opener = partial(_open_chunk, bundle, reading, location)
         if location.length == math.prod(sizes) * view.dtype.itemsize:  # no room for a header
             opener = partial(_open_shared_chunk, bundle, reading, index, location, name)
         chunks.append(Chunk(offsets, sizes, opener))
-    return ChunkStore(view, chunks, bundle.name, reading.limits, remote=bundle.remote)
+    return chunks
 
 
 # Putting values that were saved under dotted names back into the structure they came from

@@ -107,6 +107,9 @@ class Contents:
 
     root: str = field(default="", kw_only=True)  # the folder of `archive` that it is in
 
+    # Unlike remarks, these are given to a program too, since it may get what it does not expect.
+    warnings: list[str] = field(default_factory=list, kw_only=True)
+
     # A sharded model has this in place of a tree.
     shards: ShardIndex | None = field(default=None, kw_only=True)
 

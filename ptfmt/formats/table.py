@@ -125,6 +125,7 @@ PLAIN_PICKLE = Format(
     "pickle", Form.FILE, _begins(_PICKLE_OPENING), "plain_pickle:read_plain_pickle"
 )
 SHARD_NAMES = "shards:shard_names"  # It gives the files that an index lists, for searching.
+RANKS = "ranks.folder:read_ranks"  # It reads the set of files that a search has found.
 
 # The first row that recognises an input wins.
 FORMATS = (

@@ -1,0 +1,1 @@
+"""Folders with a file for each rank of a training run, read as the whole model."""

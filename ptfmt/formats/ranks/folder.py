@@ -1,0 +1,27 @@
+"""From a set of files to the reader of its kind."""
+
+from __future__ import annotations
+
+from ...containers.bundle import Bundle
+from ...containers.runs import FileSet, Kind
+from ...text import quote_all
+from ..reading import Contents, Reading
+from .hugging_face import read_safetensors_ranks, read_shards
+from .saved import read_saved_ranks
+from .zero import read_zero
+
+_READERS = {
+    Kind.ZERO: read_zero,
+    Kind.SAFETENSORS: read_safetensors_ranks,
+    Kind.SHARDS: read_shards,
+    Kind.RANKS: read_saved_ranks,
+    Kind.NUMBERED: read_saved_ranks,
+}
+
+
+def read_ranks(bundle: Bundle, found: FileSet, reading: Reading) -> Contents:
+    reading.limits.check("shards", len(found.files), "the number of files")
+    contents = _READERS[found.kind](bundle, found, reading)
+    if found.beside:
+        contents.remarks.append(f"the folder's other files are not read: {quote_all(found.beside)}")
+    return contents

@@ -1,0 +1,116 @@
+"""Files in Hugging Face's layout that have no index.
+
+torch's `HuggingFaceStorageWriter` has each rank write safetensors files of its own pieces, with
+their offsets in the metadata. The shape of a whole tensor is only what its pieces come to.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+
+from ...containers.bundle import Bundle
+from ...containers.runs import MODEL_SHARD, SAFETENSORS_RANK, FileSet, base_of
+from ...errors import CorruptError, located
+from ...limits import Budget
+from ...storage.view import Shape, checked_counts, contiguous_view
+from ...tensors.base import BaseTensor
+from ...tensors.dense import Tensor
+from ...text import quote
+from ..json_text import field, parse_json
+from ..reading import Contents, Reading
+from .agreement import same_tensor
+from .files import check_present, read_rank, unrecorded_cuts
+from .pieces import Piece, assemble
+
+_OFFSETS = "DCP_SHARDING_INFO"
+
+
+def saved_offsets(contents: Contents, budget: Budget) -> dict[str, Shape] | None:
+    """Where each tensor of a file lies in its whole, or None if the file does not say."""
+    if contents.format != "safetensors" or _OFFSETS not in contents.details["metadata"]:
+        return None
+    table = parse_json(contents.details["metadata"][_OFFSETS], _OFFSETS, budget)
+    offsets = {}
+    for name, tensor in contents.tree.items():
+        with located(tensor=name):
+            listed = field(field(table, name, dict), "saved_offsets", list)
+            offsets[name] = checked_counts(listed, "list of offsets", budget.limits)
+            if len(listed) != tensor.ndim:
+                raise CorruptError(f"its offsets {quote(listed)} do not fit its shape")
+    return offsets
+
+
+def read_safetensors_ranks(bundle: Bundle, found: FileSet, reading: Reading) -> Contents:
+    files = sorted(found.files)
+    pieces: dict[str, list[Piece]] = {}
+    for file in files:
+        contents = read_rank(bundle, file, reading)
+        with located(file=bundle.source(file).name):
+            offsets = saved_offsets(contents, reading.budget)
+        if offsets is None:
+            if len(files) == 1:
+                return contents
+            raise unrecorded_cuts(bundle, files)
+        for name, tensor in contents.tree.items():
+            pieces.setdefault(name, []).append(Piece(offsets[name], tensor))
+
+    shards, parts, totals = zip(*_numbers(SAFETENSORS_RANK, files), strict=True)
+    # The files count from 1, and ranks from 0.
+    what = " (the files of rank 0 are called shard-00001-*)"
+    check_present({shard - 1 for shard in shards}, range(max(shards)), what)
+    check_present(set(parts), range(1, max(totals) + 1), " from every rank", "model file")
+    tree = {}
+    for name, its_pieces in pieces.items():
+        with located(tensor=name):
+            tree[name] = _whole(bundle, its_pieces)
+    if len(files) > 1:
+        contents = Contents(tree, "ranks", details={"files": files})
+    contents.remarks.append(
+        f"these files record neither the number of ranks nor the whole shapes. {max(shards):,} "
+        "were found here: if the run had more, the tensors lack their last parts"
+    )
+    return contents
+
+
+def _numbers(pattern: re.Pattern[str], files: Iterable[str]) -> list[tuple[int, ...]]:
+    matches = (pattern.fullmatch(base_of(file)) for file in files)
+    return [tuple(map(int, match.groups())) for match in matches if match]
+
+
+def _whole(bundle: Bundle, pieces: list[Piece]) -> Tensor:
+    first = pieces[0].tensor
+    if any(tensor.ndim != first.ndim for _, tensor in pieces):
+        raise CorruptError("the ranks disagree about its number of dimensions")
+    shape = tuple(
+        max(offsets[axis] + tensor.shape[axis] for offsets, tensor in pieces)
+        for axis in range(first.ndim)
+    )
+    # torch writes a replicated piece once, unless its planner was told otherwise.
+    distinct: dict[str, Piece] = {}
+    for piece in pieces:
+        if not piece.tensor.size:
+            continue
+        known = distinct.setdefault(str(piece.offsets), piece)
+        if known is not piece and not same_tensor(known.tensor, piece.tensor, bundle.inputs.budget):
+            raise CorruptError(f"two ranks' parts overlap at {quote(piece.offsets)}, and differ")
+    whole = contiguous_view(first._dtype, shape, bundle.inputs.limits)
+    return Tensor(assemble(bundle, whole, list(distinct.values())), whole)
+
+
+def read_shards(bundle: Bundle, found: FileSet, reading: Reading) -> Contents:
+    """A Trainer's model whose index is not there. The names say how many shards it has."""
+    numbers, totals = zip(*_numbers(MODEL_SHARD, found.files), strict=True)
+    check_present(set(numbers), range(1, max(totals) + 1), noun="shard")
+    if len(found.files) == 1:
+        return read_rank(bundle, found.files[0], reading)
+    tensors: dict[str, BaseTensor] = {}
+    for file in found.files:
+        tree = read_rank(bundle, file, reading).tree
+        if not isinstance(tree, dict):
+            raise CorruptError(f"the shard {quote(file)} is not a table of tensors")
+        for name, tensor in tree.items():
+            if name in tensors:
+                raise CorruptError(f"{quote(name)} is in two shards, and there is no index")
+            tensors[name] = tensor
+    return Contents(tensors, "ranks", details={"files": found.files})

@@ -1,0 +1,74 @@
+"""The file of one rank, opened by itself."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from ...containers.runs import SAFETENSORS_RANK
+from ...errors import CorruptError, UnsupportedError
+from ...files.opening import split_name
+from ...limits import Budget
+from ...tensors.dtensor import DTensor
+from ...tensors.wrapper import WrapperTensor
+from ...text import escape
+from ...tree.rebuild import substitute
+from ...tree.survey import Survey
+from ..reading import Contents
+from .pieces import is_distributed, is_sharded, pieces_of
+
+_LATER_SLICE = re.compile(r"(mp_rank_|consolidated\.)0*[1-9]\d*[^/]*(/[^/]+)?$")
+_RANK_FOLDER = re.compile(r"rank[_-]?[\d_]+$")
+
+
+def with_whole_shards(survey: Survey, budget: Budget) -> Any:
+    """The structure, in which a ShardedTensor that is all in one shard has become that tensor."""
+    replacements = {}
+    for tensor in filter(is_sharded, survey.tensor_likes):
+        try:
+            pieces = pieces_of(tensor, budget)
+        except (CorruptError, UnsupportedError):
+            continue  # It can still be looked at as it was saved.
+        if len(pieces) == 1 and not any(pieces[0].offsets):
+            shard = pieces[0].tensor
+            if (shard.shape, shard._dtype) == (tensor.shape, tensor._dtype):
+                replacements[id(tensor)] = shard
+    return substitute(survey, replacements, in_place=True)
+
+
+def remarks_on_part(name: str, contents: Contents, survey: Survey) -> list[str]:
+    """Say so if a file is only a part of a checkpoint."""
+    folder = split_name(name)[0]
+    if _RANK_FOLDER.search(folder.rstrip("/")):
+        folder = split_name(folder.rstrip("/"))[0]
+    if contents.format in ("ranks", "deepspeed", "distributed"):
+        return []
+    if _is_zero_part(contents.tree):
+        what = "a DeepSpeed ZeRO checkpoint"
+    elif _is_safetensors_part(name, contents) or _has_fragments(survey):
+        what = "a checkpoint that was saved by rank"
+    elif _LATER_SLICE.search(name):
+        return [f"by its name, this file is one rank's part of the model in '{escape(folder)}'"]
+    else:
+        return []
+    return [f"this file is one part of {what}; for the whole, open the folder '{escape(folder)}'"]
+
+
+def _is_zero_part(tree: Any) -> bool:
+    if type(tree) is not dict:
+        return False
+    optimizer = tree.get("optimizer_state_dict")
+    if isinstance(optimizer, dict) and "zero_stage" in optimizer:
+        return True
+    return "buffer_names" in tree and tree.get("param_shapes") is not None
+
+
+def _is_safetensors_part(name: str, contents: Contents) -> bool:
+    is_named = SAFETENSORS_RANK.fullmatch(split_name(name)[1]) is not None
+    return is_named and contents.format == "safetensors"
+
+
+def _has_fragments(survey: Survey) -> bool:
+    if {DTensor, WrapperTensor}.isdisjoint(map(type, survey.tensor_likes)):
+        return False  # This spares a call for each tensor.
+    return any(map(is_distributed, survey.tensor_likes))
