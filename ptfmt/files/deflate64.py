@@ -8,16 +8,16 @@ from __future__ import annotations
 import functools
 import importlib.machinery
 import importlib.util
-import threading
 from collections.abc import Callable
 from typing import Any
 
 from ..errors import UnsupportedError
 from .compression import Chunks, cut_short, damaged
+from .forks import lock_between_forks
 from .transfer import ranges
 
 _SLICE = 1024  # neither package can limit its output, and this much gives 30 MB at most
-_buffers_lock = threading.Lock()
+_buffers_lock = lock_between_forks()
 
 
 def deflate64(chunks: Chunks, size: int) -> Chunks:

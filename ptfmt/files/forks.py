@@ -7,6 +7,7 @@ released there, and whatever it guarded may be half changed.
 from __future__ import annotations
 
 import os
+import threading
 import weakref
 from typing import Protocol
 
@@ -21,6 +22,15 @@ _registered: weakref.WeakSet[_Inheritable] = weakref.WeakSet()
 def call_after_fork(owner: _Inheritable) -> None:
     """Have `owner.after_fork()` called in every child that is forked while `owner` lives."""
     _registered.add(owner)
+
+
+def lock_between_forks() -> threading.Lock:
+    """A module's lock, which is only ever held briefly. A fork waits until it is free."""
+    lock = threading.Lock()
+    if hasattr(os, "register_at_fork"):
+        release = lock.release
+        os.register_at_fork(before=lock.acquire, after_in_parent=release, after_in_child=release)
+    return lock
 
 
 def _call_all() -> None:

@@ -7,7 +7,6 @@ A NaN stays a NaN. Its payload may differ, as it does between torch's own kernel
 
 from __future__ import annotations
 
-import threading
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -18,6 +17,7 @@ import numpy as np
 
 from ..dtypes import DTYPES, Array, DType
 from ..errors import UnsupportedError
+from ..files.forks import lock_between_forks
 from ..storage.boxes import Box, blocks, fill_range
 from ..storage.derived import DerivedStore
 from ..storage.gather import gather_into
@@ -45,7 +45,7 @@ _LARGEST = {
 
 
 _T = TypeVar("_T", bound=BaseTensor)
-_counting = threading.Lock()
+_counting = lock_between_forks()
 
 
 @dataclass

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import ptfmt
+from ptfmt.files.forks import lock_between_forks
 from tests.support.archives import put, unzipped, zipped
 from tests.support.faults import intercepted
 from tests.support.processes import forks, in_child, status_of
@@ -111,6 +112,20 @@ def test_a_fork_while_a_thread_decompresses(tmp_path):
         intercepted(lambda _, real, *args: stall() or real(*args), ["preadv"]),
     ):
         assert stall.fork_meanwhile(lambda: read_rows(checkpoint)) == 0
+
+
+def test_a_fork_waits_for_the_lock_of_a_module():
+    lock = lock_between_forks()
+    lock.acquire()
+    holder = threading.Timer(0.05, lock.release)
+    holder.start()
+
+    def find_it_free():
+        assert not lock.locked()
+
+    assert status_of(in_child(find_it_free)) == 0
+    holder.join()
+    assert not lock.locked()
 
 
 def test_a_fork_while_a_thread_opens_a_shard(tmp_path):
