@@ -38,7 +38,7 @@ def cast(bits: Array, source: DType, target: DType) -> Array:
 
 
 def _truncated(values: Array, target: DType) -> Array:
-    """Round toward zero. What does not fit is spelt out, since numpy's result varies by machine."""
+    """Round toward zero. What does not fit has no set result in torch or numpy, but has here."""
     # The processor converts to 32 or 64 bits, gives its lowest integer for what does not fit
     # those, and the result is then cut down to the target's width.
     width = 64 if target.name in ("uint8", "uint32", "int64", "uint64") else 32

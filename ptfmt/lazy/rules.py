@@ -14,11 +14,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..dtypes import Array, DType
-from ..storage.boxes import Box, overlap, shape_of, slices_of
+from ..storage.boxes import Box, blocks, overlap, shape_of, slices_of
 from ..storage.storage import Storage
+from ..storage.transposing import copy_into
 from ..storage.view import View
 from .callbacks import block_dtype, call, function_key
 from .casting import cast
+
+_CAST_BLOCK = 1 << 16  # elements: the temporary arrays of a cast then stay in the cache
 
 
 class Operand(NamedTuple):
@@ -107,19 +110,21 @@ class Cast(Rule):
 
     def steps(self, box: Box, out: Array | None, dtype: DType, order: Sequence[int]) -> Steps:
         bits = yield Request(0, box)
-        values = cast(bits, self._source, dtype)
-        return values if out is None else copied(values, out)
+        out = np.empty(bits.shape, dtype._raw) if out is None else out
+        for index in blocks(bits.shape, _CAST_BLOCK):
+            out[index] = cast(bits[index], self._source, dtype)
+        return out
 
 
 class Apply(Rule):
     """`fn` of matching blocks. Each of `arguments` is a number, or the next operand's dtype."""
 
     is_pointwise = True
-    is_repeatable = False
 
     def __init__(self, fn: Callable[..., Any], arguments: Sequence[Any]) -> None:
         self._fn = fn
         self._arguments = arguments
+        self.is_repeatable = isinstance(fn, np.ufunc) and vars(np).get(fn.__name__) is fn
         self._places = [at for at, item in enumerate(arguments) if isinstance(item, DType)]
 
     @property
@@ -166,5 +171,5 @@ def copied(values: Array, out: Array | None) -> Array:
     """`values` in `out`, or else in a new array."""
     if out is None:
         return values.copy()
-    out[...] = values
+    copy_into(out, values)
     return out

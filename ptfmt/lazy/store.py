@@ -8,20 +8,21 @@ from __future__ import annotations
 
 import itertools
 import math
+import weakref
 from collections.abc import Generator, Hashable, Iterator, Sequence
 from typing import Any
-from weakref import WeakValueDictionary
 
 import numpy as np
 
 from ..dtypes import Array, DType
 from ..limits import MiB
-from ..storage.boxes import Box, blocks, box_of, boxes_of, shape_of, slices_of, sub_boxes
+from ..storage.boxes import Box, box_of, boxes_of, shape_of, slices_of, sub_boxes
 from ..storage.derived import ComputedStore
-from ..storage.gather import gather_into, in_storage_order
-from ..storage.storage import Check, Storage
+from ..storage.gather import Walk, gather_into, in_storage_order, tile_reader
+from ..storage.storage import Check, Storage, Store
+from ..storage.transposing import is_reordered
 from ..storage.view import Shape, View, select
-from ..tensors.signs import resolve_signs
+from ..tensors.signs import apply_signs
 from ..tensors.streaming import CHUNK
 from .rules import Operand, Request, Rule, copied
 
@@ -29,9 +30,11 @@ _MAX_HELD = 16 * MiB  # the blocks that one thread has in hand
 _MAX_KEPT = 8 * MiB  # the blocks that one thread keeps because a second rule may want them
 _MIN_BLOCK = 1 << 12  # elements; with fewer, all the time would go to Python
 _MAX_BOX = 8 * MiB  # what a rule that has no operands is asked for at once
+_MIN_SHARE = 1 / 32  # of a transposed operand, from which on it is read through tiles
 
 # A task yields the tasks whose results it needs, and `_run` sends those back.
 Task = Generator[Any, Any, Any]
+_Item = tuple[Rule, View, list[tuple[Any, ...]]]
 
 
 class _Tie:
@@ -45,7 +48,7 @@ class _Tie:
         self._referents = referents  # Its key has their ids, which must not be given to others.
 
 
-_ties: WeakValueDictionary[Hashable, _Tie] = WeakValueDictionary()
+_ties: weakref.WeakValueDictionary[Hashable, _Tie] = weakref.WeakValueDictionary()
 
 
 class LazyStore(ComputedStore):
@@ -61,6 +64,11 @@ class LazyStore(ComputedStore):
         self.tie: _Tie = _ties.setdefault(key, _Tie((rule, others)))
         for store in filter(None, self._lazy):
             store.tie.uses += 1
+        inner = [store for store in self._lazy if store is not None]
+        self.is_generated: bool = len(inner) == len(operands) and all(s.is_generated for s in inner)
+        self._transposed = [is_reordered(operand.view) for operand in operands]
+        self.reorders: bool = any(self._transposed) or any(store.reorders for store in inner)
+        self.reads_at_once |= self.reorders  # What is transposed is best read in its own order.
         self._plan_memory()
 
     def _plan_memory(self) -> None:
@@ -77,7 +85,9 @@ class LazyStore(ComputedStore):
         self.weight = max(self.weight, held + self.whole.dtype.itemsize)
         self.max_box: int | None = None
         if self.rule.is_pointwise:
-            self.max_box = max(_MIN_BLOCK, min(CHUNK, _MAX_HELD // self.weight))
+            # Small boxes stay in the cache, but each costs a read from every tile that it meets.
+            best = 4 * CHUNK if self.reorders else CHUNK
+            self.max_box = max(_MIN_BLOCK, min(best, _MAX_HELD // self.weight))
         elif not self.operands:
             self.max_box = _MAX_BOX // self.whole.dtype.itemsize
 
@@ -85,12 +95,12 @@ class LazyStore(ComputedStore):
 
     def compute(self, box: Box, out: Array, check: Check | None) -> None:
         if out.size:
-            _run(_Evaluation(check).box(self, box, out))
+            _run(_Evaluation(self, out.size, check).box(self, box, out))
 
     def derive_view(self, view: View, out: Array, check: Check | None) -> bool:
-        if view.dtype.itemsize != self.whole.dtype.itemsize:
+        if view.dtype.itemsize != self.whole.dtype.itemsize or 0 in view.stride:
             return False
-        _run(_Evaluation(check).view(self, view, out))
+        _run(_Evaluation(self, out.size, check).view(self, view, out))
         return True
 
     # What it is made of.
@@ -149,8 +159,23 @@ class LazyStore(ComputedStore):
     def identity(self, storage: Storage) -> Hashable:
         return "lazy", self.tie.number
 
+    def anchor(self, storage: Storage) -> tuple[Store, Hashable]:
+        """What a rule that is sure to repeat itself makes of files can be known again later."""
+        if self.file is None or not all(store.rule.is_repeatable for store in self.stores()):
+            return super().anchor(storage)
+        anchors = {source: source._anchor for source in self.sources()}
+        names = {source: (weakref.ref(store), slot) for source, (store, slot) in anchors.items()}
+        recipe = tuple(
+            (rule.key, whole, *((names.get(first, first), *rest) for first, *rest in operands))
+            for rule, whole, operands in self._flattened()
+        )
+        return next(iter(anchors.values()))[0], recipe
+
     def __reduce__(self) -> tuple[Any, ...]:
-        """A flat list, in which a lazy operand's storage is the number of an earlier item."""
+        return _rebuild, (self._flattened(),)
+
+    def _flattened(self) -> list[_Item]:
+        """The chain as a list, in which a lazy operand's storage is an earlier item's number."""
         stores = self.stores()
         numbers = {id(store): number for number, store in enumerate(stores)}
         items = []
@@ -160,10 +185,10 @@ class LazyStore(ComputedStore):
                 for o in store.operands
             ]
             items.append((store.rule, store.whole, operands))
-        return _rebuild, (items,)
+        return items
 
 
-def _rebuild(items: list[tuple[Rule, View, list[tuple[Any, ...]]]]) -> LazyStore:
+def _rebuild(items: list[_Item]) -> LazyStore:
     storages: list[Storage] = []
     for rule, whole, described in items:
         operands = [Operand(storages[s] if type(s) is int else s, *rest) for s, *rest in described]
@@ -190,11 +215,12 @@ def _boxes_under(view: View, whole: View) -> Iterator[Box]:
     # Only the boxes are wanted, so all the elements of the stand-in share one byte.
     nowhere = np.ndarray(view.shape, np.uint8, bytearray(1), 0, (0,) * len(view.shape))
     view, nowhere = in_storage_order(view, nowhere)
-    if view.is_contiguous:
-        view = View(view.dtype, (view.size,), (1,), view.offset)
-        nowhere = np.ndarray(view.shape, np.uint8, bytearray(1), 0, (0,))
     for box, _ in boxes_of(view, whole, nowhere):
         yield box
+
+
+def _with_signs(bits: Array, operand: Operand) -> Array:
+    return apply_signs(bits, operand.view.dtype, operand.conj, operand.neg)
 
 
 def _run(task: Task) -> None:
@@ -211,8 +237,10 @@ def _run(task: Task) -> None:
 class _Evaluation:
     """One thread's work on one read. Each task gives bits: in `out`, or else in a new array."""
 
-    def __init__(self, check: Check | None) -> None:
+    def __init__(self, root: LazyStore, size: int, check: Check | None) -> None:
         self._check = check
+        self._walk = Walk.of(check) if root.reorders else None
+        self._wanted = size if check is None else root.whole.size  # A pass takes all of it.
         self._kept: dict[Hashable, Array] = {}
         self._kept_bytes = 0
 
@@ -255,24 +283,34 @@ class _Evaluation:
         number, box, out = request
         operand, inner = store.operands[number], store._lazy[number]
         view = operand.view.part(slices_of(box))
+        if self._walk and store._transposed[number] and self._is_worth_tiling(operand, inner, view):
+            tiles = self._walk.tiles_for(operand.storage, operand.view, box)
+            if tiles is not None:
+                out = np.empty(view.shape, view.dtype._raw) if out is None else out
+                tiles.read(box, out, tile_reader(operand.storage, self._check))
+                return _with_signs(out, operand)
         distinct = view.without_repeats()
-        target = out if distinct.shape == view.shape else None
-        if target is None and out is not None and distinct.nbytes > _MAX_BOX:
-            for place, smaller in sub_boxes(box, _MAX_BOX // view.dtype.itemsize):
-                yield self._operand(store, Request(number, smaller, out[place]))
-            return out
+        if distinct.shape == view.shape:
+            return _with_signs((yield self._read(operand, inner, view, out)), operand)
+        values = _with_signs((yield self._read(operand, inner, distinct, None)), operand)
+        return copied(np.broadcast_to(values, view.shape), out)
+
+    def _read(
+        self, operand: Operand, inner: LazyStore | None, view: View, out: Array | None
+    ) -> Task:
         if inner is not None and inner.whole.dtype.itemsize == view.dtype.itemsize:
-            values = yield self.view(inner, distinct, target)
-        else:
-            values = np.empty(distinct.shape, view.dtype._raw) if target is None else target
-            gather_into(operand.storage, distinct, values, self._check)
-        if operand.conj or operand.neg:
-            signed = values.view(view.dtype.numpy)
-            for index in blocks(values.shape, CHUNK):
-                signed[index] = resolve_signs(signed[index], operand.conj, operand.neg)
-        if distinct.shape != view.shape:
-            values = copied(np.broadcast_to(values, view.shape), out)
-        return values
+            return (yield self.view(inner, view, out))
+        out = np.empty(view.shape, view.dtype._raw) if out is None else out
+        gather_into(operand.storage, view, out, self._check)
+        return out
+
+    def _is_worth_tiling(self, operand: Operand, inner: LazyStore | None, part: View) -> bool:
+        """Tiles take in all of an operand, which pays only if a fair share of it is to be read."""
+        if part.size >= self._wanted:
+            return False
+        # A function makes any box at the same cost, so it is asked for no more than is wanted.
+        share = 1 if inner is not None and inner.is_generated else _MIN_SHARE
+        return self._wanted >= share * operand.view.without_repeats().size
 
     def _keep(self, key: Hashable, values: Array) -> None:
         if values.nbytes > _MAX_KEPT:

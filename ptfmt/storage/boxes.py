@@ -120,23 +120,21 @@ def box_of(view: View, whole: View) -> Box | None:
 
 
 def boxes_of(view: View, whole: View, out: Array) -> Iterator[tuple[Box, Array]]:
-    """Boxes of `whole` that make up a view in storage order, each with its part of `out`.
+    """Boxes of `whole` that make up a view, each with the array to fill for `out` to be filled.
 
-    A part has the elements of its box in C order, but may have another shape.
+    The view is in storage order, and repeats no axis. An array has as many elements as its box.
     """
     box = box_of(view, whole)
     if box is not None:
         yield box, out
-    elif view.is_contiguous and (view.shape[1:] == () or out.flags.c_contiguous):
-        flat = out.reshape(-1)
+    elif view.is_contiguous:
+        flat = rest = out.reshape(-1)
         for box in boxes(whole.shape, view.offset, view.offset + view.size):
             count = math.prod(shape_of(box))
-            yield box, flat[:count]
-            flat = flat[count:]
-    elif view.is_contiguous:
-        flat = np.empty(view.size, out.dtype)
-        yield from boxes_of(view, whole, flat)
-        out[...] = flat.reshape(out.shape)
+            yield box, rest[:count]
+            rest = rest[count:]
+        if not np.may_share_memory(flat, out):  # Its strides made `reshape` copy it.
+            out[...] = flat.reshape(out.shape)
     elif len(view.shape) == 1:  # A step that is not a whole number of rows drifts across them.
         yield from _drifting_boxes(view, whole, out)
     else:
@@ -149,13 +147,19 @@ def boxes_of(view: View, whole: View, out: Array) -> Iterator[tuple[Box, Array]]
 
 
 def _drifting_boxes(view: View, whole: View, out: Array) -> Iterator[tuple[Box, Array]]:
-    """Cut a view of one axis each time that it runs off the end of an axis of `whole`."""
+    """Cut a view of one axis where it leaves a row, or into the steps that stay in a column."""
     (count,), (stride,) = view.shape, view.stride
-    axis = max(axis for axis, size in enumerate(whole.shape) if size > 1)
-    length, done = whole.shape[axis], 0
+    rows = (size * step for size, step in zip(whole.shape, whole.stride, strict=True))
+    row = min(length for length in rows if stride % length)
+    period = row // math.gcd(stride, row)
+    if period < min(count, count * stride // row):
+        for first in range(period):
+            cut = slice(first, None, period)
+            yield from boxes_of(view.part(cut), whole, out[cut])
+        return
+    done = 0
     while done < count:
-        offset = view.offset + done * stride
-        run = min(count - done, (length - 1 - offset % length) // stride + 1)
-        part = View(view.dtype, (run,), (stride,), offset)
-        yield from boxes_of(part, whole, out[done : done + run])
-        done += run
+        left_in_row = row - 1 - (view.offset + done * stride) % row
+        cut = slice(done, done + left_in_row // stride + 1)
+        yield from boxes_of(view.part(cut), whole, out[cut])
+        done = cut.stop

@@ -12,7 +12,7 @@ from ..dtypes import UINT8, Array, Bytes, DType
 from ..errors import Error
 from ..files.transfer import SPAN
 from .boxes import Box, box_of, fill_range, shape_of, slices_of
-from .gather import gather_into
+from .gather import Walk, gather_into
 from .storage import SMALL, Check, Storage, Store
 from .view import View, c_strides
 
@@ -85,6 +85,7 @@ class DerivedStore(Store):
             raise self.error_at(storage, error) from None
 
     def finish(self, check: Check, storage: Storage) -> None:
+        Walk.end(check)
         try:
             self.finish_parts(check)
         except Error as error:
@@ -158,6 +159,20 @@ def swapped(storage: Storage, width: int) -> Storage:
     return Storage(store, 0, storage.nbytes, storage.dtype, storage.device, storage._tag)
 
 
+def sources_of(storage: Storage) -> list[Storage]:
+    """The storages at the bottom of all that `storage` is made of, or else itself."""
+    seen, waiting, sources = {storage}, [storage], []
+    while waiting:
+        current = waiting.pop()
+        if isinstance(current._store, DerivedStore):
+            parts = set(current._store.parts) - seen
+            seen |= parts
+            waiting += parts
+        else:
+            sources.append(current)
+    return sources
+
+
 def swap_width(storage: Storage) -> int | None:
     """The width that `swapped` gave a storage, or None if it is not one of those."""
     return storage._store.width if isinstance(storage._store, _SwappedStore) else None
@@ -210,7 +225,10 @@ class _ViewStore(ComputedStore):
         self._view = view
 
     def compute(self, box: Box, out: Array, check: Check | None) -> None:
-        gather_into(self._source, self._view.part(slices_of(box)), out, check)
+        if check is None:
+            gather_into(self._source, self._view.part(slices_of(box)), out)
+        else:
+            Walk.of(check).gather_box(self._source, self._view, box, out, check)
 
     def has_data(self, storage: Storage) -> bool:
         return self._source.has_data or self._source._is_filled(self._view)

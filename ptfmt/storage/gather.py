@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+import threading
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from ..dtypes import Array
-from ..files.transfer import ranges
+from ..dtypes import Array, Bytes
+from ..files.transfer import PIECE, SPAN, ranges, run_jobs
 from ..limits import MiB
 from .arrays import bytes_of
-from .boxes import blocks
+from .boxes import Box, blocks, shape_of, slices_of, sub_boxes
 from .storage import Check, Storage
+from .transposing import MIN_RUN, TileFile, Tiles, closest_axis, copy_into, is_reordered, run_length
 from .view import View
 
 _BLOCK = 32 * MiB  # A transposed view takes one read per column and block, so blocks are large.
-_PIECE = 1 << 18  # elements that are put into C order at a time, so that they stay in the cache
+_BUFFER = 4 * MiB  # what is read in the storage's order before it is put in another
+_MAX_NESTING = 2  # of tiles that are made from tiles, since each level holds one in memory
+
+_nesting = threading.local()
 
 
 def gather(storage: Storage, view: View, dtype: np.dtype[Any]) -> Array:
@@ -75,20 +82,89 @@ def stream_view(storage: Storage, view: View) -> Iterator[memoryview]:
     if view.is_contiguous:
         yield from storage._store.pieces(storage, *view.byte_range, check)
     else:
-        for index in blocks(view.shape, _BLOCK // view.dtype.itemsize):
-            yield from _reordered(storage, view.part(index), check)
+        yield from _strided_pieces(storage, view, check)
     check.finish(storage)
 
 
-def _reordered(storage: Storage, view: View, check: Check) -> Iterator[memoryview]:
-    """Read in the storage's order, which takes the fewest calls, and hand out in C order."""
-    axes = view.storage_order()
-    stored = view.without_repeats().permuted(axes)
-    block = np.empty(stored.shape, view.dtype._raw)
-    gather_into(storage, stored, block, check)
-    values = np.broadcast_to(block.transpose(np.argsort(axes)), view.shape)
-    for index in blocks(view.shape, _PIECE):
-        yield bytes_of(values[index].copy()).data
+def _strided_pieces(storage: Storage, view: View, check: Check) -> Iterator[memoryview]:
+    whole, itemsize = tuple(map(range, view.shape)), view.dtype.itemsize
+    walk, limit = Walk(), _BLOCK // itemsize
+    _, first = next(sub_boxes(whole, limit))
+    tiles = walk.tiles_for(storage, view, first)
+    if tiles is not None:
+        parallel = storage._store.parallel and not storage._store.sequential
+        run_jobs(tiles.jobs(tile_reader(storage, check)), parallel=parallel)
+        limit = min(limit, SPAN // itemsize)
+    buffer = np.empty(min(limit, view.size), view.dtype._raw)
+    for _, box in sub_boxes(whole, limit):
+        block = buffer[: math.prod(shape_of(box))]
+        walk.gather_box(storage, view, box, block.reshape(shape_of(box)), check)
+        yield bytes_of(block).data
+
+
+class Walk:
+    """Reads views box by box in C order, in linear time even if they are transposed.
+
+    Any temporary file goes when the walk does. Threads may share a walk.
+    """
+
+    def __init__(self) -> None:
+        self._file = TileFile()
+        self._tiles: dict[Hashable, Tiles | None] = {}
+
+    @staticmethod
+    def of(check: Check | None) -> Walk:
+        """The walk that all the reads of a pass share, until `end` is called for it."""
+        if check is None:
+            return Walk()
+        return _walks.get(check) or _walks.setdefault(check, Walk())
+
+    @staticmethod
+    def end(check: Check) -> None:
+        _walks.pop(check, None)
+
+    def gather_box(self, storage: Storage, view: View, box: Box, out: Array, check: Check) -> None:
+        """Copy a box of `view` into an array of its shape."""
+        tiles = self.tiles_for(storage, view, box)
+        if tiles is None:
+            gather_into(storage, view.part(slices_of(box)), out, check)
+        else:
+            tiles.read(box, out, tile_reader(storage, check))
+
+    def tiles_for(self, storage: Storage, view: View, box: Box) -> Tiles | None:
+        """Tiles, if they are quicker. The first box decides, since the last may be small."""
+        if getattr(_nesting, "depth", 0) >= _MAX_NESTING or not is_reordered(view):
+            return None
+        key = storage, view
+        if key not in self._tiles:
+            pays = _needs_tiles(storage, view.without_repeats(), view.part(slices_of(box)))
+            self._tiles.setdefault(key, Tiles(view, _BLOCK // 2, self._file) if pays else None)
+        return self._tiles[key]
+
+
+_walks: WeakKeyDictionary[Check, Walk] = WeakKeyDictionary()
+
+
+def tile_reader(storage: Storage, check: Check | None) -> Callable[[View, Array], None]:
+    def read(part: View, tile: Array) -> None:
+        depth = getattr(_nesting, "depth", 0)
+        _nesting.depth = depth + 1
+        try:
+            gather_into(storage, part, tile, check)
+        finally:
+            _nesting.depth = depth
+
+    return read
+
+
+def _needs_tiles(storage: Storage, view: View, part: View) -> bool:
+    store, part = storage._store, part.without_repeats()
+    if view.nbytes <= PIECE or part.size == view.size or _in_memory(storage) is not None:
+        return False
+    # Where a read is a request, or starts from the beginning, no run is long enough.
+    if run_length(part) >= MIN_RUN and not (store.remote or store.sequential):
+        return False
+    return storage.has_data or storage._is_filled(view)  # A tile may take more than was asked for.
 
 
 def in_storage_order(view: View, out: Array) -> tuple[View, Array]:
@@ -107,9 +183,21 @@ def _fill(storage: Storage, view: View, out: Array, check: Check | None) -> None
     if view.is_contiguous and out.flags.c_contiguous:
         storage._read_into(low, bytes_of(out).data, check)
         return
-    if store.gather_into(storage, view, out, check):
+    mapped = _in_memory(storage)
+    if mapped is not None:
+        copy_into(out, view.on(mapped, out.dtype))
+        return
+    is_crosswise = closest_axis(out) not in (None, out.ndim - 1)
+    if not (is_crosswise and store.computed) and store.gather_into(storage, view, out, check):
         return
     is_dense = _widest_gap(view) <= store.gap
+    if is_crosswise or not (is_dense or out.flags.c_contiguous):
+        for index in blocks(view.shape, max(_BUFFER, store.piece) // itemsize):
+            part = view.part(index)
+            buffer = np.empty(part.shape, out.dtype)
+            _fill(storage, *in_storage_order(part, buffer), check)
+            copy_into(out[index], buffer)
+        return
     if is_dense and high - low <= store.piece:
         span = np.empty(high - low, np.uint8)
         storage._read_into(low, span.data, check)
@@ -130,6 +218,12 @@ def _fill(storage: Storage, view: View, out: Array, check: Check | None) -> None
     else:
         for at in range(count):
             _fill(storage, row._replace(offset=row.offset + at * step), out[at, ...], check)
+
+
+def _in_memory(storage: Storage) -> Bytes | None:
+    """The bytes, if they can be had without a read, and no check needs to see them go by."""
+    mapped = storage._store.map(storage)
+    return None if mapped is None or storage._has_checksum else mapped
 
 
 def _widest_gap(view: View) -> int:

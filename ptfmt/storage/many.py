@@ -131,9 +131,11 @@ class FileStorageMap(Generic[_V]):
         self._by_store: WeakKeyDictionary[Store, dict[Any, _V]] = WeakKeyDictionary()
 
     def get(self, storage: Storage) -> _V | None:
-        return self._by_store.get(storage._store, {}).get(storage._slot)
+        store, key = storage._anchor
+        return self._by_store.get(store, {}).get(key)
 
     def set(self, storage: Storage, value: _V) -> None:
         """A storage in memory is passed over, since its bytes may change."""
         if storage._store.file is not None:
-            self._by_store.setdefault(storage._store, {})[storage._slot] = value
+            store, key = storage._anchor
+            self._by_store.setdefault(store, {})[key] = value

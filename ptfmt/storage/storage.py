@@ -221,6 +221,10 @@ class Storage:
         return self._store.identity(self)
 
     @property
+    def _anchor(self) -> tuple[Store, Hashable]:
+        return self._store.anchor(self)
+
+    @property
     def _limits(self) -> Limits:
         """Those that its file was opened with."""
         return self._store.limits
@@ -491,6 +495,10 @@ class Store:
 
     def identity(self, storage: Storage) -> Hashable:
         return id(self), storage._slot
+
+    def anchor(self, storage: Storage) -> tuple[Store, Hashable]:
+        """A store and a key that stand for the same bytes for as long as that store lives."""
+        return self, storage._slot
 
     def file_offset(self, storage: Storage) -> int | None:
         return None

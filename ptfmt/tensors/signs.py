@@ -5,7 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from ..dtypes import Array, DType
+from ..files.transfer import PIECE
 from ..storage.arrays import bytes_of
+from ..storage.boxes import blocks
 from ..storage.view import View
 
 
@@ -24,6 +26,15 @@ def resolve_signs(values: Array, conj: bool, neg: bool) -> Array:
     span = raw.copy().view(values.dtype)
     _change_signs(span, dtype, conj, neg)
     return view.on(bytes_of(span), values.dtype, -low)
+
+
+def apply_signs(bits: Array, dtype: DType, conj: bool, neg: bool) -> Array:
+    """Conjugate or negate the bits of values in place, and return them."""
+    if conj or neg:
+        values = bits.view(dtype.numpy)
+        for index in blocks(values.shape, PIECE // dtype.itemsize):
+            values[index] = resolve_signs(values[index], conj, neg)
+    return bits
 
 
 def _change_signs(flat: Array, dtype: DType, conj: bool, neg: bool) -> None:

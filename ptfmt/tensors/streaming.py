@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
@@ -9,11 +10,16 @@ import numpy as np
 
 from ..dtypes import Array
 from ..errors import Error
+from ..files.temporary import spool
 from ..limits import Budget, Limits
-from ..storage.gather import stream_view
+from ..storage.arrays import bytes_of
+from ..storage.boxes import shape_of, sub_boxes
+from ..storage.gather import Walk, stream_view
+from ..storage.sources import SourceStore
+from ..storage.storage import Check, Storage
 from .base import BaseTensor
 from .dense import Tensor, storages_of
-from .signs import resolve_signs
+from .signs import apply_signs, resolve_signs
 
 CHUNK = 1 << 18  # elements: a few temporary arrays of this length stay in the processor's cache
 
@@ -31,6 +37,28 @@ def chunks(tensor: Tensor) -> Iterator[Array]:
             yield chunk.view(dtype._raw)
     except Error as error:
         raise error.at(file=tensor._file, tensor=tensor._name) from None
+
+
+def read_blocks(tensor: Tensor, max_bytes: int) -> Iterator[tuple[Any, Array]]:
+    """Indices that cover a tensor in C order, each with its bits, which last until the next.
+
+    No checksum is compared, so the caller checks the storage first.
+    """
+    view, check = tensor._view, Check()
+    walk, limit = Walk.of(check), max_bytes // view.dtype.itemsize
+    buffer = np.empty(min(limit, view.size), view.dtype._raw)
+    for index, box in sub_boxes(tuple(map(range, view.shape)), limit):
+        bits = buffer[: math.prod(shape_of(box))].reshape(shape_of(box))
+        with tensor._named_in_errors():
+            walk.gather_box(tensor.storage, view, box, bits, check)
+        yield index, apply_signs(bits, view.dtype, tensor._conj, tensor._neg)
+
+
+def spooled(tensor: Tensor) -> Tensor:
+    """The values as they are now, in a temporary file."""
+    source = spool((bytes_of(chunk).data for chunk in chunks(tensor)), "a temporary file")
+    storage = Storage(SourceStore(source, tensor.storage._limits), 0, tensor.nbytes)
+    return Tensor.from_storage(storage, tensor._dtype, tensor.shape)
 
 
 def _regroup(pieces: Iterable[Any], length: int) -> Iterator[Array]:
