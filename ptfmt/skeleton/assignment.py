@@ -12,11 +12,13 @@ from ..dtypes import DTYPES, Array, DType
 from ..errors import NoDataError, UnsupportedError
 from ..files.transfer import SPAN
 from ..storage.arrays import plain_array
-from ..storage.boxes import blocks
+from ..storage.derived import sources_of
+from ..storage.storage import Storage
 from ..storage.view import View
 from ..tensors.base import BaseTensor
 from ..tensors.composite import CompositeTensor
 from ..tensors.dense import Tensor
+from ..tensors.streaming import read_blocks, spooled
 from ..text import quote
 
 _BOOL, _INTEGER, _FLOAT, _COMPLEX = range(4)  # each kind can hold those before it
@@ -56,8 +58,8 @@ def _form_of(tensor: BaseTensor) -> list[Any]:
     return form + [getattr(tensor, name, None) for name in fields if name not in parts]
 
 
-def checked_parts(view: View, value: Any) -> Iterator[tuple[View, Array]]:
-    """Parts of `view`, each with its values. Whatever is wrong raises before the first."""
+def checked_parts(view: View, value: Any, target: Storage) -> Iterator[tuple[View, Array]]:
+    """Parts of a view of `target`, each with its values. Bad input raises before the first."""
     if type(value) is not np.ndarray and is_torch_tensor(value):
         yield from _torch_parts(view, value)
         return
@@ -68,7 +70,15 @@ def checked_parts(view: View, value: Any) -> Iterator[tuple[View, Array]]:
         raise UnsupportedError(f"assign the parts of a {type(value).__name__} one by one")
     _check_dtype(view.dtype, value._dtype.name)
     _check_shape(view, value.shape)
+    if view.nbytes > _MAX_READ and _may_draw_on(value, target) and value.is_filled():
+        value = spooled(value)  # The first blocks could overwrite what the later ones are made of.
     yield from _tensor_parts(view, value)
+
+
+def _may_draw_on(value: Tensor, target: Storage) -> bool:
+    """Only offsets are compared, since one file can be open twice and under two names."""
+    unsealed = [source for source in sources_of(value.storage) if not source._has_checksum]
+    return target.file_offset in [source.file_offset for source in unsealed]
 
 
 def _torch_parts(view: View, value: Any) -> Iterator[tuple[View, Array]]:
@@ -102,8 +112,8 @@ def _tensor_parts(view: View, value: Tensor) -> Iterator[tuple[View, Array]]:
     if whole is not None:
         yield view, whole
         return
-    for index in blocks(view.shape, _MAX_READ // view.dtype.itemsize):
-        yield view.part(index), _read(value, index)
+    for index, bits in read_blocks(value, _MAX_READ // 2):
+        yield view.part(index), bits
 
 
 def _read(tensor: Tensor, index: Any) -> Array:

@@ -141,7 +141,7 @@ class SkeletonStore(SourceStore):
                 ),
             )
         try:
-            for part, values in checked_parts(picked, value):
+            for part, values in checked_parts(picked, value, storage):
                 for region, ordered in in_file_order(part, values, base):
                     self.session.write(storage._slot, region, ordered, view.byte_strides)
         finally:
