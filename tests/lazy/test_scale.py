@@ -1,0 +1,118 @@
+"""Long chains, many operands and large matrices, by counts of calls and bytes."""
+
+import io
+import pickle
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import ptfmt
+from ptfmt import lazy
+from tests.support.arrays import arange, same
+from tests.support.saving import saved, saved_at
+
+MiB = 1 << 20
+
+
+def peak_of(work):
+    tracemalloc.start()
+    try:
+        work()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_chain_deeper_than_the_stack():
+    values = arange(2, 3)
+    t = step = ptfmt.open(saved({"w": values}))["w"]
+    for _ in range(600):
+        t = lazy.transpose(lazy.elementwise(np.add, lazy.transpose(t), lazy.transpose(step)))
+    assert same(ptfmt.load(saved(pickle.loads(pickle.dumps(t)))), 601 * values)
+
+
+def test_a_link_that_is_used_twice_is_computed_once():
+    calls = []
+
+    def subtract(a, b):
+        calls.append(1)
+        return a - b
+
+    t = arange(5)
+    for n in range(100):
+        change = lazy.elementwise(subtract, np.full(5, n, np.float32), t, dtype="float32")
+        t = lazy.elementwise(np.add, t, change)
+    assert t.numpy().tolist() == [99] * 5 and len(calls) == 100
+
+
+@pytest.mark.parametrize("form", ["chain", "flat"])
+def test_a_hundred_operands_hold_few_blocks(form):
+    steps = [lazy.from_array(np.ones(MiB // 4, np.float32))] * 100
+    total = lazy.elementwise(lambda *blocks: sum(blocks), *steps)
+    if form == "chain":
+        total = steps[0]
+        for step in steps[1:]:
+            total = lazy.elementwise(np.add, step, total)
+    assert peak_of(total.numpy) < 24 * MiB
+    assert total[-3:].tolist() == [100] * 3
+
+
+def test_a_row_of_thousands_asks_only_its_own_operand():
+    asked = []
+
+    def part(n):
+        return lazy.from_function(
+            lambda s: asked.append(n) or np.full((1, 2), n)[s], (1, 2), "int64"
+        )
+
+    t = lazy.concatenate(map(part, range(3000)))
+    assert t[1234].tolist() == [1234, 1234] and asked == [1234]
+    assert ptfmt.load(saved(t))[:, 0].tolist() == [*range(3000)]
+
+
+class Counting(io.BytesIO):
+    calls = nbytes = 0
+
+    def readinto(self, buffer):
+        self.calls += 1
+        self.nbytes += len(buffer)
+        return super().readinto(buffer)
+
+
+def fill(t, path):
+    ptfmt.create({"w": ptfmt.empty(t.shape, t.torch_dtype)}, path)
+    with ptfmt.open(path, "r+") as skeleton:
+        skeleton["w"] = t
+    ptfmt.finalize(path)
+
+
+@pytest.mark.parametrize("way", ["save", "cast", "fill", "out.safetensors", "out.npz"])
+@pytest.mark.parametrize("shape", [(2000, 1500), (40000, 75)])
+def test_transposing_reads_the_matrix_once_in_long_runs(tmp_path, monkeypatch, way, shape):
+    monkeypatch.setattr("ptfmt.storage.gather._BLOCK", 2 * MiB)
+    monkeypatch.setattr("ptfmt.skeleton.assignment._MAX_READ", 2 * MiB)
+    values, target = arange(*shape), tmp_path / (way if "." in way else "out.pt")
+    file = Counting(saved({"w": values.T if "." in way else values}))
+    if "." in way:
+        ptfmt.convert(file, target)
+    else:
+        t = lazy.transpose(ptfmt.open(file)["w"])
+        if way == "fill":
+            fill(t, target)
+        else:
+            saved_at(target, {"w": lazy.astype(t, "int32") if way == "cast" else t})
+    passes = 2 if way == "fill" else 1  # A fill checks its source before it writes.
+    assert file.nbytes < passes * values.nbytes + MiB and file.calls < 100
+    assert np.array_equal(ptfmt.load(target)["w"], values.T)
+
+
+def test_memory_does_not_grow_with_the_tensor(tmp_path, monkeypatch):
+    monkeypatch.setattr("ptfmt.files.transfer._MAX_THREADS", 1)
+    monkeypatch.setattr("ptfmt.storage.gather._BLOCK", 4 * MiB)
+    rows = np.arange(4096, dtype=np.float32)[:, None]
+    matrix = lazy.elementwise(np.subtract, rows, 2 * rows.T)
+    t = lazy.reshape(lazy.transpose(matrix), -1)
+    assert peak_of(lambda: ptfmt.save({"w": t}, tmp_path / "out.pt")) < t.nbytes / 2
+    with ptfmt.open(tmp_path / "out.pt") as found:
+        assert same(found["w"][-4096:], rows[:, 0] - 2 * 4095)
