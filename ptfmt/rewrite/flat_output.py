@@ -10,6 +10,7 @@ from ..errors import Advice, Error, UnsupportedError, option
 from ..files.sink import Sink
 from ..files.transfer import Meter
 from ..formats.flat import Entry
+from ..formats.ranks.parts import part_advice
 from ..formats.table import Format
 from ..storage.arrays import bytes_of
 from ..tensors.base import BaseTensor, kind_of
@@ -89,6 +90,9 @@ def _check_holdable(tensors: Mapping[str, BaseTensor], format: Format) -> None:
         )
         is_any_left = sum(map(len, refused.values())) < len(tensors)
         advice = _advice(roundable, "quantized tensors" in refused, is_any_left)
+        part = next((t for t in tensors.values() if kind_of(t) == "dtensor" and t._file), None)
+        if part is not None:
+            advice = part_advice(str(part._file))
         raise UnsupportedError(f"{format.name} cannot hold {found}", advice=advice)
 
 

@@ -17,6 +17,7 @@ from ...tree.survey import Survey
 from ..reading import Contents
 from .pieces import is_distributed, is_sharded, pieces_of
 
+_BY_RANK = "a checkpoint that was saved by rank"
 _LATER_SLICE = re.compile(r"(mp_rank_|consolidated\.)0*[1-9]\d*[^/]*(/[^/]+)?$")
 _RANK_FOLDER = re.compile(r"rank[_-]?[\d_]+$")
 
@@ -38,20 +39,29 @@ def with_whole_shards(survey: Survey, budget: Budget) -> Any:
 
 def remarks_on_part(name: str, contents: Contents, survey: Survey) -> list[str]:
     """Say so if a file is only a part of a checkpoint."""
-    folder = split_name(name)[0]
-    if _RANK_FOLDER.search(folder.rstrip("/")):
-        folder = split_name(folder.rstrip("/"))[0]
     if contents.format in ("ranks", "deepspeed", "distributed"):
         return []
     if _is_zero_part(contents.tree):
         what = "a DeepSpeed ZeRO checkpoint"
     elif _is_safetensors_part(name, contents) or _has_fragments(survey):
-        what = "a checkpoint that was saved by rank"
+        what = _BY_RANK
     elif _LATER_SLICE.search(name):
-        return [f"by its name, this file is one rank's part of the model in '{escape(folder)}'"]
+        return [f"by its name, this file is one rank's part of the model in {_folder(name)}"]
     else:
         return []
-    return [f"this file is one part of {what}; for the whole, open the folder '{escape(folder)}'"]
+    return [part_advice(name, what)]
+
+
+def part_advice(name: str, what: str = _BY_RANK) -> str:
+    return f"this file is one part of {what}; for the whole, open the folder {_folder(name)}"
+
+
+def _folder(name: str) -> str:
+    """The folder of all the ranks, in quotes. It is never cut short, so that it can be pasted."""
+    folder = split_name(name)[0]
+    if _RANK_FOLDER.search(folder.rstrip("/")):
+        folder = split_name(folder.rstrip("/"))[0]
+    return f"'{escape(folder, None)}'"
 
 
 def _is_zero_part(tree: Any) -> bool:

@@ -151,6 +151,8 @@ def test_one_file_says_that_it_is_a_part(name, file, run, cli):
     for command in ("ls", "info"):
         assert f"open the folder '{path.parent}'" in cli(command, path).err
         assert "one part of" not in cli(command, path.parent).err
+    result = cli("convert", path, "part.safetensors", status=3 if name == "dtensor" else 0)
+    assert f"open the folder '{path.parent}'" in result.err
 
 
 @pytest.mark.parametrize("name", ["zero1", "zero3", "fsdp2"])
