@@ -189,7 +189,8 @@ class Calls:
     def _quantized(
         self, storage: Any, offset: Any, size: Any, stride: Any, parameters: Any, *rest: Any
     ) -> Tensor:
-        require(len(rest) == 2 and storage.dtype.kind == "quantized", "it is not quantized")
+        require(len(rest) == 2, "it is not given the seven arguments that it takes")
+        require(storage.dtype.kind == "quantized", "it is not quantized")
         tensor = self._geometry(storage.dtype, offset, size, stride)
         fits = _fits(tensor, storage.nbytes * 8 // PACKED_BITS.get(storage.dtype.name, 8))
         scheme, *numbers = parameters[:5]

@@ -19,6 +19,7 @@ from ..checkpoint import Checkpoint, fresh_budget
 from ..inspecting import outline
 from ..inspecting.statistics import EDGE, WHOLE, Statistics, corners, statistics
 from ..lookup import find
+from ..remarks import remarks
 from ..tensors.base import BaseTensor, kind_of
 from ..tensors.dense import Tensor
 from ..tensors.dense import tensor as wrap
@@ -39,6 +40,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     with options.open_checkpoint(args.file, args) as checkpoint:
         value = checkpoint.tree if args.name is None else find(checkpoint, args.name)
+        output.warn(remarks(checkpoint, args.name))
         tensor, budget = as_tensor(value), fresh_budget(checkpoint)
         if tensor is not None:
             check_expansion([tensor], budget.limits, "the tensor")

@@ -13,7 +13,7 @@ from ..containers.inputs import Inputs
 from ..errors import UnsupportedError
 from ..files.source import BytesSource, Source
 from ..limits import Budget, KiB, Limits
-from ..opaque import Global
+from ..opaque import Global, Opaque
 from ..pickling.read.context import Context
 from ..storage.storage import Storage
 
@@ -104,6 +104,9 @@ class Contents:
 
     # What a user should be told of the file, in sentences, though it does not keep it from opening.
     remarks: list[str] = field(default_factory=list, kw_only=True)
+
+    # Early TorchScript has dicts for modules. This has each as a module too, by the dict's id.
+    modules: dict[int, Opaque] = field(default_factory=dict, kw_only=True)
 
     root: str = field(default="", kw_only=True)  # the folder of `archive` that it is in
 

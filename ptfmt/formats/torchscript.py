@@ -184,8 +184,10 @@ def read_old_torchscript(bundle: Bundle, reading: Reading) -> Contents:
         raise CorruptError(f"attributes.pkl holds {quote(attributes)}, not a sequence")
     root: dict[str, Any] = {}
     waiting = [(field(model, "mainModule", dict), root)]
+    described = []
     while waiting:
         module, members = waiting.pop()
+        described.append((module, members))
         for entry in field(module, "parameters", list, []):
             _add(members, entry, context.tensor(_integer(field(entry, "tensorId", str, "0"))))
         for entry in field(module, "attributes", list, []):
@@ -203,7 +205,24 @@ def read_old_torchscript(bundle: Bundle, reading: Reading) -> Contents:
     constants = {f"c{number}": tensor for number, tensor in tensors if number not in context.used}
     if constants:
         _add(root, {"name": _CONSTANTS}, constants)
-    return Contents(root, "torchscript")
+    return Contents(root, "torchscript", modules=_as_modules(described))
+
+
+def _as_modules(described: list[tuple[Any, dict[str, Any]]]) -> dict[int, Opaque]:
+    """Each dict as later releases would pickle its module. A parent is listed before its child."""
+    modules: dict[int, Opaque] = {}
+    for module, members in reversed(described):
+        entries = module.get("parameters", [])
+        parameters = frozenset(entry["name"] for entry in entries if not entry.get("isBuffer"))
+        kind = Opaque(Global("__torch__", "Module"))
+        kind._declaration = Declaration(True, parameters, None)
+        made = kind._called("new", ())
+        if "getStateAttributeId" in module:
+            made.state = (members["state"],)
+        else:
+            made.state = {name: modules.get(id(value), value) for name, value in members.items()}
+        modules[id(members)] = made
+    return modules
 
 
 def _attribute(attributes: Any, number: int) -> Any:

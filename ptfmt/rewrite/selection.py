@@ -7,7 +7,7 @@ from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from ..checkpoint import Checkpoint, fresh_budget, limits_of
+from ..checkpoint import Checkpoint, fresh_budget, limits_of, opened_of
 from ..errors import Advice, RequestError, UnsupportedError, option
 from ..limits import Budget, Limits
 from ..lookup import bulk_data_in, find
@@ -60,6 +60,7 @@ class Selection:
         if key is not None and is_tensor_like(root):
             root = {key.rpartition(".")[2]: root}
         if state_dict:
+            root = opened_of(checkpoint).contents.modules.get(id(root), root)
             root = with_state_dicts(root, fresh_budget(checkpoint))
         survey = Survey(root, limits_of(checkpoint))
         survey, wrappers = _unwrap(survey, fresh_budget(checkpoint))

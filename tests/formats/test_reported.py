@@ -81,6 +81,14 @@ class TestEarlyTorchScript:
         state = (call("torch.jit._pickle.build_tensor_from_id", 0), 7)
         assert names(self.described(module, [state])) == ["state.0"]
 
+    def test_the_state_dict(self, tmp_path):
+        entries = [{"name": "mean", "isBuffer": True}, {"name": "w"}]
+        module = {"submodules": [{"name": "bn", "parameters": entries}]}
+        with pytest.warns(UserWarning, match="program"):
+            ptfmt.convert(self.described(module, []), tmp_path / "a.pt", state_dict=True)
+        found = ptfmt.load(tmp_path / "a.pt")
+        assert (list(found), list(found._metadata)) == (["bn.w", "bn.mean"], ["", "bn"])
+
     def test_a_quantized_tensor_in_the_json(self):
         module = {"parameters": [{"name": "w", "tensorId": "0"}]}
         data = self.described(module, [], isQuantized=True, scale=0.5, zeroPoint="1")
@@ -173,7 +181,9 @@ class TestEmbeddedCheckpoints:
     @pytest.mark.parametrize("command", ["ls", "info"])
     def test_the_field_is_named_and_can_be_read(self, cli, name, command):
         (field,) = re.findall(r"--key '(.*)'", cli(command, FILES / name).err)
-        cli("convert", FILES / name, "out.safetensors", "--key", field)
+        advice = f"--key '{field}'"
+        assert advice in cli("convert", FILES / name, "outer.safetensors").err
+        assert advice not in cli("convert", FILES / name, "out.safetensors", "--key", field).err
         if name == "extra_state.pt":
             assert field == "fc._extra_state"
             data = ptfmt.load(FILES / name)[field].state[0]
@@ -216,6 +226,13 @@ def test_numpy_arrays_are_shown_among_tensors(cli):
 
 def test_a_scripted_quantized_module():
     assert names(FILES / "scripted_quantized.pt") == ["conv.weight", "conv.bias"]
+
+
+def test_a_module_with_extras(cli):
+    path = FILES / "module_with_extras.pt"
+    assert names(path)[: len(MODEL)] == [f"ema.{key}" for key in MODEL]
+    cli("convert", path, "out.pt", "--key", "ema", "--state-dict")
+    assert list(ptfmt.load("out.pt")) == MODEL
 
 
 def test_a_quantized_state_dict():
