@@ -253,12 +253,8 @@ def _make(
     made = Tensor(storage, whole)
     made._host_copy_of = first._host_copy_of
     made.is_parameter = first.is_parameter
-    made.requires_grad = first.requires_grad and dtype.kind in ("float", "complex")
-    if dtype is first._dtype:
+    if dtype is first._dtype or dtype.kind in ("float", "complex"):
         made.requires_grad = first.requires_grad
-    names = {t._name for t in tensors} - {None}
-    if len(names) == 1:
-        made._name = names.pop()
     return made
 
 

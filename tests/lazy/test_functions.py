@@ -114,6 +114,14 @@ def test_an_exception_names_the_tensor_and_the_old_file_stays(tmp_path, rows, er
         assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
 
 
+@pytest.mark.parametrize("target", ["out.pt", "out.safetensors", "out.npz"])
+def test_an_exception_names_the_result_and_not_its_operand(ck, tmp_path, target):
+    tree = {"result": lazy.elementwise(lambda block: 1 // 0, ck["a"])}
+    with pytest.raises(ZeroDivisionError, match="tensor 'result'"):
+        ptfmt.convert(tree, tmp_path / target)
+    assert not (tmp_path / target).exists()
+
+
 @pytest.mark.parametrize(
     ("block", "message"), [(B[:1], "shape"), (B.astype("f8"), "float64"), (None, "None")]
 )
