@@ -14,7 +14,7 @@ from typing import Any
 from .source import FileSource, Source
 
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP, errno.EINVAL)
-_ESCAPES_FOLDER = re.compile(r"[\\\0]|^[A-Za-z]:|::")  # "::" chains one URL to another
+_ESCAPES_FOLDER = re.compile(r"[\\\0]|^[A-Za-z]:")
 _MAX_OPEN_FILES = 4096
 _open_files: weakref.WeakSet[FileSource] = weakref.WeakSet()
 

@@ -7,6 +7,7 @@ import io
 import os
 import re
 import stat
+import sys
 from contextlib import suppress
 from typing import IO, TYPE_CHECKING, Any, Protocol
 
@@ -38,7 +39,40 @@ Output = str | os.PathLike[str] | _Writable
 
 def path_of(f: object) -> str | None:
     """The path or URL that `f` names, or None if it is data or a file object."""
-    return os.fsdecode(f).removeprefix("file://") if isinstance(f, (str, os.PathLike)) else None
+    if _is_remote_path(f):
+        return str(f)
+    if not isinstance(f, (str, os.PathLike)):
+        return None
+    path = os.fsdecode(f)
+    return _path_in(path) if path.startswith("file://") else path
+
+
+def _path_in(file_url: str) -> str:
+    from urllib.parse import unquote
+
+    path = re.sub(r"^file://(localhost(?=/))?", "", file_url)
+    if os.name == "nt":
+        path = re.sub(r"^/(?=[A-Za-z]:)", "", path)
+    return unquote(path, sys.getfilesystemencoding(), sys.getfilesystemencodeerrors())
+
+
+def _is_remote_path(f: Any) -> bool:
+    """Whether `f` is a `UPath` that names no local file."""
+    upath = sys.modules.get("upath")
+    if upath is None or not isinstance(f, upath.UPath):
+        return False
+    return f.protocol not in ("", "file", "local")
+
+
+def options_of(f: Any, storage_options: dict[str, Any] | None) -> dict[str, Any] | None:
+    """The options that go with `path_of(f)`: a `UPath` has its own, which those given override."""
+    if not _is_remote_path(f):
+        return storage_options
+    options = dict(f.storage_options)
+    if "::" in str(f) and "target_protocol" in options:  # its URL says the same
+        options[options.pop("target_protocol")] = options.pop("target_options", {})
+        options.pop("fo", None)
+    return {**options, **(storage_options or {})}
 
 
 def is_url(path: str) -> bool:
@@ -59,7 +93,9 @@ def open_source(f: Any, storage_options: dict[str, Any] | None = None) -> Source
     """It raises `IsADirectoryError` for a folder, which `open_folder` takes."""
     path, name = path_of(f), display_name(f)
     if path is not None:
-        return address_of(path, storage_options).open() if is_url(path) else _open_path(path)
+        if is_url(path):
+            return address_of(path, options_of(f, storage_options)).open()
+        return _open_path(path)
     if isinstance(f, (bytes, bytearray, memoryview)):
         return BytesSource(f)
     if isinstance(f, io.TextIOBase):
@@ -88,7 +124,7 @@ def split_name(path: str) -> tuple[str, str]:
 def split_member(path: str) -> tuple[str, str] | None:
     """The archive and the member in a path such as "runs.zip/best.pt", if it is one."""
     if is_url(path):
-        found = re.fullmatch(r"(\w+://.*?/.*?\.(?:zip|tar|tgz|gz))/([^?]+)(\?.*)?", path)
+        found = re.fullmatch(r"((?:\w+::)*\w+://.*?/.*?\.(?:zip|tar|tgz|gz))/([^?]+)(\?.*)?", path)
         if found is None:
             return None
         archive, inner, query = found.groups("")
@@ -98,6 +134,23 @@ def split_member(path: str) -> tuple[str, str] | None:
         outer = os.path.dirname(outer)
     member = path[len(outer) :].replace(os.sep, "/").strip("/")
     return (outer, member) if member and os.path.isfile(outer) else None
+
+
+def split_chain(path: str, storage_options: dict[str, Any] | None) -> tuple[str, str] | None:
+    """The archive and the member in a URL such as "zip://best.pt::https://host/runs.zip".
+
+    fsspec would read the archive in large blocks, and would not notice if it changed. It is left
+    the chains that have options for its own reader, and compressed tars.
+    """
+    found = re.fullmatch(r"(zip|tar)://(.+?)::(.+)", path)
+    if found is None:
+        return None
+    kind, member, archive = found.groups()
+    if kind == "tar" and not archive.partition("?")[0].endswith(".tar"):
+        return None
+    if not all(f"{key}://" in archive or f"{key}::" in archive for key in storage_options or {}):
+        return None
+    return archive, member.strip("/")
 
 
 def address_of(url: str, storage_options: dict[str, Any] | None) -> Address:
@@ -192,7 +245,7 @@ def open_sink(
     path, name = path_of(f), display_name(f)
     if path is not None:
         if is_url(path):
-            return address_of(path, storage_options).sink()
+            return address_of(path, options_of(f, storage_options)).sink()
         if not os.path.basename(path) or os.path.isdir(path):
             raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
         if not is_replaceable(path):

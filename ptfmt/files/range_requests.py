@@ -9,25 +9,31 @@ from __future__ import annotations
 import errno
 import os
 import re
+import time
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from datetime import datetime
 from email.utils import parsedate_to_datetime
 from typing import Any, NamedTuple
 
-from ..errors import Error
 from ..limits import MiB
-from .transfer import PIECE
+from .connections import Connection, as_os_errors, forget
+from .transfer import PIECE, ranges
 
-_IDLE_TIMEOUT = 120  # seconds of silence; a whole request may take any time
 _MAX_READ = 256 * MiB  # for stores that give a range as one bytes object
-_VERSION_KEYS = (  # what the stores of fsspec call the things that change with the bytes
-    *("ETag", "etag", "generation", "blob_id", "md5Hash", "sha", "CRC"),
-    *("mtime", "LastModified", "last_modified", "updated", "created"),
-)
+# What the stores of fsspec call the things that change with the bytes.
+_TAG_KEYS = ("ETag", "etag", "generation", "blob_id", "md5Hash", "sha", "CRC")
+_TIME_KEYS = ("mtime", "LastModified", "last_modified", "updated", "created")
+_HINT_KEYS = ("modify", "unique")  # FTP's, whose times may count whole minutes
+_SETTLING_TIME = 3  # seconds
 
 
 class IncompleteTransfer(ConnectionError):
     """A transfer that stopped early. The bytes that did arrive are good."""
+
+
+class StalledTransfer(IncompleteTransfer, TimeoutError):
+    """A transfer that fell silent."""
 
 
 class Reply(NamedTuple):
@@ -37,58 +43,11 @@ class Reply(NamedTuple):
     version: Hashable  # differs once the file has changed, if `pinned`
     pinned: bool
     chunks: Iterator[bytes]  # may raise `IncompleteTransfer`
+    parallel: bool = True  # whether other threads can make requests meanwhile
 
 
 RequestRange = Callable[[int, int | None], AbstractContextManager[Reply]]
 """Asks for the bytes from a start to a stop, or to the end."""
-
-
-class WebServer:
-    """One URL over HTTP. A redirect is followed once, and again only when its target expires."""
-
-    def __init__(self, filesystem: Any, url: str, name: str) -> None:
-        from aiohttp import ClientTimeout
-
-        self._filesystem, self._name = filesystem, name
-        options = {"headers": {}, **filesystem.kwargs, "auto_decompress": False}
-        if "timeout" not in filesystem.client_kwargs:
-            timeout = ClientTimeout(sock_connect=_IDLE_TIMEOUT, sock_read=_IDLE_TIMEOUT)
-            options.setdefault("timeout", timeout)
-        self._first = self._latest = filesystem.encode_url(url), options
-
-    @contextmanager
-    def request(self, start: int, stop: int | None) -> Iterator[Reply]:
-        filesystem, name, target = self._filesystem, self._name, self._latest
-        response = self._get(*target, _range(start, stop))
-        if not response.ok and target is not self._first:
-            filesystem.loop.call_soon_threadsafe(response.release)
-            response = self._get(*self._first, _range(start, stop))
-        try:
-            if response.status == 416 and not start:
-                yield _EMPTY
-            elif response.status in (200, 206, 416):
-                yield _reply(
-                    response.headers, _chunks(filesystem, name, response.content.read), name
-                )
-            else:
-                raise _status_error(response.status, response.reason, name)
-        finally:
-            filesystem.loop.call_soon_threadsafe(response.release)
-
-    def _get(self, url: Any, options: dict[str, Any], extent: str) -> Any:
-        headers = {**options["headers"], "Range": extent, "Accept-Encoding": "identity"}
-
-        async def get() -> Any:
-            session = await self._filesystem.set_session()
-            return await session.get(url, **{**options, "headers": headers})
-
-        response = _wait(self._filesystem, self._name, get)
-        # The target may be another host, which must be sent only what aiohttp let through to it.
-        session_wide = self._filesystem.client_kwargs.keys() & {"headers", "auth"}
-        if response.history and response.ok and not session_wide:
-            kept = {key: options[key] for key in options.keys() - {"auth", "cookies", "params"}}
-            self._latest = response.url, {**kept, "headers": dict(response.request_info.headers)}
-        return response
 
 
 @contextmanager
@@ -98,11 +57,13 @@ def request_s3(
     bucket, key, version = filesystem.split_path(path)
     if not key or key.endswith("/"):
         raise OSError(errno.EISDIR, os.strerror(errno.EISDIR), name)
-    wanted = {"Bucket": bucket, "Key": key, "Range": _range(start, stop), **filesystem.req_kw}
+    wanted = {"Bucket": bucket, "Key": key, "Range": range_header(start, stop), **filesystem.req_kw}
     if version:
         wanted["VersionId"] = version
     try:
-        response = _wait(filesystem, name, lambda: filesystem._call_s3("get_object", **wanted))
+        response = run_on_loop(
+            filesystem, name, lambda: filesystem._call_s3("get_object", **wanted)
+        )
     except FileNotFoundError:
         filesystem.invalidate_cache(path)
         with as_os_errors(name):
@@ -112,51 +73,96 @@ def request_s3(
         details = getattr(error.__cause__, "response", {}).get("Error", {})
         if details.get("Code") != "InvalidRange":
             raise
-        yield _EMPTY
+        yield EMPTY
         return
     try:
         headers = response["ResponseMetadata"]["HTTPHeaders"]
-        yield _reply(headers, _chunks(filesystem, name, response["Body"].read), name)
+        yield reply_from(headers, chunks_from(filesystem, name, response["Body"].read), name)
     finally:
         filesystem.loop.call_soon_threadsafe(response["Body"].close)
 
 
 @contextmanager
 def request_store(
-    filesystem: Any, path: str, name: str, start: int, stop: int | None
+    connection: Connection, name: str, start: int, stop: int | None
 ) -> Iterator[Reply]:
     """Any other store. It is asked what it has both before the first read and after each."""
-
-    def describe() -> tuple[int | None, tuple[Any, ...]]:
-        filesystem.invalidate_cache(path)
-        with as_os_errors(name):
-            entry = filesystem.info(path)
-        if entry["type"] == "directory":
-            raise OSError(errno.EISDIR, os.strerror(errno.EISDIR), name)
-        return entry["size"], version_of(entry)
-
-    before = describe() if not start else None
-    if before is not None and (stop is None or not before[0]):
-        with as_os_errors(name), filesystem.open(path, "rb") as file:
-            chunks = iter(lambda: file.read(32 * PIECE), b"")
-            yield Reply(0, before[0], *before, bool(before[1]), chunks)
-        return
-    end = min(stop or 0, start + _MAX_READ)
+    try:
+        with connection.use() as (filesystem, path):
+            before = _describe(filesystem, path, name) if not start else None
+            if before is not None and (stop is None or not before.size):
+                with filesystem.open(path, "rb") as file:
+                    chunks = _whole_file(file, filesystem, path, name, before)
+                    yield Reply(0, before.size, *before, chunks, connection.parallel)
+                return
+            end = min(stop or 0, start + _MAX_READ)
+            if before is not None:
+                end = min(end, before.size or 0)
+            data = _read_range(filesystem, path, start, end)
+            after = _describe(filesystem, path, name)
+    except ConnectionResetError as error:  # as when a server drops an idle client
+        raise IncompleteTransfer(error.errno, error.strerror, name) from error
     if before is not None:
-        end = min(end, before[0] or 0)
-    with as_os_errors(name):
-        data = _read_range(filesystem, path, start, end)
-    size, version = describe()
-    if before not in (None, (size, version)):
-        raise OSError(errno.EBUSY, "the file is being changed; try again", name)
-    if len(data) == size:  # all that there is, whatever was asked for
+        _check_same(before, after, name)
+    if len(data) == after.size:  # all that there is, whatever was asked for
         start, end = 0, len(data)
-    yield Reply(start, min(end, size or 0) - start, size, version, bool(version), iter([data]))
+    length = min(end, after.size or 0) - start
+    yield Reply(start, length, *(before or after), iter([data]), connection.parallel)
+
+
+class _Description(NamedTuple):
+    size: int | None
+    version: tuple[str, ...]
+    pinned: bool
+
+
+def _describe(filesystem: Any, path: str, name: str) -> _Description:
+    forget(filesystem, path)
+    entry = filesystem.info(path)
+    if entry["type"] == "directory":
+        raise OSError(errno.EISDIR, os.strerror(errno.EISDIR), name)
+    return _Description(entry["size"], version_of(entry), _pins(entry))
+
+
+def _check_same(before: _Description, after: _Description, name: str) -> None:
+    if (before.size, before.version) != (after.size, after.version):
+        raise OSError(errno.EBUSY, "the file is being changed; try again", name)
+
+
+def _whole_file(
+    file: Any, filesystem: Any, path: str, name: str, before: _Description
+) -> Iterator[bytes]:
+    """fsspec makes a request for each piece, so they could be of two versions."""
+    yield from iter(lambda: file.read(32 * PIECE), b"")
+    _check_same(before, _describe(filesystem, path, name), name)
 
 
 def version_of(entry: Mapping[str, Any]) -> tuple[str, ...]:
     """The fields of a store's entry that change with the file's bytes, most reliable first."""
-    return tuple(str(entry[key]) for key in _VERSION_KEYS if entry.get(key))
+    keys = (*_TAG_KEYS, *_TIME_KEYS, *_HINT_KEYS)
+    return tuple(str(entry[key]) for key in keys if entry.get(key))
+
+
+def _pins(entry: Mapping[str, Any]) -> bool:
+    """Whether an entry's version is sure to differ once the bytes do."""
+    if any(_is_strong(entry.get(key)) for key in _TAG_KEYS):
+        return True
+    times = [entry[key] for key in _TIME_KEYS if entry.get(key)]
+    return bool(times) and not _may_recur(times[0])
+
+
+def _is_strong(tag: object) -> bool:
+    """A weak ETag promises the same meaning, not the same bytes (RFC 9110, 8.8.1)."""
+    return bool(tag) and not str(tag).startswith(("W/", "w/"))
+
+
+def _may_recur(moment: object) -> bool:
+    """Whether a time counts whole seconds, as SFTP's does, and its second may not be over."""
+    if isinstance(moment, datetime):
+        moment = moment.timestamp()
+    if not isinstance(moment, (int, float)):
+        return False
+    return moment == int(moment) and moment > time.time() - _SETTLING_TIME
 
 
 def _read_range(filesystem: Any, path: str, start: int, stop: int) -> Any:
@@ -165,23 +171,26 @@ def _read_range(filesystem: Any, path: str, start: int, stop: int) -> Any:
     if type(filesystem).cat_file is not AbstractFileSystem.cat_file or filesystem.async_impl:
         return filesystem.cat_file(path, start=start, end=stop)
     with filesystem.open(path, "rb", cache_type="none") as file:  # or it reads megabytes ahead
+        if hasattr(file, "readv"):  # SFTP, whose `read` waits for each 32 KiB in turn
+            return b"".join(file.readv([(a, b - a) for a, b in ranges(start, stop, PIECE)]))
         file.seek(start)
         return file.read(stop - start)
 
 
-_EMPTY = Reply(0, 0, 0, None, True, iter(()))
+EMPTY = Reply(0, 0, 0, None, True, iter(()))
 
 
-def _range(start: int, stop: int | None) -> str:
+def range_header(start: int, stop: int | None) -> str:
     return f"bytes={start}-{'' if stop is None else stop - 1}"
 
 
-def _reply(headers: Mapping[str, str], chunks: Iterator[bytes], name: str) -> Reply:
+def reply_from(headers: Mapping[str, str], chunks: Iterator[bytes], name: str) -> Reply:
     declared, extent = headers.get("content-length", ""), headers.get("content-range")
     length = int(declared) if re.fullmatch("[0-9]{1,19}", declared) else None
-    validator = headers.get("etag") or headers.get("last-modified")
+    tag = headers.get("etag")
+    validator = tag if _is_strong(tag) else (tag, headers.get("last-modified"))
     version = (validator, headers.get("content-encoding"))
-    pinned = bool(headers.get("etag")) or _has_settled(headers)
+    pinned = _is_strong(tag) or _has_settled(headers)
     if extent is None:
         return Reply(0, length, length, version, pinned, chunks)
     found = re.fullmatch(r"bytes[ =](\d{1,19})-(\d{1,19})/(\d{1,19}|\*)", extent.strip(), re.ASCII)
@@ -203,25 +212,19 @@ def _has_settled(headers: Mapping[str, str]) -> bool:
         return False
 
 
-def _status_error(status: int, reason: str | None, name: str) -> OSError:
-    answer = f"the server answered {status} {reason or ''}".strip()
-    if status in (401, 403):
-        step = "log in, or pass a token or headers in storage_options"
-        return OSError(errno.EACCES, f"{answer}; {step}", name)
-    return OSError(errno.ENOENT if status in (404, 410) else errno.EIO, answer, name)
-
-
-def _chunks(filesystem: Any, name: str, read: Callable[[int], Any]) -> Iterator[bytes]:
+def chunks_from(filesystem: Any, name: str, read: Callable[[int], Any]) -> Iterator[bytes]:
     try:
-        while chunk := _wait(filesystem, name, lambda: read(PIECE)):
+        while chunk := run_on_loop(filesystem, name, lambda: read(PIECE)):
             yield chunk
+    except TimeoutError as error:
+        raise StalledTransfer(error.errno, error.strerror, name) from error
     except OSError as error:
         raise IncompleteTransfer(
             errno.EIO, f"the transfer broke off ({error.strerror})", name
         ) from error
 
 
-def _wait(filesystem: Any, name: str, start: Callable[[], Any]) -> Any:
+def run_on_loop(filesystem: Any, name: str, start: Callable[[], Any]) -> Any:
     """Await `start()` on fsspec's loop."""
     from fsspec.asyn import sync
 
@@ -230,14 +233,3 @@ def _wait(filesystem: Any, name: str, start: Callable[[], Any]) -> Any:
 
     with as_os_errors(name):
         return sync(filesystem.loop, run)
-
-
-@contextmanager
-def as_os_errors(name: str) -> Iterator[None]:
-    """Each store's client has errors of its own, which a caller of ptfmt cannot know."""
-    try:
-        yield
-    except Exception as error:
-        if type(error).__module__ == "builtins" or isinstance(error, Error):
-            raise
-        raise OSError(errno.EIO, f"{type(error).__name__}: {error}", name) from error

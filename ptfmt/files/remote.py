@@ -6,7 +6,7 @@ import errno
 import os
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from typing import Any, Protocol, TypeVar
 
 from ..errors import CorruptError
@@ -48,8 +48,11 @@ def replaced(name: str) -> CorruptError:
 
 def _with_retries(attempt: Callable[[], _T]) -> _T:
     for _ in range(_RETRIES):
-        with suppress(IncompleteTransfer):
+        try:
             return attempt()
+        except IncompleteTransfer as error:
+            if isinstance(error, TimeoutError):  # the caller has waited long enough
+                raise
     return attempt()
 
 
@@ -76,12 +79,13 @@ def _open(address: RemoteFile, version: Hashable) -> Source:
 class RemoteSource(Source):
     """`read` is for metadata, and keeps what it fetches; `read_into` is for bulk data."""
 
-    remote = parallel = True
+    remote = True
     piece = 32 * MiB
     gap = 256 * KiB
 
     def __init__(self, address: RemoteFile, request: RequestRange, first: Reply) -> None:
         self.name, self.size, self.pinned = address.name, first.size or 0, first.pinned
+        self.parallel = first.parallel
         self._address = address
         self._version = first.version
         self._requesters = {os.getpid(): request}  # a connection does not survive a fork
@@ -104,8 +108,9 @@ class RemoteSource(Source):
             self._fetch(start, stop + _NEIGHBOURS)
 
     def pin(self) -> Source:
-        if self.pinned:
-            return self
+        return self if self.pinned else _with_retries(self._download)
+
+    def _download(self) -> Source:
         with self._request(0, None) as reply:
             if reply.start or reply.length not in (None, reply.size):
                 raise _wrong_range(self.name)

@@ -12,6 +12,9 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from ..errors import UnsupportedError
+from ..text import quote
+from .folders import stays_inside
 from .opening import address_of, display_name, is_url, open_sink
 from .sink import Sink, sync_folder
 
@@ -21,6 +24,16 @@ def make_folder_of(path: str) -> None:
     folder = os.path.dirname(path)
     if folder and not is_url(path) and not os.path.lexists(folder):
         os.makedirs(folder, exist_ok=True)
+
+
+def check_shard_names(paths: Sequence[str]) -> None:
+    """The last of `paths` is the index, which must be able to name the others."""
+    for name in map(os.path.basename, paths[:-1]):
+        if not stays_inside(name):
+            raise UnsupportedError(
+                f"no index may name the shard {quote(name)}, which on Windows is a path to "
+                "another folder; choose a name with no backslash or drive letter"
+            )
 
 
 def new_token() -> str:
@@ -46,12 +59,20 @@ def staged(paths: Sequence[str], options: dict[str, Any] | None) -> Iterator[lis
     The block must write them all, and no writer may outlive it. A failure in it leaves the old
     set, and since the old index goes first, a crash never leaves an index over a mix of two.
     """
+    check_shard_names(paths)
     store = _Remote(options) if is_url(paths[0]) else _Local()
     if len(paths) == 1:  # One file is replaced in a single step as it is.
         yield [Place(paths[0], None, options)]
         _check_arrived(store, paths[0], paths[0])
         return
     replacing = any(map(store.exists, paths))
+    if replacing and is_url(paths[0]) and not address_of(paths[0], options).can_move():
+        from .uploads import warn_of_replacing
+
+        warn_of_replacing(display_name(paths[-1]), "a set of shards")
+        store.remove(paths[-1])
+        yield [Place(path, None, options) for path in paths]
+        return
     temporaries = list(paths)
     if replacing or not is_url(paths[0]):  # On an object store, a new name costs a whole copy.
         token = new_token()
@@ -99,27 +120,12 @@ class _Remote:
     def __init__(self, options: dict[str, Any] | None) -> None:
         self._options = options
 
-    @contextlib.contextmanager
-    def _resolved(self, url: str) -> Iterator[tuple[Any, str]]:
-        from .range_requests import as_os_errors
-
-        filesystem, path = address_of(url, self._options).resolve()
-        filesystem.invalidate_cache(path)  # Other processes have written since it was listed.
-        with as_os_errors(display_name(url)):
-            yield filesystem, path
-
     def exists(self, url: str) -> bool:
-        if address_of(url, self._options).scheme in ("http", "https"):  # Writing will refuse it.
-            return False
-        with self._resolved(url) as (filesystem, path):
-            return bool(filesystem.exists(path))
+        return address_of(url, self._options).is_file()
 
     def remove(self, url: str) -> None:
         if self.exists(url):
-            with self._resolved(url) as (filesystem, path):
-                filesystem.rm_file(path)
+            address_of(url, self._options).remove()
 
     def rename(self, old: str, new: str) -> None:
-        _, target = address_of(new, self._options).resolve()
-        with self._resolved(old) as (filesystem, path):
-            filesystem.mv(path, target)
+        address_of(old, self._options).move_to(address_of(new, self._options))

@@ -10,6 +10,7 @@ from typing import Any
 
 from .opening import address_of, display_name, is_url, open_sink, path_of
 from .sink import AtomicFileSink, Sink, sync_folder
+from .staging import check_shard_names, staged
 
 
 def names_beside(path: str) -> list[str]:
@@ -32,39 +33,48 @@ class Targets:
     def _is_file(self, path: str) -> bool:
         if not is_url(path):
             return os.path.isfile(path)
-        address = address_of(path, self._options)
-        if address.scheme in ("http", "https"):  # which opening it for writing will refuse
-            return False
-        filesystem, place = address.resolve()
-        filesystem.invalidate_cache(place)
-        return bool(filesystem.isfile(place))
+        return address_of(path, self._options).is_file()
 
     @contextlib.contextmanager
     def writing(self, paths: Sequence[str]) -> Iterator[Callable[[str], Sink]]:
         """Gives a function that opens each of `paths`. The last is the index of the others.
 
-        Local files take their names only once all are whole, and the old index goes first. So a
+        The files take their names only once all are whole, and the old index goes first. So a
         failure leaves the old set, and a crash can never leave an index over a mix of two.
         """
         for path in paths:
             self.check(path)
-        if len(paths) == 1 or is_url(paths[0]):
-            yield lambda path: open_sink(path, None, self._options)
+        if len(paths) == 1:
+            yield self._open
             return
+        check_shard_names(paths)
+        write = self._writing_remote if is_url(paths[0]) else self._writing_local
+        yield from write(paths)
+
+    def _open(self, path: str) -> Sink:
+        return open_sink(path, None, self._options)
+
+    def _writing_remote(self, paths: Sequence[str]) -> Iterator[Callable[[str], Sink]]:
+        with staged(paths, self._options) as places:
+            yield lambda path: places[paths.index(path)].open()
+
+    def _writing_local(self, paths: Sequence[str]) -> Iterator[Callable[[str], Sink]]:
         folder, token = os.path.dirname(paths[0]), os.urandom(8).hex()
         if not os.path.isdir(folder or "."):
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), folder)
-        staged = {path: os.path.join(folder, f".{token}.{n}.tmp") for n, path in enumerate(paths)}
+        temporaries = {
+            path: os.path.join(folder, f".{token}.{n}.tmp") for n, path in enumerate(paths)
+        }
         replacing = any(map(os.path.exists, paths))
         try:
-            yield lambda path: AtomicFileSink(staged[path], fsync=replacing)
+            yield lambda path: AtomicFileSink(temporaries[path], fsync=replacing)
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(paths[-1])
-            for path, temporary in staged.items():
+            for path, temporary in temporaries.items():
                 os.replace(temporary, path)
             if replacing:
                 sync_folder(folder or ".")
         finally:
-            for temporary in staged.values():
+            for temporary in temporaries.values():
                 with contextlib.suppress(OSError):
                     os.unlink(temporary)

@@ -1,78 +1,70 @@
-"""URLs as files, folders and sinks, through the fsspec file systems behind them.
-
-No sink here touches the old object unless the new one is complete.
-"""
+"""URLs as files, folders and sinks, through the fsspec file systems behind them."""
 
 from __future__ import annotations
 
-import contextlib
 import errno
 import os
 import re
-import tempfile
 import threading
 from collections import deque
 from collections.abc import Hashable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import quote
 
 from ..errors import UnsupportedError
+from .connections import S3, WEB, Connection, Location, as_os_errors, forget, protocols_of
 from .folders import Files
-from .range_requests import (
-    RequestRange,
-    WebServer,
-    as_os_errors,
-    request_s3,
-    request_store,
-    version_of,
-)
+from .range_requests import RequestRange, request_s3, request_store, version_of
 from .remote import open_remote, replaced
-from .sink import AtomicFileSink, Sink, StreamSink
-from .source import Source
+from .sink import Sink
+from .source import FileSource, Source, Window
+from .uploads import RENAMING, move, open_upload
+from .web import WebServer, chain_options
 
-_WEB = ("http", "https")
-_S3 = ("s3", "s3a")
+_FILE_CACHES = ("filecache", "simplecache")  # these keep whole files
+_BLOCK_CACHES = ("blockcache", "cached")
+_CACHES = (*_FILE_CACHES, *_BLOCK_CACHES)
 
 
-class Address(NamedTuple):
-    """A URL and its options. It holds no connection, so it can be sent to another process."""
+class Address(Location):
+    """What can be done with a URL."""
 
-    url: str
-    name: str  # for messages
-    options: dict[str, Any]
+    def resolve(self, *, fresh: bool = False) -> tuple[Any, str]:
+        if self.scheme in WEB or protocols_of(self.url)[-1] not in WEB:
+            return super().resolve(fresh=fresh)
+        options = chain_options(self.url, self.options)
+        return Location(self.url, self.name, options, self.process).resolve(fresh=fresh)
 
     @property
-    def scheme(self) -> str:
-        return self.url.partition("://")[0].lower()
+    def _cache(self) -> str | None:
+        """The cache that the URL begins with, as in simplecache::s3://bucket/model.pt."""
+        first, chained, _ = self.scheme.partition("::")
+        return first if chained and first in _CACHES else None
 
-    def resolve(self) -> tuple[Any, str]:
-        """The file system, which fsspec keeps for each process, and the path in it."""
-        try:
-            from fsspec.core import url_to_fs
-
-            filesystem, path = url_to_fs(self.url, **self.options)
-        except ImportError as error:
-            lacking = error.name == "fsspec" or self.scheme in _WEB
-            step = "pip install 'ptfmt[remote]'" if lacking else str(error)
-            raise UnsupportedError(f"this URL needs another package: {step}") from None
-        except ValueError as error:
-            raise UnsupportedError(f"fsspec cannot use this URL: {error}") from None
-        return filesystem, path
+    def uncached(self) -> Address:
+        """The same place, without the caches in front of it."""
+        if self._cache is None:
+            return self
+        url = self.url.partition("::")[2]
+        options = {key: self.options[key] for key in self.options.keys() & protocols_of(url)}
+        return replace(self, url=url, options=options).uncached()
 
     def requester(self) -> RequestRange:
+        if self._cache in _BLOCK_CACHES:  # fsspec would join the blocks of two versions
+            return self.uncached().requester()
         if self.scheme == "hf":
             return self._on_the_hub().requester()
-        if self.scheme in _WEB:
-            return WebServer(*self.resolve(), self.name).request
-        request = request_s3 if self.scheme in _S3 else request_store
-        return partial(request, *self.resolve(), self.name)
+        if self.scheme in WEB:
+            return WebServer(self).request
+        if self.scheme in S3:
+            return partial(request_s3, *self.resolve(), self.name)
+        return partial(request_store, Connection(self), self.name)
 
     def _on_the_hub(self) -> Address:
         """The web address of a file at Hugging Face, whose API allows too few calls for reads."""
-        from urllib.request import getproxies
-
         hub, path = self.resolve()
         from huggingface_hub.utils import build_hf_headers
 
@@ -80,29 +72,95 @@ class Address(NamedTuple):
             if hub.isdir(path):
                 raise OSError(errno.EISDIR, os.strerror(errno.EISDIR), self.name)
             url, headers = hub.url(path), build_hf_headers(token=hub.token)
-        session = {"trust_env": bool(getproxies())}  # as Hugging Face's own client does
-        return Address(url, self.name, {"headers": headers, "client_kwargs": session})
+        return Address(url, self.name, {"headers": headers})
 
     def open(self) -> Source:
-        return open_remote(self)
+        return self._open_copy() if self._cache in _FILE_CACHES else open_remote(self)
+
+    def _open_copy(self) -> Source:
+        """The local file that a cache has or now fetches. A warm cache asks the store nothing."""
+        with Connection(self).use() as (cache, path):
+            was_cached = _copy_in(cache, path) is not None
+            if not was_cached:
+                # fsspec would call a folder, or any failure over HTTP, a missing file.
+                with self.uncached().requester()(0, 1):
+                    forget(cache, path)
+            try:
+                file = cache.open(path, "rb")
+            except BaseException:
+                if not was_cached:  # fsspec would take half a download for the file, ever after
+                    _drop_copy(cache, path)
+                raise
+        with file:
+            copy = FileSource(os.dup(file.fileno()), self.name, os.path.realpath(file.name))
+        return _CachedCopy(copy, 0, copy.size)
+
+    def is_cached(self) -> bool:
+        with Connection(self).use() as (cache, path):
+            return _copy_in(cache, path) is not None
+
+    def is_file(self) -> bool:
+        if self.uncached().scheme in WEB:  # only a writer asks, and it will be refused
+            return False
+        with Connection(self.uncached()).use() as (filesystem, path):
+            forget(filesystem, path)
+            return bool(filesystem.isfile(path))
 
     def files(self) -> Files:
-        return _UnlistedFiles(self) if self.scheme in _WEB else _ListedFiles(self)
+        if self._cache in _FILE_CACHES:
+            return _CachedFiles(self)
+        return _UnlistedFiles(self) if self.uncached().scheme in WEB else _ListedFiles(self)
 
     def sink(self) -> Sink:
-        if self.scheme in _WEB:
-            raise UnsupportedError("HTTP can only be read; save to a path or an object store")
-        upload = StreamedUpload if self.scheme in _S3 else StagedUpload
-        return upload(*self.resolve(), self.name)
+        return open_upload(self.uncached(), self._drop_copies)
+
+    def remove(self) -> None:
+        with Connection(self.uncached()).use() as (filesystem, path):
+            filesystem.rm_file(path)
+
+    def can_move(self) -> bool:
+        return self.uncached().scheme in (*S3, *RENAMING)
+
+    def move_to(self, target: Address) -> None:
+        """Within one store, if it `can_move`."""
+        store = self.uncached()
+        with Connection(store).use() as (filesystem, path):
+            move(store.scheme, filesystem, path, filesystem._strip_protocol(target.uncached().url))
+        target._drop_copies()
+
+    def _drop_copies(self) -> None:
+        """Or the next read through the cache would give the file that was just replaced."""
+        if self._cache is not None:
+            with Connection(self).use() as (cache, path):
+                _drop_copy(cache, path)
 
     def __truediv__(self, name: str) -> Address:
         """A file in this folder. A query, which may hold a token, is kept."""
         folder, suffix = _without_suffix(self.url)
-        part = quote(name, errors="surrogateescape") if self.scheme in _WEB else name
+        part = quote(name, errors="surrogateescape") if self.uncached().scheme in WEB else name
         shown = f"{self.name.rstrip('/')}/{name}"
         if not folder.endswith("/"):
             folder += "/"
-        return Address(folder + part + suffix, shown, self.options)
+        return replace(self, url=folder + part + suffix, name=shown)
+
+
+class _CachedCopy(Window):
+    """It does not pass for a local file, or a skeleton would be filled in the cache."""
+
+    def close(self) -> None:
+        self._outer.close()
+
+
+def _copy_in(cache: Any, path: str) -> str | None:
+    """Where a cache has a file. fsspec has no public way to ask without fetching it."""
+    found = cache._check_file(cache._strip_protocol(path))
+    return found[1] if isinstance(found, tuple) else found or None
+
+
+def _drop_copy(cache: Any, path: str) -> None:
+    """The name is worked out, since `_copy_in` may need the store, and overlooks a stale copy."""
+    with suppress(FileNotFoundError):
+        os.unlink(os.path.join(cache.storage[-1], cache.hash_name(cache._strip_protocol(path))))
 
 
 def split_url(url: str) -> tuple[str, str]:
@@ -115,7 +173,7 @@ def split_url(url: str) -> tuple[str, str]:
 def _without_suffix(url: str) -> tuple[str, str]:
     """Split the path from a query, or from the outer URL in a chain such as zip://a::s3://b."""
     scheme = url.partition("://")[0]
-    suffix = r"\?" if scheme.lower() in _WEB else r"::(?=\w+(?:://|::))"
+    suffix = r"\?" if scheme.lower().rpartition("::")[2] in WEB else r"::(?=\w+(?:://|::))"
     found = re.compile(suffix).search(url, len(scheme))
     return (url[: found.start()], url[found.start() :]) if found else (url, "")
 
@@ -174,6 +232,8 @@ class _ListedFiles(_UnlistedFiles):
                     folders.append(f"{folder}{name}/")
 
     def size(self, name: str) -> int | None:
+        if "::" in name:  # fsspec would chain it to another URL
+            return None
         try:
             entry = self._entry(name)
         except PermissionError:  # a bucket may let its objects be read, and yet not listed
@@ -192,9 +252,8 @@ class _ListedFiles(_UnlistedFiles):
 
     def _check_unchanged(self, name: str) -> None:
         address, listed = self._folder / name, version_of(self._entry(name) or {})
-        filesystem, path = address.resolve()
-        filesystem.invalidate_cache(path)
-        with as_os_errors(address.name):
+        with Connection(address).use() as (filesystem, path):
+            forget(filesystem, path)
             described = version_of(filesystem.info(path))
         # Some stores give a version differently in `ls` and `info`, so
         # only a new listing can prove a change.
@@ -220,59 +279,34 @@ class _ListedFiles(_UnlistedFiles):
             return self._listings[folder]
 
     def _list(self, folder: str) -> dict[str, dict[str, Any]]:
-        filesystem, path = (self._folder / folder).resolve()
-        filesystem.invalidate_cache(path)
         try:
-            with as_os_errors(self.name):
+            with Connection(self._folder / folder).use() as (filesystem, path):
+                forget(filesystem, path)
                 entries = filesystem.ls(path, detail=True)
         except (FileNotFoundError, NotADirectoryError):
-            entries = []
+            return {}
         inside = (entry for entry in entries if entry["name"].strip("/") != path.strip("/"))
         named = {entry["name"].rstrip("/").rpartition("/")[2]: entry for entry in inside}
         return dict(sorted(named.items()))
 
 
-class StreamedUpload(StreamSink):
-    """For a store that takes an object in parts, and shows it only once the last is in."""
+class _CachedFiles(Files):
+    """A folder behind a cache of whole files. The store is asked only about what is not there."""
 
-    def __init__(self, filesystem: Any, path: str, name: str) -> None:
-        super().__init__(filesystem.open(path, "wb"), name)
-        self._done = False
+    def __init__(self, folder: Address) -> None:
+        self.name = folder.name
+        self._folder = folder
+        self._store = folder.uncached().files()
 
-    def write_at(self, offset: int, data: bytes | memoryview) -> None:
-        with as_os_errors(self.name):
-            super().write_at(offset, data)
+    def names(self, below: str) -> Iterator[str]:
+        return self._store.names(below)
 
-    def commit(self) -> None:
-        with as_os_errors(self.name):
-            self._file.close()
-        self._done = True
+    def size(self, name: str) -> int | None:
+        address = self._folder / name
+        if "::" in name or not address.is_cached():
+            return self._store.size(name)
+        with closing(address.open()) as source:
+            return source.size
 
-    def discard(self) -> None:
-        if not self._done:
-            self._file.closed = True  # or collecting the object would publish what it holds
-            with contextlib.suppress(OSError), as_os_errors(self.name):
-                self._file.discard()
-
-
-class StagedUpload(AtomicFileSink):
-    """For any other store, where merely opening a path may empty it: a local copy comes first."""
-
-    def __init__(self, filesystem: Any, path: str, name: str) -> None:
-        self._filesystem, self._path = filesystem, path
-        self._folder = tempfile.TemporaryDirectory(prefix="ptfmt-")
-        self._copy = os.path.join(self._folder.name, "upload")
-        super().__init__(self._copy, fsync=False)
-        self.name = name
-
-    def commit(self) -> None:
-        super().commit()
-        with as_os_errors(self.name):
-            self._filesystem.put_file(self._copy, self._path)
-        self._filesystem.invalidate_cache(self._path)
-
-    def discard(self) -> None:
-        try:
-            super().discard()
-        finally:
-            self._folder.cleanup()
+    def open(self, name: str) -> Source:
+        return (self._folder / name).open()

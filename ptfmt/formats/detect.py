@@ -20,7 +20,15 @@ from ..archive.reader import Archive
 from ..containers.bundle import Bundle, Likeness
 from ..containers.zip import ZipBundle
 from ..errors import CorruptError, NotACheckpointError, UnsupportedError, located
-from ..files.opening import display_name, open_folder, path_of, split_member, split_name
+from ..files.opening import (
+    display_name,
+    open_folder,
+    options_of,
+    path_of,
+    split_chain,
+    split_member,
+    split_name,
+)
 from ..files.source import Source
 from . import table
 from .byte_order import settle_widths
@@ -50,6 +58,7 @@ def read(f: Any, reading: Reading) -> Contents:
         path = path_of(f)
         if path is None:
             return _read_source(reading.open(f), reading)
+        reading.storage_options = options_of(f, reading.storage_options)
         return _read_path(path, reading)
 
 
@@ -77,6 +86,9 @@ def _read_path(path: str, reading: Reading) -> Contents:
         raise NotACheckpointError(
             "this is one part of a distributed checkpoint", advice="open its folder"
         )
+    chain = split_chain(path, reading.storage_options)
+    if chain is not None:
+        return _read_source(reading.open(chain[0]), reading, chain[1])
     member = ""
     try:
         source = reading.open(path)

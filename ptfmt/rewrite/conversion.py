@@ -12,7 +12,7 @@ from ..checkpoint import limits_of
 from ..dtype_names import dtype_named
 from ..dtypes import DType
 from ..errors import RequestError, UnsupportedError, located
-from ..files.opening import path_of
+from ..files.opening import options_of, path_of
 from ..files.transfer import Progress
 from ..formats.table import EXTENSIONS, Format, format_of_name
 from ..limits import Limits
@@ -158,7 +158,7 @@ def convert(
             executor=executor,
             overwrite=overwrite,
             progress=progress,
-            storage_options=storage_options,
+            storage_options=options_of(target, storage_options),
         )
     if rounder is not None:
         losses.unscaled = unscaled(selection, rounder.dtype)

@@ -36,19 +36,6 @@ FORMS = {
 }
 
 
-@pytest.fixture(scope="module")
-def running():
-    with Server() as server:
-        yield server
-        server.shutdown()
-
-
-@pytest.fixture
-def server(running):
-    running.reset()
-    return running
-
-
 def no_validators(data):
     return {}
 
@@ -260,7 +247,9 @@ VALIDATORS = {
     "none": no_validators,
     "a time that is not yet past": lambda data: {"Last-Modified": formatdate(2**32, usegmt=True)},
     "a time": lambda data: {"Last-Modified": formatdate(sum(data[-9999:]), usegmt=True)},
-    "an ETag": lambda data: {"ETag": f'W/"{hash(data)}"'},
+    "an ETag": lambda data: {"ETag": f'"{hash(data)}"'},
+    "a weak ETag": lambda data: {"ETag": 'W/"1"'},
+    "a weak ETag and a time": lambda data: {"ETag": 'W/"1"', **VALIDATORS["a time"](data)},
 }
 
 
@@ -273,7 +262,11 @@ def test_a_file_that_changes_gives_the_old_values_or_an_error(server, validators
     with ptfmt.open(server.url(data=old)) as ck:
         server.url(data=new)
         for index in (..., 5, np.s_[:, 3]):
-            if form != "zip" and validators in ("none", "a time that is not yet past"):
+            if form != "zip" and validators in (
+                "none",
+                "a time that is not yet past",
+                "a weak ETag",
+            ):
                 assert same_bits(ck["b"][index], OLD["b"][index])
             else:
                 with pytest.raises(ptfmt.CorruptError, match=r"tensor 'b'.*(changed|CRC)"):

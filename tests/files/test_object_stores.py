@@ -1,7 +1,10 @@
 """Object stores: moto's S3 server on loopback, and fsspec's memory store for all the others."""
 
+import contextlib
 import gc
+import json
 import logging
+import pathlib
 import threading
 import uuid
 
@@ -9,6 +12,7 @@ import numpy as np
 import pytest
 
 import ptfmt
+from ptfmt.files.opening import open_sink
 from tests.support.archives import unzipped, zipped
 from tests.support.arrays import random_array, same_bits
 from tests.support.model import ARRAYS, CLEAN, check, sharded
@@ -169,3 +173,207 @@ def test_other_urls(tmp_path):
     check(f"file://{tmp_path}/model.pt")
     with pytest.raises(ptfmt.UnsupportedError, match="Protocol not known"):
         ptfmt.open("nonesuch://model.pt")
+
+
+def test_a_remote_index_cannot_chain_to_another_url(store):
+    name = "xy::memory"
+    store.url("run/index.json", json.dumps({"weight_map": {"codes": name}}).encode())
+    store.filesystem.pipe_file(store.url(f"run/{name}"), CLEAN)
+    for cache in ("", "simplecache::"):
+        options = {"s3": store.options} if store.options else {}
+        with pytest.raises(ptfmt.CorruptError, match="missing"):
+            ptfmt.open(cache + store.url("run/index.json"), storage_options=options)
+
+
+@needs_s3
+@pytest.mark.parametrize("cache", ["filecache", "simplecache", "blockcache"])
+def test_a_save_through_a_cache_is_read_back(s3, tmp_path, cache):
+    url, options = f"{cache}::{s3.url()}", {"s3": s3.options, "cache_storage": str(tmp_path)}
+    for number in (1, 2):
+        arrays = {"w": np.full(20_000, number)}
+        ptfmt.save(arrays, url, storage_options=options)
+        check(url, arrays, storage_options=options)
+
+
+@needs_s3
+def test_a_cache_of_blocks_joins_no_versions(s3, tmp_path):
+    options = {"s3": s3.options, "cache_storage": str(tmp_path)}
+    for number in (1, 2):
+        url = "blockcache::" + s3.url(data=as_safetensors({"w": np.full(6 << 18, number, "f4")}))
+        with ptfmt.open(url, storage_options=options) as ck:
+            assert ck["w"][0] == number
+
+
+def test_a_folder_behind_a_cache(store):
+    for name, data in sharded().items():
+        store.url(f"run/{name}", data)
+    options = {"s3": store.options} if store.options else {}
+    check("simplecache::" + store.url("run"), storage_options=options)
+
+
+@pytest.mark.needs("upath")
+def test_a_upath(store):
+    from upath import UPath
+
+    for name, data in sharded().items():
+        store.url(f"run/{name}", data)
+    root = UPath(store.root, **store.options)
+    check(root / "run")
+    check(root / "run" / "model.safetensors.index.json")
+    ptfmt.save(ARRAYS, root / "model.pt")
+    assert store.read() == CLEAN and ptfmt.check(root / "model.pt") == ptfmt.check(CLEAN)
+    options = {"s3": store.options} if store.options else {}
+    check(UPath("simplecache::" + store.url(), **options))
+
+
+def test_a_failed_conversion_keeps_the_old_shards(store):
+    def interrupt(done, total):
+        if done == total:
+            raise KeyboardInterrupt
+
+    old, new = ({name: np.full(3, n) for name in "abc"} for n in (1, 2))
+    target, folder = store.url("run[1]/model.safetensors"), store.url("run[1]")
+    options = {"max_shard_size": 24, "overwrite": True, "storage_options": store.options}
+    ptfmt.convert(saved(old), target, **options)
+    with pytest.raises(KeyboardInterrupt):
+        ptfmt.convert(saved(new), target, progress=interrupt, **options)
+    check(folder, old, storage_options=store.options)
+    ptfmt.convert(saved(new), target, **options)
+    check(folder, new, storage_options=store.options)
+    assert len(store.filesystem.ls(folder, refresh=True)) == 4
+
+
+@needs_s3
+def test_an_upload_that_is_dropped_publishes_nothing(s3):
+    sink = open_sink(s3.url(data=CLEAN), None, s3.options)
+    sink.write_at(0, b"half")
+    del sink
+    gc.collect()
+    assert s3.read() == CLEAN
+
+
+@needs_s3
+@pytest.mark.parametrize("planned", [True, False])
+def test_parts_are_large_enough_for_their_number(s3, monkeypatch, planned):
+    """The limits are scaled down, from 10,000 parts to 4."""
+    monkeypatch.setattr("ptfmt.files.uploads._PLANNED_PARTS", 3)
+    monkeypatch.setattr("ptfmt.files.uploads._GROWTH", 2)
+    arrays = {str(n): np.full(1 << 20, n, np.uint8) for n in range(33)}
+    if planned:
+        ptfmt.save(arrays, s3.url(), storage_options=s3.options)
+    else:
+        with ptfmt.Writer(s3.url(), storage_options=s3.options) as writer:
+            for name, array in arrays.items():
+                writer[name] = array
+    parts = s3.filesystem.info(s3.url(), refresh=True)["ETag"].strip('"').partition("-")[2]
+    assert 1 < int(parts) <= 4
+    assert same_bits(ptfmt.load(s3.read())["32"], arrays["32"])
+
+
+@needs_s3
+@pytest.mark.parametrize("planned", [True, False])
+@pytest.mark.parametrize("size", [48 << 30, 49 << 30, 489 << 30, 5 << 40])
+def test_the_largest_files_fit_in_10_000_parts(s3, monkeypatch, size, planned):
+    monkeypatch.setattr("ptfmt.files.sink.StreamSink.write_at", lambda *arguments: None)
+    sink = open_sink(s3.url(), None, s3.options)
+    if planned:
+        sink.expect(size)
+    offset = parts = 0
+    while offset < size:
+        sink.write_at(offset, b"")
+        offset += sink._file.blocksize
+        parts += 1
+    assert parts <= 10_000 and sink._file.blocksize <= 5 << 30
+    with pytest.raises(ptfmt.UnsupportedError, match="more than S3 takes"):
+        sink.expect(10_000 * (5 << 30) + 1)
+    sink.discard()
+
+
+@pytest.fixture
+def listed():
+    """A store that, like adlfs, answers `info` from the listing of the parent if it has one."""
+    import fsspec
+    from fsspec.implementations.memory import MemoryFileSystem
+
+    class Listed(MemoryFileSystem):
+        protocol = "listed"
+
+        @classmethod
+        def _strip_protocol(cls, path):
+            return super()._strip_protocol(path.removeprefix("listed://"))
+
+        def ls(self, path, detail=True, **options):
+            path = self._strip_protocol(path)
+            if path not in self.dircache:
+                self.dircache[path] = super().ls(path, detail=True)
+            return self.dircache[path]
+
+        def info(self, path, **options):
+            path = self._strip_protocol(path)
+            files = [entry for entry in self._ls_from_cache(path) or () if entry["name"] == path]
+            return files[0] if files else super().info(path)
+
+        def invalidate_cache(self, path=None):
+            self.dircache.pop(path, None)
+
+    fsspec.register_implementation("listed", Listed, clobber=True)
+    store = Store(f"memory://{uuid.uuid4().hex}", {})
+    return store, store.root.replace("memory", "listed"), Listed()
+
+
+def test_a_cached_listing_hides_no_change(listed):
+    store, root, filesystem = listed
+    old, new = ({"w": np.full((300, 100), n, np.float32)} for n in (1, 2))
+    filesystem.ls(root)
+    store.url("m", as_safetensors(old))
+    with ptfmt.open(f"{root}/m") as ck:
+        filesystem.ls(root)
+        store.url("m", as_safetensors(new))
+        with pytest.raises(ptfmt.CorruptError, match="changed or replaced"):
+            ck["w"][200]
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_unknown_store_warns_before_it_replaces(listed):
+    store, root, _ = listed
+    ptfmt.save(ARRAYS, f"{root}/model.pt")
+    with pytest.raises(UserWarning, match="the old one may be lost"):
+        ptfmt.save({}, f"{root}/model.pt")
+    assert store.read() == CLEAN
+    with pytest.warns(UserWarning, match="a file in one step"):
+        ptfmt.save({}, f"{root}/model.pt")
+    assert ptfmt.load(store.read()) == {}
+    pair, options = saved({"a": np.ones(3), "b": np.ones(3)}), {"max_shard_size": 24}
+    ptfmt.convert(pair, f"{root}/m.safetensors", **options)
+    with pytest.raises(UserWarning, match="a set of shards"):
+        ptfmt.convert(pair, f"{root}/m.safetensors", overwrite=True, **options)
+    assert list(ptfmt.load(f"{root}/m.safetensors.index.json")) == ["a", "b"]
+
+
+@pytest.mark.needs("huggingface_hub")
+@pytest.mark.parametrize("failure", [None, KeyboardInterrupt, OSError])
+def test_the_hub_gets_a_whole_file_or_no_commit(server, monkeypatch, failure):
+    from huggingface_hub import HfApi
+    from huggingface_hub.hf_file_system import HfFileSystemFile
+
+    commits, write = [], HfFileSystemFile.write
+
+    def upload_file(api, *, path_or_fileobj, **options):
+        commits.append(pathlib.Path(path_or_fileobj).read_bytes())
+
+    def write_and_fail(file, data):
+        count = write(file, data)
+        if failure and file.tell() > 6 << 20:
+            raise failure
+        return count
+
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
+    monkeypatch.setattr(HfApi, "upload_file", upload_file)
+    monkeypatch.setattr(HfFileSystemFile, "write", write_and_fail)
+    server.url("api/models/org/model", b'{"id": "org/model"}')
+    options = {"endpoint": server.url("").rstrip("/"), "token": "hf_testing"}
+    arrays = {"w": np.ones(1 << 20)}
+    with pytest.raises(failure) if failure else contextlib.nullcontext():
+        ptfmt.save(arrays, "hf://org/model/model.pt", storage_options=options)
+    gc.collect()
+    assert commits == ([] if failure else [saved(arrays, name="model")])

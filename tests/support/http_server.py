@@ -44,6 +44,8 @@ class Server(ThreadingHTTPServer):
         self.redirects = {}
         self.token = None  # what a request must have, as a header or as its query
         self.credentials = set()  # the Authorization headers that were sent
+        self.targets = []  # the path and query of each request, as they were sent
+        self.mishaps = []  # for the next requests: an Answer, or a function of the handler
 
     def url(self, name="model.pt", data=None):
         if data is not None:
@@ -61,14 +63,21 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         name = unquote(urlsplit(self.path).path[1:])
-        answer = self._answer(name)
+        self.server.targets.append(self.path)
+        answer = self.server.mishaps.pop(0) if self.server.mishaps else self._answer(name)
+        if callable(answer):
+            self.close_connection = True
+            answer(self)
+            return
         self.server.log.append((name, len(answer.body)))
         self.send_response(answer.status)
         for key, value in {**answer.headers, "Connection": "close"}.items():
             self.send_header(key, str(value))
         self.end_headers()
         with contextlib.suppress(ConnectionError):
-            self.wfile.write(answer.body)
+            self.wfile.write(answer.body if self.command == "GET" else b"")
+
+    do_HEAD = do_GET
 
     def _answer(self, name):
         server = self.server
