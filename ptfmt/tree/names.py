@@ -13,6 +13,7 @@ from ..limits import Budget
 from ..opaque import Opaque
 from ..tensors.base import BaseTensor
 from ..tensors.dense import Tensor
+from ..tensors.tensor_like import is_tensor_like
 from ..text import quote
 from ..values import DICTS
 from .children import KEY, STATE, Edge, children, is_container
@@ -54,7 +55,7 @@ def name_tensors(
     cost = 0
 
     def enter(prefix: str, node: Any, place: _Place) -> None:
-        flat = _flat_names(prefix, node, kinds, budget) if place is _OUTSIDE else None
+        flat = _flat_names(prefix, node, kinds, survey, budget) if place is _OUTSIDE else None
         if flat is not None and named.keys().isdisjoint(flat):
             named.update(flat)
             return
@@ -112,7 +113,7 @@ def _place_below(place: _Place, edge: Edge) -> _Place:
 
 
 def _flat_names(
-    prefix: str, node: Any, kinds: type | tuple[type, ...], budget: Budget
+    prefix: str, node: Any, kinds: type | tuple[type, ...], survey: Survey, budget: Budget
 ) -> dict[str, Any] | None:
     """All the names at once, if `node` is a state_dict: strings to plain tensors."""
     if type(node) not in DICTS or len(node) < _MIN_FLAT or set(map(type, node)) != {str}:
@@ -129,7 +130,7 @@ def _flat_names(
     if kind is Tensor and any(value._attrs or value._class is not None for value in values):
         return None
     metadata = getattr(node, "_metadata", None)
-    if metadata is not None and Survey(metadata, budget.limits, unfold=False).tensor_likes:
+    if id(metadata) in survey.with_tensors or is_tensor_like(metadata):
         return None
     cost = len(node) * (_NAME_COST + len(prefix)) + sum(map(len, node))
     budget.repeat(cost, "listing the tensors")
