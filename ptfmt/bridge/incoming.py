@@ -114,18 +114,18 @@ class Importer(Translator):
         if tensor.is_quantized:
             return self._quantized(tensor)
         if tensor.is_cpu:
-            return self._dense(tensor)
+            return self._dense(tensor, "cpu")
         if tensor.is_meta and self._reserve_meta:
-            return self._dense(tensor, reserve_on="cpu")
+            return self._dense(tensor, "cpu", reserve=True)
         if tensor.device.type in _WITHOUT_STORAGE:
             made = self._dense(tensor.cpu())
             made._host_copy_of = str(tensor.device)
             return made
         return self._dense(tensor)
 
-    def _dense(self, tensor: Any, reserve_on: str | None = None) -> Tensor:
+    def _dense(self, tensor: Any, tag: str | None = None, reserve: bool = False) -> Tensor:
         view, needed = self._view(tensor)
-        storage = self._storage(tensor.untyped_storage(), view.dtype, reserve_on)
+        storage = self._storage(tensor.untyped_storage(), view.dtype, tag, reserve)
         if needed > storage.nbytes:
             raise _freed(needed, storage)
         made = Tensor(storage, view)
@@ -147,16 +147,21 @@ class Importer(Translator):
             known = self._views[form] = view, view.byte_range[1]
         return known
 
-    def _storage(self, untyped: Any, dtype: DType, reserve_on: str | None = None) -> Storage:
-        """One for each of torch's storages, so that views and ties are kept."""
+    def _storage(
+        self, untyped: Any, dtype: DType, tag: str | None = None, reserve: bool = False
+    ) -> Storage:
+        """One for each of torch's storages, so that views and ties are kept.
+
+        Asking torch for the tag is slow, so a caller who knows it passes it.
+        """
         key = untyped._cdata
         storage = self._storages.get(key)
         if storage is not None:
             return storage
         nbytes = untyped.nbytes()
         element = dtype if dtype._storage_class else None
-        tag = reserve_on or self._torch.serialization.location_tag(untyped)
-        if reserve_on or tag == "meta":
+        tag = tag or self._torch.serialization.location_tag(untyped)
+        if reserve or tag == "meta":
             storage = Storage._without_data(nbytes, element, tag)
             self._originals.append(untyped)
         elif tag == "cpu":
@@ -236,7 +241,7 @@ class Importer(Translator):
             if not self._allow_reserved:
                 advice = "write a skeleton of it with ptfmt.create, and fill that"
                 raise NoDataError("it is a fake tensor, which has no data", advice=advice)
-            made = self._dense(tensor, reserve_on=_reserved_tag(tensor))
+            made = self._dense(tensor, _reserved_tag(tensor), reserve=True)
         else:
             raise subclass_refusal(tensor)
         is_parameter = isinstance(tensor, self._torch.nn.Parameter)

@@ -42,7 +42,8 @@ class TorchStore(Store):
     """A slot is a `torch.UntypedStorage`."""
 
     def identity(self, storage: Storage) -> Hashable:
-        return "torch", storage._slot._cdata
+        address: int = storage._slot._cdata  # of torch's own object, which the slot keeps alive
+        return address
 
     def _address(self, storage: Storage) -> int:
         """It is asked for at each read, since torch can move or free a storage's memory."""

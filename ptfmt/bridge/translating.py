@@ -11,7 +11,7 @@ from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ..errors import Error, UnsupportedError
+from ..errors import Error, LimitError, UnsupportedError
 from ..opaque import Opaque
 from ..tree.children import INDEX, SCALARS, compartments, in_order
 from ..tree.names import place_of
@@ -19,7 +19,7 @@ from ..tree.rebuild import _shallow_copy
 from ..values import DICTS, SETS, OrderedSet
 
 _MUTABLE = DICTS | {list}
-_NOT_TORCHS = (Error, MemoryError, OSError, Warning)
+_NOT_TORCHS = (Error, MemoryError, OSError, RecursionError, Warning)
 
 
 def torch_failure(error: Exception) -> UnsupportedError:
@@ -58,6 +58,8 @@ class Translator:
             while self._unfilled:
                 source, target, self._owners = self._unfilled.pop()
                 self._fill(source, target)
+        except RecursionError:  # Only tuples take stack, and a survey sees none in attributes.
+            raise LimitError("its tuples are nested too deeply") from None
         except Error as error:
             raise error.at(place=place_of(root, [*self._suspects, *self._owners])) from None
         return result

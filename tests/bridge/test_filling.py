@@ -60,6 +60,7 @@ def test_views_signs_and_single_numbers(torch, path, monkeypatch, device, limit)
     ptfmt.create(torch.empty(len(values), 6, 4, dtype=grid.dtype, device="meta"), path)
     with monkeypatch.context() as patch, ptfmt.open(path, "r+") as ck:
         patch.setattr(torch.serialization, "location_tag", lambda storage: device)
+        patch.setattr(torch.Tensor, "is_cpu", device == "cpu")
         patch.setattr(assignment, "_MAX_READ", limit)
         for number, value in enumerate(values):
             ck[""][number] = value

@@ -49,7 +49,7 @@ def test_every_dtype(torch):
 
 @pytest.mark.parametrize("odd", [None, "tie", "same", "parameter", "conj", "note", "meta", "name"])
 def test_long_state_dicts(torch, odd):
-    """Batches of 1000 tensors are written in one step, unless one of them is unusual."""
+    """Runs of tensors are written in one step, unless one of them is unusual."""
     state = OrderedDict((f"é{n}", torch.full((n % 3, 2), 1j * n)) for n in range(3100))
     plain = state["é1501"]
     if odd == "note":
@@ -65,6 +65,30 @@ def test_long_state_dicts(torch, odd):
     state["é2500"] = state["é1700"].detach() if odd == "tie" else state["é2500"]
     obj = [list(state)[1600] if odd == "name" else None, state, list(state)[2700], state["é2999"]]
     assert saved(obj) == torch_saved(torch, obj)
+
+
+@pytest.mark.parametrize("odd", [None, 255, 256, -1, True, "text", "key", "two", "same", "empty"])
+def test_long_metadata(torch, odd):
+    """Runs of its entries are written in one step too."""
+    state = torch.nn.Sequential(*[torch.nn.PReLU() for _ in range(300)]).state_dict()
+    entries = state._metadata
+    others = {"key": {"new": 1}, "two": {"version": 1, 2: 3}, "same": entries["199"], "empty": {}}
+    entries["200"] = others.get(odd, {"version": 1 if odd is None else odd})
+    obj = [state, entries["260"], list(entries)[270], torch.ones(1)]
+    assert saved(obj) == torch_saved(torch, obj)
+
+
+def test_a_run_of_tensors_still_has_each_one_checked(torch):
+    state = {f"w{n}": torch.ones(2) for n in range(400)}
+    with pytest.raises(ptfmt.UnsupportedError, match=r"'again'.*viewed both as"):
+        saved(state | {"again": state["w200"].view(torch.int32)})
+    with pytest.raises(ptfmt.NoDataError, match=r"'w200'.*reserved"):
+        saved(state | {"w200": ptfmt.empty(2, "float32")})
+    file = io.BytesIO()
+    with ptfmt.open(saved(state)) as ck, ptfmt.Writer(file) as writer:
+        writer["first"], writer["second"] = dict(ck), dict(ck)
+    first, second = torch.load(io.BytesIO(file.getvalue())).values()
+    assert [t.data_ptr() for t in first.values()] == [t.data_ptr() for t in second.values()]
 
 
 @pytest.mark.parametrize("nbytes", [2**17, 2**17 + 1, 2**23 + 5])
@@ -84,14 +108,12 @@ def test_sparse_quantized_and_nested(torch):
 
 def test_a_training_checkpoint(torch):
     model = tied_model(torch)
-    optimizer = torch.optim.Adam(model.parameters())
-    model(torch.arange(3)).sum().backward()
-    optimizer.step()
+    moments = {p: {"step": torch.tensor(1.0), "mean": p.detach() * 2} for p in model.parameters()}
     obj = {
         "model": model.state_dict(),
         "parameters": model.state_dict(keep_vars=True),
-        "optimizer": optimizer.state_dict(),
-        "by parameter": dict(optimizer.state),
+        "optimizer": {"state": dict(enumerate(moments.values())), "betas": (0.9, 0.99)},
+        "by parameter": moments,
         "rng": torch.get_rng_state(),
         "not a leaf": model[2].bias * 2,
     }
@@ -140,6 +162,7 @@ def test_an_accelerators_tensors_come_in_pieces_and_keep_their_tag(torch, monkey
     """The tag chooses the way, so the copies that a GPU would make run on the CPU here."""
     index = 1  # torch makes such a tag anew for each use, which shows in the pickle.
     monkeypatch.setattr(torch.serialization, "location_tag", lambda storage: f"cuda:{index}")
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
     big = random_tensor(torch, (2**22 + 2**21 + 3,), torch.float32)
     obj = {"empty": torch.ones(0), "big": big, "view": big[5:9], "small": torch.ones(3).bfloat16()}
     expected, copied, copy = torch_saved(torch, obj), [], torch.Tensor.copy_
@@ -185,6 +208,24 @@ def test_what_is_refused_is_named(torch):
     for value, words in refusals:
         with pytest.raises(ptfmt.Error, match=f"'bad'.*({words})"):
             saved({"good": ones, "bad": value})
+
+
+@pytest.mark.parametrize("kind", [list, tuple])
+def test_attributes_that_are_nested_too_deeply(torch, kind):
+    tensor = torch.ones(1)
+    tensor.note = kind()
+    for _ in range(2000):
+        tensor.note = kind([tensor.note])
+    with pytest.raises(ptfmt.LimitError):
+        saved(tensor)
+
+
+def test_convert(torch, tmp_path):
+    state = tied_model(torch, torch.bfloat16).state_dict()
+    ptfmt.convert(state, tmp_path / "archive.pt")
+    loaded = torch.load(tmp_path / "archive.pt", weights_only=True)
+    assert [name for name in state if not torch.equal(loaded[name], state[name])] == []
+    assert loaded["0.weight"].data_ptr() == loaded["2.weight"].data_ptr()
 
 
 def test_a_storage_that_is_freed_before_it_is_read(torch):

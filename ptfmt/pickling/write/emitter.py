@@ -45,6 +45,7 @@ from .templates import SHARED_LOCATIONS, Templates
 Members = Iterator[Any]
 _BATCH = 1000
 _MIN_BULK = 16  # fewer keys and values than this are quicker to write one by one
+_MAX_BULK = 250  # One tie or odd value sends this many the slow way.
 _MAX_INT_BITS = 2039  # what LONG1 can hold; weights_only=True refuses LONG4
 
 
@@ -164,8 +165,12 @@ class Emitter:
             alone = len(members if exact else batch) == width
             if not alone:
                 self.out += op.MARK
-            many_items = width == 2 and len(batch) >= _MIN_BULK and self._origins is None
-            if not (many_items and self._templates.write_items(batch)):
+            if width == 2 and len(batch) >= _MIN_BULK and self._origins is None:
+                for at in range(0, len(batch), _MAX_BULK):
+                    run = batch[at : at + _MAX_BULK]
+                    if not self._templates.write_items(run):
+                        yield from run
+            else:
                 yield from batch
             self.out += one if alone else many
 

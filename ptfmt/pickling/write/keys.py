@@ -74,6 +74,30 @@ class StorageKeys:
         self.placed.update(zip(map(id, arrays), zip(keys, views, strict=True), strict=True))
         return keys
 
+    def add_tensors(self, tensors: Sequence[Tensor]) -> range | None:
+        """`add_arrays` for tensors. It also gives None if `key_for` might refuse one of them."""
+        keys = range(len(self.sizes), len(self.sizes) + len(tensors))
+        storages = [tensor.storage for tensor in tensors]
+        views = [tensor._view for tensor in tensors]
+        classes = {}
+        for key, storage, view in zip(keys, storages, views, strict=True):
+            element = view.dtype if view.dtype._storage_class else UINT8
+            if storage._wrapped_array is not None or storage.nbytes % element.itemsize:
+                return None
+            if not (self._allow_reserved or storage.has_data):
+                return None
+            if storage.nbytes:
+                classes[key] = element
+        found = dict(zip([storage._identity for storage in storages], keys, strict=True))
+        if len(found) < len(keys) or not self._by_identity.keys().isdisjoint(found):
+            return None
+        self._by_identity.update(found)
+        self._classes.update(classes)
+        self.payloads += storages
+        self.sizes += [storage.nbytes for storage in storages]
+        self.placed.update(zip(map(id, tensors), zip(keys, views, strict=True), strict=True))
+        return keys
+
     def _tie(self, array: Array, label: str, unused_key: int) -> int:
         """The key of an earlier array that is this one in all but identity, if there is one."""
         self._look_up_owners()

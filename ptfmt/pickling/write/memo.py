@@ -55,15 +55,22 @@ class Memo:
         self, names: Sequence[str], tensors: Sequence[Any], entries: Sequence[int]
     ) -> list[int]:
         """`add_tensor` for many, whose first entries are their names. The indices of those."""
+        starts = self.add_named(names, tensors, entries)
+        self.storage_keys += [start + 1 for start in starts]
+        return starts
+
+    def add_named(
+        self, names: Sequence[str], values: Sequence[Any], entries: Sequence[int]
+    ) -> list[int]:
+        """For each value, some entries that run from its name to itself. The names' indices."""
         bounds = list(accumulate(entries, initial=self.count))
         starts = bounds[:-1]
         lasts = [end - 1 for end in bounds[1:]]
         self.count = bounds[-1]
-        self.storage_keys += [start + 1 for start in starts]
         self.by_identity.update(zip(map(id, names), starts, strict=True))
-        self.by_identity.update(zip(map(id, tensors), lasts, strict=True))
+        self.by_identity.update(zip(map(id, values), lasts, strict=True))
         self._alive += names
-        self._alive += tensors
+        self._alive += values
         return starts
 
     def alias_object(self, value: Any, written: Any) -> None:

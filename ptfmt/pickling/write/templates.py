@@ -30,6 +30,7 @@ SHARED_LOCATIONS = ("cpu", "meta", "mps")
 """torch returns these as literals. It builds the others, such as "cuda:0", anew for each use."""
 
 _FORM = attrgetter("dtype", "shape", "strides")
+_VIEW = attrgetter("view")
 _ROOM_FOR_PUT = bytes(5)
 
 
@@ -74,43 +75,66 @@ class Templates:
         key = self._keys.key_for_array(array, template.view, array)
         return self._write(template, key, array)
 
-    def write_items(self, batch: Sequence[Any]) -> bool:
-        """The same for a dict's keys and values in turn, if they are new strings and new arrays."""
-        names, arrays = batch[0::2], batch[1::2]
+    def write_tensor(self, tensor: Tensor) -> bool:
+        template = self._for_tensor(tensor)
+        if template is None:
+            return False
+        return self._write(template, self._keys.key_for(tensor, tensor._view.dtype), tensor)
+
+    def write_items(self, run: Sequence[Any]) -> bool:
+        """The same for a dict's keys and values in turn, if the keys are new strings and the values
+        are new and of one kind: arrays, tensors, or the entries of a state_dict's `_metadata`."""
         if not self._known:  # none can be made until some tensors have been written
             return False
-        if set(map(type, names)) != {str} or set(map(type, arrays)) != {np.ndarray}:
+        names, values = run[0::2], run[1::2]
+        kind = type(values[0])
+        if kind not in (np.ndarray, Tensor, dict) or set(map(type, values)) != {kind}:
             return False
-        ids = set(map(id, batch))
-        if len(ids) < len(batch) or not self._memo.by_identity.keys().isdisjoint(ids):
+        if set(map(type, names)) != {str} or max(map(len, names)) >= 1 << 30:
             return False
-        cached = self._known.get
-        templates: list[Any] = [cached(_FORM(array)) or self._for_array(array) for array in arrays]
-        if not all(templates) or max(map(len, names)) >= 1 << 30:
+        if kind is dict and set(map(len, values)) != {1}:
             return False
-        keys = self._keys.add_arrays(arrays, [template.view for template in templates])
+        ids = set(map(id, run))
+        if len(ids) < len(run) or not self._memo.by_identity.keys().isdisjoint(ids):
+            return False
+        if kind is dict:
+            return self._write_versions(names, values)
+        return self._write_named(names, values)
+
+    def _write_named(self, names: Sequence[str], values: Sequence[Any]) -> bool:
+        templates: list[Any]
+        if type(values[0]) is Tensor:
+            templates = list(map(self._for_tensor, values))
+            keys = self._keys.add_tensors(values) if all(templates) else None
+        else:
+            cached = self._known.get
+            templates = [cached(_FORM(array)) or self._for_array(array) for array in values]
+            keys = self._keys.add_arrays(values, map(_VIEW, templates)) if all(templates) else None
         if keys is None:
             return False
         entries = [1 + template.puts for template in templates]
-        indices = self._memo.add_named_tensors(names, arrays, entries)
+        indices = self._memo.add_named_tensors(names, values, entries)
         parts: list[bytes] = []
         for name, index, key, template in zip(names, indices, keys, templates, strict=True):
             parts += op.text(name), op.put(index), template.spell(key, index + 1)
         self._out += b"".join(parts)
         return True
 
-    def write_tensor(self, tensor: Tensor) -> bool:
-        if tensor.is_parameter or tensor._attrs or tensor._conj or tensor._neg:
-            return False
-        if tensor._class is not None or tensor._host_copy_of:
-            return False
-        storage = tensor.storage
-        view = tensor._view
-        form = view, storage.nbytes, storage.device, bool(tensor.requires_grad)
-        template = self._known.get(form) or self._make(form, *form)
-        if template is None:
-            return False
-        return self._write(template, self._keys.key_for(tensor, view.dtype), tensor)
+    def _write_versions(self, names: Sequence[str], tables: Sequence[dict[Any, Any]]) -> bool:
+        """Each module has a dict such as {"version": 1}, whose key was written before."""
+        written = self._memo.by_identity
+        items = []
+        for table in tables:
+            ((key, number),) = table.items()
+            if type(number) is not int or not 0 <= number < 256 or id(key) not in written:
+                return False
+            items.append(op.get(written[id(key)]) + op.integer(number) + op.SETITEM)
+        indices = self._memo.add_named(names, tables, [2] * len(names))
+        parts: list[bytes] = []
+        for name, index, item in zip(names, indices, items, strict=True):
+            parts += op.text(name), op.put(index), op.EMPTY_DICT, op.put(index + 1), item
+        self._out += b"".join(parts)
+        return True
 
     def _write(self, template: _Template, key: int, value: Any) -> bool:
         if key < len(self._memo.storage_keys):  # a shared storage
@@ -122,6 +146,15 @@ class Templates:
         if not is_flat(array):
             return None
         return self._make(_FORM(array), lay_out(array)[0], array.nbytes, "cpu", False)
+
+    def _for_tensor(self, tensor: Tensor) -> _Template | None:
+        if tensor.is_parameter or tensor._attrs or tensor._conj or tensor._neg:
+            return None
+        if tensor._class is not None or tensor._host_copy_of:
+            return None
+        storage = tensor.storage
+        form = tensor._view, storage.nbytes, storage.device, bool(tensor.requires_grad)
+        return self._known.get(form) or self._make(form, *form)
 
     def _make(
         self, form: tuple[Any, ...], view: View, nbytes: int, device: str, requires_grad: bool
