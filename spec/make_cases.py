@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 from observing import RELEASE, observe
-from recipes import containers, invalid, kinds, objects, tensors, values, zip64
+from recipes import containers, invalid, kinds, objects, other_libraries, tensors, values, zip64
 
 from ptfmt.conformance.description import VERSION, to_text
 from ptfmt.conformance.torch_process import Torch
@@ -27,7 +27,7 @@ RECIPES = {
     "valid/nested": kinds.nested,
     "valid/meta": kinds.meta,
     "valid/marks": objects.marks,
-    "valid/objects": objects.objects,
+    "valid/objects": lambda: [*objects.objects(), *other_libraries.valid()],
     "valid/skeleton": containers.skeleton,
     "valid/containers": containers.containers,
     "invalid/dense": invalid.dense,
@@ -39,7 +39,7 @@ RECIPES = {
     "invalid/nested": invalid.nested,
     "invalid/meta": invalid.meta,
     "invalid/marks": invalid.marks,
-    "invalid/objects": invalid.objects,
+    "invalid/objects": lambda: [*invalid.objects(), *other_libraries.invalid()],
     "invalid/skeleton": invalid.skeleton,
     "invalid/containers": lambda: [*invalid.containers(), *zip64.invalid()],
 }

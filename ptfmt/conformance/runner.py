@@ -18,6 +18,7 @@ from ..checking import check
 from ..checking.rules import release_number
 from ..errors import Error, UnsealedWarning
 from ..loading import open as open_checkpoint
+from ..pickling.globals.known import HARMLESS
 from ..saving import save
 from ..skeleton.finalizing import finalize
 from .cases import Case
@@ -241,6 +242,8 @@ def _ptfmt_write(case: Case, target: Path) -> None:
             source = shutil.copyfile(source, target.with_name("sealed.pt"))
             finalize(source, assume_filled=True)
         unsafe = [found.name for found in check(source).problems if found.kind == "global"]
+        if unsafe:  # Another library's call may stand for a builtin, which is saved as itself.
+            unsafe += map(str, HARMLESS)
         with open_checkpoint(source) as opened:
             # As in torch, only a skeleton can hold a meta storage.
             skip_data = case.name == "valid/meta/storage"

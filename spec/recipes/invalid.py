@@ -69,6 +69,7 @@ def dense():
                 respelled(data, text("storage"), text("other")),
             ),
             "id_short": ("An id with no count.", respelled(data, count, count[:-2])),
+            "id_long": ("Only TorchScript has a sixth item.", respelled(data, count, count + b"N")),
             "id_not_tuple": ("An id that is None.", with_pickle(b"\x80\x02NQ.")),
             "too_few_arguments": ("No stride.", Call(rebuild, storage_of(x), 0, (6,))),
             "storage_is_text": ("A string for the storage.", view("0", 0, (6,), (1,))),

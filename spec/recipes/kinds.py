@@ -92,6 +92,11 @@ def quantized():
     vectors = floats.q_per_channel_scales(), floats.q_per_channel_zero_points()
     tagged = qtensor(floats, (torch.per_channel_affine_float_qparams, *vectors, 1))
     yield spelled("per_channel_float_tag", "Float zero points under their own tag.", tagged, floats)
+    listed = torch.per_channel_affine, [0.5, 0.25], [1, 20], [0]
+    yield spelled("early_axis_list", "The axis is in a list.", qtensor(first, listed), first)
+    geometry = storage_of(q), 0, tuple(q.shape), q.stride()
+    eight = Call(_utils._rebuild_qtensor, *geometry, 0.1, -7, False, OrderedDict())
+    yield spelled("early_eight_arguments", "Scale and zero point are two arguments.", eight, q)
 
 
 def qtensor(tensor, parameters, size=None):
