@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from .saving import plan, save
     from .skeleton.creating import create
     from .skeleton.finalizing import finalize
+    from .skeleton.unsealing import unseal
     from .tensors.dtensor import DTensor
     from .tensors.jagged import JaggedTensor
     from .tensors.nested import NestedTensor
@@ -88,6 +89,7 @@ __all__ = [
     "strip_marks",
     "tensor",
     "to_torch",
+    "unseal",
     "verify",
 ]
 
@@ -97,6 +99,7 @@ _LAZY = {
     "checking": ["Compatibility", "check"],
     "skeleton.creating": ["create"],
     "skeleton.finalizing": ["finalize"],
+    "skeleton.unsealing": ["unseal"],
     "layout": ["Layout"],
     "marking": ["dynamic_shapes", "strip_marks"],
     "tensors.dtensor": ["DTensor"],

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import ItemsView, Iterator, KeysView, Mapping, ValuesView
 from typing import Any, NoReturn, Protocol
 
@@ -33,6 +34,13 @@ class Fills:
     def filled_bytes(self) -> tuple[int, int]:
         """How many of the reserved bytes are known to be filled, and how many there are."""
         return 0, 0
+
+    def watch_tree(self) -> None:
+        """The caller is about to be given the structure, and may change it."""
+
+    def take_edit(self, tree: Any) -> bool:
+        """Whether the structure of a file that is being filled was changed. It says so once."""
+        return False
 
     def flush(self) -> None:
         pass
@@ -126,6 +134,7 @@ class Checkpoint(Mapping[str, Any]):
     @functools.cached_property
     def tree(self) -> Any:
         """The saved structure. For a sharded model, this opens every shard."""
+        self._opened.fills.watch_tree()
         return self._opened.whole().contents.tree
 
     @property
@@ -141,13 +150,27 @@ class Checkpoint(Mapping[str, Any]):
     def flush(self) -> None:
         """Make what was assigned so far durable, and then record it as filled."""
         self._opened.fills.flush()
+        self._warn_of_edit()
 
     def close(self) -> None:
         """Flush, and release the file. Arrays that were already read stay valid."""
+        self._release()
+        self._warn_of_edit()
+
+    def _release(self) -> None:
         try:
             self._opened.fills.close()
         finally:
             self._opened.reading.close()
+
+    def _warn_of_edit(self) -> None:
+        if "tree" in vars(self) and self._opened.fills.take_edit(self.tree):
+            warnings.warn(
+                f"{escape(self._name)}: the change to .tree is not written, as mode 'r+' only "
+                "fills tensors. Assign values with checkpoint[name] = array; to change anything "
+                "else, save the edited tree to a new file",
+                stacklevel=3,
+            )
 
     def __eq__(self, other: object) -> bool:
         """Whether both have the very same tensors. `Mapping` would read all their values."""
@@ -159,7 +182,8 @@ class Checkpoint(Mapping[str, Any]):
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.close()
+        self._release()
+        self._warn_of_edit()
 
     def __getitem__(self, name: str) -> Any:
         return self._tensors[name]

@@ -32,6 +32,7 @@ COMMANDS = {
     "skeleton": "reserve a checkpoint's space, to be filled later",
     "fill": "write an array into a skeleton",
     "finalize": "seal a skeleton that is filled",
+    "unseal": "make some tensors unfilled again, to replace them in place",
     "check": "say whether torch.load(weights_only=True) would take a file",
     "dump": "print a file as the JSON of the conformance cases",
     "conformance": "run the conformance cases on a reader or a writer",

@@ -34,7 +34,9 @@ def run(args: argparse.Namespace) -> int:
     limits = options.limits(args)
     try:
         with output.progress("sealing") as progress:
-            finalize(args.file, assume_filled=args.assume_filled, progress=progress, limits=limits)
+            did_seal = finalize(
+                args.file, assume_filled=args.assume_filled, progress=progress, limits=limits
+            )
     except NoDataError as error:
         output.note(explain(error))
         if args.json:
@@ -42,7 +44,11 @@ def run(args: argparse.Namespace) -> int:
                 output.print_json({"file": args.file, "ok": False, "missing": skeleton.missing()})
         return PROBLEM_FOUND
     if args.json:
-        output.print_json({"file": args.file, "ok": True, "missing": []})
-    else:
+        output.print_json(
+            {"file": args.file, "ok": True, "missing": [], "already_sealed": not did_seal}
+        )
+    elif did_seal:
         output.line(f"sealed {args.file}")
+    else:
+        output.line(f"{args.file} was already sealed, and is left as it is")
     return SUCCESS

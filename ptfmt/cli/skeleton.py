@@ -6,6 +6,7 @@ A spec: {"dims": {"vocab": 32000},
 examples:
   ptfmt skeleton spec.json model.pt --dim vocab=50000 --layout offsets.json
   ptfmt skeleton --like small.pt model.pt
+  ptfmt skeleton --like meta.pt model.pt --device cpu
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ from os.path import realpath
 from typing import Any
 
 from ..checkpoint import survey_of
-from ..errors import UnsealedWarning, located
+from ..errors import Error, UnsealedWarning, located
 from ..files.opening import open_sink, open_source
 from ..files.targets import Targets
 from ..layout import Layout
@@ -27,7 +28,9 @@ from ..rewrite.losses import Losses
 from ..rewrite.repacking import savable
 from ..skeleton.creating import create, reserve
 from ..skeleton.specs import read_spec
-from ..text import format_bytes, quote
+from ..storage.storage import device_tag
+from ..tensors.dense import empty
+from ..text import format_bytes, quote, quote_all
 from . import options, output
 from .failures import SUCCESS, UsageError
 
@@ -37,6 +40,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("spec", metavar="SPEC", nargs="?", help="a JSON file of shapes and dtypes")
     add("target", metavar="OUT", help="the .pt file to write")
     add("--like", metavar="FILE", help="take the structure of this checkpoint instead of a spec")
+    add("--device", type=_device, help="with --like, tag every tensor so, meta ones included")
     add(
         "--dim",
         action="append",
@@ -64,6 +68,8 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError("give either SPEC and OUT, or --like FILE and OUT")
     if args.like is not None and args.dim:
         raise UsageError("only a spec has named sizes, so --like takes no --dim")
+    if args.like is None and args.device is not None:
+        raise UsageError('--device goes with --like; in a spec, give each tensor a "device"')
     to_file = args.layout not in (None, "-")
     over_target = to_file and realpath(args.layout) == realpath(args.target)
     if over_target or (args.layout == "-" and args.json):
@@ -107,7 +113,10 @@ def _from_checkpoint(args: argparse.Namespace, stack: ExitStack) -> tuple[Any, l
     survey = survey_of(checkpoint)
     survey, allowed = savable(checkpoint, survey, args.allow_global, args.drop_foreign, losses)
     output.warn(losses.sentences())
-    reserve(survey)
+    reserve(survey, args.device)
+    meta = [name for name, tensor in checkpoint.items() if tensor.device == "meta"]
+    if meta:
+        output.warn([f"no space is reserved for meta tensors ({quote_all(meta)}); pass --device"])
     return survey.root, allowed
 
 
@@ -121,6 +130,16 @@ def _report(layout: Layout, args: argparse.Namespace) -> None:
     else:
         count = output.counted(len(layout.tensors), "tensor")
         output.line(f"wrote {args.target}: {count} to fill, {format_bytes(layout.size)}")
+
+
+def _device(text: str) -> str:
+    try:
+        tag = empty(0, "uint8", device=text).storage.device
+    except Error as error:
+        raise argparse.ArgumentTypeError(error.cause) from None
+    if tag == "meta" or tag != device_tag(text):
+        raise argparse.ArgumentTypeError(f"{quote(text)} has no storages; give cpu or cuda:0")
+    return tag
 
 
 def _binding(text: str) -> tuple[str, int]:

@@ -20,7 +20,8 @@ from .sink import sync_folder, write_fully
 from .source import FileSource, open_descriptor
 
 SUFFIX = ".journal"
-_HEADER, _SEALING = "header.json", "sealing"
+FIRST_LOG = f"{0:016x}.log"  # the one that a journal may be started with
+_HEADER, _PATCH, _SEALING = "header.json", "patch.json", "sealing"
 _NUMBERED = re.compile(r"[1-9][0-9]{0,17}")
 _DRAFT = re.compile(r"[0-9a-f]{16}\.tmp")
 _LOG = re.compile(r"[0-9a-f]{16}\.log")
@@ -44,8 +45,9 @@ class JournalFolder:
         numbers = map(int, filter(_NUMBERED.fullmatch, _names_in(skeleton + SUFFIX)))
         return JournalFolder(skeleton, max(numbers, default=0))
 
-    def supersede(self, header: bytes) -> None:
+    def supersede(self, header: bytes, patch: bytes = b"", log: bytes = b"") -> JournalFolder:
         """Start the next journal and remove this one. Another process may get there first."""
+        files = {_HEADER: header, _PATCH: patch, FIRST_LOG: log}
         root, following = self.skeleton + SUFFIX, JournalFolder(self.skeleton, self.number + 1)
         draft = os.path.join(root, f"{random_name()}.tmp")
         # The logs quote some of the data, so they are no more open than the skeleton is.
@@ -53,7 +55,9 @@ class JournalFolder:
         searchable = (mode & 0o044) >> 2  # whoever may read the folder may also enter it
         try:
             os.makedirs(draft, 0o700 | mode | searchable)
-            _write(os.path.join(draft, _HEADER), 0, header, sync=True)
+            for name, data in files.items():
+                if data:
+                    _write(os.path.join(draft, name), 0, data, sync=True)
             sync_folder(draft)
             os.rename(draft, following.path)
         except BaseException as error:
@@ -69,9 +73,13 @@ class JournalFolder:
         for name in filter(_NUMBERED.fullmatch, _names_in(root)):
             if int(name) <= self.number:
                 _remove_folder(os.path.join(root, name))
+        return following
 
     def header(self, max_bytes: int) -> bytes | None:
         return self.read(_HEADER, 0, max_bytes) if self.number else None
+
+    def patch(self, max_bytes: int) -> bytes | None:
+        return self.read(_PATCH, 0, max_bytes) if self.number else None
 
     def survey(self) -> tuple[dict[str, int], bool]:
         """The size of each log, and whether the mark is there."""
@@ -133,7 +141,7 @@ def _remove_folder(folder: str) -> None:
     if os.path.islink(folder):
         return
     # The header goes first: without it, what a crash leaves is no journal.
-    for name in [_HEADER, *filter(_LOG.fullmatch, _names_in(folder)), _SEALING]:
+    for name in [_HEADER, _PATCH, *filter(_LOG.fullmatch, _names_in(folder)), _SEALING]:
         with _absent_is_fine():
             os.unlink(os.path.join(folder, name))
     _remove_if_empty(folder)

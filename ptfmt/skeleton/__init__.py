@@ -6,8 +6,11 @@ A module imports only those below it:
     creating     `create`
     resuming     taking up what an earlier `create` left
     from_npy     filling a tensor from a .npy file
+    unsealing    `unseal`
     finalizing   `finalize`
     attaching    recognising a skeleton when it is opened
+    edits        noticing a change to the structure, which is never written
+    patch        which records of a whole file were unsealed
     stores       the stores that keep unfilled bytes from passing as data
     session      one handle's writes and flushes, in the order that survives a kill
     assignment   checking assigned values, and writing them

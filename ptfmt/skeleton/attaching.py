@@ -16,7 +16,7 @@ from ..checkpoint import Fills, OpenFile
 from ..dtypes import UINT8
 from ..errors import CREATE, Advice, UnsupportedError
 from ..files.crc import crc32
-from ..files.in_place import SharedFile, call_at_end, written_anew
+from ..files.in_place import SharedFile, call_at_end, local_path, written_anew
 from ..files.opening import display_name
 from ..files.source import FileSource
 from ..files.transfer import PIECE
@@ -29,7 +29,9 @@ from ..tensors.base import BaseTensor
 from ..tensors.dense import dense_parts
 from ..tree.names import name_tensors
 from .assignment import assign_whole
+from .edits import Snapshot
 from .journal import Frame, Journal, Witness, make_frame
+from .patch import read_patch
 from .session import Session
 from .stores import SkeletonStore, UnjournalledStore
 
@@ -52,6 +54,9 @@ class SkeletonFills(Fills):
         if any(value in self._storages for value in survey.tensor_likes if type(value) is Storage):
             self._bare = name_tensors(survey, file.reading.budget, Storage)
         self.store: SkeletonStore | None = None
+        self._survey = survey
+        self._snapshot: Snapshot | None = None
+        self._is_edited = False
 
     def guard(self, old: RecordStore, session: Session | None) -> None:
         """Put the file's storages into a store that knows which of them are reserved."""
@@ -63,7 +68,9 @@ class SkeletonFills(Fills):
         crcs = {}
         if old.verify:
             recorded = archive.directory.crcs.tolist()
-            crcs = {record: crc for record, crc in enumerate(recorded) if crc}
+            crcs = {
+                record: crc for record, crc in enumerate(recorded) if crc and record not in views
+            }
         self.store = SkeletonStore(session, old.limits, archive.locate, views, crcs, mmap=old.mmap)
         self.journalled = True
         if session.file.writable:
@@ -87,6 +94,17 @@ class SkeletonFills(Fills):
             return 0, total
         self.store.session.look()
         return sum(map(self.store.filled_bytes, self._storages)), total
+
+    def watch_tree(self) -> None:
+        if self._snapshot is None and self.store is not None and self.store.session.file.writable:
+            self._snapshot = Snapshot(self._survey)
+
+    def take_edit(self, tree: Any) -> bool:
+        self.watch_tree()  # It may have been replaced without being read.
+        if self._is_edited or self._snapshot is None:
+            return False
+        self._is_edited = self._snapshot.differs_from(tree)
+        return self._is_edited
 
     def flush(self) -> None:
         if self.store is not None:
@@ -113,9 +131,16 @@ def attach_fills(file: OpenFile, *, writable: bool) -> None:
     reserved = [storage for storage, record in records if storage.nbytes and not crcs[record]]
     source = local_source(archive) if is_as_saved(archive) else None
     session = None
-    if source is not None and reserved:
+    if source is not None and file.lacks_crcs():
         session = _open_session(archive, source, writable, renew=False)
     try:
+        patch = None if session is None else read_patch(session.journal.folder, archive)
+        if patch is not None:
+            opened = set(patch.records)
+            reserved = [storage for storage, record in records if record in opened]
+        if session is not None and not reserved:
+            session.close()
+            session = None
         if session is None and not _is_skeleton(contents, reserved, writable):
             contents.unsealed = False
             if writable:
@@ -140,10 +165,16 @@ def attach_fills(file: OpenFile, *, writable: bool) -> None:
 def open_archive(path: str, limits: Limits | None) -> Iterator[OpenFile]:
     """The .pt at `path`. Its fills are attached later, and only if they are to be checked."""
     with closing(Reading(limits=limits)) as reading:
-        skeleton = OpenFile(display_name(path), read(path, reading), reading)
-        if skeleton.archive is None:
-            raise not_fillable()
-        yield skeleton
+        yield OpenFile(display_name(path), read(path, reading), reading)
+
+
+def one_file(path: object, verb: str) -> str:
+    """The local path in `path`. A folder gets an error that says what `verb` takes instead."""
+    try:
+        return local_path(path)
+    except IsADirectoryError as error:
+        cause = f"this is a folder, but {verb} takes one .pt file, so run it on each shard"
+        raise IsADirectoryError(error.errno, cause, error.filename) from None
 
 
 def archive_of(file: OpenFile) -> Archive:

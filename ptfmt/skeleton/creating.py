@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ..archive.planner import PICKLE, default_name
-from ..errors import located
+from ..errors import RequestError, located
 from ..files.crc import crc32
 from ..files.in_place import SharedFile, claim_space, has_content, local_path
 from ..files.journal_folder import JournalFolder, remove_journal
@@ -18,7 +18,10 @@ from ..files.transfer import Progress
 from ..layout import Layout
 from ..saving import Draft, warn_of_extension
 from ..storage.storage import Storage
-from ..tensors.dense import storages_of
+from ..tensors.base import BaseTensor, kind_of
+from ..tensors.dense import Tensor, storages_of
+from ..tensors.quantized import QuantizedTensor
+from ..tensors.sparse import SparseTensor
 from ..tree.survey import Survey
 from .journal import make_frame, start_journal
 from .resuming import resume_from
@@ -73,11 +76,33 @@ def _is_reserved(payload: object) -> bool:
     return type(payload) is Storage and payload.nbytes > 0 and not payload.has_data
 
 
-def reserve(survey: Survey) -> None:
-    """Turn every storage in a structure into reserved space. Views and ties stay as they are."""
+def reserve(survey: Survey, device: str | None = None) -> None:
+    """Turn every storage in a structure into reserved space. Views and ties stay as they are.
+
+    With `device`, all get that tag, and so those on the meta device get space too.
+    """
+    if device is not None:
+        for value in survey.tensor_likes:
+            _move(value, device)
     storages = {s for value in survey.tensor_likes for s in storages_of(value)}
     reserved = {s._identity: Storage._without_data(s.nbytes, s.dtype, s.device) for s in storages}
     # Every identity is taken first, since redirecting a storage changes its own.
     pairs = [(storage, reserved[storage._identity]) for storage in storages]
     for storage, space in pairs:
         storage._redirect(space)
+
+
+def _move(value: Any, device: str) -> None:
+    if isinstance(value, Storage):
+        value.device = device
+    elif isinstance(value, Tensor):
+        value.storage.device, value._host_copy_of = device, None
+    elif isinstance(value, (SparseTensor, QuantizedTensor)):
+        for part in value._parts().values():
+            _move(part, device)
+    elif isinstance(value, BaseTensor) and value.device != device:
+        raise RequestError(
+            f"a {kind_of(value)} tensor records more of its device than a tag, so it cannot be "
+            "moved; leave out --device",
+            tensor=value._name,
+        )

@@ -22,7 +22,7 @@ from ..errors import (
     located,
 )
 from ..files.crc import crc_function, join_crcs
-from ..files.in_place import SharedFile, local_path
+from ..files.in_place import SharedFile
 from ..files.journal_folder import JournalFolder, remove_journal
 from ..files.opening import display_name
 from ..files.transfer import PIECE, SPAN, Meter, Progress, ranges, run_jobs
@@ -37,9 +37,11 @@ from .attaching import (
     is_as_saved,
     local_source,
     not_fillable,
+    one_file,
     open_archive,
 )
 from .journal import Journal
+from .patch import Patch, read_patch
 
 _ATTEMPTS = 4  # another process that finalizes the same file writes to it in three steps
 _CRC_IN_ENTRY = 16
@@ -53,15 +55,16 @@ def finalize(
     assume_filled: bool = False,
     progress: Progress | None = None,
     limits: Limits | None = None,
-) -> None:
+) -> bool:
     """Seal a filled skeleton with its checksums, so that it equals a plain save of the data.
 
     It raises `NoDataError` while anything is missing. `assume_filled=True` takes the bytes as
     they are, for a file that other programs filled through the offsets. It can be run again
-    after a crash, and leaves a file that is already sealed as it is.
+    after a crash. It returns True, or False for a file that was already sealed, which it leaves
+    as it is.
     """
     with located(file=display_name(path)):
-        target = local_path(path)
+        target = one_file(path, "finalize")
         for _ in range(_ATTEMPTS):
             try:
                 with open_archive(target, limits) as skeleton:
@@ -80,24 +83,36 @@ class _ChangedMeanwhile(Exception):
     """The file was written to while it was hashed."""
 
 
-def _finalize(skeleton: OpenFile, assume_filled: bool, progress: Progress | None) -> None:
+def _finalize(skeleton: OpenFile, assume_filled: bool, progress: Progress | None) -> bool:
     archive = archive_of(skeleton)
     source = local_source(archive)
     if source is None:
         raise not_fillable()
     folder = JournalFolder.latest(str(source.path))
-    resumed = _was_cut_short(archive, folder)
-    if resumed or skeleton.lacks_crcs():
+    resumed = was_cut_short(archive, folder)
+    is_unsealed = resumed or skeleton.lacks_crcs()
+    if is_unsealed:
         if not is_as_saved(archive):
             raise not_fillable()
+        patch = _patch_of(archive, folder)
         with closing(SharedFile.like(source, writable=True)) as file:
             checking = nullcontext(lambda: None) if assume_filled else _checking(skeleton)
             with checking as check_complete, _marked(folder, resumed, check_complete):
-                seal = _hash(archive, file, progress)
-                if not (assume_filled or resumed):
+                seal = _hash(archive, patch, file, progress)
+                # An `unseal` that was cut short leaves old CRCs on records that may be filled.
+                is_patched = patch is not None and skeleton.fills.journalled
+                if not (assume_filled or resumed or is_patched):
                     seal.confirm()
             seal.write(file)
     remove_journal(folder.skeleton)
+    return is_unsealed
+
+
+def _patch_of(archive: Archive, folder: JournalFolder) -> Patch | None:
+    journal = Journal.read(folder)
+    if journal is None or not journal.fits(frame_of(archive)):
+        return None
+    return read_patch(folder, archive)
 
 
 @contextmanager
@@ -149,17 +164,19 @@ def _marked(folder: JournalFolder, resumed: bool, check: Callable[[], None]) -> 
         raise
 
 
-def _hash(archive: Archive, file: SharedFile, progress: Progress | None) -> Seal:
+def _hash(
+    archive: Archive, patch: Patch | None, file: SharedFile, progress: Progress | None
+) -> Seal:
     file.revalidate()
     file.sync()  # other programs may not have synced what they filled
     identity, modified = identity_of(archive), file.modified()
-    seal = Seal(archive, progress)
+    seal = Seal(archive, patch, progress)
     if not (file.is_at_path() and file.holds(*identity) and file.modified() == modified):
         raise _ChangedMeanwhile
     return seal
 
 
-def _was_cut_short(archive: Archive, folder: JournalFolder) -> bool:
+def was_cut_short(archive: Archive, folder: JournalFolder) -> bool:
     """Whether an earlier call may have written only part of the seal."""
     _, is_marked = folder.survey()
     if not is_marked:
@@ -171,18 +188,47 @@ def _was_cut_short(archive: Archive, folder: JournalFolder) -> bool:
     return journal.fits(frame_of(archive))
 
 
-class Seal:
-    """The bytes that finish an archive. Working them out changes nothing."""
+def has_descriptor(archive: Archive, record: int) -> bool:
+    """Whether the place for a record's CRC follows it, as in all that torch writes."""
+    size = int(archive.directory.sizes[record])
+    return not size or archive.source.read(archive.locate(record) + size, 4) == DESCRIPTOR_SIGNATURE
 
-    def __init__(self, archive: Archive, progress: Progress | None) -> None:
+
+def crc_positions(archive: Archive) -> list[int]:
+    """Where in the file the zip directory has each record's CRC."""
+    entries = archive.directory
+    starts = entries.name_starts - CENTRAL_FIELDS.itemsize + _CRC_IN_ENTRY
+    return [entries.offset + start for start in starts.tolist()]
+
+
+def identity_for(archive: Archive, crcs: list[int], lookalikes: dict[int, int]) -> bytes:
+    """The serialization id that the archive would have with these CRCs."""
+    entries = archive.directory
+    names = [entries.raw_name(index).partition(b"/")[2] for index in range(len(crcs))]
+    computed = serialization_id(names, entries.sizes[:-1].tolist(), crcs, lookalikes)
+    old = identity_of(archive).data
+    return old[:_NAMES_HALF] + computed[_NAMES_HALF:]  # the first half varies by platform
+
+
+class Seal:
+    """The bytes that finish an archive. Working them out changes nothing.
+
+    With a `patch`, only its records are read and written, and the others keep their CRCs.
+    """
+
+    def __init__(self, archive: Archive, patch: Patch | None, progress: Progress | None) -> None:
         self._archive = archive
         self._sizes: list[int] = archive.directory.sizes.tolist()
-        self._offsets = [archive.locate(index) for index in range(len(self._sizes))]
-        for offset, size in zip(self._offsets, self._sizes, strict=True):
-            if size and archive.source.read(offset + size, 4) != DESCRIPTOR_SIGNATURE:
-                raise not_fillable()
-        self._lookalikes: dict[int, int] = {}
-        self._crcs = self._hash(Meter(progress, sum(self._sizes[:-1])))
+        self._last = len(self._sizes) - 1  # the serialization id
+        self._is_patch = patch is not None
+        self._records = range(self._last) if patch is None else patch.records
+        self._offsets = {index: archive.locate(index) for index in (*self._records, self._last)}
+        if not all(has_descriptor(archive, index) for index in self._offsets):
+            raise not_fillable()
+        known = {} if patch is None else patch.lookalikes
+        self._lookalikes = {index: known[index] for index in known.keys() - self._offsets.keys()}
+        self._crcs = self._hash(Meter(progress, sum(self._sizes[i] for i in self._records)))
+        self._identity = identity_for(archive, self._crcs, self._lookalikes)
 
     def confirm(self) -> None:
         """Raise unless what already had a CRC still matches it."""
@@ -193,30 +239,33 @@ class Seal:
 
     def write(self, file: SharedFile) -> None:
         """The directory goes last, since it is what readers take as the sign of a sealed file."""
-        entries = self._archive.directory
-        position, old = identity_of(self._archive)
-        names = [entries.raw_name(index).partition(b"/")[2] for index in range(len(self._crcs))]
-        computed = serialization_id(names, self._sizes[:-1], self._crcs, self._lookalikes)
-        identity = old[:_NAMES_HALF] + computed[_NAMES_HALF:]  # the first half varies by platform
-        crcs = [*self._crcs, crc_function()(identity)]
+        crcs = [*self._crcs, crc_function()(self._identity)]
+        fields = {index: crcs[index].to_bytes(4, "little") for index in self._offsets}
+        for index, field in fields.items():
+            if self._sizes[index]:
+                end = self._offsets[index] + self._sizes[index]
+                file.write_at(end + len(DESCRIPTOR_SIGNATURE), field)
+        file.write_at(self._offsets[self._last], self._identity)
+        for step in self._directory_steps(fields):
+            for position, data in step:
+                file.write_at(position, data)
+            file.sync()
+
+    def _directory_steps(self, fields: dict[int, bytes]) -> list[list[tuple[int, bytes]]]:
+        """Two lists of writes, the first of which must be durable before the second begins."""
+        entries, positions = self._archive.directory, crc_positions(self._archive)
+        writes = [(positions[index], field) for index, field in fields.items()]
+        if self._is_patch:  # Its journal counts for as long as the id lacks its CRC.
+            return [writes[:-1], writes[-1:]]
         directory = bytearray(entries.raw)
-        starts = entries.name_starts - CENTRAL_FIELDS.itemsize + _CRC_IN_ENTRY
-        for start, offset, size, crc in zip(
-            starts.tolist(), self._offsets, self._sizes, crcs, strict=True
-        ):
-            field = crc.to_bytes(4, "little")
-            directory[start : start + 4] = field
-            if size:
-                file.write_at(offset + size + len(DESCRIPTOR_SIGNATURE), field)
-        file.write_at(position, identity)
-        file.write_at(entries.offset + int(starts[-1]), crcs[-1].to_bytes(4, "little"))
-        file.sync()
-        file.write_at(entries.offset, bytes(directory))
-        file.sync()
+        for position, field in writes:
+            start = position - entries.offset
+            directory[start : start + len(field)] = field
+        return [writes[-1:], [(entries.offset, bytes(directory))]]
 
     def _hash(self, meter: Meter) -> list[int]:
         """The CRC of every record but the id."""
-        crcs = [0] * (len(self._sizes) - 1)
+        crcs: list[int] = self._archive.directory.crcs[:-1].tolist()
         found: dict[tuple[int, int], tuple[int, int]] = {}
         spans: list[tuple[int, int, int]] = []
 
@@ -231,8 +280,9 @@ class Seal:
                 crcs[index] = join_crcs([(crcs[index], start), found.pop((index, start))])
             spans.clear()
 
-        for index, size in enumerate(self._sizes[:-1]):
-            for start, stop in ranges(0, size, SPAN):
+        for index in self._records:
+            crcs[index] = 0
+            for start, stop in ranges(0, self._sizes[index], SPAN):
                 spans.append((index, start, stop))
                 if len(spans) == _JOBS_AT_ONCE:
                     run()

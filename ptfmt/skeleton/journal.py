@@ -318,6 +318,10 @@ class Journal:
         found = Journal.read(self.folder)
         return found is not None and found.header == self.header
 
+    def has_successor(self) -> bool:
+        found = Journal.read(JournalFolder.latest(self.folder.skeleton))
+        return found is not None and found.header != self.header
+
     def fits(self, frame: Frame) -> bool:
         header = self.header
         gaining_crcs = self.sealing and not header.pickle_crc

@@ -155,6 +155,8 @@ class Session:
             current = file.is_at_path() and file.holds(*self._identity) and journal.exists()
             if not matches and (current or journal.clock):
                 raise written_anew(file.name)
+            if not current and file.is_at_path() and journal.has_successor():
+                raise written_anew(file.name)  # It was unsealed, so filled bytes may be changing.
             now = time.perf_counter()
             self._current = current
             self._next_look = now + min(_POLL_FACTOR * (now - started), _MAX_POLL_INTERVAL)
