@@ -162,7 +162,7 @@ def _plan(
         changes = [Change(True, 0, record, _extent(archive, record)) for record in records]
     by_record: defaultdict[int, list[tuple[str, Tensor]]] = defaultdict(list)
     for name, tensor in tensors:
-        by_record[tensor.storage._slot].append((name, tensor))
+        by_record[_record_of(archive, tensor)].append((name, tensor))
     for record, group in by_record.items():
         name, first = group[0]
         extent = _extent(archive, record)
@@ -181,6 +181,13 @@ def _plan(
         changes += [Change(False, clock + 1, record, region) for region in sorted(regions)]
     lookalikes = _lookalikes(archive) if earlier is None else earlier.lookalikes
     return Patch(sorted({*records, *by_record}), lookalikes), changes
+
+
+def _record_of(archive: Archive, tensor: Tensor) -> int:
+    position = tensor.storage.file_offset
+    if position is None:
+        raise _not_patchable()
+    return int(np.searchsorted(archive.directory.headers, position)) - 1
 
 
 def _extent(archive: Archive, record: int) -> Region:

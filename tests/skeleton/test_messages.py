@@ -1,6 +1,7 @@
 """What does nothing says so: a changed tree, a second `finalize`, a likeness with no space."""
 
 import argparse
+import pickle
 import warnings
 from pathlib import Path
 
@@ -41,7 +42,8 @@ def test_a_change_to_the_tree_warns_once(path, edit, flushes):
 
 
 def test_filling_through_the_tree_or_editing_in_mode_r_does_not_warn(path):
-    options = ptfmt.Opaque("argparse.Namespace", state=vars(argparse.Namespace(rate=0.1, ids=[1])))
+    options = argparse.Namespace(rate=0.1, ids=[1])
+    options = ptfmt.load(pickle.dumps({"options": options}, protocol=2))["options"]
     tree = {**BLANK, "options": options, "odd": [float("nan"), {1, 2}, (), bytearray(b"a")]}
     ptfmt.create(tree, path, allow_globals=["argparse.Namespace"])
     with warnings.catch_warnings():

@@ -169,7 +169,7 @@ def test_past_four_gibibytes(tmp_path):
         file.write(crc.to_bytes(4, "little"))
     patch(path, b=-B)
     with zipfile.ZipFile(path) as archive:
-        assert archive.getinfo("model/data/0").CRC == crc
+        assert crc == archive.getinfo("model/data/0").CRC
         assert archive.read("model/data/1") == (-B).tobytes()
         assert len(archive.read("model/.data/serialization_id")) == 40
 
@@ -340,5 +340,5 @@ def test_a_kill_at_any_step_leaves_a_file_that_can_be_finished(tmp_path, in_two_
         assert path.read_bytes() == wanted and not journal_of(path).exists()
         if not killed:
             break
-    assert {("old", "old"), ("unfilled", "unfilled"), ("new", "new")} <= outcomes
+    assert outcomes >= {("old", "old"), ("unfilled", "unfilled"), ("new", "new")}
     assert ("old", "new") not in outcomes and ("unfilled", "old") not in outcomes
