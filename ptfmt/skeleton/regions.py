@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,7 +14,9 @@ from ..dtypes import Array
 from ..storage.view import View
 
 Axes = tuple[tuple[int, int], ...]
+Cell = tuple[int, ...]
 _MAX_PARTS = 1024
+_FEW = 8  # regions that are quicker to go through than to look up
 _WINDOW = 1 << 11  # runs looked at together
 
 
@@ -134,6 +137,103 @@ def joined(a: Region, b: Region, strides: Iterable[int] = ()) -> Region | None:
     return None
 
 
+class _Grid(NamedTuple):
+    """Cells for regions of one shape, roughly. A cell is at least as large as each of them.
+
+    A region's coordinates are its offset modulo each period. In a matrix, whose periods are a row
+    and the whole file, those are its column and where it begins.
+    """
+
+    periods: tuple[int, ...]
+    bits: tuple[int, ...]  # a cell's size along each coordinate is 2 to this power
+
+    @staticmethod
+    def of(region: Region) -> _Grid:
+        periods = (1 << 63, *(stride for _, stride in region.axes))
+        return _Grid(periods, tuple(_width(region, period).bit_length() for period in periods))
+
+    def cell_of(self, region: Region) -> Cell:
+        return tuple(region.offset % period >> bits for period, bits in zip(*self, strict=True))
+
+    def cells_near(self, region: Region, limit: int) -> Iterable[Cell] | None:
+        """Those in which a region that meets this one can begin, or None if over `limit`."""
+        choices: list[list[int]] = []
+        for period, bits in zip(*self, strict=True):
+            low = (region.offset - (1 << bits)) % period
+            high = low + min((1 << bits) + _width(region, period), period)
+            spans = [range(low >> bits, (min(high, period) - 1 >> bits) + 1)]
+            if high > period:
+                spans.append(range((high - period - 1 >> bits) + 1))
+            count = sum(span.stop - span.start for span in spans)
+            if count > limit:
+                return None
+            choices.append(list(set(itertools.chain(*spans))))
+            limit //= len(choices[-1])
+        return itertools.product(*choices)
+
+
+def _width(region: Region, period: int) -> int:
+    """How far a region reaches if steps of whole periods are left out."""
+    return region.run + sum((n - 1) * stride for n, stride in region.axes if stride % period)
+
+
+def _joints(region: Region) -> Iterator[int]:
+    """Offsets of which any region that can be `joined` to this one has one too."""
+    yield region.offset
+    yield region.offset + region.run
+    for count, stride in region.axes:
+        yield region.offset - stride
+        yield region.offset + count * stride
+
+
+class RegionIndex(dict[Region, int]):
+    """Regions, each with its place in the order of adding, that are found without a scan."""
+
+    def __init__(self) -> None:
+        self._added = 0
+        self._grids: dict[_Grid, dict[Cell, set[Region]]] = {}
+        self._joints: dict[int, set[Region]] = {}
+
+    def add(self, region: Region) -> None:
+        self._added += 1
+        self[region] = self._added
+        grid = _Grid.of(region)
+        self._grids.setdefault(grid, {}).setdefault(grid.cell_of(region), set()).add(region)
+        for joint in _joints(region):
+            self._joints.setdefault(joint, set()).add(region)
+
+    def remove(self, region: Region) -> None:
+        del self[region]
+        grid = _Grid.of(region)
+        _discard(self._grids[grid], grid.cell_of(region), region)
+        if not self._grids[grid]:
+            del self._grids[grid]
+        for joint in set(_joints(region)):
+            _discard(self._joints, joint, region)
+
+    def meeting(self, region: Region) -> list[Region]:
+        """Those that may share a byte with `region`, earliest first."""
+        if len(self) <= _FEW:
+            return [other for other in self if region.may_overlap(other)]
+        near: list[Region] = []
+        for grid, cells in self._grids.items():
+            keys = grid.cells_near(region, len(cells))
+            for key in cells if keys is None else keys:
+                near += cells.get(key, ())
+        return sorted(filter(region.may_overlap, near), key=self.__getitem__)
+
+    def beside(self, region: Region) -> list[Region]:
+        """Those that may carry on from `region`, or it from them, earliest first."""
+        near = {other for joint in _joints(region) for other in self._joints.get(joint, ())}
+        return sorted(near, key=self.__getitem__)
+
+
+def _discard(table: dict[Any, set[Region]], key: object, region: Region) -> None:
+    table[key].remove(region)
+    if not table[key]:
+        del table[key]
+
+
 class Coverage:
     """A set of bytes that regions are added to and taken from.
 
@@ -145,15 +245,14 @@ class Coverage:
 
     def __init__(self) -> None:
         self._edges: list[int] = []  # start, stop, start, stop...
-        # A later patch overrules an earlier one. Each is kept with where it starts and ends.
-        self._patches: dict[Region, tuple[int, int]] = {}
+        self._patches = RegionIndex()  # A later one overrules an earlier one.
         self._gaps: set[Region] = set()  # the patches that take bytes away
 
     def mark(self, region: Region, present: bool) -> None:
         """Add a region's bytes, or take them away."""
         if self._patches:
             for hidden in self._hidden_by(region):
-                del self._patches[hidden]
+                self._patches.remove(hidden)
                 self._gaps.discard(hidden)
         only_adding = present and not self._gaps
         if only_adding and region.axes:
@@ -161,7 +260,7 @@ class Coverage:
                 return
             region = self._absorb_neighbours(region)
         if region.axes or (self._patches and not only_adding):
-            self._patches[region] = region.offset, region.end
+            self._patches.add(region)
             if not present:
                 self._gaps.add(region)
             return
@@ -181,7 +280,7 @@ class Coverage:
         edges = self._edges_within(low, high)
         if not (edges or self._patches):
             return 0
-        patches = [patch for patch in self._patches_within(low, high) if region.may_overlap(patch)]
+        patches = self._patches.meeting(region)
         if patches and patches[-1] == region:
             return 0 if region in self._gaps else region.nbytes
         if edges == [low, high] and self._gaps.isdisjoint(patches):
@@ -190,24 +289,18 @@ class Coverage:
             return sum(edges[1::2]) - sum(edges[::2])
         return self._sweep(region, patches, low, high)
 
-    def _patches_within(self, low: int, high: int) -> list[Region]:
-        bounds = self._patches.items()
-        return [patch for patch, (start, end) in bounds if start < high and end > low]
-
     def _hidden_by(self, region: Region) -> list[Region]:
         if region.axes:
             return [region] if region in self._patches else []
         low, high = region.offset, region.end
-        bounds = self._patches.items()
-        return [patch for patch, (start, end) in bounds if low <= start and end <= high]
+        return [p for p in self._patches.meeting(region) if low <= p.offset and p.end <= high]
 
     def _absorb_neighbours(self, region: Region) -> Region:
         while region.axes:
-            reach = region.axes[0][1]
-            for patch in self._patches_within(region.offset - reach, region.end + reach):
+            for patch in self._patches.beside(region):
                 union = joined(patch, region)
                 if union is not None:
-                    del self._patches[patch]
+                    self._patches.remove(patch)
                     region = union
                     break
             else:
@@ -227,7 +320,8 @@ class Coverage:
         """`count` between two offsets, by cutting the bytes at every edge of every run."""
         patches = [patch for patch in patches if patch.offset < high and patch.end > low]
         layers = [region, *patches]
-        if sum(layer.runs_before(high) - layer.runs_before(low + 1) for layer in layers) > _WINDOW:
+        runs = sum(layer.runs_before(high) - layer.runs_before(low + 1) for layer in layers)
+        if runs > max(_WINDOW, 4 * len(layers)):
             period = math.lcm(*(layer.axes[0][1] for layer in layers if layer.axes))
             repeats = (high - low) // period
             if repeats < 2 or not self._is_uniform(layers, low, high):
@@ -239,7 +333,9 @@ class Coverage:
         cuts = np.sort(np.concatenate([plain, asked, *patched]))
         present = _inside(plain, cuts[:-1])
         for edges, patch in zip(patched, patches, strict=True):
-            present[_inside(edges, cuts[:-1])] = patch not in self._gaps
+            adds = patch not in self._gaps
+            for first, stop in np.searchsorted(cuts, edges).reshape(-1, 2).tolist():
+                present[first:stop] = adds
         return int(np.diff(cuts)[present & _inside(asked, cuts[:-1])].sum())
 
     def _is_uniform(self, layers: list[Region], low: int, high: int) -> bool:

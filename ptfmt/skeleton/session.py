@@ -20,11 +20,14 @@ from ..dtypes import Array
 from ..errors import FINALIZE, Advice, Error, UnsupportedError
 from ..files.in_place import SharedFile, process_id, written_anew
 from ..files.journal_folder import JournalFolder
+from ..limits import KiB
+from ..storage.arrays import is_flat
 from .journal import Change, Header, Journal, State, Witness
 from .regions import Region, joined
 from .scatter import scatter
 
 _MAX_PENDING = 4096  # changes held back before a flush comes unasked
+_MAX_SHORT_WRITE = 64 * KiB  # Other threads wait for a write that is no longer than this.
 _POLL_FACTOR = 50  # the wait before the logs are read again unasked, over the time that it took
 _MAX_POLL_INTERVAL = 1.0  # seconds
 _AFTER_FORK: dict[int, threading.Lock] = {}  # by process, as a lock that is inherited may be held
@@ -86,6 +89,8 @@ class Session:
         try:
             with lock:
                 self._prepare(record, region)
+                if region.run <= _MAX_SHORT_WRITE and self._extend(record, region, values):
+                    return
                 self._writing.add(ticket)
                 lost = self._lost
             witness = scatter(self.file, region, values)
@@ -175,6 +180,22 @@ class Session:
             if overwrites:
                 regions.append(region)
             self._void(record, regions)
+
+    def _extend(self, record: int, region: Region, values: Array) -> bool:
+        """Write a short run that begins where the last one ended, as rows in order do.
+
+        It needs no witness or change of its own, and finding those costs as much as the write.
+        """
+        history = self._journal.histories[record]
+        last = history.changes[-1] if history.changes else None
+        if last is None or last.witness is None or last not in self._pending:
+            return False
+        offset, run, axes = last.region
+        if axes or region.axes or offset + run != region.offset or not is_flat(values):
+            return False
+        self.file.write_at(region.offset, values.tobytes())
+        history.widen_last(Region(offset, run + region.run), region)
+        return True
 
     def _check_writable(self, *, force: bool = True) -> None:
         if not self._look(force or self._journal.sealing):

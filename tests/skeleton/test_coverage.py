@@ -3,6 +3,7 @@
 from unittest import mock
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -84,3 +85,38 @@ def test_the_cost_of_column_shards_does_not_depend_on_their_rows():
         found.mark(shards[number], True)
         assert found.count(shards[number]) == whole.nbytes // 8
     assert found.count(whole) == whole.nbytes
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_counts_are_exact_among_many_patches(seed):
+    random, shape = np.random.default_rng(seed), [(40, 50), (10, 12, 14)][seed % 2]
+    whole, found, flags = contiguous_view(INT16, shape), Coverage(), np.zeros(shape, bool)
+
+    def any_part():
+        starts = [int(random.integers(size)) for size in shape]
+        index = tuple(slice(n, n + random.integers(1, 7), random.integers(1, 3)) for n in starts)
+        return index, regions_of(select(whole, index), 70)[0]
+
+    for _ in range(150):
+        index, region = any_part()
+        assert found.count(region) == 2 * flags[index].sum()
+        flags[index] = present = bool(seed < 2 or random.integers(4))
+        found.mark(region, present)
+    assert found.count(regions_of(whole, 70)[0]) == 2 * flags.sum()
+
+
+def test_columns_in_any_order_are_compared_with_few_others():
+    count = 1000
+    matrix, found = contiguous_view(INT16, (4, count)), Coverage()
+    with (
+        mock.patch.object(regions, "joined", wraps=joined) as joins,
+        mock.patch.object(
+            regions.Region, "may_overlap", autospec=True, side_effect=regions.Region.may_overlap
+        ) as overlaps,
+    ):
+        for column in np.random.default_rng(0).permutation(count):
+            (region,) = regions_of(select(matrix, np.s_[:, column]), 0)
+            assert found.count(region) == 0
+            found.mark(region, True)
+    assert joins.call_count + overlaps.call_count < 20 * count
+    assert found.count(regions_of(matrix, 0)[0]) == matrix.nbytes
