@@ -250,6 +250,8 @@ def test_a_reader_from_before_never_gets_a_mix(path):
             for ck in (early, late):
                 with pytest.raises(ptfmt.CorruptError):
                     ck["b"].numpy()
+                with pytest.raises(ptfmt.CorruptError):
+                    ck["b"][1:3]
 
 
 def test_a_writer_from_before_is_refused(path):
