@@ -334,6 +334,10 @@ class Coverage:
         present = _inside(plain, cuts[:-1])
         for edges, patch in zip(patched, patches, strict=True):
             adds = patch not in self._gaps
+            if len(edges) > 2 * _FEW + len(cuts) // 64:
+                present[_inside(edges, cuts[:-1])] = adds
+                continue
+            # A pass over all the cuts for each of many short patches would cost their square.
             for first, stop in np.searchsorted(cuts, edges).reshape(-1, 2).tolist():
                 present[first:stop] = adds
         return int(np.diff(cuts)[present & _inside(asked, cuts[:-1])].sum())

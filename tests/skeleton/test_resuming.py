@@ -143,7 +143,7 @@ def test_a_lost_shard_is_one_index(path, lost):
 
 
 def test_countless_gaps_are_covered_by_a_short_list(path):
-    ptfmt.create({"t": ptfmt.empty(20_000, "int8")}, path)
+    ptfmt.create({"t": ptfmt.empty(2 * MAX_GAPS + 100, "int8")}, path)
     with ptfmt.open(path, "r+") as ck:
         ck["t"][::2] = 1
         gaps = ck["t"].missing()
