@@ -1,6 +1,6 @@
 """Read and write PyTorch checkpoints with numpy and no torch.
 
-The names in `__all__` are the public interface. The modules inside the package are private.
+The names in `__all__` are the public interface. Every module but `lazy` is private.
 """
 
 from importlib import import_module
@@ -26,6 +26,7 @@ from .tensors.dense import Tensor, empty, tensor
 from .values import Device, QScheme, Size, TensorLayout
 
 if TYPE_CHECKING:
+    from . import lazy
     from .bridge.outgoing import to_torch
     from .checking import Compatibility, check
     from .layout import Layout
@@ -82,6 +83,7 @@ __all__ = [
     "dynamic_shapes",
     "empty",
     "finalize",
+    "lazy",
     "load",
     "open",
     "plan",
@@ -116,6 +118,8 @@ _LAZY = {
 
 
 def __getattr__(name: str) -> object:
+    if name == "lazy":
+        return import_module(f"{__name__}.lazy")
     for module, names in _LAZY.items():
         if name in names:
             value = globals()[name] = getattr(import_module(f"{__name__}.{module}"), name)
