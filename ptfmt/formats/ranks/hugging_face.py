@@ -6,6 +6,7 @@ their offsets in the metadata. The shape of a whole tensor is only what its piec
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Iterable
 
@@ -43,8 +44,16 @@ def saved_offsets(contents: Contents, budget: Budget) -> dict[str, Shape] | None
 
 def read_safetensors_ranks(bundle: Bundle, found: FileSet, reading: Reading) -> Contents:
     files = sorted(found.files)
+    shards, parts, totals = zip(*_numbers(SAFETENSORS_RANK, files), strict=True)
+    if len(set(totals)) > 1:
+        raise CorruptError(
+            f"its files say that the model is in {min(totals):,} and in {max(totals):,} parts, "
+            "so they are from different saves"
+        )
+    last_shard = max(shards)
     pieces: dict[str, list[Piece]] = {}
-    for file in files:
+    last_pieces: dict[str, Piece] = {}
+    for file, shard in zip(files, shards, strict=True):
         contents = read_rank(bundle, file, reading)
         with located(file=bundle.source(file).name):
             offsets = saved_offsets(contents, reading.budget)
@@ -54,11 +63,12 @@ def read_safetensors_ranks(bundle: Bundle, found: FileSet, reading: Reading) -> 
             raise unrecorded_cuts(bundle, files)
         for name, tensor in contents.tree.items():
             pieces.setdefault(name, []).append(Piece(offsets[name], tensor))
+            if shard == last_shard:
+                last_pieces[name] = pieces[name][-1]
 
-    shards, parts, totals = zip(*_numbers(SAFETENSORS_RANK, files), strict=True)
     # The files count from 1, and ranks from 0.
     what = " (the files of rank 0 are called shard-00001-*)"
-    check_present({shard - 1 for shard in shards}, range(max(shards)), what)
+    check_present({shard - 1 for shard in shards}, range(last_shard), what)
     check_present(set(parts), range(1, max(totals) + 1), " from every rank", "model file")
     tree = {}
     for name, its_pieces in pieces.items():
@@ -66,11 +76,44 @@ def read_safetensors_ranks(bundle: Bundle, found: FileSet, reading: Reading) -> 
             tree[name] = _whole(bundle, its_pieces)
     if len(files) > 1:
         contents = Contents(tree, "ranks", details={"files": files})
-    contents.remarks.append(
-        f"these files record neither the number of ranks nor the whole shapes. {max(shards):,} "
-        "were found here: if the run had more, the tensors lack their last parts"
+    doubt = (
+        f"these files record neither the number of ranks nor the whole shapes. {last_shard:,} "
+        f"{'was' if last_shard == 1 else 'were'} found here: if the run had more, tensors are "
+        "missing or lack their last parts"
     )
+    if any(_is_last_cut(piece, last_shard) for piece in last_pieces.values()):
+        contents.remarks.append(doubt)
+    else:
+        contents.warnings.append(doubt)
+    absent = _first_absent(set(zip(shards, parts, strict=True)), last_shard, totals[0])
+    if absent is not None:
+        contents.warnings.append(
+            f"there is no {quote(absent)}. Unless that rank had nothing to write there, tensors "
+            "are missing or lack their last parts"
+        )
     return contents
+
+
+def _is_last_cut(piece: Piece, ranks: int) -> bool:
+    """Whether the last rank's piece is short in a way that no larger number of ranks gives.
+
+    An axis is cut as `torch.chunk` does. A full piece might be followed by any number of others.
+    """
+    for offset, size in zip(piece.offsets, piece.tensor.shape, strict=True):
+        if offset and size and ranks > 1:
+            length = offset + size
+            step, next_step = -(-length // ranks), -(-length // (ranks + 1))
+            if offset == step * (ranks - 1) and next_step < step and size < step:
+                return True
+    return False
+
+
+def _first_absent(present: set[tuple[int, int]], shards: int, parts: int) -> str | None:
+    """A rank writes no file for a part of which it has nothing, so an absence proves no loss."""
+    for shard, part in itertools.product(range(1, shards + 1), range(1, parts + 1)):
+        if (shard, part) not in present:
+            return f"shard-{shard:05}-model-{part:05}-of-{parts:05}.safetensors"
+    return None
 
 
 def _numbers(pattern: re.Pattern[str], files: Iterable[str]) -> list[tuple[int, ...]]:
