@@ -63,6 +63,10 @@ class OpenFile:
         self._survey: Survey | None = None
         self._tensors: dict[str, BaseTensor] | None = None
 
+    def read_as(self, tree: Any) -> None:
+        """Name and load the tensors of `tree`. `contents.tree` stays, to be saved as it was."""
+        self._survey = Survey(tree, self.reading.limits, budget=self.reading.budget)
+
     def survey(self) -> Survey:
         if self._survey is None:
             reading = self.reading

@@ -167,8 +167,7 @@ def open_input(f: Input, reading: Reading, *, writable: bool = False, warn: bool
     if SHARDED_TENSOR in reading.foreign and not writable:
         from .formats.ranks.parts import with_whole_shards
 
-        contents.tree = with_whole_shards(file.survey(), reading.budget)
-        file = OpenFile(name, contents, reading)
+        file.read_as(with_whole_shards(file.survey(), reading.budget))
     _prepare(file, writable=writable, warn=warn)
     if warn:
         for warning in contents.warnings:

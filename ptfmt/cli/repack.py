@@ -13,13 +13,12 @@ from __future__ import annotations
 import argparse
 import warnings
 
-from ..checkpoint import survey_of
 from ..errors import UnsealedWarning
 from ..files.targets import Targets
 from ..loading import open_damaged
 from ..rewrite.losses import Losses
 from ..rewrite.pt_output import refuse_unfinished
-from ..rewrite.repacking import Salvage, repack, salvage
+from ..rewrite.repacking import Salvage, as_saved, repack, salvage
 from ..text import format_bytes
 from . import options, output
 from .failures import PROBLEM_FOUND, SUCCESS, UsageError
@@ -54,7 +53,7 @@ def run(args: argparse.Namespace) -> int:
                 kept = salvage(checkpoint, progress)
         else:
             refuse_unfinished(checkpoint)
-            kept = Salvage(survey_of(checkpoint), [], [])
+            kept = Salvage(as_saved(checkpoint, args.allow_global), [], [])
         with output.progress("writing") as progress:
             nbytes, freed = repack(
                 checkpoint,

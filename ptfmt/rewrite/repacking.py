@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from ..checkpoint import Checkpoint, fresh_budget, survey_of
+from ..checkpoint import Checkpoint, fresh_budget, limits_of, survey_of
 from ..errors import CorruptError, Error, UnsupportedError, located
 from ..files.targets import Targets
 from ..files.transfer import Meter, Progress
@@ -19,6 +19,7 @@ from ..tensors.base import BaseTensor, kind_of
 from ..tensors.dense import Tensor, dense_parts, tensor
 from ..tensors.jagged import JaggedTensor
 from ..tensors.tensor_like import is_numeric_array
+from ..tensors.wrapper import SHARDED_TENSOR
 from ..text import matches, quote_all
 from ..tree.names import name_tensors
 from ..tree.rebuild import DROP, rebuild
@@ -39,6 +40,14 @@ class Salvage:
     survey: Survey
     lost: list[Error]
     unverified: list[str]
+
+
+def as_saved(checkpoint: Checkpoint, patterns: Iterable[str]) -> Survey:
+    """A ShardedTensor of one shard stays what it was only if `patterns` allow its class."""
+    survey = survey_of(checkpoint)
+    if survey.root is checkpoint.tree or not matches(SHARDED_TENSOR, patterns):
+        return survey
+    return Survey(checkpoint.tree, limits_of(checkpoint))
 
 
 def salvage(checkpoint: Checkpoint, progress: Progress | None = None) -> Salvage:

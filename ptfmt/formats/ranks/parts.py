@@ -23,7 +23,7 @@ _RANK_FOLDER = re.compile(r"rank[_-]?[\d_]+$")
 
 
 def with_whole_shards(survey: Survey, budget: Budget) -> Any:
-    """The structure, in which a ShardedTensor that is all in one shard has become that tensor."""
+    """The structure, or a copy in which each ShardedTensor of one shard has become that tensor."""
     replacements = {}
     for tensor in filter(is_sharded, survey.tensor_likes):
         try:
@@ -34,7 +34,7 @@ def with_whole_shards(survey: Survey, budget: Budget) -> Any:
             shard = pieces[0].tensor
             if (shard.shape, shard._dtype) == (tensor.shape, tensor._dtype):
                 replacements[id(tensor)] = shard
-    return substitute(survey, replacements, in_place=True)
+    return substitute(survey, replacements) if replacements else survey.root
 
 
 def remarks_on_part(name: str, contents: Contents, survey: Survey) -> list[str]:

@@ -1,6 +1,7 @@
 """What is particular to each kind of folder."""
 
 import contextlib
+import json
 import shutil
 
 import numpy as np
@@ -152,13 +153,70 @@ def test_a_shard_out_of_place(offset, message, run):
         ptfmt.open(folder)
 
 
-def test_a_sharded_tensor_that_is_all_in_one_file(run):
+def test_a_sharded_tensor_that_is_all_in_one_file(run, cli):
     path = run("sharded_tensor") / "model-2.pt"
     with edited(path) as state:
         shard = state["rows"].state[0][0]
         shard.tensor = np.ones((11, 3), np.float32)
         shard.metadata.shard_sizes = [11, 3]
     assert ptfmt.load(path)["rows"].tolist() == [[1] * 3] * 11
+
+    saved = path.read_bytes()
+    with edited(path):
+        pass
+    assert path.read_bytes() == saved
+    cli("repack", path, "kept.pt", "--allow-global", "*")
+    with ptfmt.open("kept.pt") as checkpoint:
+        assert checkpoint.tree["rows"].subclass.endswith(".ShardedTensor")
+        assert checkpoint["rows"].numpy().tolist() == [[1] * 3] * 11
+    cli("convert", path, "rows.npz", "--include", "rows")
+    assert np.load("rows.npz")["rows"].tolist() == [[1] * 3] * 11
+
+
+def write_safetensors_rank(folder, rank, tensors, part=1, parts=1):
+    """`tensors` has the first row and the number of rows of each piece."""
+    header, data = {}, b""
+    for name, (start, count) in tensors.items():
+        piece = np.arange(start, start + count, dtype="<f4").tobytes()
+        span = [len(data), len(data) + len(piece)]
+        header[name] = {"dtype": "F32", "shape": [count], "data_offsets": span}
+        data += piece
+    offsets = {name: {"saved_offsets": [start]} for name, (start, _) in tensors.items()}
+    text = json.dumps(header | {"__metadata__": {"DCP_SHARDING_INFO": json.dumps(offsets)}})
+    name = f"shard-{rank + 1:05}-model-{part:05}-of-{parts:05}.safetensors"
+    (folder / name).write_bytes(len(text).to_bytes(8, "little") + text.encode() + data)
+
+
+@pytest.mark.parametrize("read", [ptfmt.load, lambda folder: ptfmt.open(folder).close()])
+@pytest.mark.parametrize("counts", [[6], [3, 3, 3], [2, 2, 1]])
+def test_safetensors_ranks_that_may_lack_their_last_warn(counts, read, tmp_path):
+    for rank, count in enumerate(counts):
+        write_safetensors_rank(tmp_path, rank, {"w": (rank * counts[0], count)})
+    with pytest.warns(UserWarning, match=f"{len(counts)} w\\w+ found here"):
+        read(tmp_path)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("counts", [[6, 5], [4, 4, 3], [100] * 10 + [99]])
+def test_safetensors_ranks_whose_cuts_show_their_number(counts, tmp_path):
+    for rank, count in enumerate(counts):
+        write_safetensors_rank(tmp_path, rank, {"w": (rank * counts[0], count)})
+    assert ptfmt.load(tmp_path)["w"].tolist() == list(range(sum(counts)))
+
+
+def test_a_last_safetensors_rank_that_lacks_one_of_its_files(tmp_path):
+    write_safetensors_rank(tmp_path, 0, {"a": (0, 6)}, 1, 2)
+    write_safetensors_rank(tmp_path, 1, {"a": (6, 5)}, 1, 2)
+    write_safetensors_rank(tmp_path, 0, {"b": (0, 6)}, 2, 2)
+    with pytest.warns(UserWarning, match="no 'shard-00002-model-00002-of-00002.safetensors'"):
+        ptfmt.load(tmp_path)
+
+
+def test_safetensors_ranks_of_two_saves(run):
+    folder = run("safetensors")
+    write_safetensors_rank(folder, 0, {"stale": (0, 6)})
+    with pytest.raises(ptfmt.CorruptError, match="different saves"):
+        ptfmt.open(folder)
 
 
 def test_safetensors_ranks_say_that_their_number_is_not_recorded(run, cli):

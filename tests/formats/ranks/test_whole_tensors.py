@@ -15,7 +15,10 @@ from .conftest import EXPECTED, digest, digests, members
 RUNS = [name for name in EXPECTED if name != "rank_local"]
 
 # In stage 1 DeepSpeed does not record frozen parameters, and its consolidation leaves them out.
-pytestmark = pytest.mark.filterwarnings("ignore:.*the model also has .1.bias")
+# The cuts of the safetensors fixture's four ranks are those that five would leave.
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*the model also has .1.bias", "ignore:.*4 were found here"
+)
 
 
 @pytest.mark.parametrize("name", RUNS)
@@ -178,3 +181,12 @@ def test_a_sharded_tensor_of_one_rank_is_that_tensor(corpus, cli):
     cli("convert", corpus / "reported" / "sharded_tensor.pt", "model.safetensors")
     shapes = {name: array.shape for name, array in ptfmt.load("model.safetensors").items()}
     assert shapes == {"emb.weight": (4, 2), "bias": (2,)}
+
+
+@pytest.mark.corpus
+def test_a_sharded_tensor_saves_back_to_its_own_bytes(corpus, tmp_path):
+    path = corpus / "reported" / "sharded_tensor.pt"
+    with ptfmt.open(path) as checkpoint:
+        assert list(checkpoint) == ["emb.weight", "bias"]
+        ptfmt.save(checkpoint.tree, tmp_path / path.name, allow_globals=checkpoint.foreign_globals)
+    assert (tmp_path / path.name).read_bytes() == path.read_bytes()
