@@ -100,8 +100,8 @@ def _trainer_folders(names: list[str]) -> set[str]:
 
 def _is_trainer_state(name: str, folder: str) -> bool:
     rest = name[len(folder) :]
-    is_state = COMPANION.fullmatch(rest) or _TRAINER_STATE.fullmatch(rest)
-    return name.startswith(folder) and is_state is not None
+    match = COMPANION.fullmatch(rest) or _TRAINER_STATE.fullmatch(rest)
+    return name.startswith(folder) and match is not None
 
 
 def _at_latest_step(bundle: Bundle, latest: str, found: list[str]) -> list[str]:
@@ -147,7 +147,7 @@ def file_sets(found: list[str], names: list[str]) -> list[FileSet]:
 
 def only_set(sets: list[FileSet], found: list[str]) -> FileSet | None:
     """The set that the folder stands for, if there is no doubt about it."""
-    weights = [each for each in sets if not _is_state(each.files[0])] or sets
+    weights = [each for each in sets if not is_state(each.files[0])] or sets
     # No longer path could name a set that lies in the folder itself.
     at_top = [each for each in weights if len(each.files) > 1 and not each.folder]
     rivals = at_top or weights
@@ -156,11 +156,14 @@ def only_set(sets: list[FileSet], found: list[str]) -> FileSet | None:
     chosen = rivals[0]
     folder, files = chosen.folder, set(chosen.files)
     beside = tuple(name for name in found if name not in files)
-    is_state = all(name.startswith(folder) and _is_state(name) for name in beside)
-    if is_state or (at_top and chosen.kind is not Kind.SHARDS):
+    if is_state(chosen.files[0]) and not all(map(is_state, beside)):
+        return None  # An optimizer's ranks do not stand for a folder that has a model.
+    only_state = all(name.startswith(folder) and is_state(name) for name in beside)
+    if only_state or (at_top and chosen.kind is not Kind.SHARDS):
         return chosen._replace(beside=beside)
     return None
 
 
-def _is_state(name: str) -> bool:
+def is_state(name: str) -> bool:
+    """Whether its name is that of a file of training state, which has no weights."""
     return _NOT_WEIGHTS.match(base_of(name)) is not None

@@ -61,7 +61,9 @@ def only_candidate(bundle: Bundle, recognisers: Recognisers) -> str | FileSet:
             "or rank 0's '__0.metadata'. Either the save never finished, or that hidden file "
             "was left behind in copying"
         )
-    found = [name for name in found if base_of(name) != ARGUMENTS] or found
+    others = [name for name in found if base_of(name) != ARGUMENTS]
+    if not all(COMPANION.fullmatch(base_of(name)) for name in others):
+        found = others  # With no model there, an optimizer's state must not pass for one.
     if len(found) > 1:
         found = without_training_state(bundle, found, names)
     sets = file_sets(found, names)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ...containers.bundle import Bundle
-from ...containers.runs import FileSet, Kind
+from ...containers.runs import FileSet, Kind, is_state
 from ...text import quote_all
 from ..reading import Contents, Reading
 from .hugging_face import read_safetensors_ranks, read_shards
@@ -23,5 +23,9 @@ def read_ranks(bundle: Bundle, found: FileSet, reading: Reading) -> Contents:
     reading.limits.check("shards", len(found.files), "the number of files")
     contents = _READERS[found.kind](bundle, found, reading)
     if found.beside:
-        contents.remarks.append(f"the folder's other files are not read: {quote_all(found.beside)}")
+        sentence = f"the folder's other files are not read: {quote_all(found.beside)}"
+        if all(map(is_state, found.beside)):
+            contents.remarks.append(sentence)
+        else:  # They may have weights too.
+            contents.warnings.append(sentence)
     return contents

@@ -18,7 +18,7 @@ from ..reading import Contents
 from .pieces import is_distributed, is_sharded, pieces_of
 
 _BY_RANK = "a checkpoint that was saved by rank"
-_LATER_SLICE = re.compile(r"(mp_rank_|consolidated\.)0*[1-9]\d*[^/]*(/[^/]+)?$")
+LATER_SLICE = re.compile(r"(mp_rank_|consolidated\.)0*[1-9]\d*[^/]*(/[^/]+)?$")
 _RANK_FOLDER = re.compile(r"rank[_-]?[\d_]+$")
 
 
@@ -45,7 +45,7 @@ def remarks_on_part(name: str, contents: Contents, survey: Survey) -> list[str]:
         what = "a DeepSpeed ZeRO checkpoint"
     elif _is_safetensors_part(name, contents) or _has_fragments(survey):
         what = _BY_RANK
-    elif _LATER_SLICE.search(name):
+    elif LATER_SLICE.search(name):
         return [f"by its name, this file is one rank's part of the model in {_folder(name)}"]
     else:
         return []

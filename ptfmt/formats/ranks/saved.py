@@ -29,6 +29,7 @@ from ...values import DICTS
 from ..reading import Contents, Reading
 from .agreement import by_checksums, disagreement, name_at_rank, same_value
 from .files import check_present, read_file, read_rank, sealed, unrecorded_cuts
+from .parts import LATER_SLICE
 from .pieces import Piece, assemble, is_distributed, is_unreduced, membership, pieces_of
 
 _Path = tuple[str, ...]
@@ -54,11 +55,21 @@ def read_saved_ranks(bundle: Bundle, found: FileSet, reading: Reading) -> Conten
     if not any(map(is_distributed, first.leaves.values())):
         if other_names:
             raise _not_ranks(bundle, found)
+        if _is_one_of_several(first_name):
+            contents.warnings.append(
+                f"by its name, {quote(first_name)} is the file of one rank of several. The others "
+                "are not here, so it may have only a part of the model"
+            )
         return contents
     sealed(contents, first_name)
     others = [_surveyed(name, read_rank(bundle, name, reading), reading) for name in other_names]
     ranks = _by_rank(bundle, found, [first, *others], reading.budget)
     return _Merger(bundle, reading.budget).merge(ranks)
+
+
+def _is_one_of_several(name: str) -> bool:
+    named = _WORLD_SIZE.search(name)
+    return bool(LATER_SLICE.search(name)) or (named is not None and int(named[1]) > 1)
 
 
 def _not_ranks(bundle: Bundle, found: FileSet) -> Error:

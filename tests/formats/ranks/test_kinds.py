@@ -284,3 +284,34 @@ def test_a_trainer_folder_of_shards_with_no_index(tmp_path):
     (tmp_path / "model-00003-of-00003.safetensors").unlink()
     with pytest.raises(ptfmt.CorruptError, match="shard 3 is missing"):
         ptfmt.open(tmp_path)
+
+
+def test_a_trainer_folder_without_its_model_is_not_its_optimizer(tmp_path):
+    save_all(tmp_path, {name: {"state": WEIGHT} for name in ["optimizer.pt", "training_args.bin"]})
+    with pytest.raises(ptfmt.NotACheckpointError, match="holds 2 checkpoints"):
+        ptfmt.open(tmp_path)
+
+
+def test_an_optimizers_ranks_are_not_taken_for_the_model_beside_them(run):
+    folder = run("dtensor")
+    for path in list(folder.iterdir()):
+        path.rename(folder / f"optim_{path.name}")
+    save_all(folder, {"model.pt": {"w": WEIGHT}})
+    with pytest.raises(ptfmt.NotACheckpointError, match=r"'model\.pt'.*Choose"):
+        ptfmt.open(folder)
+
+
+def test_weights_beside_the_ranks_are_not_passed_over_in_silence(run):
+    folder = run("dtensor")
+    save_all(folder, {"lora/adapter_model.safetensors": {"w": WEIGHT}})
+    with pytest.warns(UserWarning, match="not read: 'lora/adapter_model"):
+        ptfmt.load(folder)
+
+
+@pytest.mark.parametrize(
+    "name", ["consolidated.01.pth", "mp_rank_01/model_optim_rng.pt", "model_world_size_2_rank_0.pt"]
+)
+def test_a_folder_with_one_rank_of_several_warns(name, tmp_path):
+    save_all(tmp_path, {name: {"w": WEIGHT}})
+    with pytest.warns(UserWarning, match="one rank of several"):
+        ptfmt.load(tmp_path)
