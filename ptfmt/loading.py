@@ -169,10 +169,9 @@ def open_input(f: Input, reading: Reading, *, writable: bool = False, warn: bool
 
         file.read_as(with_whole_shards(file.survey(), reading.budget))
     _prepare(file, writable=writable, warn=warn)
-    if warn:
-        for warning in contents.warnings:
-            # The frames are this one, `load` or `open`, and its caller.
-            warnings.warn(f"{escape(name)}: {warning}", stacklevel=3)
+    for warning in contents.warnings:  # No report has these, so `warn` does not hold them back.
+        # The frames are this one, the public function, and its caller.
+        warnings.warn(f"{escape(name)}: {warning}", stacklevel=3)
     return file
 
 

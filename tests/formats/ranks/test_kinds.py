@@ -187,7 +187,7 @@ def write_safetensors_rank(folder, rank, tensors, part=1, parts=1):
     (folder / name).write_bytes(len(text).to_bytes(8, "little") + text.encode() + data)
 
 
-@pytest.mark.parametrize("read", [ptfmt.load, lambda folder: ptfmt.open(folder).close()])
+@pytest.mark.parametrize("read", [ptfmt.load, ptfmt.verify, lambda f: ptfmt.open(f).close()])
 @pytest.mark.parametrize("counts", [[6], [3, 3, 3], [2, 2, 1]])
 def test_safetensors_ranks_that_may_lack_their_last_warn(counts, read, tmp_path):
     for rank, count in enumerate(counts):
