@@ -9,8 +9,10 @@ from typing import Any
 from .checkpoint import Checkpoint, fresh_budget, limits_of, opened_of, survey_of
 from .errors import RequestError, located
 from .formats.embedded import embedded_bytes
+from .formats.ranks.parts import with_whole_shards
 from .tensors.base import BaseTensor
 from .tensors.tensor_like import TENSOR_LIKE, as_tensor
+from .tensors.wrapper import SHARDED_TENSOR
 from .text import quote, suggestion
 from .tree.children import INDEX, compartments, is_container, members
 from .tree.names import name_tensors
@@ -33,6 +35,13 @@ def bulk_data_in(survey: Survey, checkpoint: Checkpoint) -> dict[str, BaseTensor
             tensor._name, tensor._file = name, checkpoint._name
         found[name] = tensor
     return found
+
+
+def as_named(tree: Any, checkpoint: Checkpoint) -> Any:
+    """A part of a checkpoint as its names show it: a ShardedTensor of one shard is that tensor."""
+    if SHARDED_TENSOR not in opened_of(checkpoint).reading.foreign:
+        return tree
+    return with_whole_shards(Survey(tree, limits_of(checkpoint)), fresh_budget(checkpoint))
 
 
 def find(checkpoint: Checkpoint, name: str) -> Any:

@@ -12,7 +12,7 @@ import numpy as np
 from ..checkpoint import Checkpoint, limits_of
 from ..dtypes import Array
 from ..files.transfer import Meter, Progress, ranges
-from ..lookup import bulk_data
+from ..lookup import as_named, bulk_data
 from ..tensors.base import BaseTensor, kind_of
 from ..tensors.dense import Tensor, tensor
 from ..tensors.dtensor import DTensor
@@ -51,7 +51,8 @@ class Comparison:
     """
 
     def __init__(self, a: Checkpoint, b: Checkpoint, atol: float = 0, rtol: float = 0) -> None:
-        self._old, self._new = bulk_data(a.tree, a), bulk_data(b.tree, b)
+        self._old = bulk_data(as_named(a.tree, a), a)
+        self._new = bulk_data(as_named(b.tree, b), b)
         self._atol, self._rtol = atol, rtol
         self._meter = Meter()
         self.common = [name for name in self._old if name in self._new]

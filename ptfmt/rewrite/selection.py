@@ -9,14 +9,13 @@ from typing import Any, NamedTuple
 
 from ..checkpoint import Checkpoint, fresh_budget, limits_of, opened_of
 from ..errors import Advice, RequestError, UnsupportedError, option
-from ..formats.ranks.parts import with_whole_shards
 from ..limits import Budget, Limits
-from ..lookup import bulk_data_in, find
+from ..lookup import as_named, bulk_data_in, find
 from ..pickling.write.keys import _identity
 from ..tensors.base import BaseTensor, kind_of
 from ..tensors.dense import Tensor, tensor
 from ..tensors.tensor_like import as_tensor, is_numeric_array, is_tensor_like
-from ..tensors.wrapper import SHARDED_TENSOR, WrapperTensor
+from ..tensors.wrapper import WrapperTensor
 from ..text import matches, quote, quote_all, suggestion
 from ..tree.children import KEY, is_container, is_empty, members
 from ..tree.rebuild import DROP, Whole, rebuild, substitute
@@ -58,8 +57,7 @@ class Selection:
         self._include = as_strings(include, "include")
         self._exclude = as_strings(exclude, "exclude")
         root = checkpoint.tree if key is None else find(checkpoint, key)
-        if SHARDED_TENSOR in opened_of(checkpoint).reading.foreign:
-            root = with_whole_shards(Survey(root, limits_of(checkpoint)), fresh_budget(checkpoint))
+        root = as_named(root, checkpoint)
         if key is not None and is_tensor_like(root):
             root = {key.rpartition(".")[2]: root}
         if state_dict:

@@ -181,6 +181,7 @@ def test_a_sharded_tensor_of_one_rank_is_that_tensor(corpus, cli):
     cli("convert", corpus / "reported" / "sharded_tensor.pt", "model.safetensors")
     shapes = {name: array.shape for name, array in ptfmt.load("model.safetensors").items()}
     assert shapes == {"emb.weight": (4, 2), "bias": (2,)}
+    cli("diff", corpus / "reported" / "sharded_tensor.pt", "model.safetensors")
 
 
 @pytest.mark.corpus
