@@ -19,6 +19,7 @@ from ..tensors.dense import Tensor
 from ..tensors.quantized import QuantizedTensor
 from ..tensors.sparse import COO, SparseTensor
 from ..tensors.tensor_like import is_numeric_array
+from ..values import Device, QScheme, Size, TensorLayout
 from .stores import bytes_at
 from .translating import Translator
 
@@ -29,8 +30,8 @@ def to_torch(obj: Any) -> Any:
     """The same structure with torch's tensors, on the CPU, in place of arrays and ptfmt's.
 
     An array's memory is shared, and views and ties are kept. Lazy tensors are read, and sparse
-    and quantized ones become torch's. Anything else is left as it is. An open checkpoint gives a
-    dict of its tensors by name.
+    and quantized ones become torch's, as do dtypes, sizes, devices, layouts and qschemes. Anything
+    else is left as it is. An open checkpoint gives a dict of its tensors by name.
     """
     try:
         import torch
@@ -167,7 +168,7 @@ class _Exporter(Translator):
         if is_numeric_array(value):
             return self._on_memory(value)
         if not isinstance(value, _KINDS):
-            return value
+            return self._other(value)
         with value._named_in_errors():
             if isinstance(value, SparseTensor):
                 made = self._sparse(value)
@@ -176,6 +177,22 @@ class _Exporter(Translator):
             else:
                 made = self._dense(value)
         return self._described(made, value)
+
+    def _other(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is Size:
+            return self._torch.Size(value)
+        if kind is Device:
+            return self._device(value)
+        if kind in (DType, TensorLayout, QScheme):
+            return self._constant(value)
+        return value
+
+    def _device(self, device: Device) -> Any:
+        made = self._torch.device(device.type, device.index)
+        if made.index != device.index:  # torch keeps only the low byte.
+            raise UnsupportedError(f"torch has no device {device}")
+        return made
 
     def _described(self, made: Any, source: BaseTensor) -> Any:
         if source.is_parameter:
@@ -188,7 +205,7 @@ class _Exporter(Translator):
 
     def _dense(self, source: Tensor) -> Any:
         if source.storage.device == "meta":
-            dtype = self._dtype(source._dtype)
+            dtype = self._constant(source._dtype)
             return self._torch.empty_strided(
                 source.shape, source.stride, dtype=dtype, device="meta"
             )
@@ -201,7 +218,7 @@ class _Exporter(Translator):
 
     def _on_memory(self, source: Tensor | Array) -> Any:
         storage, view = self._storage_of(source)
-        made = self._torch.empty(0, dtype=self._dtype(view.dtype), device="cpu")
+        made = self._torch.empty(0, dtype=self._constant(view.dtype), device="cpu")
         return made.set_(storage, view.offset, view.shape, view.stride)
 
     def _storage_of(self, source: Tensor | Array) -> tuple[Any, View]:
@@ -210,10 +227,10 @@ class _Exporter(Translator):
             self._storages[id(memory)] = self._torch.from_numpy(memory).untyped_storage()
         return self._storages[id(memory)], view
 
-    def _dtype(self, dtype: DType) -> Any:
-        if not hasattr(self._torch, dtype.name):
-            raise UnsupportedError(f"torch {self._torch.__version__} has no {dtype.name}")
-        return getattr(self._torch, dtype.name)
+    def _constant(self, value: DType | TensorLayout | QScheme) -> Any:
+        if not hasattr(self._torch, value.name):
+            raise UnsupportedError(f"torch {self._torch.__version__} has no {value.name}")
+        return getattr(self._torch, value.name)
 
     def _sparse(self, source: SparseTensor) -> Any:
         torch = self._torch
@@ -232,7 +249,7 @@ class _Exporter(Translator):
         if id(source.stored) not in self._placed:
             raise UnsupportedError("torch has no quantized tensors on the meta device")
         storage, view = self._storage_of(source.stored)
-        options = {"dtype": self._dtype(source._dtype), "device": "cpu"}
+        options = {"dtype": self._constant(source._dtype), "device": "cpu"}
         if source.axis is None:
             options.update(scale=source.scale, zero_point=source.zero_point)
             made = torch._empty_affine_quantized((0,), **options)

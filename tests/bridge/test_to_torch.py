@@ -49,8 +49,52 @@ def test_lazy_tensors_save_back_to_the_same_bytes(torch, data):
     groups = data.draw(st.lists(families(torch), min_size=1, max_size=3))
     groups = [group for group in groups if group[0].untyped_storage().nbytes()]
     expected = torch_saved(torch, groups)
-    # The small values among the attributes stay ptfmt's, which only `save` takes.
-    assert saved(ptfmt.to_torch(ptfmt.open(expected).tree)) == expected
+    result = ptfmt.to_torch(ptfmt.open(expected).tree)
+    assert saved(result) == torch_saved(torch, result) == expected
+
+
+@pytest.mark.torch
+def test_small_values_become_torchs(torch):
+    values = [torch.bfloat16, torch.qint8, torch.Size([2, 3]), torch.Size([])]
+    values += [torch.device("cpu"), torch.device("cuda", 1), torch.strided, torch.sparse_csr]
+    values += [torch.per_tensor_affine, torch.per_channel_symmetric]
+    obj = [values, dict.fromkeys(values, 1), {torch.int8}]
+    result = ptfmt.to_torch(ptfmt.load(torch_saved(torch, obj)))
+    assert result == obj
+    assert list(map(type, result[0])) == list(map(type, result[1])) == list(map(type, values))
+    for device in ("abacus:0", "cuda:257"):
+        with pytest.raises(ptfmt.UnsupportedError, match=r"'bad'.*device"):
+            ptfmt.to_torch({"bad": ptfmt.Device(device)})
+
+
+@pytest.mark.torch
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("read", [ptfmt.load, lambda f: ptfmt.open(f).tree])
+@pytest.mark.parametrize("config", ["default_dynamic_qconfig", "per_channel_dynamic_qconfig"])
+def test_a_quantized_module_takes_its_state(torch, read, config):
+    def make():
+        model = torch.nn.Sequential(torch.nn.Linear(4, 3))
+        specs = {torch.nn.Linear: getattr(torch.ao.quantization, config)}
+        return torch.ao.quantization.quantize_dynamic(model, specs)
+
+    model, fresh, inputs = make(), make(), torch.rand(2, 4)
+    fresh.load_state_dict(ptfmt.to_torch(read(torch_saved(torch, model.state_dict()))))
+    assert torch.equal(fresh(inputs), model(inputs))
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("read", [ptfmt.load, lambda f: ptfmt.open(f).tree])
+def test_an_optimizer_goes_on_from_its_state(torch, read):
+    def step(optimizer):
+        weight = optimizer.param_groups[0]["params"][0]
+        weight.grad = weight.detach() ** 2
+        optimizer.step()
+        return weight
+
+    first = torch.optim.AdamW([torch.nn.Parameter(torch.arange(6.0).bfloat16())], lr=0.1)
+    second = torch.optim.AdamW([torch.nn.Parameter(step(first).detach().clone())], lr=0.5)
+    second.load_state_dict(ptfmt.to_torch(read(torch_saved(torch, first.state_dict()))))
+    assert torch.equal(step(second), step(first))
 
 
 @pytest.mark.torch
