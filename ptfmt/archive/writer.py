@@ -7,7 +7,9 @@ A file takes the jobs from several threads in any order; a stream takes them one
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from itertools import compress, repeat
 from typing import Any
@@ -31,6 +33,8 @@ Payload = bytes | Array | Storage | None
 """An array's memory is written as it is. None reserves the space, and gets a CRC of 0."""
 
 _MIN_HOLE = 4 * KiB  # a shorter one frees no disk block
+_MIN_UNJOINED = 8 * KiB  # records that are shorter on average are cheaper to join than to list
+_MIN_OVERLAPPED = 4 * PIECE  # batches of fewer bytes in all do not repay starting threads
 
 
 def close_plan(plan: Plan) -> None:
@@ -47,6 +51,7 @@ class ArchiveWriter:
         self._meter = meter or Meter()
         self._crcs: list[int] = []
         self._lookalikes: dict[int, int] = {}
+        self._preparing: AbstractContextManager[Any] = nullcontext()
 
     def write(self, payloads: Sequence[Payload]) -> None:
         """Write the plan's next records."""
@@ -64,8 +69,11 @@ class ArchiveWriter:
                 bulk += self._plan.sizes[start]
             else:
                 jobs.append(partial(self._write_batch, start, group))
-        # Batches spend their time in Python, where threads only get in each other's way.
-        run_jobs(jobs, self._meter, parallel=self._sink.positional and bulk > PIECE)
+        # A batch is prepared in Python, where threads only get in each other's way. So if batches
+        # are the bulk of the work, one is prepared at a time, while the others are being written.
+        overlap = bulk <= PIECE and _repays_overlap(self._plan.sizes[first:], payloads)
+        self._preparing = threading.Lock() if overlap else nullcontext()
+        run_jobs(jobs, self._meter, parallel=self._sink.positional and (overlap or bulk > PIECE))
         run_jobs(closers, parallel=False)
 
     def finish(self) -> None:
@@ -100,14 +108,20 @@ class ArchiveWriter:
     def _write_batch(self, first: int, payloads: Sequence[Payload]) -> int:
         plan, crc32, stop = self._plan, crc_function(), first + len(payloads)
         headers, offsets, sizes = (c[first:stop] for c in (plan.headers, plan.offsets, plan.sizes))
-        buffers = _in_memory(payloads)
-        crcs = [0 if buffer is None else crc32(buffer) for buffer in buffers]
-        self._crcs[first:stop] = crcs
-        parts: list[Any] = [b""] * (3 * len(buffers))
-        parts[0::3] = records.local_headers(plan.names[first:stop], headers, offsets, sizes)
-        parts[1::3] = buffers
-        parts[2::3] = records.descriptors(headers, sizes, crcs)
+        with self._preparing:
+            buffers = _in_memory(payloads)
+            crcs = [0 if buffer is None else crc32(buffer) for buffer in buffers]
+            self._crcs[first:stop] = crcs
+            parts: list[Any] = [b""] * (3 * len(buffers))
+            parts[0::3] = records.local_headers(plan.names[first:stop], headers, offsets, sizes)
+            parts[1::3] = buffers
+            parts[2::3] = records.descriptors(headers, sizes, crcs)
         holes = [at for at, buffer in enumerate(buffers) if buffer is None]
+        if not holes and sum(sizes) >= _MIN_UNJOINED * len(sizes):
+            for index, buffer in enumerate(buffers, first):
+                self._note_lookalike(index, bytes(buffer[:8]))
+            self._sink.write_parts(headers[0], parts)
+            return sum(sizes)
         for at in holes:
             parts[3 * at + 1] = bytes(sizes[at]) if sizes[at] < _MIN_HOLE else b""
         position, done = headers[0], 0
@@ -156,6 +170,14 @@ class ArchiveWriter:
         crc = lookalike_crc(head)
         if crc is not None:
             self._lookalikes[index] = crc
+
+
+def _repays_overlap(sizes: Sequence[int], payloads: Sequence[Payload]) -> bool:
+    """Whether writing takes long enough to be worth threads, and any order of reading will do."""
+    total = sum(size for size, p in zip(sizes, payloads, strict=False) if p is not None)
+    if total < max(_MIN_OVERLAPPED, _MIN_UNJOINED * len(payloads)):
+        return False
+    return all(payload._store.parallel for payload in payloads if type(payload) is Storage)
 
 
 def _as_storage(payload: Any) -> Storage:

@@ -48,6 +48,12 @@ def _is_instance(value: object, module: str, name: str) -> bool:
 
 
 def subclass_refusal(tensor: object) -> UnsupportedError:
+    if _is_instance(tensor, "torch.nn.parameter", "UninitializedTensorMixin"):
+        # Its plain tensor is empty, so the usual advice would save that without a word.
+        return UnsupportedError(
+            "it belongs to a lazy module, and has no shape or values yet",
+            advice="run the module once first",
+        )
     name = escape(f"{type(tensor).__module__}.{type(tensor).__qualname__}")
     return UnsupportedError(
         f"it is a {name}, and ptfmt runs none of a tensor subclass's code",

@@ -9,7 +9,7 @@ import os
 import stat
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import TracebackType
 from typing import Any, TypeVar
 
@@ -39,6 +39,10 @@ class Sink:
     def write_at(self, offset: int, data: bytes | memoryview) -> None:
         """Write all of `data`. Bytes that are passed over read as zeros."""
         raise NotImplementedError
+
+    def write_parts(self, offset: int, parts: Sequence[Any]) -> None:
+        """Write up to 1,024 buffers of bytes end to end, without joining them if there is a way."""
+        self.write_at(offset, b"".join(parts))
 
     def commit(self) -> None:
         raise NotImplementedError
@@ -134,6 +138,14 @@ class AtomicFileSink(Sink):
     def write_at(self, offset: int, data: bytes | memoryview) -> None:
         with self._named_in_errors(errno.ESPIPE):
             write_fully(self.fileno(), offset, data, self._lock)
+
+    def write_parts(self, offset: int, parts: Sequence[Any]) -> None:
+        count = 0
+        if hasattr(os, "pwritev"):
+            with self._named_in_errors(errno.ESPIPE):
+                count = os.pwritev(self.fileno(), parts, offset)
+        if count < sum(map(len, parts)):
+            self.write_at(offset + count, memoryview(b"".join(parts))[count:])
 
     def commit(self) -> None:
         descriptor = self.fileno()

@@ -1,6 +1,7 @@
 """torch's own values given to `save`, `plan`, `Writer` and `create`, against `torch.save`."""
 
 import io
+import os
 import tracemalloc
 from collections import OrderedDict
 
@@ -94,6 +95,20 @@ def test_a_run_of_tensors_still_has_each_one_checked(torch):
 @pytest.mark.parametrize("nbytes", [2**17, 2**17 + 1, 2**23 + 5])
 def test_sizes_around_the_thresholds(torch, tmp_path, nbytes):
     obj = [torch.ones(3), random_tensor(torch, (nbytes,), torch.uint8), torch.ones(1)]
+    ptfmt.save(obj, tmp_path / "archive.pt")
+    assert (tmp_path / "archive.pt").read_bytes() == saved(obj) == torch_saved(torch, obj)
+
+
+@pytest.mark.parametrize("writes", ["whole", "short", "joined"])
+@pytest.mark.parametrize(("count", "nbytes"), [(700, 8100), (700, 8300), (31, 2**17), (70, 2**17)])
+def test_batches_on_threads_and_unjoined(torch, tmp_path, monkeypatch, count, nbytes, writes):
+    obj = [random_tensor(torch, (nbytes,), torch.uint8, seed) for seed in range(count)]
+    obj[20][:4] = torch.tensor(list(b"PK\x07\x08"))  # This changes torch's serialization id.
+    obj[22:22] = [torch.ones(0), torch.tensor(list(b"PK\x07\x08"), dtype=torch.uint8)]
+    if writes == "short":
+        monkeypatch.setattr(os, "pwritev", lambda fd, parts, at: os.pwrite(fd, parts[0][:9], at))
+    if writes == "joined":
+        monkeypatch.delattr(os, "pwritev")
     ptfmt.save(obj, tmp_path / "archive.pt")
     assert (tmp_path / "archive.pt").read_bytes() == saved(obj) == torch_saved(torch, obj)
 
@@ -197,6 +212,7 @@ def test_what_is_refused_is_named(torch):
         (noted.inner[0], r"Tagged.*as_subclass\(torch.Tensor\)"),
         (noted, "Tagged"),
         (tied_model(torch), r"state_dict\(\)"),
+        (torch.nn.LazyLinear(2).weight, "run the module once"),
         (freed, "needs 12 bytes"),
         (fake, "fake.*ptfmt.create"),
         (torch.ones(2).to_mkldnn(), "to_dense"),

@@ -16,7 +16,7 @@ CALLS = [
     for name in (
         *("open", "dup", "close", "preadv", "pwrite", "write", "fsync", "fdatasync"),
         *("replace", "rename", "unlink", "mkdir", "rmdir", "listdir", "stat", "fstat"),
-        *("chmod", "chown", "posix_fallocate"),
+        *("chmod", "chown", "posix_fallocate", "pwritev"),
     )
     if hasattr(os, name)
 ]
