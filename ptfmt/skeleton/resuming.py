@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import os
+
 from ..archive.planner import PICKLE
 from ..archive.reader import Archive
 from ..checkpoint import OpenFile
 from ..dtypes import Array
 from ..errors import RequestError
 from ..files.crc import crc32
+from ..files.journal_folder import JournalFolder
 from ..saving import Draft
 from ..storage.arrays import bytes_of
 from ..storage.storage import Storage
 from ..tensors.dense import Tensor
 from ..text import quote
 from .attaching import archive_of, attach_fills, open_archive
+from .finalizing import was_cut_short
+from .patch import read_patch
 
 _ADVICE = "to start again, delete it or leave out resume=True"
 
@@ -27,6 +32,7 @@ def resume_from(path: str, draft: Draft) -> None:
             raise RequestError(cause, advice=_ADVICE)
         _check_arrays(archive, draft)
         if file.contents.unsealed:
+            _check_reserved(archive, draft, JournalFolder.latest(os.path.realpath(path)))
             _ensure_journal(file)
 
 
@@ -69,13 +75,31 @@ def _check_arrays(archive: Archive, draft: Draft) -> None:
         if type(payload) is Storage and not payload.has_data:
             continue
         if _crc_of(payload) != recorded[index]:
-            record = archive.directory.names[index].partition("/")[2]
-            places = draft.layout.tensors.items()
             raise RequestError(
                 "it cannot be resumed, as the file does not hold the values given for this tensor",
-                tensor=next((name for name, place in places if place.record == record), None),
+                tensor=_tensor_in(archive, draft, index),
                 advice=f"reserve a tensor that may change, and fill it; {_ADVICE}",
             )
+
+
+def _check_reserved(archive: Archive, draft: Draft, folder: JournalFolder) -> None:
+    """What an earlier call wrote counts as filled, so a job would never be asked to fill it."""
+    if was_cut_short(archive, folder) or read_patch(folder, archive) is not None:
+        return  # These have CRCs for what was reserved and then filled.
+    recorded = archive.directory.crcs.tolist()
+    for index, payload in enumerate(draft.keys.payloads, len(draft.leading)):
+        if type(payload) is Storage and not payload.has_data and recorded[index]:
+            raise RequestError(
+                "it cannot be resumed, as this tensor is now reserved, but the file has its values",
+                tensor=_tensor_in(archive, draft, index),
+                advice=f"pass those values again, or unseal the tensor; {_ADVICE}",
+            )
+
+
+def _tensor_in(archive: Archive, draft: Draft, index: int) -> str | None:
+    record = archive.directory.names[index].partition("/")[2]
+    places = draft.layout.tensors.items()
+    return next((name for name, place in places if place.record == record), None)
 
 
 def _crc_of(payload: Array | Storage) -> int:

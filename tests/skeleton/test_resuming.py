@@ -101,6 +101,25 @@ def test_another_object_is_refused_and_nothing_is_lost(path, sealed, changes, ke
     assert path.read_bytes() == before and missing(path) == []
 
 
+def test_values_of_an_earlier_call_do_not_pass_for_a_fill(path):
+    space = {name: ptfmt.empty(2, "float64") for name in ("w", "b")}
+    ptfmt.create(space | {"b": np.ones(2)}, path)
+    with pytest.raises(ptfmt.Error, match=r"'b'.*now reserved"):
+        ptfmt.create(space, path, resume=True)
+    ptfmt.unseal(path, "b")
+    ptfmt.create(space, path, resume=True)
+    with ptfmt.open(path) as ck:
+        assert ck.missing() == ["w", "b"]
+
+
+def test_a_patch_of_a_sealed_file_is_resumed(path):
+    ptfmt.save({"w": np.ones(2), "b": np.ones(2)}, path)
+    ptfmt.unseal(path, "b")
+    ptfmt.create({name: ptfmt.empty(2, "float64") for name in ("w", "b")}, path, resume=True)
+    with ptfmt.open(path) as ck:
+        assert ck.missing() == ["b"]
+
+
 def test_a_file_of_another_kind_is_kept(path):
     path.write_text("some notes")
     with pytest.raises(ptfmt.Error):
