@@ -177,7 +177,7 @@ def _repays_overlap(sizes: Sequence[int], payloads: Sequence[Payload]) -> bool:
     total = sum(size for size, p in zip(sizes, payloads, strict=False) if p is not None)
     if total < max(_MIN_OVERLAPPED, _MIN_UNJOINED * len(payloads)):
         return False
-    return all(payload._store.parallel for payload in payloads if type(payload) is Storage)
+    return all(payload._suits_threads for payload in payloads if type(payload) is Storage)
 
 
 def _as_storage(payload: Any) -> Storage:

@@ -240,6 +240,11 @@ class Storage:
         return type(self._store) is EmptyStore
 
     @property
+    def _suits_threads(self) -> bool:
+        """Whether it and its neighbours can be read on threads, in any order, at no loss."""
+        return self._store.parallel and not self._store.sequential
+
+    @property
     def _is_computed(self) -> bool:
         return self._store.computed
 
