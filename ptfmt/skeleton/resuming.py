@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-
 from ..archive.planner import PICKLE
 from ..archive.reader import Archive
 from ..checkpoint import OpenFile
@@ -16,7 +14,7 @@ from ..storage.arrays import bytes_of
 from ..storage.storage import Storage
 from ..tensors.dense import Tensor
 from ..text import quote
-from .attaching import archive_of, attach_fills, open_archive
+from .attaching import archive_of, attach_fills, local_source, not_fillable, open_archive
 from .finalizing import was_cut_short
 from .patch import read_patch
 
@@ -32,7 +30,7 @@ def resume_from(path: str, draft: Draft) -> None:
             raise RequestError(cause, advice=_ADVICE)
         _check_arrays(archive, draft)
         if file.contents.unsealed:
-            _check_reserved(archive, draft, JournalFolder.latest(os.path.realpath(path)))
+            _check_reserved(archive, draft)
             _ensure_journal(file)
 
 
@@ -82,8 +80,12 @@ def _check_arrays(archive: Archive, draft: Draft) -> None:
             )
 
 
-def _check_reserved(archive: Archive, draft: Draft, folder: JournalFolder) -> None:
+def _check_reserved(archive: Archive, draft: Draft) -> None:
     """What an earlier call wrote counts as filled, so a job would never be asked to fill it."""
+    source = local_source(archive)
+    if source is None:
+        raise not_fillable()
+    folder = JournalFolder.latest(str(source.path))
     if was_cut_short(archive, folder) or read_patch(folder, archive) is not None:
         return  # These have CRCs for what was reserved and then filled.
     recorded = archive.directory.crcs.tolist()
