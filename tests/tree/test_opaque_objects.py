@@ -200,9 +200,11 @@ def test_a_module_gives_its_parameters_as_attributes():
 
 
 @pytest.mark.parametrize(
-    "case", sorted(p.name for p in (VALID_CASES / "objects").glob("[cdelmn]*.pt"))
+    "case",
+    sorted(p.name for p in (VALID_CASES / "objects").glob("[cdelmn]*.pt") if "dill" not in p.name),
 )
 def test_an_allowed_object_gives_back_its_bytes(case):
+    """dill's calls are left out, since they are rebuilt and saved as the values themselves."""
     data = (VALID_CASES / "objects" / case).read_bytes()
     with ptfmt.open(data) as checkpoint:
         if checkpoint.foreign_globals:
