@@ -170,6 +170,10 @@ def _likeness(bundle: Bundle, name: str, recognisers: Recognisers) -> Likeness |
         return None
 
 
+class MissingMember(NotACheckpointError):
+    """A path names nothing in its archive or folder."""
+
+
 def follow(bundle: Bundle, path: str) -> tuple[str, str]:
     """The member that `path` starts with and the rest of it, or the folder that it names."""
     path = path.rstrip("/")
@@ -179,5 +183,5 @@ def follow(bundle: Bundle, path: str) -> tuple[str, str]:
             return path[:end], path[end + 1 :]
     if next(bundle.within(path + "/").names(), None) is None:
         held = quote_all(name for name in bundle.names() if not is_litter(name))
-        raise NotACheckpointError(f"there is no {quote(path)} in it, only {held or 'folders'}")
+        raise MissingMember(f"there is no {quote(path)} in it, only {held or 'folders'}")
     return path + "/", ""

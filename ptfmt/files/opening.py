@@ -39,7 +39,7 @@ Output = str | os.PathLike[str] | _Writable
 
 def path_of(f: object) -> str | None:
     """The path or URL that `f` names, or None if it is data or a file object."""
-    if _is_remote_path(f):
+    if not isinstance(f, str) and _is_remote_path(f):
         return str(f)
     if not isinstance(f, (str, os.PathLike)):
         return None
@@ -48,12 +48,20 @@ def path_of(f: object) -> str | None:
 
 
 def _path_in(file_url: str) -> str:
+    """Programs also put "file://" before a plain path, so a name that exists is not decoded."""
     from urllib.parse import unquote
 
     path = re.sub(r"^file://(localhost(?=/))?", "", file_url)
     if os.name == "nt":
         path = re.sub(r"^/(?=[A-Za-z]:)", "", path)
-    return unquote(path, sys.getfilesystemencoding(), sys.getfilesystemencodeerrors())
+    decoded = unquote(path, sys.getfilesystemencoding(), sys.getfilesystemencodeerrors())
+    if decoded == path or os.path.lexists(path):
+        return path
+    if os.path.lexists(decoded):
+        return decoded
+    # It is a new file or a member of an archive, so the first name with an escape decides.
+    start = re.match(r".*?%[0-9A-Fa-f]{2}[^/]*", path, re.DOTALL)
+    return path if start and os.path.lexists(start[0]) else decoded
 
 
 def _is_remote_path(f: Any) -> bool:
@@ -142,7 +150,7 @@ def split_chain(path: str, storage_options: dict[str, Any] | None) -> tuple[str,
     fsspec would read the archive in large blocks, and would not notice if it changed. It is left
     the chains that have options for its own reader, and compressed tars.
     """
-    found = re.fullmatch(r"(zip|tar)://(.+?)::(.+)", path)
+    found = re.fullmatch(r"(zip|tar)://(.+?)::(.+)", path) if "::" in path else None
     if found is None:
         return None
     kind, member, archive = found.groups()

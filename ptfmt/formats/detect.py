@@ -88,7 +88,7 @@ def _read_path(path: str, reading: Reading) -> Contents:
         )
     chain = split_chain(path, reading.storage_options)
     if chain is not None:
-        return _read_source(reading.open(chain[0]), reading, chain[1])
+        return _read_chain(path, *chain, reading)
     member = ""
     try:
         source = reading.open(path)
@@ -106,6 +106,16 @@ def _read_path(path: str, reading: Reading) -> Contents:
         return _folder(folder, reading), name
 
     return _read_source(source, reading, member, None if member else beside)
+
+
+def _read_chain(url: str, archive: str, member: str, reading: Reading) -> Contents:
+    """To fsspec, a member that is not there is a missing file."""
+    from ..containers.searching import MissingMember
+
+    try:
+        return _read_source(reading.open(archive), reading, member)
+    except MissingMember as error:
+        raise FileNotFoundError(errno.ENOENT, error._problem, display_name(url)) from None
 
 
 def _folder(path: str, reading: Reading) -> Bundle:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import ptfmt
-from tests.support.archives import zipped
+from tests.support.archives import tarred, zipped
 from tests.support.model import ARRAYS, CLEAN, check
 from tests.support.saving import saved
 
@@ -23,6 +23,31 @@ def test_a_file_url_is_decoded(tmp_path, name):
     check(path.as_uri().replace("file://", "file://localhost"))
     path.with_name("runs.zip").write_bytes(zipped({"a.pt": CLEAN}))
     check("zip://a.pt::" + path.with_name("runs.zip").as_uri())
+
+
+def test_a_file_url_that_names_what_exists_is_not_decoded(tmp_path):
+    folder, twin = tmp_path / "a%20b", tmp_path / "a b"
+    folder.mkdir()
+    ptfmt.save(ARRAYS, f"file://{folder}/top%25.pt", name="model")
+    assert (folder / "top%25.pt").read_bytes() == CLEAN
+    (folder / "runs.zip").write_bytes(zipped({"a.pt": CLEAN}))
+    twin.mkdir()
+    ptfmt.save(PAIR, twin / "pair.pt")
+    check(f"file://{folder}/top%25.pt")
+    check(f"file://{folder}/runs.zip/a.pt")
+    check((twin / "pair.pt").as_uri(), PAIR)
+
+
+@pytest.mark.parametrize(("kind", "pack"), [("zip", zipped), ("tar", tarred)])
+@pytest.mark.parametrize("member", ["b.pt", "folder/a.pt"])
+def test_a_member_that_a_chain_lacks_is_a_missing_file(tmp_path, kind, pack, member):
+    path = tmp_path / f"runs.{kind}"
+    path.write_bytes(pack({"a.pt": CLEAN, "notes": b"not a checkpoint"}))
+    with pytest.raises(FileNotFoundError, match=r"only 'a\.pt'"):
+        ptfmt.load(f"{kind}://{member}::{path}")
+    for there in f"{kind}://notes::{path}", path / member:
+        with pytest.raises(ptfmt.NotACheckpointError):
+            ptfmt.load(there)
 
 
 @pytest.mark.skipif(os.name == "nt", reason="Windows has no such names")
