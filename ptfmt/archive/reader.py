@@ -7,6 +7,7 @@ first used, and must agree with the directory: an offset is never computed and t
 from __future__ import annotations
 
 from collections.abc import Set
+from itertools import islice
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 
 _BZIP2 = 12
 _SKELETON_EXCERPT = 4 * KiB  # It is read again after every fill, so it is short.
+_MAX_BLANK_RECORDS = 64
 _DIGIT, _BEFORE_DIGIT = np.zeros((2, 256), bool)
 _DIGIT[list(b"0123456789")] = _BEFORE_DIGIT[list(b"0123456789/\\_")] = True
 _MAX_HEADER_BYTES = LOCAL.size + 2 * records.LONGEST_FIELD
@@ -47,12 +49,12 @@ class Archive:
     def _watch(self) -> None:
         """Tell the source what would show that the archive was rewritten."""
         entries, source = self.directory, self.source
-        lacking = (entries.crcs == 0) & (entries.sizes > 0)
-        if not lacking.any():
-            source.watch(
-                Excerpt.of(entries.offset, entries.raw, lists_crcs=not entries.methods.any())
-            )
-        elif entries.crcs[0]:
+        if not np.count_nonzero(entries.sizes[entries.crcs == 0]):
+            is_stored = not np.count_nonzero(entries.methods)
+            directory = Excerpt.of(entries.offset, entries.raw, lists_crcs=is_stored)
+            source.watch(directory)
+            source.expect_appends(directory)
+        elif entries.crcs[0] or self._is_blank():
             # It is a skeleton. Filling and sealing leave its first record, the pickle, as it is.
             source.expect_writes()
             if isinstance(source, FileSource):
@@ -61,6 +63,24 @@ class Archive:
                 source.watch(Excerpt.of(start, source.read(start, size)))
         else:
             source.watch()
+            source.expect_appends(Excerpt.of(entries.offset, entries.raw))
+
+    def _is_blank(self) -> bool:
+        """With torch's CRCs turned off, only its zeros tell a skeleton from a whole file."""
+        entries = self.directory
+        if self.source.remote or entries.methods.any():
+            return False
+        storages = (index for index, name in enumerate(entries.names) if "/data/" in name)
+        is_blank = False
+        for index in islice(storages, _MAX_BLANK_RECORDS):
+            try:
+                record = Window(self.source, self.locate(index), int(entries.sizes[index]))
+            except Error:  # It is reported when the record is used.
+                return False
+            is_blank = Excerpt.sampled(record.read, record.size).matches(lambda _, n: bytes(n))
+            if not is_blank:
+                break
+        return is_blank
 
     def place(self, index: int) -> str:
         return f"record {quote(self.directory.names[index])}"

@@ -1,8 +1,8 @@
 """Noticing that an open file was rewritten in place, as `torch.save` and `cp` do.
 
 While a file's size and times stay the same, so do its bytes, and that takes one system call to
-learn. Another size means other bytes. Other times need not, because `touch`, `chmod` and replacing
-the path all move them. Then two things decide:
+learn. A shorter file has other bytes. Other times need not mean that, because `touch`, `chmod` and
+replacing the path all move them. Then two things decide:
 
 - A write moves the modification time but not the access time, where `touch` moves both. The next
   read may move the access time too, so callers ask before they read as well as after.
@@ -11,6 +11,9 @@ the path all move them. Then two things decide:
 
 Ranks that finalize one skeleton write the same bytes over each other's. So a write that leaves a
 zip's directory as it was is only counted, and each record's own CRC then decides.
+
+A longer file may only have gained another save. That is believed if the noted stretches are as they
+were, and among them is all that says where the data lies.
 """
 
 from __future__ import annotations
@@ -60,6 +63,10 @@ class Excerpt(NamedTuple):
         last = size - _SAMPLE_BYTES
         offsets = range(0, last + 1, last // (_SAMPLES - 1))
         return Excerpt(offsets, _SAMPLE_BYTES, _crc_of(read, offsets, _SAMPLE_BYTES))
+
+    def shifted(self, distance: int) -> Excerpt:
+        start, stop, step = self.offsets.start, self.offsets.stop, self.offsets.step
+        return self._replace(offsets=range(start + distance, stop + distance, step))
 
     def matches(self, read: Read) -> bool:
         return _crc_of(read, self.offsets, self.length) == self.crc

@@ -6,6 +6,7 @@ import io
 import os
 import stat
 import threading
+from operator import attrgetter
 from typing import IO, Any
 
 from ..errors import CorruptError, UnsupportedError
@@ -20,6 +21,11 @@ _WRAPPERS = {
     ("tempfile", "_TemporaryFileWrapper"): "file",
     ("tempfile", "SpooledTemporaryFile"): "_file",
     ("fsspec.implementations.local", "LocalFileOpener"): "f",
+}
+# Members of archives, and the attributes that lead to the archive's own file object.
+_MEMBERS = {
+    ("tarfile", "ExFileObject"): "raw.fileobj",
+    ("zipfile", "ZipExtFile"): "_fileobj._file",
 }
 
 
@@ -86,6 +92,9 @@ class Source:
         `excerpt` is a part that any rewrite would change. Only the first call counts.
         """
 
+    def expect_appends(self, layout: Excerpt) -> None:
+        """Say that more saves may follow. `layout` is the part that says where the data lies."""
+
     def expect_writes(self) -> None:
         """Say that the file is a skeleton, so that writes to it are not a change."""
 
@@ -137,6 +146,7 @@ class ObjectSource(Source):
     """
 
     _is_inherited = False
+    _is_settled = False  # whether it has been told to watch the bytes, or to expect writes
 
     def __init__(self, file: IO[bytes], name: str) -> None:
         self._file = file
@@ -154,8 +164,13 @@ class ObjectSource(Source):
     def watch(self, excerpt: Excerpt | None = None) -> None:
         if self._beneath is not None:
             self._beneath.watch()
+        elif type(self._file) is io.BytesIO and not self._is_settled:
+            # The two share their bytes until the caller writes to the original.
+            self._file = io.BytesIO(self._file.getvalue())
+        self._is_settled = True
 
     def expect_writes(self) -> None:
+        self._is_settled = True
         if self._beneath is not None:
             self._beneath.close()
             self._beneath = None
@@ -198,6 +213,7 @@ class FileSource(Source):
     _map: memoryview | None = None
     _stamp = Stamp(0, 0, 0)  # of the file when it was opened, or last found unchanged
     _excerpt: Excerpt | None = None
+    _layouts: frozenset[Excerpt] = frozenset()
     _expects_writes = False
     _was_rewritten = False
 
@@ -259,6 +275,9 @@ class FileSource(Source):
             self.check_unchanged()  # Otherwise the samples may be of the new bytes.
             self._excerpt = samples
 
+    def expect_appends(self, layout: Excerpt) -> None:
+        self._layouts |= {layout}
+
     def expect_writes(self) -> None:
         if not self._expects_writes:
             self._expects_writes, self._excerpt = True, None
@@ -276,8 +295,10 @@ class FileSource(Source):
     def _examine(self, status: os.stat_result) -> None:
         """Find out what became of a file whose size or times have moved."""
         before, excerpt = self._stamp, self._excerpt
-        if status.st_size != self.size or (excerpt and not excerpt.matches(self.read)):
+        if status.st_size < before.size or (excerpt and not excerpt.matches(self.read)):
             self._was_rewritten = True
+        elif os.fstat(self.fileno()).st_size > before.size:  # An append moves the times first.
+            self._was_rewritten |= not self._keeps_its_layout()
         elif self._expects_writes:
             pass
         elif excerpt is None:
@@ -288,6 +309,15 @@ class FileSource(Source):
         if not self._was_rewritten:
             self._stamp = Stamp.of(status)
             self._fingerprint = self._fingerprint_of(status)
+
+    def _keeps_its_layout(self) -> bool:
+        """Samples alone cannot tell, since data that has moved may look the same, as zeros do."""
+        excerpt = self._excerpt
+        if excerpt is None or self._expects_writes:
+            return False
+        if excerpt.length == self.size:
+            return True
+        return bool(self._layouts) and all(part.matches(self.read) for part in self._layouts)
 
     def read(self, offset: int, size: int) -> bytes:
         # Every record has a header to read, so the usual case takes the shortest way.
@@ -342,7 +372,7 @@ class FileSource(Source):
         if self._descriptor is not None:
             self.check_unchanged()  # After a `touch`, the copy must look for the new times.
         keys = "name", "path", "size", "_fingerprint", "_excerpt", "_expects_writes", "writes_seen"
-        return {key: getattr(self, key) for key in keys}
+        return {key: getattr(self, key) for key in (*keys, "_layouts")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _lock=threading.RLock())
@@ -384,6 +414,9 @@ class Window(Source):
     def watch(self, excerpt: Excerpt | None = None) -> None:
         self._outer.watch()  # An excerpt of this stretch says nothing of the others.
 
+    def expect_appends(self, layout: Excerpt) -> None:
+        self._outer.expect_appends(layout.shifted(self._offset))
+
     def expect_writes(self) -> None:
         if self.size == self._outer.size - self._offset:  # A member of an archive is never filled.
             self._outer.expect_writes()
@@ -400,9 +433,13 @@ class Window(Source):
         return BytesSource, (self.read(0, self.size), self.name), {"placed": False}
 
 
+def _kind_of(file: Any) -> tuple[str, str]:
+    return type(file).__module__, type(file).__name__
+
+
 def unwrapped(file: Any) -> Any:
     """The file object that does the work of `file`, which is nearly always `file` itself."""
-    attribute = _WRAPPERS.get((type(file).__module__, type(file).__name__))
+    attribute = _WRAPPERS.get(_kind_of(file))
     return file if attribute is None else getattr(file, attribute, file)
 
 
@@ -411,6 +448,8 @@ def _file_beneath(file: Any, name: str) -> FileSource | None:
     if not hasattr(os, "pread"):  # Any other way of reading would move the object's position.
         return None
     try:
+        while _kind_of(file) in _MEMBERS:
+            file = attrgetter(_MEMBERS[_kind_of(file)])(file)
         descriptor = unwrapped(file).fileno()
         is_regular = stat.S_ISREG(os.fstat(descriptor).st_mode)
     except (AttributeError, NotImplementedError, OSError, TypeError, ValueError):

@@ -13,6 +13,7 @@ from typing import Any
 from ..containers.downloads import FETCH_AGAIN, cut_short
 from ..dtypes import DType
 from ..errors import CorruptError, Error, UnsupportedError
+from ..files.changes import Excerpt
 from ..files.source import Source, Window
 from ..limits import KiB
 from ..pickling.globals.known import TENSOR_CLASSES, named_by
@@ -56,6 +57,8 @@ def read_legacy(source: Source, reading: Reading) -> Contents:
         raise cut_short(source.size, position + data_bytes) from None
     table.lay_out(keys, position)
     source.consumed = position + data_bytes
+    if not source.remote:
+        source.expect_appends(Excerpt.of(0, source.read(0, position)))
     return Contents(tree, "legacy")
 
 

@@ -5,7 +5,9 @@ import io
 import json
 import os
 import pickle
+import tarfile
 import tempfile
+import zipfile
 
 import numpy as np
 import pytest
@@ -13,7 +15,7 @@ import pytest
 import ptfmt
 from ptfmt import lazy
 from tests.storage.test_contract import CHECKED, UNCHECKED, KiB, pt, values_of
-from tests.support.archives import unzip
+from tests.support.archives import tarred, unzip, zipped
 from tests.support.faults import intercepted
 from tests.support.safetensors_files import as_safetensors
 
@@ -235,3 +237,86 @@ def test_a_column_is_not_checked_row_by_row(tmp_path):
     ):
         assert np.array_equal(checkpoint["w"][:, :, 7], values[:, :, 7])
     assert len(calls) == 2
+
+
+def without_crcs(data):
+    """As torch writes a file when its CRCs are turned off."""
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        crcs = {entry.CRC for entry in archive.infolist()}
+    for crc in crcs:
+        data = data.replace(crc.to_bytes(4, "little"), bytes(4))
+    return data
+
+
+REPEATABLE = {"pt": pt, "legacy": STORES["legacy"], "no CRCs": lambda v: without_crcs(pt(v))}
+
+
+@pytest.mark.parametrize("nbytes", SIZES)
+@pytest.mark.parametrize("store", REPEATABLE)
+@pytest.mark.parametrize("earlier", [0, 1])
+def test_more_saves_may_be_appended_under_a_reader(store, nbytes, earlier, tmp_path):
+    values, place, make = values_of(nbytes), tmp_path / "in", REPEATABLE[store]
+    before = make(2 * values) * earlier
+    write_old(before + make(values), place)
+    with place.open("rb") as file:
+        file.seek(len(before))
+        with ptfmt.open(file if earlier else place) as checkpoint:
+            for _ in range(2):
+                with place.open("ab") as log:
+                    log.write(make(-values))
+                assert_all_give(values, checkpoint["w"], tmp_path)
+            write(before + make(-values) * 4, place)
+            assert_all_refuse(checkpoint["w"], tmp_path)
+
+
+def test_a_longer_file_is_not_believed_on_its_samples_alone(tmp_path):
+    def model(padding):
+        first, moved, last = (np.zeros(size, np.float32) for size in (1, padding, 1 << 16))
+        return {"a" * 600: first, "b": moved, "w": np.arange(6, dtype=np.float32), "z": last}
+
+    place = tmp_path / "in"
+    write_old(as_safetensors(model(100)), place)
+    with ptfmt.open(place) as checkpoint:
+        write(as_safetensors(model(200)), place)
+        with pytest.raises(ptfmt.CorruptError, match="rewritten in place"):
+            checkpoint["w"][1:3]
+
+
+@pytest.mark.parametrize("nbytes", SIZES)
+@pytest.mark.parametrize("has_crcs", [True, False])
+@pytest.mark.parametrize("in_memory", [True, False])
+def test_a_skeleton_with_no_journal_may_be_filled_from_outside(
+    nbytes, has_crcs, in_memory, tmp_path
+):
+    values, place, blank = values_of(nbytes), tmp_path / "in", io.BytesIO()
+    ptfmt.save({"w": values}, blank, skip_data=True)
+    write_old(blank.getvalue() if has_crcs else without_crcs(blank.getvalue()), place)
+    file = io.BytesIO(place.read_bytes()) if in_memory else place.open("r+b", buffering=0)
+    with file, ptfmt.open(file if in_memory else place) as checkpoint:
+        file.seek(checkpoint["w"].file_offset)
+        file.write(values.tobytes())
+        assert np.array_equal(checkpoint["w"][1:3], values[1:3])
+        assert np.array_equal(checkpoint["w"].numpy(), values)
+
+
+@pytest.mark.parametrize("kind", ["tar", "zip"])
+def test_the_archive_beneath_an_open_member_is_watched(kind, tmp_path):
+    values, place = values_of(256 * KiB), tmp_path / "in"
+    pack, opener = (tarred, tarfile.open) if kind == "tar" else (zipped, zipfile.ZipFile)
+    write_old(pack({"m": pt(values)}), place)
+    with opener(place) as archive:
+        member = archive.extractfile("m") if kind == "tar" else archive.open("m")
+        with member, ptfmt.open(member) as checkpoint:
+            assert_all_give(values, checkpoint["w"], tmp_path)
+            write(pack({"m": pt(-values)}), place)
+            assert_all_refuse(checkpoint["w"], tmp_path)
+
+
+@pytest.mark.parametrize("store", ["pt", "safetensors", "legacy"])
+def test_a_buffer_that_is_used_again_leaves_its_reader_the_old_values(store, tmp_path):
+    values = values_of(4 * KiB)
+    buffer = io.BytesIO(STORES[store](values))
+    with ptfmt.open(buffer) as checkpoint:
+        buffer.seek(0)
+        buffer.write(STORES[store](-values))
+        assert_all_give(values, checkpoint["w"], tmp_path)
