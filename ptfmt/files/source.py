@@ -40,6 +40,7 @@ class Source:
     parallel = False  # whether reading on several threads is faster
     remote = False  # whether each read is a request, to be made sparingly
     pinned = True  # whether the bytes are sure to be those that were there when it was opened
+    can_grow = False  # whether `expect_appends` has any effect
     piece = PIECE  # the best size for one read
     gap = 1 * KiB  # unwanted bytes that cost less to read than a second call does
     consumed = 0  # the length of the checkpoint at its start, in a format that others may follow
@@ -209,6 +210,7 @@ class FileSource(Source):
     """A regular file, through a descriptor that this object owns."""
 
     parallel = hasattr(os, "preadv")
+    can_grow = True
     _descriptor: int | None = None
     _map: memoryview | None = None
     _stamp = Stamp(0, 0, 0)  # of the file when it was opened, or last found unchanged
@@ -392,6 +394,7 @@ class Window(Source):
         self.parallel, self.remote = outer.parallel, outer.remote
         self.placed, self.pinned = outer.placed, outer.pinned
         self.piece, self.gap = outer.piece, outer.gap
+        self.can_grow = outer.can_grow
 
     def read(self, offset: int, size: int) -> bytes:
         self._check_range(offset, size)

@@ -57,7 +57,7 @@ def read_legacy(source: Source, reading: Reading) -> Contents:
         raise cut_short(source.size, position + data_bytes) from None
     table.lay_out(keys, position)
     source.consumed = position + data_bytes
-    if not source.remote:
+    if source.can_grow:
         source.expect_appends(Excerpt.of(0, source.read(0, position)))
     return Contents(tree, "legacy")
 
