@@ -22,7 +22,7 @@ from .remote import open_remote, replaced
 from .sink import Sink
 from .source import FileSource, Source, Window
 from .uploads import RENAMING, move, open_upload
-from .web import WebServer, chain_options
+from .web import WebServer, chain_options, wait_to_retry
 
 _FILE_CACHES = ("filecache", "simplecache")  # these keep whole files
 _BLOCK_CACHES = ("blockcache", "cached")
@@ -79,12 +79,25 @@ class Address(Location):
 
     def _open_copy(self) -> Source:
         """The local file that a cache has or now fetches. A warm cache asks the store nothing."""
-        with Connection(self).use() as (cache, path):
-            was_cached = _copy_in(cache, path) is not None
+        tries = 0
+        while True:
+            tries += 1
+            was_cached = self.is_cached()
             if not was_cached:
                 # fsspec would call a folder, or any failure over HTTP, a missing file.
                 with self.uncached().requester()(0, 1):
-                    forget(cache, path)
+                    pass
+            try:
+                return self._fetch_copy(was_cached)
+            except OSError as error:
+                if self.uncached().scheme not in WEB:
+                    raise
+                wait_to_retry(error, tries, self.name)
+
+    def _fetch_copy(self, was_cached: bool) -> Source:
+        with Connection(self).use() as (cache, path):
+            if not was_cached:
+                forget(cache, path)
             try:
                 file = cache.open(path, "rb")
             except BaseException:

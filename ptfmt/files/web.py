@@ -66,8 +66,7 @@ class WebServer:
         tries = 0
         while True:
             tries += 1
-            # The jitter has its own generator, or it would disturb a program's seeded one.
-            pause = _FIRST_PAUSE * 2 ** (tries - 1) * random.SystemRandom().uniform(0.75, 1)
+            pause = _pause_after(tries)
             try:
                 response = self._get_anywhere(extent)
             except ConnectionResetError as error:
@@ -147,6 +146,24 @@ class WebServer:
 
     def _release(self, response: Any) -> None:
         self._filesystem.loop.call_soon_threadsafe(response.release)
+
+
+def wait_to_retry(error: OSError, tries: int, name: str) -> None:
+    """Pause after fsspec failed to fetch a file that is known to be there, or else raise."""
+    # fsspec calls any failure of its first request a missing file.
+    is_vague = isinstance(error, FileNotFoundError)
+    status = getattr(error.__cause__, "status", 0)
+    if not (is_vague or isinstance(error, ConnectionResetError) or _is_transient(status)):
+        raise error
+    if tries == _MAX_TRIES:
+        cause = f"the server has the file, but failed to send it; gave up after {tries} tries"
+        raise OSError(errno.EIO, cause, name) from error
+    sleep(_pause_after(tries))
+
+
+def _pause_after(tries: int) -> float:
+    # The jitter has its own generator, or it would disturb a program's seeded one.
+    return _FIRST_PAUSE * 2.0 ** (tries - 1) * random.SystemRandom().uniform(0.75, 1)
 
 
 def chain_options(url: str, options: dict[str, Any]) -> dict[str, Any]:

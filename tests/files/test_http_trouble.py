@@ -11,7 +11,7 @@ import pytest
 import ptfmt
 from tests.support.archives import tarred, zipped
 from tests.support.arrays import same_bits
-from tests.support.http_server import Answer, Server
+from tests.support.http_server import Answer, Server, ranged
 from tests.support.model import ARRAYS, CLEAN, check, sharded
 from tests.support.saving import saved
 
@@ -194,6 +194,15 @@ def test_a_cache_keeps_no_half_download(server, tmp_path, cache):
     check(url, storage_options=options)
 
 
+@pytest.mark.parametrize("cache", ["filecache", "simplecache"])
+@pytest.mark.parametrize("status", [429, 503])
+def test_the_download_into_a_cache_is_retried(server, pauses, tmp_path, cache, status):
+    url, options = f"{cache}::{server.url(data=CLEAN)}", {"cache_storage": str(tmp_path)}
+    server.mishaps = [ranged(CLEAN, 0, 1), refusal(status), refusal(status)]
+    check(url, storage_options=options)
+    assert pauses and not server.mishaps
+
+
 def test_other_ways_through_a_cache(server):
     check("blockcache::" + server.url(data=CLEAN))
     server.url("runs.zip", zipped({"a.pt": CLEAN, "b.pt": b""}))
@@ -216,5 +225,5 @@ def test_listing_a_member_fetches_little(server, kind):
     with ptfmt.open(f"{kind}://a.pt::{url}", storage_options=options) as ck:
         assert list(ck) == ["w"] and server.drain()[1] < len(data) / 8
         assert same_bits(ck["w"][300], LARGE["w"][300])
-    with pytest.raises(ptfmt.NotACheckpointError, match=r"no 'c\.pt' in it"):
+    with pytest.raises(FileNotFoundError, match=r"no 'c\.pt' in it"):
         ptfmt.open(f"{kind}://c.pt::{url}", storage_options=options)
