@@ -14,6 +14,7 @@ from ..errors import (
     CorruptError,
     UnsupportedError,
 )
+from .changes import Stamp
 from .opening import path_of
 from .sink import is_replaceable, sync_file, write_fully
 from .source import FileSource, open_descriptor
@@ -109,9 +110,11 @@ class SharedFile(FileSource):
         except FileNotFoundError as error:
             hint = "no such file; do all workers see it at this path?"
             raise FileNotFoundError(error.errno, hint, self.path) from None
-        if self._fingerprint_of(os.fstat(descriptor)) != self._fingerprint:
+        status = os.fstat(descriptor)
+        if self._fingerprint_of(status) != self._fingerprint:
             os.close(descriptor)
             raise written_anew(self.name)
+        self._stamp = Stamp(status.st_size, 0, 0)  # With no times, the first read examines it.
         return descriptor
 
     def __getstate__(self) -> dict[str, Any]:
