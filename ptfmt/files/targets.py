@@ -1,16 +1,23 @@
-"""Writing a set of files that belong together, and not over others unless that is wanted."""
+"""Writing a set of files that belong together, and not over others unless that is wanted.
+
+Each writer makes one whole file under a name that it is told, and the caller then gives the files
+their own names. So writers in other processes, or on other machines, share no open file or lock.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import errno
 import os
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
 
+from ..errors import UnsupportedError
+from ..text import quote
+from .folders import stays_inside
 from .opening import address_of, display_name, is_url, open_sink, path_of
-from .sink import AtomicFileSink, Sink, sync_folder
-from .staging import check_shard_names, staged
+from .sink import Sink, sync_folder
 
 
 def names_beside(path: str) -> list[str]:
@@ -18,6 +25,28 @@ def names_beside(path: str) -> list[str]:
     with contextlib.suppress(OSError):
         return [] if is_url(path) else os.listdir(os.path.dirname(path) or ".")
     return []
+
+
+def make_folder_of(path: str) -> None:
+    """An object store has no folders to make."""
+    folder = os.path.dirname(path)
+    if folder and not is_url(path) and not os.path.lexists(folder):
+        os.makedirs(folder, exist_ok=True)
+
+
+def new_token() -> str:
+    return os.urandom(8).hex()
+
+
+class Place(NamedTuple):
+    """Where one file is to be written. It can be pickled."""
+
+    path: str
+    fsync: bool | None
+    options: dict[str, Any] | None
+
+    def open(self) -> Sink:
+        return open_sink(self.path, self.fsync, self.options)
 
 
 class Targets:
@@ -36,45 +65,98 @@ class Targets:
         return address_of(path, self._options).is_file()
 
     @contextlib.contextmanager
-    def writing(self, paths: Sequence[str]) -> Iterator[Callable[[str], Sink]]:
-        """Gives a function that opens each of `paths`. The last is the index of the others.
+    def writing(self, paths: Sequence[str], *, by_workers: bool = False) -> Iterator[list[Place]]:
+        """Gives a place for each of `paths`, the last of which is the index of the others.
 
-        The files take their names only once all are whole, and the old index goes first. So a
-        failure leaves the old set, and a crash can never leave an index over a mix of two.
+        The block must write them all, and no writer may outlive it. A failure in it leaves the old
+        set, and since the old index goes first, a crash never leaves an index over a mix of two.
         """
         for path in paths:
             self.check(path)
-        if len(paths) == 1:
-            yield self._open
+        _check_shard_names(paths)
+        store = _Remote(self._options) if is_url(paths[0]) else _Local()
+        if by_workers and not is_url(paths[0]):  # A worker may have another working folder.
+            paths = [str(Path(path).absolute()) for path in paths]
+        if len(paths) > 1:
+            yield from self._writing_set(paths, store)
             return
-        check_shard_names(paths)
-        write = self._writing_remote if is_url(paths[0]) else self._writing_local
-        yield from write(paths)
+        yield [Place(paths[0], None, self._options)]  # One file is replaced in a single step.
+        if by_workers:
+            _check_arrived(store, paths[0], paths[0])
 
-    def _open(self, path: str) -> Sink:
-        return open_sink(path, None, self._options)
+    def _writing_set(self, paths: Sequence[str], store: _Local | _Remote) -> Iterator[list[Place]]:
+        options = self._options
+        replacing = any(map(store.exists, paths))
+        if replacing and is_url(paths[0]) and not address_of(paths[0], options).can_move():
+            from .uploads import warn_of_replacing
 
-    def _writing_remote(self, paths: Sequence[str]) -> Iterator[Callable[[str], Sink]]:
-        with staged(paths, self._options) as places:
-            yield lambda path: places[paths.index(path)].open()
-
-    def _writing_local(self, paths: Sequence[str]) -> Iterator[Callable[[str], Sink]]:
-        folder, token = os.path.dirname(paths[0]), os.urandom(8).hex()
-        if not os.path.isdir(folder or "."):
-            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), folder)
-        temporaries = {
-            path: os.path.join(folder, f".{token}.{n}.tmp") for n, path in enumerate(paths)
-        }
-        replacing = any(map(os.path.exists, paths))
+            warn_of_replacing(display_name(paths[-1]), "a set of shards")
+            store.remove(paths[-1])
+            yield [Place(path, None, options) for path in paths]
+            return
+        temporaries = list(paths)
+        if replacing or not is_url(paths[0]):  # On an object store, a new name costs a whole copy.
+            token = new_token()
+            temporaries = [_beside(path, f".{token}.{n}.tmp") for n, path in enumerate(paths)]
         try:
-            yield lambda path: AtomicFileSink(temporaries[path], fsync=replacing)
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(paths[-1])
-            for path, temporary in temporaries.items():
-                os.replace(temporary, path)
-            if replacing:
-                sync_folder(folder or ".")
-        finally:
-            for temporary in temporaries.values():
+            yield [Place(temporary, replacing, options) for temporary in temporaries]
+            for path, temporary in zip(paths, temporaries, strict=True):
+                _check_arrived(store, temporary, path)
+            if temporaries != list(paths):
+                store.remove(paths[-1])
+                for path, temporary in zip(paths, temporaries, strict=True):
+                    store.rename(temporary, path)
+        except BaseException:
+            for temporary in reversed(temporaries):
                 with contextlib.suppress(OSError):
-                    os.unlink(temporary)
+                    store.remove(temporary)
+            raise
+        if replacing and not is_url(paths[0]):
+            sync_folder(os.path.dirname(paths[0]) or ".")
+
+
+def _check_shard_names(paths: Sequence[str]) -> None:
+    """The last of `paths` is the index, which must be able to name the others."""
+    for name in map(os.path.basename, paths[:-1]):
+        if not stays_inside(name):
+            raise UnsupportedError(
+                f"no index may name the shard {quote(name)}, which on Windows is a path to "
+                "another folder; choose a name with no backslash or drive letter"
+            )
+
+
+def _beside(path: str, name: str) -> str:
+    return path.removesuffix(os.path.basename(path)) + name
+
+
+def _check_arrived(store: _Local | _Remote, temporary: str, path: str) -> None:
+    if not store.exists(temporary):
+        cause = "a worker wrote it where the caller cannot see it, so they share no such folder"
+        raise FileNotFoundError(errno.ENOENT, cause, display_name(path))
+
+
+class _Local:
+    def exists(self, path: str) -> bool:
+        return os.path.exists(path)
+
+    def remove(self, path: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(path)
+
+    def rename(self, old: str, new: str) -> None:
+        os.replace(old, new)
+
+
+class _Remote:
+    def __init__(self, options: dict[str, Any] | None) -> None:
+        self._options = options
+
+    def exists(self, url: str) -> bool:
+        return address_of(url, self._options).is_file()
+
+    def remove(self, url: str) -> None:
+        if self.exists(url):
+            address_of(url, self._options).remove()
+
+    def rename(self, old: str, new: str) -> None:
+        address_of(old, self._options).move_to(address_of(new, self._options))

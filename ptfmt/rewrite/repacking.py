@@ -150,7 +150,7 @@ def repack(
                 raise
             advice = "pass --drop-foreign to leave it out"
             raise UnsupportedError(error._command_cause, place=error.place, advice=advice) from None
-        with targets.writing([path]) as open_target, open_target(path) as sink:
+        with targets.writing([path]) as (place,), place.open() as sink:
             output.write(sink, Meter(progress, output.nbytes))
     return output.nbytes, freed
 

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 from ..files.sink import Sink
-from ..files.staging import Place, make_folder_of, new_token, staged
-from ..files.targets import Targets
+from ..files.targets import Place, Targets, make_folder_of, new_token
 from ..files.transfer import Meter, Progress
 from ..tensors.rounding import Tally
 
@@ -53,18 +52,15 @@ def write_files(
     meter = Meter(progress, sum(output.nbytes for output in outputs))
     targets = Targets(overwrite, storage_options)
     make_folder_of(paths[0])
-    if executor is None:
-        with targets.writing(paths) as open_target:
-            for file in files:
-                with open_target(file.path) as sink:
-                    file.write(sink, meter)
-        return paths
-    for path in paths:
-        targets.check(path)
-    with staged(paths, storage_options) as places:
-        tasks = [_Task(*pair, tally) for pair in zip(outputs, places, strict=False)]
-        for counted in _run(tasks, executor, meter):
-            tally.merge(counted)
+    with targets.writing(paths, by_workers=executor is not None) as places:
+        pairs = zip(outputs, places, strict=False)
+        if executor is None:
+            for output, place in pairs:
+                with place.open() as sink:
+                    output.write(sink, meter)
+        else:
+            for counted in _run([_Task(*pair, tally) for pair in pairs], executor, meter):
+                tally.merge(counted)
         if index is not None:
             with places[-1].open() as sink:
                 index.write(sink, meter)

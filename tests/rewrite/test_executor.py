@@ -123,6 +123,15 @@ def test_shards_can_replace_their_own_source(executor):
     assert ptfmt.load(index)["d"].tolist() == model()["d"].tolist()
 
 
+@pytest.mark.parametrize("size", [200, None])
+def test_a_relative_target_means_what_it_does_to_the_caller(processes, size):
+    os.makedirs("deep/folder")
+    os.symlink("deep/folder", "link")
+    result = ptfmt.convert(model(), "link/../m.pt", max_shard_size=size, executor=processes)
+    assert sorted(os.listdir("deep")) == sorted(["folder", *map(os.path.basename, result.files)])
+    assert ptfmt.load(result.files[-1])["d"].tolist() == model()["d"].tolist()
+
+
 def test_a_source_that_workers_cannot_reach(processes):
     path = saved_at("source.pt", model())
     options = {"max_shard_size": 200, "executor": processes}
