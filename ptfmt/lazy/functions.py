@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,7 @@ from ..tensors.base import BaseTensor
 from ..tensors.dense import Tensor, _dense_dtype, tensor
 from ..text import quote
 from .callbacks import block_dtype
-from .rules import Apply, Cast, Copy, Generate, Join, Operand, Rule
+from .rules import Apply, Cast, Copy, Generate, Join, Operand, Rule, Slice
 from .store import LazyStore
 
 _NUMBERS = (bool, int, float, complex, np.generic)
@@ -69,7 +68,10 @@ def reshape(t: Tensor | Array, shape: int | Sequence[int]) -> Tensor:
 
 
 def astype(t: Tensor | Array, dtype: object) -> Tensor:
-    """`t` in another dtype, with the values that torch's `t.to(dtype)` gives."""
+    """`t` in another dtype, with the values that torch's `t.to(dtype)` gives.
+
+    For a float that an integer dtype cannot hold, torch has no set result, and this may differ.
+    """
     t, target = _dense(t), _dense_dtype(dtype)
     if target is t._dtype:
         return _copy(t, _uncopied(t))
@@ -109,7 +111,8 @@ def elementwise(fn: Callable[..., Any], *operands: Any, dtype: object = None) ->
 
     `fn` gets an array of the block's shape for each tensor, and each number as it is. Without a
     `dtype`, it is called once on empty arrays to find one. It may be called on several threads,
-    and more than once for a block.
+    and more than once for a block. It runs when the result is read, so pass a loop's variables
+    as operands, and do not close over them.
     """
     _check_callable(fn)
     given = [item if isinstance(item, _NUMBERS) else _dense(item) for item in operands]
@@ -135,7 +138,7 @@ def from_function(
     """A tensor of which `fn` makes any block, given a slice for each axis.
 
     A slice's start, stop and step are integers, and its step is positive. `fn` may be called on
-    several threads, and more than once for an element.
+    several threads, and more than once for an element. No two results are tied.
     """
     _check_callable(fn)
     return _make(Generate(fn), _dense_dtype(dtype), as_shape(shape), [], [])
@@ -150,11 +153,7 @@ def from_array(x: Any) -> Tensor:
         raise UnsupportedError(
             f"expected something with a shape, dtype and slicing, not {quote(x)}"
         )
-    return from_function(partial(_block_of, x), x.shape, x.dtype)
-
-
-def _block_of(array: Any, slices: tuple[slice, ...]) -> Any:
-    return array[slices]
+    return _make(Slice(x), _dense_dtype(x.dtype), as_shape(x.shape), [], [])
 
 
 def _dense(value: Any) -> Tensor:

@@ -6,8 +6,10 @@ A rule reads nothing itself. It yields each part that it wants and is sent the v
 
 from __future__ import annotations
 
+import operator
 from bisect import bisect_right
 from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -150,7 +152,10 @@ def _argument_key(item: Any) -> tuple[type, object]:
 
 
 class Generate(Rule):
-    """What `fn` gives for the slices of each box."""
+    """What `fn` gives for the slices of each box.
+
+    With no operand there is no tie to keep, just as two calls of `torch.zeros` share no memory.
+    """
 
     is_repeatable = False
 
@@ -159,12 +164,24 @@ class Generate(Rule):
 
     @property
     def key(self) -> Hashable:  # type: ignore[override]
-        return "generate", function_key(self._fn)
+        return "generate", id(self)
 
     def steps(self, box: Box, out: Array | None, dtype: DType, order: Sequence[int]) -> Steps:
         yield from ()
         exact = tuple(range(axis[0], axis[-1] + 1, axis.step) for axis in box)
         return copied(call(self._fn, [slices_of(exact)], shape_of(box), dtype), out)
+
+
+class Slice(Generate):
+    """The boxes of another library's array. Tensors of the same array are tied."""
+
+    def __init__(self, array: Any) -> None:
+        super().__init__(partial(operator.getitem, array))
+        self._array = array
+
+    @property
+    def key(self) -> Hashable:  # type: ignore[override]
+        return "slice", id(self._array)
 
 
 def copied(values: Array, out: Array | None) -> Array:

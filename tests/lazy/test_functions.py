@@ -180,6 +180,34 @@ def test_only_functions_that_must_agree_are_tied(ck):
     assert same(np.stack(found), np.stack([-B, -B, 2 * B, 3 * B, abs(B), -abs(B)]))
 
 
+def test_a_loops_variable_as_an_operand(ck):
+    scaled = [lazy.elementwise(lambda x, scale: x * scale, ck["b"], n) for n in (1, 2, 3)]
+    assert same(np.stack(ptfmt.load(saved(scaled))), np.stack([B, 2 * B, 3 * B]))
+
+
+def zeros(slices):
+    return np.zeros(4)[slices]
+
+
+class Foreign:
+    shape, dtype = B.shape, B.dtype
+
+    def __getitem__(self, slices):
+        return B[slices]
+
+
+@pytest.mark.parametrize("pickled", [False, True])
+def test_what_is_made_from_nothing_is_tied_only_to_itself(pickled):
+    first, second = (lazy.from_function(zeros, 4, "float64") for _ in range(2))
+    array = Foreign()
+    made = [lazy.astype(t, "float32") for t in (first, first, second)]
+    made += [first, second, *map(lazy.from_array, (array, array, Foreign()))]
+    if pickled:
+        made = pickle.loads(pickle.dumps(made))
+    offsets = [t.file_offset for t in ptfmt.open(saved(made)).tree]
+    assert [offsets.index(offset) for offset in offsets] == [0, 0, 2, 3, 4, 5, 5, 7]
+
+
 def test_ties_hold_between_a_writers_entries(tmp_path):
     tied = ptfmt.open(saved_at(tmp_path / "in.pt", {"a": A, "same": A[...], "other": -A}))
     with tied, ptfmt.Writer(tmp_path / "out.pt") as writer:
