@@ -129,7 +129,8 @@ def test_a_relative_target_means_what_it_does_to_the_caller(processes, size):
     os.symlink("deep/folder", "link")
     result = ptfmt.convert(model(), "link/../m.pt", max_shard_size=size, executor=processes)
     assert sorted(os.listdir("deep")) == sorted(["folder", *map(os.path.basename, result.files)])
-    assert ptfmt.load(result.files[-1])["d"].tolist() == model()["d"].tolist()
+    written = os.path.realpath(result.files[-1])
+    assert ptfmt.load(written)["d"].tolist() == model()["d"].tolist()
 
 
 def test_a_source_that_workers_cannot_reach(processes):
