@@ -35,5 +35,6 @@ if __name__ == "__main__":
     try:
         tree = ptloader.load(sys.argv[1])
     except Exception as error:
-        sys.exit(f"{type(error).__name__}: {error}")  # Status 1 is a refusal.
+        print(json.dumps({"refused": f"{type(error).__name__}: {error}"}))
+        sys.exit(1)
     print(json.dumps({"version": 1, "value": describe(tree)}))

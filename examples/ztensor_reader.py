@@ -24,5 +24,6 @@ if __name__ == "__main__":
         with ztensor.open(sys.argv[1]) as source:
             items = [[name, describe(tensor)] for name, tensor in source.items()]
     except (ValueError, OSError) as error:
-        sys.exit(f"{type(error).__name__}: {error}")  # Status 1 is a refusal.
+        print(json.dumps({"refused": f"{type(error).__name__}: {error}"}))
+        sys.exit(1)
     print(json.dumps({"version": 1, "value": {"type": "tensors", "items": items}}))

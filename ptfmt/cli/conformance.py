@@ -84,6 +84,10 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError("give only one of --json, --junit, --list and --export")
     if args.exact and args.writer is None:
         raise UsageError("--exact judges a writer, so it needs --writer")
+    if None not in (args.expect, args.reader, args.writer):
+        raise UsageError(
+            "--expect lists one program's misses; test the reader and the writer apart"
+        )
     if args.tier and not set(args.claim) <= set(args.tier):
         raise UsageError("--tier leaves out a tier that is claimed; --claim runs them all")
     if args.jobs < 1 or not 0 < args.timeout <= _MAX_TIMEOUT:

@@ -122,17 +122,19 @@ class _Comparison:
                 if key["value"] not in named:
                     raise _DifferenceError(f"the tensor {key['value']!a} is left out")
                 self.nodes(value, named[key["value"]], f"value[{key['value']!a}]")
-        # Readers name nested tensors in many ways, so those are matched by value alone.
-        tensors = [node for node in _nodes(root, _TENSORS) if node["type"] in _TENSORS]
-        same = [
-            [not difference(node, item, details=False) for _, item in items] for node in tensors
-        ]
-        for node, row in zip(tensors, same, strict=True):
-            if not any(row):
+        # Readers name nested tensors in many ways, so each is matched to an item by value.
+        found = list(_nodes(root, _TENSORS))
+        unmatched = dict(enumerate(item for _, item in items))
+        for node in (node for node in found if node["type"] in _TENSORS):
+            index = next((i for i, item in unmatched.items() if _is_same(node, item)), None)
+            if index is None:
                 raise _DifferenceError(f"a {node['dtype']} {node['type']} is left out or altered")
-        for index, (name, _) in enumerate(items):
-            if not any(row[index] for row in same):
-                raise _DifferenceError(f"the tensor {name!a} is not in the file")
+            del unmatched[index]
+        # What is left may be a tensor's second name, or an array or a storage as a tensor.
+        allowed = [node for node in found if node["type"] in {*_TENSORS, "ndarray", "storage"}]
+        for index, item in unmatched.items():
+            if not any(_is_same(node, item) for node in allowed):
+                raise _DifferenceError(f"the tensor {items[index][0]!a} is not in the file")
 
     def _field(self, expected: Any, actual: Any, place: str) -> None:
         if isinstance(expected, dict):
@@ -189,6 +191,11 @@ class _Comparison:
         inner = node["items"] if node["type"] == "tuple" else ()
         parts = [self._sort_key(item, side) for item in inner]
         return json.dumps([node["type"], value, node.get("data", "").lower(), parts])
+
+
+def _is_same(node: Node, item: object) -> bool:
+    """Storage labels mean something only beside other tensors' labels."""
+    return difference(node, item, ignore={"storage"}) is None
 
 
 def _nodes(root: object, leaves: Collection[str] = ()) -> Iterator[Node]:

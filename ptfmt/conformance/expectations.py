@@ -39,7 +39,7 @@ def parse_expected(text: str) -> dict[str, str | None]:
             )
         verdict, name = match.groups()
         if expected.setdefault(name, verdict) != verdict:
-            expected[name] = None  # A reader and a writer may miss one case in two ways.
+            expected[name] = None  # Two suites may miss one case in two ways.
     return expected
 
 

@@ -61,7 +61,9 @@ def summary(suite: Suite) -> str:
 
 def to_json(suites: Sequence[Suite], claims: Sequence[str] = ()) -> Node:
     def counts(results: list[Result]) -> Node:
-        return {"passed": all(result.passed for result in results), **tally(results)}
+        passed = all(result.passed for result in results)
+        correct = all(result.correct for result in results)
+        return {"passed": passed, "correct": correct, **tally(results)}
 
     def entry(result: Result) -> Node:
         fields = {"name": result.case.name, "verdict": result.verdict, "passed": result.passed}

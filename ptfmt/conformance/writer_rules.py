@@ -13,10 +13,11 @@ from typing import Any
 
 from ..archive.planner import PICKLE, Plan
 from ..archive.reader import Archive
-from ..archive.records import LOCAL_SIGNATURE, STORED
+from ..archive.records import DESCRIPTOR_SIGNATURE, HAS_DESCRIPTOR, LOCAL, LOCAL_SIGNATURE, STORED
 from ..checking import check
 from ..dtypes import DType
 from ..errors import Error
+from ..files.crc import crc32
 from ..files.source import BytesSource
 from ..limits import Budget
 from ..opaque import Making
@@ -64,7 +65,8 @@ def _archive_faults(data: bytes) -> Iterator[str]:
     for name, index in records.items():
         if entries.methods[index] != STORED:
             yield f"the record {name!a} is compressed"
-        archive.read(index, "pickle_bytes")  # This checks the CRC of a record that nothing uses.
+        if not _crcs_of(archive, index) <= {0, crc32(archive.read(index, "pickle_bytes"))}:
+            yield f"the record {name!a} has a wrong CRC in its local header or its descriptor"
     if PICKLE not in records:
         yield f"there is no {PICKLE} directly under the prefix"
     if records.keys().isdisjoint(("version", ".data/version")):
@@ -78,6 +80,16 @@ def _archive_faults(data: bytes) -> Iterator[str]:
     yield from calls.faults
     if ".format_version" in records and not _has_exact_layout(archive, records, storages):
         yield "there is a .format_version record, but the storages are not laid out as it promises"
+
+
+def _crcs_of(archive: Archive, index: int) -> set[int]:
+    """The CRCs that stand beside a record. Some tools go by these, and not the directory's."""
+    entries, source = archive.directory, archive.source
+    _, flags, _, crc, *_ = LOCAL.unpack(source.read(int(entries.headers[index]), LOCAL.size))
+    if not flags & HAS_DESCRIPTOR:
+        return {crc}
+    descriptor = source.read(archive.locate(index) + int(entries.packed_sizes[index]), 8)
+    return {crc, int.from_bytes(descriptor.removeprefix(DESCRIPTOR_SIGNATURE)[:4], "little")}
 
 
 def _has_exact_layout(archive: Archive, records: dict[str, int], storages: _Storages) -> bool:

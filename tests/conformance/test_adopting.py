@@ -73,7 +73,10 @@ def test_a_wrong_answer_fails_outside_the_claim_too(capsys, name):
 
 def test_the_reports_follow_the_claim(cli):
     words = "conformance", "--reader", REFUSING, "--claim", "dense", *selecting(VECTOR, COO)
-    assert cli(*words, "--json").json["claims"] == ["dense"]
+    report = cli(*words, "--json").json
+    assert report["claims"] == ["dense"]
+    tiers = report["suites"][0]["tiers"].values()
+    assert [(tier["passed"], tier["correct"]) for tier in tiers] == [(True, True), (True, False)]
     assert "2 of 2 cases pass, 1 of them refused outside the claim" in cli(*words).out
     suites = ElementTree.fromstring(cli(*words, "--junit").out)
     assert [(s.get("failures"), s.get("skipped")) for s in suites] == [("0", "0"), ("0", "1")]
@@ -111,6 +114,7 @@ def test_wrong_usage(cli):
     for words, complaint in [
         (["--expect", "typo"], "line 2"),
         (["--expect", "wide"], "UTF-8"),
+        (["--expect", "typo", "--reader", toy(), "--writer", "cp {in} {out}"], "apart"),
         (["--exact"], "--writer"),
         (["--claim", "views", "--tier", "dense"], "claimed"),
         (["--export", "."], "other files"),
@@ -144,3 +148,22 @@ def test_a_flag_may_be_left_out_but_not_given_wrongly():
     assert difference(tensor, with_flags(neg=True, conj=False), strict=True) is None
     assert "neg" in difference(tensor, with_flags(neg=False))
     assert "conj" in difference(tensor, with_flags(conj=True))
+
+
+def test_a_flat_reader_lists_each_of_two_equal_tensors():
+    (_, tensor), *_ = BY_NAME[VECTOR].value["items"]
+    expected = {"type": "list", "items": [tensor, dict(tensor)]}
+
+    def listing(*nodes):
+        return {"type": "tensors", "items": [[str(n), node] for n, node in enumerate(nodes)]}
+
+    assert difference(expected, listing(tensor, tensor)) is None
+    assert "left out" in difference(expected, listing(tensor))
+    assert "altered" in difference(expected, listing(tensor, tensor | {"details": {"offset": 9}}))
+
+
+def test_a_flat_reader_may_list_a_storage():
+    value = BY_NAME["valid/views/storage_untyped"].value
+    (_, storage), *_ = value["items"]
+    listed = {"type": "tensor", "dtype": "uint8", "data": storage["data"]}
+    assert difference(value, {"type": "tensors", "items": [["x", listed]]}) is None

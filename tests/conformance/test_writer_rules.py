@@ -77,6 +77,8 @@ def with_keys_out_of_order(data):
         (VECTOR, lambda data: loose(data, "outer/archive/"), "directly under the prefix"),
         (VECTOR, lambda data: loose(data, "outer\\archive/"), "backslash"),
         (VECTOR, lambda data: flipped(loose(data, notes=b"unused"), b"unused"), "CRC"),
+        (VECTOR, lambda data: data[:14] + b"junk" + data[18:], "local header"),
+        (VECTOR, lambda data: re.sub(rb"(?s)(PK\x07\x08)....", rb"\1junk", data), "descriptor"),
         (VECTOR, with_keys_out_of_order, ".format_version"),
         (NEG, with_unset_flag, "flag"),
     ],
