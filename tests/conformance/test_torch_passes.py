@@ -145,7 +145,8 @@ for path, cure in json.load(sys.stdin):
 
 
 def test_the_cures_cure_and_the_table_is_torchs_allow_list(oracle):
-    answers = {case.path: ptfmt.check(case.path, torch_version=oracle.release) for case in VALID}
+    cases = [case for case in VALID if not case.matches("npu_tensor")]  # It needs torch_npu.
+    answers = {case.path: ptfmt.check(case.path, torch_version=oracle.release) for case in cases}
     cures = [[str(path), a.cure] for path, a in answers.items() if "safe_globals" in (a.cure or "")]
     assert len(cures) > 10
     command = [sys.executable, "-c", _TRY_CURES]

@@ -90,6 +90,8 @@ def fill(t, path):
 @pytest.mark.parametrize("way", ["save", "cast", "fill", "out.safetensors", "out.npz"])
 @pytest.mark.parametrize("shape", [(2000, 1500), (40000, 75)])
 def test_transposing_reads_the_matrix_once_in_long_runs(tmp_path, monkeypatch, way, shape):
+    # On threads, short runs may come out of order, and are then read once more for their CRC.
+    monkeypatch.setattr("ptfmt.files.transfer._MAX_THREADS", 1)
     monkeypatch.setattr("ptfmt.storage.gather._BLOCK", 2 * MiB)
     monkeypatch.setattr("ptfmt.skeleton.assignment._MAX_READ", 2 * MiB)
     values, target = arange(*shape), tmp_path / (way if "." in way else "out.pt")

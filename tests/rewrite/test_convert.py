@@ -343,13 +343,19 @@ def test_the_safetensors_library_reads_every_dtype(cli, torch):
             assert torch.equal(found.view(torch.uint8), tensor.view(torch.uint8))
 
 
+@pytest.fixture(scope="module")
+def published():
+    """This is the suite's one download. It is made before a test is held to loopback."""
+    from huggingface_hub import hf_hub_download
+
+    return hf_hub_download("sentence-transformers/all-MiniLM-L6-v2", "model.safetensors")
+
+
 @pytest.mark.torch
 @pytest.mark.needs("safetensors", "huggingface_hub")
-def test_a_real_model_makes_the_trip(cli, torch):
-    from huggingface_hub import hf_hub_download
+def test_a_real_model_makes_the_trip(published, cli, torch):
     from safetensors.torch import load_file
 
-    published = hf_hub_download("sentence-transformers/all-MiniLM-L6-v2", "model.safetensors")
     cli("convert", published, "model.pt")
     torch.save(torch.load("model.pt", weights_only=True), "from_torch.pt")
     cli("convert", "from_torch.pt", "back.safetensors")
