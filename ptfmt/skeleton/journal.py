@@ -357,9 +357,12 @@ class Journal:
         if known is not None:
             return known
         holds = _witness_test(file)
-        doubted = len(history.doubted)
+        doubted = set(history.doubted)
         history.coverage(holds)
-        if len(history.doubted) > doubted:
+        # Another writer may just have overwritten a witness. It logs that first, so a doubt counts
+        # only if it outlasts a later reading of the logs.
+        while not doubted.issuperset(history.doubted):
+            doubted.update(history.doubted)
             file.revalidate()
             self.read_logs()
             history.replay(holds)

@@ -217,3 +217,26 @@ def test_examples(script, last_line, tmp_path):
     command, env = [sys.executable, ROOT / "examples" / script], {**os.environ, "PYTHONPATH": paths}
     output = subprocess.check_output(command, cwd=tmp_path, env=env, text=True, timeout=300)
     assert output.splitlines()[-1] == last_line
+
+
+def test_fills_that_are_overwritten_during_a_check_are_not_doubted(matrix, monkeypatch):
+    """A doubted fill is voided by the next write, which would undo the other worker's."""
+    for row in 0, 2:
+        fill(matrix, "x", row, {"x": ~X})
+    with ptfmt.open(matrix, "r+") as slow:
+        storage = slow["x"].storage
+        session = storage._store.session
+        read_logs, rows = session.journal.read_logs, [2]
+
+        def read_logs_and_fall_behind():
+            read_logs()
+            if rows:
+                fill(matrix, "x", rows.pop(), {"x": X})
+
+        fill(matrix, "x", 0, {"x": X})
+        monkeypatch.setattr(session.journal, "read_logs", read_logs_and_fall_behind)
+        session.journal.coverage(session.file, storage._slot)
+        assert not rows and session.journal.histories[storage._slot].doubted == []
+        slow["x"][4] = X[4]
+    with ptfmt.open(matrix) as ck:
+        assert np.array_equal(ck["x"][:5:2], X[:5:2])
