@@ -13,7 +13,6 @@ import os
 import re
 import stat
 import threading
-from collections.abc import Iterator
 
 from .in_place import sync_data
 from .sink import sync_folder, write_fully
@@ -85,14 +84,14 @@ class JournalFolder:
         """The size of each log, and whether the mark is there."""
         names, sizes = _names_in(self.path), {}
         for name in filter(_LOG.fullmatch, names):
-            with _absent_is_fine():
+            with _AbsentIsFine():
                 sizes[name] = os.stat(os.path.join(self.path, name)).st_size
         return sizes, _SEALING in names
 
     def read(self, name: str, start: int, max_bytes: int) -> bytes | None:
         """Up to `max_bytes` bytes of one of the files, or None if it is not there."""
         path = os.path.join(self.path, name)
-        with _absent_is_fine():
+        with _AbsentIsFine():
             flags = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0)  # it could be a pipe
             with contextlib.closing(FileSource(open_descriptor(path, flags), path)) as file:
                 if stat.S_ISREG(os.fstat(file.fileno()).st_mode) and start <= file.size:
@@ -110,7 +109,7 @@ class JournalFolder:
         sync_folder(self.path)
 
     def unmark_sealing(self) -> None:
-        with _absent_is_fine():
+        with _AbsentIsFine():
             os.unlink(os.path.join(self.path, _SEALING))
 
 
@@ -142,26 +141,34 @@ def _remove_folder(folder: str) -> None:
         return
     # The header goes first: without it, what a crash leaves is no journal.
     for name in [_HEADER, _PATCH, *filter(_LOG.fullmatch, _names_in(folder)), _SEALING]:
-        with _absent_is_fine():
+        with _AbsentIsFine():
             os.unlink(os.path.join(folder, name))
     _remove_if_empty(folder)
 
 
 def _remove_if_empty(folder: str) -> None:
-    with _absent_is_fine(errno.ENOTEMPTY, errno.EEXIST):
+    with _AbsentIsFine(errno.ENOTEMPTY, errno.EEXIST):
         os.rmdir(folder)
 
 
 def _names_in(folder: str) -> list[str]:
-    with _absent_is_fine():
+    with _AbsentIsFine():
         return os.listdir(folder)
     return []
 
 
-@contextlib.contextmanager
-def _absent_is_fine(*others: int) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if error.errno not in _ABSENT + others:
-            raise
+class _AbsentIsFine:
+    """Suppress the errors that say a path is not there, and those with the given numbers.
+
+    It is a class because, on Python 3.13, a generator that swallows an error leaves a cycle
+    through its callers' frames, which keeps their arrays alive.
+    """
+
+    def __init__(self, *others: int) -> None:
+        self._numbers = _ABSENT + others
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        return isinstance(error, OSError) and error.errno in self._numbers
