@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 import weakref
-from collections.abc import Generator, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,7 @@ from ..storage.transposing import is_reordered
 from ..storage.view import Shape, View, select
 from ..tensors.signs import apply_signs
 from ..tensors.streaming import CHUNK
+from ..trampoline import Task, run_task
 from .rules import Operand, Request, Rule, copied
 
 _MAX_HELD = 16 * MiB  # the blocks that one thread has in hand
@@ -32,8 +33,6 @@ _MIN_BLOCK = 1 << 12  # elements; with fewer, all the time would go to Python
 _MAX_BOX = 8 * MiB  # what a rule that has no operands is asked for at once
 _MIN_SHARE = 1 / 32  # of a transposed operand, from which on it is read through tiles
 
-# A task yields the tasks whose results it needs, and `_run` sends those back.
-Task = Generator[Any, Any, Any]
 _Item = tuple[Rule, View, list[tuple[Any, ...]]]
 
 
@@ -95,12 +94,12 @@ class LazyStore(ComputedStore):
 
     def compute(self, box: Box, out: Array, check: Check | None) -> None:
         if out.size:
-            _run(_Evaluation(self, out.size, check).box(self, box, out))
+            run_task(_Evaluation(self, out.size, check).box(self, box, out))
 
     def derive_view(self, view: View, out: Array, check: Check | None) -> bool:
         if view.dtype.itemsize != self.whole.dtype.itemsize or 0 in view.stride:
             return False
-        _run(_Evaluation(self, out.size, check).view(self, view, out))
+        run_task(_Evaluation(self, out.size, check).view(self, view, out))
         return True
 
     # What it is made of.
@@ -221,17 +220,6 @@ def _boxes_under(view: View, whole: View) -> Iterator[Box]:
 
 def _with_signs(bits: Array, operand: Operand) -> Array:
     return apply_signs(bits, operand.view.dtype, operand.conj, operand.neg)
-
-
-def _run(task: Task) -> None:
-    stack, result = [task], None
-    while stack:
-        try:
-            stack.append(stack[-1].send(result))
-            result = None
-        except StopIteration as end:
-            stack.pop()
-            result = end.value
 
 
 class _Evaluation:

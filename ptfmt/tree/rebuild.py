@@ -8,12 +8,13 @@ faster, and can change the structure in place.
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ..limits import Budget
 from ..opaque import Opaque
 from ..tensors.base import BaseTensor
+from ..trampoline import Task, run_task
 from ..values import DICTS, SETS, OrderedSet
 from .children import ATTRIBUTE, INDEX, KEY, compartments, in_order, is_container, label_text
 from .survey import Survey
@@ -34,8 +35,6 @@ Rule = Callable[[str, Any, Any], Any]
 The root's owner is None, and that of a dict's key is `KEY`. A dropped key becomes its text.
 """
 
-_Steps = Generator[Any, Any, Any]
-
 
 def rebuild(root: Any, rule: Rule, budget: Budget, *, enter_objects: bool = False) -> Any:
     """A copy of `root` with what `rule` decides. A container that loses all it had goes too.
@@ -44,16 +43,7 @@ def rebuild(root: Any, rule: Rule, budget: Budget, *, enter_objects: bool = Fals
     classes expect every field, so inside them None takes the place of whatever is dropped.
     """
     rebuilder = _Rebuilder(rule, budget, enter_objects)
-    # Each step is a generator, which yields the steps that it needs and is sent their results.
-    stack = [rebuilder.visit("", root, None, False)]
-    result = None
-    while stack:
-        try:
-            stack.append(stack[-1].send(result))
-            result = None
-        except StopIteration as stop:
-            stack.pop()
-            result = stop.value
+    result = run_task(rebuilder.visit("", root, None, False))
     return {} if result is DROP else result
 
 
@@ -65,7 +55,7 @@ class _Rebuilder:
         self._copies: dict[tuple[int, bool], Any] = {}  # by id, and whether inside an object
         self._originals: list[Any] = []  # kept alive, so that their ids are not used again
 
-    def visit(self, name: str, value: Any, owner: Any, in_object: bool) -> _Steps:
+    def visit(self, name: str, value: Any, owner: Any, in_object: bool) -> Task:
         self._budget.repeat(len(name), "naming the values")
         value = self._rule(name, value, owner)
         if type(value) is Whole:
@@ -84,7 +74,7 @@ class _Rebuilder:
             self._copies[id(value), in_object] = yield self._copy(prefix, value, in_object)
         return self._copies[id(value), in_object]
 
-    def _copy(self, prefix: str, node: Any, in_object: bool) -> _Steps:
+    def _copy(self, prefix: str, node: Any, in_object: bool) -> Task:
         if isinstance(node, (list, tuple, set, frozenset)):
             return (yield self._copy_items(prefix, node, in_object))
         twin = _shallow_copy(node)
@@ -100,7 +90,7 @@ class _Rebuilder:
             return DROP
         return twin
 
-    def _copy_items(self, prefix: str, node: Any, in_object: bool) -> _Steps:
+    def _copy_items(self, prefix: str, node: Any, in_object: bool) -> Task:
         items: list[Any] = []
         if type(node) is list:
             self._copies[id(node), in_object] = items  # for a cycle to find
@@ -116,7 +106,7 @@ class _Rebuilder:
 
     def _fill(
         self, prefix: str, owner: Any, table: dict[Any, Any], copy: dict[Any, Any], in_object: bool
-    ) -> _Steps:
+    ) -> Task:
         for key, member in table.items():
             label = label_text(key)
             value = yield self.visit(prefix + label, member, owner, in_object)
