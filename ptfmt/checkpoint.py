@@ -94,9 +94,7 @@ class OpenFile:
     def lacks_crcs(self) -> bool:
         """Whether it may be a skeleton: a .pt in which some record has no CRC."""
         archive = self.archive
-        if archive is None:
-            return False
-        return not archive.directory.crcs[archive.directory.sizes > 0].all()
+        return archive is not None and not archive.directory.has_every_crc
 
     @property
     def archive(self) -> Archive | None:

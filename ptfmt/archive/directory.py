@@ -1,9 +1,16 @@
-"""Reading a zip's central directory, in bulk, and refusing any that can be read two ways."""
+"""Reading a zip's central directory, and refusing any that can be read two ways.
+
+It is parsed in bulk, with numpy. That has a fixed cost which is more than all else in loading a
+tiny file, so a short directory of the usual form is gone through entry by entry instead.
+"""
 
 from __future__ import annotations
 
 import functools
+import re
 from collections import Counter
+from collections.abc import Iterator
+from struct import Struct
 from typing import Any
 
 import numpy as np
@@ -14,11 +21,15 @@ from ..files.source import Source
 from ..limits import KiB, Limits
 from ..text import quote
 from . import records
-from .records import CENTRAL_FIELDS, END, END64, EXTRA, LOCAL, LOCATOR, SATURATED
+from .records import CENTRAL_FIELDS, END, END64, EXTRA, LOCAL, LOCATOR, SATURATED, STORED
 
 _ENTRY = CENTRAL_FIELDS.itemsize
 _LIKELY_TAIL = 32 * KiB  # the whole directory of a model with a few hundred tensors
 _END_SEARCH = 128 * KiB  # more than a zip comment, or than the trailing bytes that torch allows
+_FEW = 64  # entries; more are quicker in bulk
+# The signature, flags, method, CRC, two sizes, three lengths, and the offset of the header.
+_CENTRAL = Struct("<4s4xHH4xIIIHHH8xI")
+_END_OF_UNNUMBERED = re.compile(r"\0(?<![0-9/\\_][0-9]\0)")
 
 
 class MissingDirectory(CorruptError):
@@ -32,6 +43,19 @@ class MisplacedDirectory(CorruptError):
 class Directory:
     """The entries of an archive, as parallel columns in directory order."""
 
+    names: list[str]
+    is_stored: bool  # whether no record is compressed
+    has_every_crc: bool  # whether each record that is not empty has a CRC
+    methods: Array
+    crcs: Array
+    packed_sizes: Array
+    sizes: Array
+    headers: Array
+    ends: Array  # where the next record, or the directory, starts
+    name_starts: Array
+    name_lengths: Array
+    _joined: str  # all the names in one string, which can be searched in bulk
+
     def __init__(self, source: Source, limits: Limits) -> None:
         source.prefetch(source.size - _LIKELY_TAIL, source.size)
         count, self.offset, size, self.end = _read_end(source)
@@ -39,24 +63,16 @@ class Directory:
         limits.check("directory_bytes", size, "the zip directory")
         source.prefetch(self.offset - _LIKELY_TAIL // 4, self.offset + size)  # the last records too
         self.raw = source.read(self.offset, size)
-        starts = _entry_starts(self.raw, count)
-        fields = windows(self.raw, starts, CENTRAL_FIELDS)
-        self.flags: Array = fields["flags"].copy()
-        self.methods: Array = fields["method"].copy()
-        self.crcs: Array = fields["crc"].copy()
-        self.sizes: Array = fields["size"].astype(np.int64)
-        self.packed_sizes: Array = fields["packed_size"].astype(np.int64)
-        self.headers: Array = fields["header"].astype(np.int64)
-        self.name_starts: Array = starts + _ENTRY
-        self.name_lengths: Array = fields["name_length"].astype(np.int64)
-        limits.check("name_bytes", int(self.name_lengths.max(initial=0)), "a record's name")
-        self.names, self._joined = self._decode_names()
-        self._read_zip64(fields["extra_length"])
-        self.ends = self._find_ends()  # where the next record, or the directory, starts
-        encrypted = np.flatnonzero(self.flags & records.ENCRYPTED)
-        if len(encrypted):
-            name = quote(self.names[encrypted[0]])
-            raise UnsupportedError(f"the record {name} is encrypted", advice="unzip the file first")
+        if not (0 < count <= _FEW and self._parse_usual(count, limits)):
+            self._parse_in_bulk(count, limits)
+        top = self.names[0][: self.names[0].find("/") + 1] if count else ""
+        # This is the folder, with its slash, that holds every entry, or "" if there is none.
+        self.top_folder = top if self._joined.count("\0" + top) == count - 1 else ""
+
+    def entry(self, index: int) -> list[int]:
+        """A record's value in each column, from `methods` to `name_lengths`."""
+        values: list[int] = self._table[:, index].tolist()
+        return values
 
     def raw_name(self, index: int) -> bytes:
         start = int(self.name_starts[index])
@@ -71,13 +87,15 @@ class Directory:
     def folded_index(self) -> dict[str, int]:
         """Entries by `fold` of their names, since torch's lookup ignores case."""
         folded = fold(self._joined)
-        return self.index if folded == self._joined else self._index_by(folded.split("\0"))
+        return self._index_by(self.names if folded == self._joined else folded.split("\0"))
 
-    @property
-    def top_folder(self) -> str:
-        """The folder, with its slash, that holds every entry, or "" if there is none."""
-        top = self.names[0][: self.names[0].find("/") + 1] if self.names else ""
-        return top if self._joined.count("\0" + top) == len(self.names) - 1 else ""
+    def unnumbered(self) -> Iterator[int]:
+        """The entries whose names do not end in a number, as those of storages do."""
+        text, index, start = self._joined + "\0", 0, 0
+        for match in _END_OF_UNNUMBERED.finditer(text) if self.names else ():
+            index += text.count("\0", start, match.start())
+            start = match.start()
+            yield index
 
     def _index_by(self, names: list[str]) -> dict[str, int]:
         index = dict(zip(names, range(len(names)), strict=True))
@@ -86,8 +104,79 @@ class Directory:
             raise CorruptError(f"two records are named {name}, so readers would disagree on it")
         return index
 
+    def _set_columns(self, table: Array) -> None:
+        self._table = table
+        self.methods, self.crcs = table[0], table[1]
+        self.packed_sizes, self.sizes = table[2], table[3]
+        self.headers, self.ends = table[4], table[5]
+        self.name_starts, self.name_lengths = table[6], table[7]
+
+    def _parse_usual(self, count: int, limits: Limits) -> bool:
+        """Take a directory of stored records in file order, each with a CRC and an ASCII name.
+
+        This refuses nothing. On False, `_parse_in_bulk` decides, and explains any fault.
+        """
+        raw, text = self.raw, self.raw.decode("latin-1")
+        values: list[int] = []
+        names = []
+        at = reached = 0
+        for _ in range(count):
+            start = at + _ENTRY
+            if start > len(raw):
+                return False
+            signature, flags, method, crc, packed_size, size, length, extra, comment, header = (
+                _CENTRAL.unpack_from(raw, at)
+            )
+            is_usual = (
+                signature == records.CENTRAL_SIGNATURE
+                and method == STORED
+                and not flags & records.ENCRYPTED
+                and (crc or not size)
+                and size == packed_size
+                and length <= limits.name_bytes
+                and (header >= reached if names else header == 0)
+            )
+            if not is_usual:
+                return False
+            if names:
+                values[-3] = header  # The record before this one ends here.
+            values += method, crc, size, size, header, self.offset, start, length
+            names.append(text[start : start + length])
+            at = start + length + extra + comment
+            reached = header + LOCAL.size + length + size
+        joined = "\0".join(names)
+        if at != len(raw) or not reached <= self.offset < SATURATED:
+            return False
+        if not joined.isascii() or joined.count("\0") >= count:
+            return False
+        self.names, self._joined = names, joined
+        self.is_stored = self.has_every_crc = True
+        self._set_columns(np.array(values, np.int64).reshape(count, -1).T)
+        return True
+
+    def _parse_in_bulk(self, count: int, limits: Limits) -> None:
+        starts = _entry_starts(self.raw, count)
+        fields = windows(self.raw, starts, CENTRAL_FIELDS)
+        self._set_columns(np.empty((8, count), np.int64))
+        self.methods[:] = fields["method"]
+        self.crcs[:] = fields["crc"]
+        self.packed_sizes[:] = fields["packed_size"]
+        self.sizes[:] = fields["size"]
+        self.headers[:] = fields["header"]
+        self.name_starts[:] = starts + _ENTRY
+        self.name_lengths[:] = fields["name_length"]
+        limits.check("name_bytes", int(self.name_lengths.max(initial=0)), "a record's name")
+        self.names, self._joined = self._decode_names()
+        self._read_zip64(fields["extra_length"])
+        self.ends[:] = self._find_ends()
+        encrypted = np.flatnonzero(fields["flags"] & records.ENCRYPTED)
+        if len(encrypted):
+            name = quote(self.names[encrypted[0]])
+            raise UnsupportedError(f"the record {name} is encrypted", advice="unzip the file first")
+        self.is_stored = not self.methods.any()
+        self.has_every_crc = not self.sizes[self.crcs == 0].any()
+
     def _decode_names(self) -> tuple[list[str], str]:
-        """The names, and all of them in one string, which can be searched in bulk."""
         text = self.raw.decode("latin-1")
         ends = self.name_starts + self.name_lengths
         names = [text[a:b] for a, b in zip(self.name_starts.tolist(), ends.tolist(), strict=True)]
@@ -101,6 +190,8 @@ class Directory:
 
     def _read_zip64(self, extra_lengths: Array) -> None:
         columns = (self.sizes, self.packed_sizes, self.headers)
+        if not any(SATURATED in column for column in columns):
+            return
         saturated = np.stack(columns, axis=1) == SATURATED
         wide = np.flatnonzero(saturated.any(axis=1))
         starts = (self.name_starts + self.name_lengths)[wide]
@@ -173,7 +264,7 @@ def _read_end(source: Source) -> tuple[int, int, int, int]:
         )
     _, disk, first_disk, here, count, size, offset, comment_length = END.unpack_from(tail, at)
     short = (here, count, size, offset)
-    found = list(short)
+    found = [here, count, size, offset]
     end = base + at
     if at >= LOCATOR.size and tail.startswith(records.LOCATOR_SIGNATURE, at - LOCATOR.size):
         _, _, end64, _ = LOCATOR.unpack_from(tail, at - LOCATOR.size)
@@ -184,10 +275,11 @@ def _read_end(source: Source) -> tuple[int, int, int, int]:
         if signature != records.END64_SIGNATURE or end64 + 12 + length != end - LOCATOR.size:
             raise _misplaced()
         end = end64
-    maxima = (0xFFFF, 0xFFFF, SATURATED, SATURATED)
-    for narrow, wide, maximum in zip(short, found, maxima, strict=True):
-        if narrow not in (wide, maximum):
-            raise CorruptError("the zip's two end records disagree about its directory")
+    if tuple(found) != short:
+        maxima = (0xFFFF, 0xFFFF, SATURATED, SATURATED)
+        for narrow, wide, maximum in zip(short, found, maxima, strict=True):
+            if narrow not in (wide, maximum):
+                raise CorruptError("the zip's two end records disagree about its directory")
     here, count, size, offset = found
     if disk or first_disk or here != count:
         raise UnsupportedError(

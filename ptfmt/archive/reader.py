@@ -30,8 +30,7 @@ if TYPE_CHECKING:
 _BZIP2 = 12
 _SKELETON_EXCERPT = 4 * KiB  # It is read again after every fill, so it is short.
 _MAX_BLANK_RECORDS = 64
-_DIGIT, _BEFORE_DIGIT = np.zeros((2, 256), bool)
-_DIGIT[list(b"0123456789")] = _BEFORE_DIGIT[list(b"0123456789/\\_")] = True
+_ONE_READ = 32 * KiB  # Up to this size, copying a payload costs less than a second read does.
 _MAX_HEADER_BYTES = LOCAL.size + 2 * records.LONGEST_FIELD
 _DESCRIPTOR_SIZES = (DESCRIPTOR.size, DESCRIPTOR64.size, DESCRIPTOR.size - 4, DESCRIPTOR64.size - 4)
 
@@ -49,9 +48,8 @@ class Archive:
     def _watch(self) -> None:
         """Tell the source what would show that the archive was rewritten."""
         entries, source = self.directory, self.source
-        if not np.count_nonzero(entries.sizes[entries.crcs == 0]):
-            is_stored = not np.count_nonzero(entries.methods)
-            directory = Excerpt.of(entries.offset, entries.raw, lists_crcs=is_stored)
+        if entries.has_every_crc:
+            directory = Excerpt.of(entries.offset, entries.raw, lists_crcs=entries.is_stored)
             source.watch(directory)
             source.expect_appends(directory)
         elif entries.crcs[0] or self._is_blank():
@@ -68,7 +66,7 @@ class Archive:
     def _is_blank(self) -> bool:
         """With torch's CRCs turned off, only its zeros tell a skeleton from a whole file."""
         entries = self.directory
-        if self.source.remote or entries.methods.any():
+        if self.source.remote or not entries.is_stored:
             return False
         storages = (index for index, name in enumerate(entries.names) if "/data/" in name)
         is_blank = False
@@ -87,22 +85,37 @@ class Archive:
 
     def read(self, index: int, limit: str, *, verify: bool = True) -> bytes:
         """A whole record, which may be no larger than the `Limits` field called `limit`."""
-        entries = self.directory
-        size, recorded = int(entries.sizes[index]), int(entries.crcs[index])
+        method, recorded, _, size, header, end, _, _ = self.directory.entry(index)
         try:
             self.budget.limits.check(limit, size, "its size")
             if self.source.remote:
-                header = int(entries.headers[index])
-                reach = min(int(entries.ends[index]), header + size + _MAX_HEADER_BYTES)
-                self.source.prefetch(header, reach)
-            if entries.methods[index] != STORED:
+                self.source.prefetch(header, min(end, header + size + _MAX_HEADER_BYTES))
+            if method != STORED:
                 return b"".join(self.packed(index, verify=verify).pieces())
-            data = self.source.read(self.locate(index), size)
+            data = self.read_short(index) or self.source.read(self.locate(index), size)
             if verify and recorded and crc32(data) != recorded:
                 raise crc_mismatch(crc32(data), recorded)
         except Error as error:
             raise error.at(file=self.source.name, place=self.place(index)) from None
         return data
+
+    def read_short(self, index: int) -> bytes | None:
+        """The payload of a short record, unchecked, in the one read that also locates it.
+
+        It is None for a record that is long, remote or located already.
+        """
+        if index in self._positions or self.source.remote:
+            return None
+        entry = self.directory.entry(index)
+        _, _, size, _, header, end, _, _ = entry
+        if end - header > _ONE_READ:
+            return None
+        try:
+            whole = self.source.read(header, end - header)
+            position = self._positions[index] = self._check_header(entry, whole)
+        except Error as error:
+            raise error.at(file=self.source.name, place=self.place(index)) from None
+        return whole[position - header : position - header + size]
 
     def head(self, index: int, size: int) -> bytes:
         """The first `size` bytes of a record that has that many, unchecked."""
@@ -147,11 +160,8 @@ class Archive:
         Numbered records, and those with a `usual` name, are checked when they are used.
         """
         entries = self.directory
-        octets = np.frombuffer(entries.raw, np.uint8)
-        ends = entries.name_starts + entries.name_lengths
-        numbered = _DIGIT[octets[ends - 1]] & _BEFORE_DIGIT[octets[ends - 2]]
         top = entries.top_folder
-        for index in np.flatnonzero(~numbered).tolist():
+        for index in entries.unnumbered():
             if entries.names[index].removeprefix(top) not in usual:
                 name = entries.raw_name(index)
                 local = self.source.read(int(entries.headers[index]), LOCAL.size + len(name))
@@ -162,58 +172,62 @@ class Archive:
         """Where a record's payload starts."""
         position = self._positions.get(index)
         if position is None:
+            entry = self.directory.entry(index)
+            _, _, _, _, header, _, _, name_length = entry
             try:
-                position = self._check_header(index)
+                data = self.source.read(header, LOCAL.size + name_length)
+                position = self._check_header(entry, data)
             except Error as error:
                 raise error.at(file=self.source.name, place=self.place(index)) from None
             self._positions[index] = position
         return position
 
-    def _check_header(self, index: int) -> int:
-        entries, name = self.directory, self.directory.raw_name(index)
-        header, end = int(entries.headers[index]), int(entries.ends[index])
-        listed = int(entries.packed_sizes[index]), int(entries.sizes[index])
-        data = self.source.read(header, LOCAL.size + len(name))
+    def _check_header(self, entry: list[int], data: bytes) -> int:
+        """`data` is the record from its start, as far as the end of its name or else all of it."""
+        listed_method, _, packed_size, size, header, end, name_start, listed_length = entry
+        listed = [packed_size, size]
+        name = self.directory.raw[name_start : name_start + listed_length]
         signature, flags, method, _, *sizes, name_length, extra_length = LOCAL.unpack_from(data)
         if signature != records.LOCAL_SIGNATURE:
             raise CorruptError(f"there is no zip header at byte {header:,}: the file is damaged")
-        if name_length != len(name) or data[LOCAL.size :] != name:
+        if name_length != listed_length or not data.startswith(name, LOCAL.size):
             raise _disagreement("name")
-        if method != entries.methods[index] or flags & records.ENCRYPTED:
+        if method != listed_method or flags & records.ENCRYPTED:
             raise _disagreement("method")
         if method != STORED:
             from .compressed import check_method
 
-            check_method(method, *listed)
-            self.budget.expand(listed[1], "the decompressed data")
-        elif listed[0] != listed[1]:
+            check_method(method, packed_size, size)
+            self.budget.expand(size, "the decompressed data")
+        elif packed_size != size:
             raise CorruptError("it is not compressed, yet its two sizes differ")
-        position: int = header + len(data) + extra_length
-        after = position + listed[0]
+        position: int = header + LOCAL.size + name_length + extra_length
+        after = position + packed_size
         if after > end:
             raise CorruptError("it overlaps the next record: the file is damaged")
         if flags & HAS_DESCRIPTOR:
-            if any(a not in (0, b, SATURATED) for a, b in zip(sizes, listed, strict=True)):
+            if sizes[0] not in (0, packed_size, SATURATED) or sizes[1] not in (0, size, SATURATED):
                 raise _disagreement("size")
-            self._check_descriptor(after, end, listed)
+            self._check_descriptor(after, end, listed, data[after - header :])
             return position
         if SATURATED in sizes:
             sizes = zip64_values(self.source.read(position - extra_length, extra_length))[1::-1]
-        if tuple(sizes) != listed:
+        if sizes != listed:
             raise _disagreement("size")
-        if after < end and listed[0]:
+        if after < end and packed_size:
             raise CorruptError("stray bytes follow it, so its start cannot be trusted")
         return position
 
-    def _check_descriptor(self, start: int, end: int, listed: tuple[int, int]) -> None:
+    def _check_descriptor(self, start: int, end: int, listed: list[int], data: bytes) -> None:
+        """`data` is what follows the payload, if that has been read."""
         if self.source.remote and end - start in _DESCRIPTOR_SIZES:
             return  # exactly a descriptor fits, which pins the payload without another request
-        data = self.source.read(start, min(end - start, DESCRIPTOR64.size))
+        data = data or self.source.read(start, min(end - start, DESCRIPTOR64.size))
         for body in (data, records.DESCRIPTOR_SIGNATURE + data):  # the signature is optional
             for form in (DESCRIPTOR, DESCRIPTOR64):
                 if len(body) >= form.size:
                     signature, _, *sizes = form.unpack_from(body)
-                    if signature == records.DESCRIPTOR_SIGNATURE and tuple(sizes) == listed:
+                    if signature == records.DESCRIPTOR_SIGNATURE and sizes == listed:
                         return
         raise _disagreement("size")
 
@@ -229,6 +243,7 @@ class Archive:
         offsets: Array = headers + LOCAL.size + lengths + local["extra_length"]
         described = (local["flags"] & HAS_DESCRIPTOR) != 0
         left = ends - offsets - sizes
+        is_descriptor = (left == DESCRIPTOR.size) | (left == DESCRIPTOR64.size)
         usual = (
             (local["signature"] == records.LOCAL_SIGNATURE)
             & ((local["method"] | entries.methods[indices]) == STORED)
@@ -237,7 +252,7 @@ class Archive:
             & (entries.packed_sizes[indices] == sizes)
             & (local["size"] == np.where(described, 0, sizes))
             & (local["packed_size"] == local["size"])
-            & np.where(described, np.isin(left, _DESCRIPTOR_SIZES[:2]), left == 0)
+            & np.where(described, is_descriptor, left == 0)
         )
         if not usual.all():
             return None
@@ -248,6 +263,8 @@ class Archive:
                 return None
         for form, width in ((DESCRIPTOR, "<u4"), (DESCRIPTOR64, "<u8")):
             same = left == form.size
+            if not same.any():
+                continue
             fields = np.dtype([("signature", "S4"), ("crc", "<u4"), ("sizes", width, 2)])
             found = windows(block, ends[same] - form.size, fields)
             signed = (found["signature"] == records.DESCRIPTOR_SIGNATURE).all()

@@ -19,13 +19,13 @@ class RecordStorages:
         self.archive = archive
         self.in_place = RecordStore(archive, verify=verify, mmap=mmap)
         self._compressed: Store | None = None
-        if archive.directory.methods.any() or not archive.source.pinned:
+        if not archive.directory.is_stored or not archive.source.pinned:
             from .compressed_stores import CompressedRecordStore
 
             self._compressed = CompressedRecordStore(self.in_place)
 
     def storage(self, index: int, dtype: DType | None = None, device: str = "cpu") -> Storage:
-        size = int(self.archive.directory.sizes[index])
+        size = self.archive.directory.sizes.item(index)
         return Storage(self._store_of(index), index, size, dtype, device)
 
     def storages(
@@ -51,7 +51,9 @@ class RecordStorages:
         return [self.storage(index) for index in indices if index not in taken]
 
     def _store_of(self, index: int) -> Store:
+        if self._compressed is None:
+            return self.in_place
         # A source that may change unnoticed is trusted only as far as a CRC goes, so its records
         # are read from end to end even if they are not compressed.
         is_plain = self.archive.directory.methods[index] == STORED and self.archive.source.pinned
-        return self.in_place if is_plain or self._compressed is None else self._compressed
+        return self.in_place if is_plain else self._compressed

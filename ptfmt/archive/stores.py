@@ -28,9 +28,19 @@ class RecordStore(SourceStore):
         except Error as error:
             raise self.error_at(storage, error) from None
 
+    def read_into(self, storage: Storage, start: int, out: memoryview) -> None:
+        try:
+            payload = self.archive.read_short(storage._slot)
+        except Error as error:
+            raise self.error_at(storage, error) from None
+        if payload is None:
+            super().read_into(storage, start, out)
+        else:
+            out[:] = payload[start : start + len(out)]
+
     def checksum(self, storage: Storage) -> int | None:
         # torch writes 0 for reserved space, and for everything when its CRCs are turned off.
-        crc = int(self.archive.directory.crcs[storage._slot])
+        crc: int = self.archive.directory.crcs.item(storage._slot)
         return crc if self.verify and crc else None
 
     def recorded_crc(self, storage: Storage) -> int | None:

@@ -6,7 +6,6 @@ zipped, unzipped, inside an outer archive or remote.
 
 from __future__ import annotations
 
-import copy
 import enum
 import functools
 import re
@@ -60,7 +59,8 @@ class Bundle:
 
     def within(self, folder: str) -> Bundle:
         """The members below `folder`, which ends in "/" unless it is empty."""
-        inner = copy.copy(self)
+        inner = object.__new__(type(self))
+        vars(inner).update(vars(self))
         vars(inner).pop("_is_big_endian", None)  # the byte order is each checkpoint's own
         inner.root = self.root + folder
         inner._whole = {}
@@ -83,7 +83,9 @@ class Bundle:
 
     def read(self, name: str, limit: str) -> bytes:
         """A whole member, which may be no larger than the `Limits` field called `limit`."""
-        self.inputs.limits.check(limit, self.size(name), f"the {self.part} {quote(name)}")
+        size, limits = self.size(name), self.inputs.limits
+        if size > getattr(limits, limit):
+            limits.check(limit, size, f"the {self.part} {quote(name)}")
         return self._read(self.root + name, limit)
 
     def head(self, name: str, size: int) -> bytes:

@@ -55,7 +55,7 @@ class ZipBundle(Bundle):
     def _size(self, path: str) -> int | None:
         entries = self.archive.directory
         index = entries.folded_index.get(fold(path))
-        return None if index is None else int(entries.sizes[index])
+        return None if index is None else entries.sizes.item(index)
 
     def _read(self, path: str, limit: str) -> bytes:
         return self.archive.read(self.index(path), limit, verify=self.inputs.verify)

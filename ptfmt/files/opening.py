@@ -39,11 +39,14 @@ Output = str | os.PathLike[str] | _Writable
 
 def path_of(f: object) -> str | None:
     """The path or URL that `f` names, or None if it is data or a file object."""
-    if not isinstance(f, str) and _is_remote_path(f):
+    if isinstance(f, str):
+        path = f
+    elif _is_remote_path(f):
         return str(f)
-    if not isinstance(f, (str, os.PathLike)):
+    elif isinstance(f, os.PathLike):
+        path = os.fsdecode(f)
+    else:
         return None
-    path = os.fsdecode(f)
     return _path_in(path) if path.startswith("file://") else path
 
 
@@ -99,11 +102,12 @@ def display_name(f: object) -> str:
 
 def open_source(f: Any, storage_options: dict[str, Any] | None = None) -> Source:
     """It raises `IsADirectoryError` for a folder, which `open_folder` takes."""
-    path, name = path_of(f), display_name(f)
+    path = path_of(f)
     if path is not None:
         if is_url(path):
             return address_of(path, options_of(f, storage_options)).open()
         return _open_path(path)
+    name = display_name(f)
     if isinstance(f, (bytes, bytearray, memoryview)):
         return BytesSource(f)
     if isinstance(f, io.TextIOBase):
@@ -172,10 +176,12 @@ def _open_path(path: str) -> Source:
         raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
     descriptor = open_descriptor(path, os.O_RDONLY)
     try:
-        mode = os.fstat(descriptor).st_mode
+        status = os.fstat(descriptor)
+        mode = status.st_mode
         if stat.S_ISREG(mode):
+            real_path = _real_path(path, descriptor)
             descriptor, owned = -1, descriptor
-            return FileSource(owned, path, os.path.realpath(path))
+            return FileSource(owned, path, real_path, status)
         if stat.S_ISDIR(mode):
             raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
         if not stat.S_ISFIFO(mode):
@@ -186,8 +192,20 @@ def _open_path(path: str) -> Source:
             os.close(descriptor)
 
 
+def _real_path(path: str, descriptor: int) -> str:
+    """Linux tells it in one system call, where `realpath` makes one for each folder."""
+    try:
+        found = os.readlink(f"/proc/self/fd/{descriptor}") if sys.platform == "linux" else ""
+    except OSError:
+        found = ""
+    is_linked = found.startswith("/") and not found.endswith(" (deleted)")
+    return found if is_linked else os.path.realpath(path)
+
+
 def position_of(f: Any) -> int | None:
     """Where `f` stands, if it is a file object that can seek."""
+    if not hasattr(f, "tell"):
+        return None
     try:
         position: int | None = f.tell() if getattr(f, "seekable", lambda: True)() else None
     except (AttributeError, OSError):

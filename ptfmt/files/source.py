@@ -219,12 +219,18 @@ class FileSource(Source):
     _expects_writes = False
     _was_rewritten = False
 
-    def __init__(self, descriptor: int, name: str, path: str | None = None) -> None:
+    def __init__(
+        self,
+        descriptor: int,
+        name: str,
+        path: str | None = None,
+        status: os.stat_result | None = None,
+    ) -> None:
         self._descriptor = descriptor
         self._lock = threading.RLock()
         self.name = name
         self.path = path
-        status = os.fstat(descriptor)
+        status = status or os.fstat(descriptor)
         self.size = status.st_size
         self._fingerprint = self._fingerprint_of(status)
         self._stamp = Stamp.of(status)
@@ -323,10 +329,11 @@ class FileSource(Source):
 
     def read(self, offset: int, size: int) -> bytes:
         # Every record has a header to read, so the usual case takes the shortest way.
-        if size <= PIECE and hasattr(os, "pread"):
-            self._check_range(offset, size)
+        descriptor = self._descriptor
+        is_short = 0 <= size <= PIECE and 0 <= offset <= self.size - size
+        if is_short and descriptor is not None and hasattr(os, "pread"):
             try:
-                data = os.pread(self.fileno(), size, offset)
+                data = os.pread(descriptor, size, offset)
             finally:
                 self.check_open()
             if len(data) == size:

@@ -19,7 +19,7 @@ from ..archive.planner import PICKLE, SERIALIZATION_ID
 from ..archive.reader import Archive
 from ..containers.bundle import Bundle, Likeness
 from ..containers.zip import ZipBundle
-from ..errors import CorruptError, NotACheckpointError, UnsupportedError, located
+from ..errors import CorruptError, Error, NotACheckpointError, UnsupportedError, located
 from ..files.opening import (
     display_name,
     open_folder,
@@ -54,12 +54,14 @@ def read(f: Any, reading: Reading) -> Contents:
     if sys.byteorder != "little":
         raise UnsupportedError("ptfmt runs only on little-endian machines")
     reading.read_source = _read_source
-    with located(file=display_name(f)):
+    try:
         path = path_of(f)
         if path is None:
             return _read_source(reading.open(f), reading)
         reading.storage_options = options_of(f, reading.storage_options)
         return _read_path(path, reading)
+    except Error as error:
+        raise error.at(file=display_name(f)) from None
 
 
 def recover(source: Source, reading: Reading) -> Contents | None:
@@ -239,7 +241,7 @@ def _read_archive(archive: Archive, reading: Reading, member: str) -> Contents:
     source = archive.source
     entries = archive.directory
     if not source.pinned:
-        is_checked = reading.verify and entries.crcs[entries.sizes > 0].all()
+        is_checked = reading.verify and entries.has_every_crc
         if not is_checked:
             return _read_zip(reading.hold(source.pin()), reading, member)
     bundle = ZipBundle(archive, reading, partial(_needs_its_crc, reading))

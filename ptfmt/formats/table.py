@@ -89,7 +89,7 @@ def _is_json(head: bytes) -> bool:
 
 def _is_from_torch(bundle: Bundle) -> bool:
     """Anything may be called data.pkl or model.json, so those need one of torch's records too."""
-    return any(name in bundle for name in ("version", ".data/version", "byteorder", "data/0"))
+    return any(map(bundle.__contains__, ("version", ".data/version", "byteorder", "data/0")))
 
 
 def _is_torch_zip(bundle: Bundle) -> bool:

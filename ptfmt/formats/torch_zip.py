@@ -16,9 +16,9 @@ def read_torch_zip(bundle: Bundle, reading: Reading) -> Contents:
     if not isinstance(bundle, ZipBundle):
         return Contents(tree, "zip")
     entries = bundle.archive.directory
-    lacking = (entries.crcs == 0) & (entries.sizes > 0)
-    if not lacking.any():
+    if entries.has_every_crc:
         return Contents(tree, "zip", bundle.records)
+    lacking = (entries.crcs == 0) & (entries.sizes > 0)
     stored = {key: storage for key, storage in table.by_key.items() if not storage._is_empty}
     indices = {storage: bundle.index(f"{bundle.root}data/{key}") for key, storage in stored.items()}
     unsealed = not lacking[bundle.index(bundle.root + PICKLE)]

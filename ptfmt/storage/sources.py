@@ -77,6 +77,14 @@ class SourceStore(Store):
         """`checksum`, even if the caller did not ask for it to be checked."""
         return self.checksum(storage)
 
+    def read_small(self, storage: Storage, out: memoryview, thorough: bool) -> None:
+        """No other storage lies beneath this one, so there is no account to keep."""
+        self.read_into(storage, 0, out)
+        recorded = self.checksum(storage)
+        if recorded is not None:
+            self._compare(storage, crc32(out), recorded)
+        self.check_readable(storage, 0)
+
     def finish(self, check: Check, storage: Storage) -> None:
         self.check_readable(storage, 0)
         super().finish(check, storage)

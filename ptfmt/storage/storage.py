@@ -180,9 +180,7 @@ class Storage:
 
     def _read_at_once(self, out: memoryview, *, thorough: bool) -> int:
         """A small storage is read whole without jobs, which would take longer than the read."""
-        check = Check(self, thorough=thorough)
-        self._store.read_under(check, self, 0, out)
-        self._store.finish(check, self)
+        self._store.read_small(self, out, thorough)
         return len(out)
 
     def _whole_jobs(self, out: memoryview, *, thorough: bool) -> list[Job]:
@@ -450,6 +448,12 @@ class Store:
             self._compare(storage, crc32(out), recorded)
         else:
             check.note(storage, start, out)
+
+    def read_small(self, storage: Storage, out: memoryview, thorough: bool) -> None:
+        """A whole pass over a storage that takes one read."""
+        check = Check(storage, thorough=thorough)
+        self.read_under(check, storage, 0, out)
+        self.finish(check, storage)
 
     def finish(self, check: Check, storage: Storage) -> None:
         """Read what a pass left out, and raise if the storage is damaged."""
