@@ -49,6 +49,7 @@ class SharedFile(FileSource):
             source.expect_writes()
         else:
             file = SharedFile(os.dup(source.fileno()), source.name, path, False)
+            file._lock = source._lock  # Without pread, the two share one position.
         if source._expects_writes:
             file._excerpt = source._excerpt
         return file

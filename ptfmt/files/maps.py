@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import sys
+import weakref
 from typing import Any
 
 # Python names neither flag before 3.13. Linux gives them other values on other processors.
@@ -12,14 +13,20 @@ _USUAL_PROCESSORS = ("x86_64", "aarch64", "riscv64", "s390x")
 _LINUX_NORESERVE = 0x4000
 _MAP_FIXED = 0x10
 
+_files_of_maps: weakref.WeakKeyDictionary[Any, os.stat_result] = weakref.WeakKeyDictionary()
+
 
 def map_privately(descriptor: int, size: int) -> memoryview | None:
     """The first `size` bytes of a file, or None if they cannot be mapped."""
+    if size > sys.maxsize or sys.platform == "emscripten":  # Pyodide's map reads the whole file.
+        return None
     try:
         import mmap
 
         if not hasattr(mmap, "MAP_PRIVATE"):  # Windows
-            return memoryview(mmap.mmap(descriptor, size, access=mmap.ACCESS_COPY))
+            pages = mmap.mmap(descriptor, size, access=mmap.ACCESS_COPY)
+            _files_of_maps[pages] = os.fstat(descriptor)
+            return memoryview(pages)
         # Without this flag, Linux refuses a map unless memory and swap could hold a copy of it all.
         no_reserve = getattr(mmap, "MAP_NORESERVE", _LINUX_NORESERVE if _is_usual_linux() else 0)
         flags = mmap.MAP_PRIVATE | no_reserve
@@ -30,6 +37,15 @@ def map_privately(descriptor: int, size: int) -> memoryview | None:
         return None
     untracked = _map_untracked(descriptor, size, flags)
     return memoryview(pages if untracked is None else untracked)
+
+
+def is_mapped(path: str) -> bool:
+    """Whether a map of the file is alive. Only Windows, where it locks the file, keeps count."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return False
+    return any(os.path.samestat(other, status) for other in _files_of_maps.copy().values())
 
 
 def _map_untracked(descriptor: int, size: int, flags: int) -> Any:

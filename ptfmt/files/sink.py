@@ -14,6 +14,7 @@ from types import TracebackType
 from typing import Any, TypeVar
 
 from ..limits import GiB
+from .replacing import replace_files
 from .source import open_descriptor
 from .transfer import PIECE, ranges
 
@@ -155,7 +156,7 @@ class AtomicFileSink(Sink):
             self._descriptor = None
             os.close(descriptor)  # a network file system may report a full disk only here
         with self._named_in_errors(errno.EPERM, errno.EXDEV):
-            os.replace(str(self._temporary), self._target)
+            replace_files([(str(self._temporary), self._target)])
         self._temporary = None
         if self._fsync:
             sync_folder(os.path.dirname(self._target))

@@ -14,6 +14,7 @@ from ..limits import KiB
 from .changes import Excerpt, Stamp, rewritten, shows_a_write
 from .forks import call_after_fork
 from .maps import map_privately
+from .replacing import note_reader
 from .transfer import PIECE
 
 # Objects that only pass their calls on to a file, and the attribute in which each keeps it.
@@ -211,6 +212,7 @@ class FileSource(Source):
 
     parallel = hasattr(os, "preadv")
     can_grow = True
+    writable = False
     _descriptor: int | None = None
     _map: memoryview | None = None
     _stamp = Stamp(0, 0, 0)  # of the file when it was opened, or last found unchanged
@@ -235,6 +237,7 @@ class FileSource(Source):
         self._fingerprint = self._fingerprint_of(status)
         self._stamp = Stamp.of(status)
         call_after_fork(self)
+        note_reader(self)
 
     def after_fork(self) -> None:
         self._lock = threading.RLock()
@@ -292,7 +295,8 @@ class FileSource(Source):
 
     def check_unchanged(self) -> None:
         try:
-            status = os.fstat(self.fileno())
+            with self._lock:  # On Windows, another thread may be replacing the file.
+                status = os.fstat(self.fileno())
         finally:
             self.check_open()
         if (status.st_size, status.st_mtime_ns, status.st_ctime_ns) != self._stamp:
@@ -386,6 +390,7 @@ class FileSource(Source):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _lock=threading.RLock())
         call_after_fork(self)
+        note_reader(self)
 
 
 class Window(Source):

@@ -17,6 +17,7 @@ from ..errors import UnsupportedError
 from ..text import quote
 from .folders import stays_inside
 from .opening import address_of, display_name, is_url, open_sink, path_of
+from .replacing import LOCKS_OPEN_FILES, Move, replace_files
 from .sink import Sink, sync_folder
 
 
@@ -77,6 +78,11 @@ class Targets:
         store = _Remote(self._options) if is_url(paths[0]) else _Local()
         if by_workers and not is_url(paths[0]):  # A worker may have another working folder.
             paths = [str(Path(path).absolute()) for path in paths]
+        # On Windows, a worker could not replace a file that the caller has open.
+        is_locked = by_workers and LOCKS_OPEN_FILES and not is_url(paths[0])
+        if len(paths) == 1 and is_locked and os.path.isfile(paths[0]):
+            yield from self._writing_set([os.path.realpath(paths[0])], store)
+            return
         if len(paths) > 1:
             yield from self._writing_set(paths, store)
             return
@@ -103,9 +109,7 @@ class Targets:
             for path, temporary in zip(paths, temporaries, strict=True):
                 _check_arrived(store, temporary, path)
             if temporaries != list(paths):
-                store.remove(paths[-1])
-                for path, temporary in zip(paths, temporaries, strict=True):
-                    store.rename(temporary, path)
+                store.replace(list(zip(temporaries, paths, strict=True)))
         except BaseException:
             for temporary in reversed(temporaries):
                 with contextlib.suppress(OSError):
@@ -143,8 +147,8 @@ class _Local:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(path)
 
-    def rename(self, old: str, new: str) -> None:
-        os.replace(old, new)
+    def replace(self, moves: Sequence[Move]) -> None:
+        replace_files(moves)
 
 
 class _Remote:
@@ -158,5 +162,7 @@ class _Remote:
         if self.exists(url):
             address_of(url, self._options).remove()
 
-    def rename(self, old: str, new: str) -> None:
-        address_of(old, self._options).move_to(address_of(new, self._options))
+    def replace(self, moves: Sequence[Move]) -> None:
+        self.remove(moves[-1][1])
+        for new, url in moves:
+            address_of(new, self._options).move_to(address_of(url, self._options))

@@ -1,0 +1,220 @@
+"""Renaming new files over old ones, each in one step, even those that this process is reading.
+
+On POSIX that is `os.replace`, and readers keep the old file. Windows refuses it while the old file
+is open or mapped anywhere. So there, ptfmt's own readers let go of the file for the moment of the
+rename, and then go on with the old bytes through a hard link that ends when they do.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import gc
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from time import sleep
+from typing import Any, Protocol
+
+from .maps import is_mapped
+
+LOCKS_OPEN_FILES = sys.platform == "win32"
+Move = tuple[str, str]
+"""A new file, and the path that it is to have."""
+
+_PAUSES = (0.01, 0.02, 0.05, 0.1, 0.2, 0.4, 0.8)  # A virus scanner holds a file only briefly.
+_NOT_PERMITTED, _IN_USE = 5, 32  # Windows gives the first for any file that it will not replace.
+_DELETE_ON_CLOSE = getattr(os, "O_TEMPORARY", 0)
+
+
+class _Reader(Protocol):
+    path: str | None
+    writable: bool
+    _lock: Any
+    _descriptor: int | None
+    _map: memoryview | None
+    _fingerprint: tuple[int, ...]
+
+
+_readers: weakref.WeakSet[_Reader] = weakref.WeakSet()
+_readers_lock = threading.Lock()
+_turn = threading.Lock()  # One thread at a time gathers the readers' own locks.
+
+
+def note_reader(reader: _Reader) -> None:
+    """Let `reader` be asked to make way. It must hold its lock while it uses its descriptor."""
+    if LOCKS_OPEN_FILES:
+        with _readers_lock:
+            _readers.add(reader)
+
+
+def replace_files(moves: Sequence[Move]) -> None:
+    """Make the moves. Of several, the last is the index of the others, and its old file goes first.
+
+    If an old file stays in use, the error says by what, and where the new files were put.
+    """
+    if LOCKS_OPEN_FILES:
+        _replace_locked_files(moves)
+    else:
+        _move(list(moves))
+
+
+def _move(waiting: list[Move]) -> None:
+    """Each move leaves the list once it is made."""
+    if len(waiting) > 1:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(waiting[-1][1])
+    while waiting:
+        os.replace(*waiting[0])
+        del waiting[0]
+
+
+def _replace_locked_files(moves: Sequence[Move]) -> None:
+    waiting = list(moves)
+    for pause in _PAUSES:
+        obstacle = _try_moves(waiting)
+        if obstacle is None:
+            return
+        if pause == _PAUSES[0] and is_mapped(obstacle):
+            gc.collect()  # Arrays that were dropped may linger in a cycle.
+        sleep(pause)
+    obstacle = _try_moves(waiting)
+    if obstacle is not None:
+        raise _in_use(obstacle, waiting)
+
+
+def _try_moves(waiting: list[Move]) -> str | None:
+    """Make the moves, or give the path that is in the way."""
+    with _turn, contextlib.ExitStack() as stack:
+        links = {path: stack.enter_context(_let_go(path)) for _, path in waiting}
+        for path, link in links.items():
+            # No file of a set is touched until all are free, and a link to one in use would stay.
+            if (link is not None or len(links) > 1) and _refusal_to_move(path) == _IN_USE:
+                return path
+        for path, link in links.items():
+            if link is not None:
+                with contextlib.suppress(OSError):  # FAT has no hard links.
+                    os.link(path, link)
+        try:
+            _move(waiting)
+        except PermissionError:
+            new, path = waiting[0]
+            is_free = not os.path.lexists(path) and _refusal_to_move(new) != _IN_USE
+            if is_free or _refusal_to_move(path) == _NOT_PERMITTED:
+                raise
+            return path
+    return None
+
+
+def _refusal_to_move(path: str) -> int | None:
+    """Windows's error number, if any, for renaming a file to itself, which changes nothing."""
+    try:
+        os.rename(path, path)
+    except OSError as error:
+        return getattr(error, "winerror", None)
+    return None
+
+
+@contextlib.contextmanager
+def _let_go(path: str) -> Iterator[str | None]:
+    """Have ptfmt's readers of a file wait, with no hold on it, while the block may replace it.
+
+    Gives the name under which they will look for a file that was replaced, if there are any.
+    """
+    with contextlib.ExitStack() as stack:
+        status = _status_of(path)
+        readers = [] if status is None else _lock_readers(path, status, stack)
+        if status is None or not readers:
+            yield None
+            return
+        link = _beside(path, ".", ".old")
+        stack.callback(_resume, readers, path, link, status)
+        for reader in readers:
+            reader._map = None  # It is made again when it is next wanted.
+            _reopen(reader, os.devnull)
+        yield link
+
+
+def _lock_readers(path: str, status: os.stat_result, stack: contextlib.ExitStack) -> list[_Reader]:
+    with _readers_lock:
+        likely = [reader for reader in _readers if reader._fingerprint[0] == status.st_ino]
+    found = []
+    for reader in likely:
+        # The names are compared too, since some network drives give all files one number.
+        if reader.path is not None and _real(reader.path) == _real(path):
+            stack.enter_context(reader._lock)
+            if reader._descriptor is not None:
+                found.append(reader)
+    return found
+
+
+def _resume(readers: list[_Reader], path: str, link: str, status: os.stat_result) -> None:
+    """Give the readers their file back, under whichever name it now has."""
+    now = _status_of(path)
+    has_stayed = now is not None and _marks_of(now) == _marks_of(status)
+    name, flags = (path, 0) if has_stayed else (link, _DELETE_ON_CLOSE)
+    for reader in readers:
+        assert reader._descriptor is not None
+        with contextlib.suppress(OSError):
+            _reopen(reader, name, flags)
+        if _marks_of(os.fstat(reader._descriptor)) != _marks_of(status):
+            os.close(reader._descriptor)
+            reader._descriptor = None
+            reader._fingerprint = (-1,)  # Its next read will say that the file was replaced.
+    if has_stayed or all(reader._descriptor is None for reader in readers):
+        with contextlib.suppress(OSError):
+            os.unlink(link)
+    if not has_stayed:
+        with _readers_lock:
+            _readers.difference_update(readers)
+
+
+def _reopen(reader: _Reader, path: str, flags: int = 0) -> None:
+    """The descriptor keeps its number, which another thread may have fetched already."""
+    assert reader._descriptor is not None
+    flags |= os.O_RDWR if reader.writable else os.O_RDONLY
+    descriptor = os.open(path, flags | getattr(os, "O_BINARY", 0))
+    try:
+        os.dup2(descriptor, reader._descriptor, inheritable=False)
+    finally:
+        os.close(descriptor)
+
+
+def _in_use(obstacle: str, waiting: list[Move]) -> OSError:
+    """The error for a file that stays in use. The work that went into the new files is kept."""
+    if is_mapped(obstacle):
+        cause = "arrays that were read from it with mmap=True still map it"
+        cure = "delete or copy those arrays first, or write to another name"
+    else:
+        cause = "another program, or a file object in this one, has it open"
+        cure = "close it there first, or write to another name"
+    text = f"Windows cannot replace this file while {cause}; {cure}"
+    folder = _beside(waiting[-1][1], "", ".new")
+    with contextlib.suppress(OSError):
+        os.mkdir(folder)
+        for new, path in waiting:
+            os.rename(new, os.path.join(folder, os.path.basename(path)))
+        text += f". What was to replace it is kept in the folder {folder}"
+    return OSError(errno.EBUSY, text, obstacle)
+
+
+def _beside(path: str, prefix: str, suffix: str) -> str:
+    folder, name = os.path.split(path)
+    return os.path.join(folder, f"{prefix}{name[:40]}.{os.urandom(4).hex()}{suffix}")
+
+
+def _real(path: str) -> str:
+    return os.path.normcase(os.path.realpath(path))
+
+
+def _status_of(path: str) -> os.stat_result | None:
+    try:
+        return os.lstat(path)
+    except FileNotFoundError:
+        return None
+
+
+def _marks_of(status: os.stat_result) -> tuple[int, int, int]:
+    return status.st_ino, status.st_size, status.st_mtime_ns
