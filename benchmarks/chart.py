@@ -6,9 +6,8 @@ import math
 from collections.abc import Mapping
 from html import escape
 
-_COLOURS = {"ptfmt": "#1f6feb", "safetensors": "#d4a72c", "ztensor": "#8c959f"}
-_OTHER = "#c9d1d9"
-_WIDTH, _LEFT, _BAR = 760, 250, 15
+_COLOURS = {"load": "#1f6feb", "save": "#d4a72c"}
+_WIDTH, _LEFT, _BAR = 760, 320, 15
 
 
 def draw(speedups: Mapping[str, Mapping[str, float]], title: str) -> str:
@@ -25,7 +24,7 @@ def draw(speedups: Mapping[str, Mapping[str, float]], title: str) -> str:
         for name, ratio in group.items():
             left, right = sorted((x(1), x(ratio)))
             box = f'x="{left:.1f}" y="{y}" width="{right - left:.1f}" height="{_BAR - 2}"'
-            parts.append(f'<rect {box} fill="{_COLOURS.get(name, _OTHER)}"/>')
+            parts.append(f'<rect {box} fill="{_COLOURS[name]}"/>')
             label = f"{ratio:.1f}x {escape(name)}"
             parts.append(f'<text x="{right + 5:.1f}" y="{y + 11}" font-size="11">{label}</text>')
             y += _BAR

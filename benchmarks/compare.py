@@ -1,6 +1,6 @@
 """ptfmt beside torch, safetensors, ztensor, ptloader and plain I/O.
 
-    python benchmarks/compare.py [SECTION ...] [--rounds N] [--folder DIR] [--chart FILE.svg]
+    python benchmarks/compare.py [SECTION ...] [--rounds N] [--folder DIR]
 
 torch writes every .pt file that is read here. safetensors works on its own format. Before any
 timing, each reader's result is compared with the arrays that were saved.
@@ -19,7 +19,6 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-import chart
 import numpy as np
 import ptloader
 import safetensors.numpy
@@ -28,6 +27,7 @@ import workloads
 import ztensor
 from harness import MiB, Timing, describe_machine, interleave, print_table, run_python
 from workloads import State
+from zlib_ng import zlib_ng
 
 import ptfmt
 
@@ -113,12 +113,17 @@ class Files:
 
 
 def read_on_threads(path: str) -> np.ndarray[Any, Any]:
-    """The floor for a load: the file's bytes into new memory, with no parsing and no checks."""
+    """The floor for a load: the file's bytes into new memory and their CRCs, with no parsing."""
     out, step = np.empty(os.path.getsize(path), np.uint8), 16 * MiB
     with open(path, "rb") as file, ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
 
-        def read(at: int) -> int:
-            return os.preadv(file.fileno(), [out[at : at + step]], at)
+        def read(start: int) -> int:
+            crc = 0
+            for at in range(start, min(start + step, len(out)), MiB):
+                piece = out[at : at + MiB]
+                os.preadv(file.fileno(), [piece], at)
+                crc = zlib_ng.crc32(piece, crc)
+            return crc
 
         list(pool.map(read, range(0, len(out), step)))
     return out
@@ -150,24 +155,6 @@ class Run:
 
     def model(self) -> None:
         self._load_and_save("GPT-2", Files(self.folder, workloads.real_model()))
-
-    def columns(self) -> None:
-        matrix = np.random.default_rng(0).random((8192, 16384), np.float32)
-        files, picked = Files(self.folder, {"w": matrix}), np.s_[:, 4096:6144]
-        slicers: Contenders = {
-            "ptfmt": lambda: ptfmt.open(files.pt)["w"][picked],
-            "torch": lambda: torch.load(files.pt, mmap=True)["w"][picked].contiguous(),
-            "safetensors": lambda: safetensors.safe_open(files.safetensors, "np").get_slice("w")[
-                picked
-            ],
-            "ztensor": lambda: np.from_dlpack(ztensor.open(files.pt)["w"])[picked].copy(),
-            "ptloader": lambda: ptloader.load(files.pt)["w"][picked].copy(),
-        }
-        if not all(np.array_equal(take(), matrix[picked]) for take in slicers.values()):
-            raise RuntimeError("a reader sliced wrong values")
-        self._time("1/8 of a 512 MiB matrix's columns", slicers)
-        mapped = {"ptfmt": lambda: ptfmt.open(files.pt, mmap=True)["w"][picked].copy()}
-        self._time("the same, ptfmt with mmap=True", {**mapped, "torch": slicers["torch"]})
 
     def scaling(self) -> None:
         states = {str(self.folder / f"{n}.pt"): workloads.many(n) for n in (20_000, 200_000)}
@@ -207,20 +194,11 @@ class Run:
         self.times[work] = {r: Timing([u.seconds for u in runs]) for r, runs in usages.items()}
         self.peaks[work] = {r: median(u.peak_mib for u in runs) for r, runs in usages.items()}
 
-    def speedups(self) -> dict[str, dict[str, float]]:
-        return {
-            work: {
-                name: row["torch"].median / t.median for name, t in row.items() if name != "torch"
-            }
-            for work, row in self.times.items()
-        }
-
     def report(self) -> None:
-        ratios = self.speedups()
-        rows = [
-            [work, f"**{ratios[work]['ptfmt']:.1f}x**", *(row.get(peer, "") for peer in PEERS)]
-            for work, row in self.times.items()
-        ]
+        rows = []
+        for work, row in self.times.items():
+            ratio = row["torch"].median / row["ptfmt"].median
+            rows.append([work, f"**{ratio:.1f}x**", *(row.get(peer, "") for peer in PEERS)])
         print_table(["Work", "torch / ptfmt", *PEERS], rows)
         rows = [
             [work, *(f"{row[peer]:.0f} MiB" if peer in row else "" for peer in ONE_TENSOR)]
@@ -232,12 +210,11 @@ class Run:
 
 
 def main() -> None:
-    sections = ["many", "large", "model", "columns", "scaling"]
+    sections = ["many", "large", "model", "scaling"]
     parser = argparse.ArgumentParser(description="Compare ptfmt with its peers.")
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(sections)}; default: all")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--folder", help="where to put about 3 GiB of files")
-    parser.add_argument("--chart", type=Path, help="write the speed-ups as an SVG")
     args = parser.parse_args()
     if not set(args.sections) <= set(sections):
         parser.error(f"the sections are {', '.join(sections)}")
@@ -247,8 +224,6 @@ def main() -> None:
             getattr(run, section)()
     print(describe_machine("zlib-ng", "torch", "safetensors", "ztensor", "ptloader"), end="\n\n")
     run.report()
-    if args.chart:
-        args.chart.write_text(chart.draw(run.speedups(), "Speed beside torch (log scale)"))
 
 
 if __name__ == "__main__":
