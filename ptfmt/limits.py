@@ -13,7 +13,58 @@ from .text import format_bytes, quote
 
 KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
 
-_BYTES_PER_STEP = 8  # of small objects, made one by one
+
+class Steps:
+    """What each kind of work costs against `Limits.steps`. A step is about 0.2 microseconds."""
+
+    # So much is done in one step.
+    BYTES_IN_ONE = 8  # of small objects that are made one by one: see `Budget.repeat`
+    ITEMS_IN_ONE = 8  # that are hashed or compared in C
+    CHARACTERS_IN_ONE = 1024  # that are compared, or bits of an integer
+
+    # Unpickling. Each opcode costs the first, and a slow one adds another.
+    OPCODE = 2
+    SCATTERED_PUT = 2
+    SHORT_TUPLE = 4
+    NEW_SET = 8
+    SET_ITEMS = 4
+    DICT_ITEMS = 8
+    LINE = 10
+    QUOTED_STRING = 20
+    GLOBAL = 12
+    PERSISTENT_ID = 14
+    INERT_CALL = 14
+    BUILDER = 64
+    BUILDER_STATE = 32
+    ARRAY_FIELD = 16
+    CHECKED_OPCODE = 3  # in `check`. Any more, and a long pickle could exceed its budget
+
+    # Dict keys and set items that are not strings
+    KEY = 12
+    KEY_PART = 8  # a tuple or a frozenset in a key, when it is first seen
+    SLOW_HASH = 12  # a value whose hash may be written in Python
+    PLACED_KEY = 8
+    DICT_JUMP = 1
+    SET_JUMP = 3
+
+    # Surveying and naming
+    FLAT_CONTAINER = 10
+    CONTAINER = 28
+    REFERENCE = 3
+    EDGE = 4  # in counting the paths to shared tensors
+
+    # Formats
+    FILE = 2000  # the smallest shard or rank
+    APPENDED_SAVE = 1000  # even the smallest pickle is read through a buffer of many KiB
+    NPY_HEADER = 600
+    COMPRESSED_PIECE = 200  # a stream may be a few bytes long
+    TAR_HEADER = 150
+    POSSIBLE_RECORD = 32  # in a damaged archive
+    JSON_PAIR_OF_BYTES = 3
+    CHUNK_SHAPE = 8
+    RANK_NODE = 4
+    RANK_PARAMETER = 40
+    RANK_PIECE = 40
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,17 +88,19 @@ class Limits:
     stack_height: int = 32_000_000
     object_bytes: int = 4 * GiB  # an estimate of the memory that unpickled objects take
     integer_bytes: int = 1 * KiB
-    key_nodes: int = 1024  # values inside one dict key or set item
-    key_collisions: int = 64  # different keys with one hash
+    key_nodes: int = 16_000_000  # values inside one dict key or set item
+    key_collisions: int = 2048  # different keys with one hash
 
     depth: int = 512  # torch.save itself gives up at about 500
-    unfolded_nodes: int = 128_000_000  # the structure's size if nothing in it were shared
+    # The structure's size if nothing in it were shared. ptfmt visits a shared part once, so this
+    # only stops one that doubles at every level, which no program could print or copy.
+    unfolded_nodes: int = 10**18
     dimensions: int = 64  # numpy's most
 
     # Each of these three grows by `expansion_ratio` times the size of the input.
     expansion_bytes: int = 4 * GiB  # made by inflating, densifying or padding
     repeated_bytes: int = 64 * MiB  # copies of objects that the file uses again
-    steps: int = 5_500_000  # time: under two seconds. An input's first MiB adds nothing to it
+    steps: int = 11_000_000  # time: under five seconds. An input's first MiB adds nothing to it
     expansion_ratio: int = 32
 
     def __post_init__(self) -> None:
@@ -81,12 +134,14 @@ class Budget:
     def spend(self, field: str, amount: int, what: str) -> None:
         """Add `amount` to the running total for `field`, or raise `LimitError`."""
         total = self._spent.get(field, 0) + amount
-        limit = getattr(self.limits, field)
-        if total > limit:
-            limit += self.limits.expansion_ratio * self._size_for(field)
-            if total > limit:
-                raise _too_much(field, total, limit, what)
+        if total > getattr(self.limits, field) and total > self._allowance(field):
+            raise _too_much(field, total, self._allowance(field), what)
         self._spent[field] = total
+
+    def _allowance(self, field: str) -> int:
+        """The most that may be spent of `field` in all, for an input of this size."""
+        limit: int = getattr(self.limits, field)
+        return limit + self.limits.expansion_ratio * self._size_for(field)
 
     def _size_for(self, field: str) -> int:
         """The size of input with which a limit grows."""
@@ -98,17 +153,25 @@ class Budget:
         return size if field == "repeated_bytes" else 0
 
     def work(self, steps: int, what: str) -> None:
-        """Account for time. A step is about what the simplest opcode takes."""
+        """Account for time, at the prices in `Steps`."""
         self.spend("steps", steps, what)
 
     def expand(self, nbytes: int, what: str) -> None:
         """Account for bytes about to be made that the input does not hold."""
         self.spend("expansion_bytes", nbytes, what)
 
+    def can_repeat(self, nbytes: int) -> bool:
+        """Whether `repeat` would take so much more."""
+        amounts = {"repeated_bytes": nbytes, "steps": nbytes // Steps.BYTES_IN_ONE}
+        return all(
+            self._spent.get(field, 0) + amount <= self._allowance(field)
+            for field, amount in amounts.items()
+        )
+
     def repeat(self, nbytes: int, what: str) -> None:
         """Account for work that a two-byte reference can ask for again and again."""
         self.spend("repeated_bytes", nbytes, what)
-        self.spend("steps", nbytes // _BYTES_PER_STEP, what)
+        self.spend("steps", nbytes // Steps.BYTES_IN_ONE, what)
 
 
 def _too_much(field: str, amount: int, limit: int, what: str) -> LimitError:

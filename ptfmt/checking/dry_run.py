@@ -14,6 +14,7 @@ from typing import IO, Any
 
 import numpy as np
 
+from ..limits import Steps
 from . import rules
 from .calls import Calls, members
 from .findings import Fault, Findings
@@ -21,7 +22,6 @@ from .standins import DictLike, Global, Instance, Tensor, is_hashable, make_tupl
 
 PersistentLoad = Callable[[tuple[Any, ...]], object]
 
-_STEPS_PER_OPCODE = 3  # any more, and a long uncompressed pickle could exceed its budget
 _OPCODES_PER_CHARGE = 1024
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 _LITERALS = {"BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT", "BINUNICODE"}
@@ -70,7 +70,7 @@ def _instructions(file: IO[bytes], findings: Findings) -> Iterator[tuple[str, An
         uncharged += 1
         if uncharged == _OPCODES_PER_CHARGE or name == "STOP":
             findings.budget.spend("opcodes", uncharged, "the number of opcodes")
-            findings.budget.work(_STEPS_PER_OPCODE * uncharged, "following the pickle")
+            findings.budget.work(Steps.CHECKED_OPCODE * uncharged, "following the pickle")
             uncharged = 0
         yield name, argument
     findings.budget.limits.check("pickle_bytes", file.tell() - start, "the pickle")

@@ -8,14 +8,13 @@ from collections.abc import Iterator
 from ..errors import CorruptError
 from ..files.folders import stays_inside
 from ..files.source import Source, Window
-from ..limits import Budget
+from ..limits import Budget, Steps
 from ..text import quote
 from .bundle import Bundle
 from .downloads import cut_short
 from .inputs import Inputs
 
 _BLOCK = 512
-_HEADER_STEPS = 150
 _EXTENDED = re.compile(rb"(?m)^\d+ (path|size(?==\d{1,19}$))=(.*)$")
 _PAX_HEADER, _LONG_NAME = b"x", b"L"
 _REGULAR_FILE = (b"0", b"\0")
@@ -52,7 +51,7 @@ def tar_members(source: Source, budget: Budget) -> dict[str, Source]:
         header = source.read(position, _BLOCK)
         if not any(header):
             break
-        budget.work(_HEADER_STEPS, "listing a tar archive")
+        budget.work(Steps.TAR_HEADER, "listing a tar archive")
         if _number(header[148:156]) != sum(header[:148] + b" " * 8 + header[156:]):
             raise CorruptError(f"the tar header at byte {position:,} is damaged")
         kind, size = header[156:157], _number(header[124:136])

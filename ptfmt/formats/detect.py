@@ -30,12 +30,12 @@ from ..files.opening import (
     split_name,
 )
 from ..files.source import Source
+from ..limits import Steps
 from . import table
 from .byte_order import settle_widths
 from .reading import Contents, Reading, TrailingBytes
 from .table import HEAD, Form, Format, format_of_bundle, format_of_head, imported, recognise
 
-_PIECE_STEPS = 200
 _USUAL_RECORDS = {
     PICKLE,
     SERIALIZATION_ID,
@@ -195,7 +195,7 @@ def _decompress(source: Source, method: str, reading: Reading) -> Source:
 
     def pieces() -> Iterator[bytes]:
         for piece in whole_file(method, chunks_of(source)):
-            reading.budget.work(_PIECE_STEPS, "decompressing")  # A stream may be a few bytes long.
+            reading.budget.work(Steps.COMPRESSED_PIECE, "decompressing")
             reading.budget.expand(len(piece), "the decompressed file")
             yield piece
 

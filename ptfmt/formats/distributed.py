@@ -21,7 +21,7 @@ from ..containers.folder import Folder
 from ..dtypes import DType
 from ..errors import CorruptError, Error, NotACheckpointError, UnsupportedError
 from ..files.source import Window
-from ..limits import Budget
+from ..limits import Budget, Steps
 from ..opaque import Opaque
 from ..pickling.globals.family import ITEM_COST
 from ..pickling.read.context import Context
@@ -38,7 +38,6 @@ from .reading import Contents, Reading
 
 _T = TypeVar("_T")
 _METADATA = ".metadata"
-_SHAPE_STEPS = 8
 _MAX_LIST_LENGTH = 1 << 20
 _ZIP_END = b"PK\5\6"
 
@@ -206,7 +205,7 @@ def _matching(bundle: Bundle, pattern: str) -> list[str]:
 def _add(index: _Index, metadata: Any, context: Context) -> None:
     def counts(owner: Any, key: str) -> Shape:
         found = checked_counts(_fields(owner).get(key), key, context.limits)
-        context.budget.work(_SHAPE_STEPS + 2 * len(found), "reading the metadata")
+        context.budget.work(Steps.CHUNK_SHAPE + 2 * len(found), "reading the metadata")
         return found
 
     for name, entry in _part(metadata, "state_dict_metadata", dict).items():

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from ..containers.bundle import Bundle
 from ..containers.downloads import FETCH_AGAIN
 from ..errors import CorruptError
-from ..limits import Budget
+from ..limits import Budget, Steps
 from ..text import quote
 
 _T = TypeVar("_T")
@@ -27,7 +27,7 @@ def parse_json(text: bytes | str, what: str, budget: Budget) -> Any:
         return made
 
     budget.spend("object_bytes", _OBJECT_BYTES * len(text), "the memory for objects")
-    budget.work(len(text) * 3 // 2, "parsing JSON")
+    budget.work(Steps.JSON_PAIR_OF_BYTES * len(text) // 2, "parsing JSON")
     try:
         return json.loads(text, object_pairs_hook=table)
     except CorruptError:

@@ -15,6 +15,7 @@ from ..dtypes import DTYPES, DType
 from ..errors import CorruptError, UnsupportedError, located
 from ..files.sink import Sink
 from ..files.source import Source
+from ..limits import Steps
 from ..pickling.read.unpickler import unpickle
 from ..storage.derived import after_header, swapped
 from ..storage.sources import SourceStore
@@ -26,7 +27,6 @@ from .flat import Appender, Entry, Pieces, is_unicode
 from .reading import Contents, Reading
 
 MAGIC = b"\x93NUMPY"
-_STEPS = 600  # for each array
 _USUAL_HEADER = 128
 _MAX_HEADER_BYTES = 10_000  # numpy's own limit
 _MAX_NAME_BYTES = 4000  # ptfmt's own limits let it read this much back.
@@ -68,7 +68,7 @@ def read_npy(source: Source, reading: Reading) -> Any:
 
 def _read_array(member: Storage, head: Callable[[int], bytes], reading: Reading) -> Any:
     header = read_header(head, member.nbytes)
-    reading.budget.work(_STEPS + len(header.raw), "reading the headers of arrays")
+    reading.budget.work(Steps.NPY_HEADER + len(header.raw), "reading the headers of arrays")
     shape = checked_counts(header.shape, "shape", reading.limits)
     size = member.nbytes - len(header.raw)
     needed = math.prod(shape) * header.dtype.itemsize

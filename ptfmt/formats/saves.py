@@ -13,14 +13,13 @@ from ..archive.records import END, END_SIGNATURE
 from ..errors import CorruptError, Error, NotACheckpointError
 from ..files.source import Source, Window
 from ..files.transfer import SPAN, ranges
+from ..limits import Steps
 from ..pickling.read.unpickler import unpickle
 from ..text import quote
 from . import table
 from .legacy import read_legacy
 from .reading import Reading
 from .table import HEAD, format_of_head
-
-_SAVE_STEPS = 1000  # Even the smallest pickle is read through a buffer of many KiB.
 
 
 def several_saves(source: Source, reading: Reading) -> str | None:
@@ -58,7 +57,7 @@ def _ends(source: Source, reading: Reading) -> list[int]:
         scratch.read_source = reading.read_source
         scratch.budget.input_bytes = source.size
         while ends[-1] < source.size:
-            scratch.budget.work(_SAVE_STEPS, "counting the saves")
+            scratch.budget.work(Steps.APPENDED_SAVE, "counting the saves")
             rest = Window(source, ends[-1], source.size - ends[-1])
             ends.append(ends[-1] + _first_length(rest, scratch))
     return ends[1:]
@@ -78,7 +77,7 @@ def _first_length(source: Source, reading: Reading) -> int:
 def _zip_length(source: Source, reading: Reading) -> int:
     """An archive ends at the first end record that fits it. Others may lie in its data."""
     for at in _end_records(source):
-        reading.budget.work(_SAVE_STEPS, "counting the saves")
+        reading.budget.work(Steps.APPENDED_SAVE, "counting the saves")
         with suppress(CorruptError):
             archive = Window(source, 0, min(at + END.size, source.size))
             return min(Directory(archive, reading.limits).end, source.size)

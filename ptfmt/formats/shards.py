@@ -11,12 +11,11 @@ from ..errors import CorruptError, NotACheckpointError, located
 from ..files.folders import stays_inside
 from ..files.source import Source
 from ..files.transfer import run_jobs
+from ..limits import Steps
 from ..text import quote, quote_all
 from .damage.diagnosis import other_json
 from .json_text import parse_json
 from .reading import Contents, Reading, ShardIndex
-
-_STEPS = 2000  # for the smallest shard
 
 
 def read_index(source: Source, folder: Bundle | None, reading: Reading) -> Contents:
@@ -57,7 +56,7 @@ def shard_names(source: Source, reading: Reading) -> set[str] | None:
 def _read_shard(folder: Bundle, reading: Reading, file: str) -> tuple[str, Contents]:
     with reading.nested():
         source = folder.source(file, pin=False)
-        reading.budget.work(_STEPS, "opening shards")
+        reading.budget.work(Steps.FILE, "opening shards")
         with located(file=source.name):
             return source.name, reading.read_source(source, reading).whole()
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..limits import Budget
+from ..limits import Budget, Steps
 from ..opaque import Opaque
 from ..tensors.base import BaseTensor
 from ..tensors.dense import Tensor
@@ -23,6 +23,7 @@ from .survey import Survey
 _NAME_COST = 128  # about the bytes that one listed name takes, besides its text
 _SKIP_COST = _NAME_COST // 8  # for looking at a value that gets no name
 _COST_BATCH = 4096  # charging the budget for each value would take most of the time
+_FEW_REPEATS = 1000  # so many values are listed again without counting them first
 _MIN_FLAT = 16  # a smaller dict is named faster one item at a time
 
 
@@ -43,9 +44,10 @@ def name_tensors(
     """Every value of one of `kinds`, under each name that leads to it, in order.
 
     Cycles are not followed. A shared Opaque other than a module is entered once, since objects
-    such as callbacks all point at each other. What a module holds beyond its state_dict
-    comes after all of that.
+    such as callbacks all point at each other. So is every shared container, if there are too many
+    paths to list. What a module holds beyond its state_dict comes after all of that.
     """
+    each_once = _has_too_many_paths(survey, budget)
     root = survey.root
     named: dict[str, Any] = {"": root} if isinstance(root, kinds) else {}
     repeats: dict[str, int] = {}
@@ -85,7 +87,7 @@ def name_tensors(
                 extras.append((name, value))
             elif is_named:
                 named[_unused(name, named, repeats)] = value
-            if has_more and type(value) is Opaque and not is_module(value):
+            if has_more and (each_once or _is_entered_once(value)):
                 has_more = id(value) not in entered
                 entered.add(id(value))
             if has_more:
@@ -99,6 +101,41 @@ def name_tensors(
                 extras.clear()
     budget.repeat(cost, "listing the tensors")
     return named
+
+
+def _is_entered_once(node: Any) -> bool:
+    return type(node) is Opaque and not is_module(node)
+
+
+def _has_too_many_paths(survey: Survey, budget: Budget) -> bool:
+    """Whether shared containers, named under every path, would use up the budget."""
+    if survey.repeats < _FEW_REPEATS:
+        return False
+    totals: dict[int, tuple[int, int]] = {}  # by id: the names below a container, and their cost
+    seen = set()
+    for node in survey.containers:
+        if id(node) not in survey.with_tensors:
+            continue
+        names = cost = edges = 0
+        for edge in children(node):
+            key = id(edge.value)
+            edges += 1
+            if key not in totals and not is_tensor_like(edge.value):
+                cost += _SKIP_COST
+                continue
+            inner_names, inner_cost = totals.get(key, (0, 0))
+            if key in seen and _is_entered_once(edge.value):
+                inner_names = inner_cost = 0
+            length = len(edge.label)
+            inner_cost += inner_names * (length + 1)
+            names += 1 + inner_names
+            cost += _NAME_COST + length + inner_cost
+            seen.add(key)
+        budget.work(Steps.EDGE * edges, "listing the tensors")
+        totals[id(node)] = names, cost
+        if not budget.can_repeat(cost + cost // 8):
+            return True
+    return False
 
 
 def _place_below(place: _Place, edge: Edge) -> _Place:

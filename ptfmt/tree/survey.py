@@ -8,21 +8,20 @@ on what it learns.
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from functools import cached_property
+from itertools import count
 from typing import Any
 
-import numpy as np
-
-from ..limits import DEFAULT_LIMITS, Budget, Limits
+from ..limits import DEFAULT_LIMITS, Budget, Limits, Steps
+from ..opaque import CONTAINERS
 from ..tensors.dense import Tensor
 from ..tensors.tensor_like import TENSOR_LIKE
 from .children import SCALARS, child_values, is_container
 
-# What a node costs in the budget's steps, here and in the passes that follow.
-_FLAT_STEPS = 10
-_CONTAINER_STEPS = 36
-_REFERENCE_STEPS = 3
-_STEPS_BATCH = 1024
+_STEPS_BATCH = 1024  # charging the budget for each container would take most of the time
+_EMPTY = (1, 1)  # the height and size of a container that holds nothing
+_OPEN = (0, 1)  # and what a cycle counts as
 
 
 class Survey:
@@ -39,86 +38,127 @@ class Survey:
         self.root = root
         # Members come before their owners, except in a cycle.
         self.containers: list[Any] = []
-        # These three go by id: a container's place in `containers`, those with a tensor-like
-        # somewhere below them, and those that were seen to hold only scalars.
-        self.rank: dict[int, int] = {}
+        # These two go by id: the containers with a tensor-like somewhere below them, and those
+        # that were seen to hold only scalars.
         self.with_tensors: set[int] = set()
         self.flat: set[int] = set()
         # There is one entry for each place that refers to one.
         self.tensor_likes: list[Any] = []
         # Whether some dict key or set item is not a scalar.
         self.has_odd_keys = False
+        # How many more values there would be if no container with tensors were shared.
+        self.repeats = 0
+        self._holding: set[int] = set()
         self._walk(limits, unfold, budget)
 
     def _walk(self, limits: Limits, unfold: bool, budget: Budget | None) -> None:
+        containers, flat, with_tensors = self.containers, self.flat, self.with_tensors
         measures: dict[int, tuple[int, int]] = {}  # id -> (height, unfolded size)
-        top = [self.root]
-        stack = [self._enter(top)]
-        measures[id(top)] = (0, 1)
-        steps = 0
+        top = node = [self.root]
+        unvisited = iter(self._nested_in(top, top))
+        height = size = steps = 0
+        stack: list[tuple[Any, Iterator[Any], int, int]] = []
         while True:
-            node, count, nested, unvisited = stack[-1]
             for child in unvisited:
                 if steps > _STEPS_BATCH and budget is not None:
                     budget.work(steps, "looking over the structure")
                     steps = 0
-                if id(child) in measures:
-                    continue
-                if node is not top and _is_flat(child):
-                    measures[id(child)] = (1, 1 + len(child))
-                    self.rank[id(child)] = len(self.containers)
-                    self.containers.append(child)
-                    self.flat.add(id(child))
-                    steps += _FLAT_STEPS
-                    continue
-                measures[id(child)] = (0, 1)  # what a cycle back to it counts as
-                stack.append(self._enter(child))
-                steps += _CONTAINER_STEPS + _REFERENCE_STEPS * len(stack[-1][2])
-                if len(stack) - 1 > limits.depth:
-                    limits.check("depth", len(stack) - 1, "the depth of nesting")
-                break
+                key = id(child)
+                if key in measures:
+                    below, inside = measures[key]
+                    if below and key in with_tensors:
+                        with_tensors.add(id(node))
+                        self.repeats += inside
+                elif stack and _is_flat(child):
+                    below, inside = measures[key] = (1, 1 + len(child)) if child else _EMPTY
+                    containers.append(child)
+                    flat.add(key)
+                    steps += Steps.FLAT_CONTAINER
+                else:
+                    measures[key] = _OPEN
+                    stack.append((node, unvisited, height, size))
+                    if len(stack) > limits.depth:
+                        limits.check("depth", len(stack), "the depth of nesting")
+                    values = self._values_of(child)
+                    nested = self._nested_in(child, values)
+                    node, unvisited = child, iter(nested)
+                    height, size = 0, 1 + len(values) - len(nested)
+                    steps += Steps.CONTAINER + Steps.REFERENCE * len(nested)
+                    break
+                size += inside
+                if below > height:
+                    height = below
             else:
-                stack.pop()
-                if node is top:
-                    self.with_tensors.discard(id(top))
-                    return
-                height, size = 1, 1 + count - len(nested)
-                for child in nested:
-                    below, inside = measures[id(child)]
-                    height, size = max(height, below + 1), size + inside
-                    if id(child) in self.with_tensors and id(child) in self.rank:
-                        self.with_tensors.add(id(node))
-                if height > limits.depth:
-                    limits.check("depth", height, "the depth of nesting")
+                if not stack:
+                    break
+                key, below, inside = id(node), height + 1, size
+                if below > limits.depth:
+                    limits.check("depth", below, "the depth of nesting")
                 if unfold and size > limits.unfolded_nodes:
                     limits.check("unfolded_nodes", size, "the number of values, counting repeats,")
-                measures[id(node)] = (height, size)
-                self.rank[id(node)] = len(self.containers)
-                self.containers.append(node)
+                measures[key] = below, inside
+                containers.append(node)
+                node, unvisited, height, size = stack.pop()
+                size += inside
+                if below > height:
+                    height = below
+                if key in with_tensors:
+                    with_tensors.add(id(node))
+        with_tensors.discard(id(top))
 
-    def _enter(self, node: Any) -> tuple[Any, int, list[Any], Iterator[Any]]:
-        """Note a container's tensor-likes. Gives it, its length, and the containers in it."""
+    def _values_of(self, node: Any) -> Collection[Any]:
+        if type(node) is dict and SCALARS.issuperset(map(type, node)):  # the usual case
+            return node.values()
         values, has_odd_keys = child_values(node)
         if has_odd_keys:
             self.has_odd_keys = True
-        types = set(map(type, values)) - SCALARS
-        tensor_types = {kind for kind in types if issubclass(kind, TENSOR_LIKE)}
-        if tensor_types:
-            self.with_tensors.add(id(node))
-            self.tensor_likes += [value for value in values if type(value) in tensor_types]
+        return values
+
+    def _nested_in(self, node: Any, values: Collection[Any]) -> list[Any]:
+        """Note a container's tensor-likes, and give the containers in it."""
         nested = []
-        if types == {Tensor}:  # this is `is_container` without a call, for a state_dict
-            nested = [v for v in values if type(v) is Tensor and (v._attrs or v._class is not None)]
-        elif types - {np.ndarray}:
-            nested = [value for value in values if is_container(value)]
-        return node, len(values), nested, iter(nested)
+        found = self.tensor_likes
+        before = len(found)
+        for value in values:
+            kind = type(value)
+            if kind in SCALARS:
+                continue
+            if kind is Tensor:
+                found.append(value)
+                if value._attrs or value._class is not None:  # `is_container`, without a call
+                    nested.append(value)
+            elif kind in CONTAINERS:
+                nested.append(value)
+                if kind is tuple and value:
+                    self._holding.add(id(node))
+            elif isinstance(value, TENSOR_LIKE):
+                found.append(value)
+                if is_container(value):
+                    nested.append(value)
+        if len(found) > before:
+            self.with_tensors.add(id(node))
+            self._holding.add(id(node))
+        return nested
+
+    @cached_property
+    def rank(self) -> dict[int, int]:
+        """Each container's place in `containers`, by its id."""
+        return dict(zip(map(id, self.containers), count(), strict=False))
+
+    def holders(self) -> list[Any]:
+        """The containers that matter to replacing tensor-likes: those that hold one, and since a
+        tuple has to be made anew, tuples and those that hold one."""
+        holding = self._holding
+        return [node for node in self.containers if id(node) in holding or type(node) is tuple]
 
 
 def _is_flat(node: Any) -> bool:
     """Whether it holds only scalars, as most containers do."""
     kind = type(node)
-    if kind is list or kind is tuple:
-        return SCALARS.issuperset(map(type, node))
+    if kind is OrderedDict:
+        return not node and not node.__dict__  # a module has a dozen of these
     if kind is dict:
+        if not node:
+            return True
         return SCALARS.issuperset(map(type, node.values())) and SCALARS.issuperset(map(type, node))
-    return kind is OrderedDict and not node and not vars(node)  # a module has a dozen of these
+    return (kind is list or kind is tuple) and SCALARS.issuperset(map(type, node))

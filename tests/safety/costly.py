@@ -142,7 +142,7 @@ case("many_foreign_names", "steps", _many_names)
 
 # Depth
 case("deep_tuple", "steps", lambda: fill(b"N", b"\x85"))
-case("deep_tuple_as_key", "key_nodes", lambda: b"}N" + b"\x85" * 100_000 + b"Ns")
+case("deep_tuple_as_key", "depth", lambda: b"}N" + b"\x85" * 100_000 + b"Ns")
 case("deep_list", "depth", lambda: b"]" * 100_000 + b"a" * 99_999)
 case("deep_frozenset", "depth", lambda: b"(" * 100_000 + b"\x91" * 100_000)
 case("deep_object", "depth", lambda: (FOREIGN + b")R") * 20_000 + b"b" * 19_999)
@@ -154,7 +154,7 @@ case("doubled_tuple_as_key", "key_nodes", lambda: b"}" + doubled(60) + b"Ns")
 case("doubled_tuple_in_a_set", "key_nodes", lambda: b"\x8f(" + doubled(60) + b"\x90")
 case("doubled_tuple_in_an_error", "CorruptError", lambda: call("torch.Size", doubled(60), 1))
 case("doubled_tuple_as_shape", "CorruptError", lambda: dense(doubled(60)))
-case("doubled_tuple_of_tensors", "steps", lambda: doubled(24, dense()), operation="open")
+case("doubled_tuple_of_tensors", "ok", lambda: doubled(24, dense()), operation="open")
 case(
     "long_name_over_many_tensors",
     "steps",

@@ -23,7 +23,7 @@ from ...dtypes import DType
 from ...errors import CorruptError
 from ...files.source import Source, Window
 from ...files.transfer import SPAN, ranges
-from ...limits import Budget, Limits
+from ...limits import Budget, Limits, Steps
 from ...pickling.read.persistent import StorageTable
 from ...storage.sources import ExtentStore
 from ...storage.storage import Storage
@@ -148,7 +148,7 @@ def _signatures(source: Source, budget: Budget) -> Iterator[tuple[bytes, int]]:
         for signature in (records.LOCAL_SIGNATURE, records.DESCRIPTOR_SIGNATURE):
             at = block.find(signature)
             while at >= 0:
-                budget.work(32, "looking for records")
+                budget.work(Steps.POSSIBLE_RECORD, "looking for records")
                 yield signature, start + at
                 at = block.find(signature, at + 1)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from ...dtypes import UINT8
 from ...files.transfer import PIECE
-from ...limits import Budget
+from ...limits import Budget, Steps
 from ...opaque import Opaque
 from ...storage.boxes import blocks
 from ...storage.gather import gather
@@ -18,8 +18,6 @@ from ...tensors.base import BaseTensor
 from ...tensors.dense import Tensor
 from ...text import quote, quote_all
 from ...tree.children import children, is_container
-
-_NODE_STEPS = 4
 
 
 def name_at_rank(name: str, rank: int) -> str:
@@ -40,12 +38,12 @@ def same_value(first: Any, second: Any, budget: Budget) -> bool:
         a, b = pair = pairs.pop()
         if a is b or (id(a), id(b)) in seen:
             continue
-        budget.work(_NODE_STEPS, "comparing the ranks")
+        budget.work(Steps.RANK_NODE, "comparing the ranks")
         if type(a) is not type(b) or not _same_node(a, b, budget):
             return False
         seen[id(a), id(b)] = pair
         ours, theirs = _members(a), _members(b)
-        budget.work(_NODE_STEPS * (len(ours) + len(theirs)), "comparing the ranks")
+        budget.work(Steps.RANK_NODE * (len(ours) + len(theirs)), "comparing the ranks")
         if len(ours) != len(theirs):
             return False
         pairs += zip(ours, theirs, strict=True)

@@ -7,17 +7,17 @@ from itertools import islice
 
 from ...containers.bundle import Bundle
 from ...errors import CorruptError, NoDataError, NotACheckpointError, located
+from ...limits import Steps
 from ...text import quote, quote_all
 from ..reading import Contents, Reading
 
-_FILE_STEPS = 2000  # for the smallest file
 _MAX_SHOWN = 64
 
 
 def read_file(bundle: Bundle, name: str, reading: Reading) -> Contents:
     with reading.nested():
         source = bundle.source(name, pin=False)
-        reading.budget.work(_FILE_STEPS, "opening ranks")
+        reading.budget.work(Steps.FILE, "opening ranks")
         with located(file=source.name):
             return reading.read_source(source, reading).whole()
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from ...containers.bundle import Bundle
 from ...errors import CorruptError, UnsupportedError
-from ...limits import Budget
+from ...limits import Budget, Steps
 from ...opaque import Opaque
 from ...storage.storage import Storage
 from ...storage.view import Shape, View, checked_counts
@@ -19,8 +19,6 @@ from ...tensors.dense import Tensor
 from ...tensors.dtensor import DTensor
 from ...tensors.wrapper import SHARDED_TENSOR, WrapperTensor
 from ...text import quote
-
-_PIECE_STEPS = 40
 
 
 class Piece(NamedTuple):
@@ -54,7 +52,7 @@ def is_unreduced(value: Any) -> bool:
 def assemble(bundle: Bundle, whole: View, pieces: Sequence[Piece]) -> Storage:
     """A storage of `whole`, which the pieces must cover exactly once."""
     budget = bundle.inputs.budget
-    budget.work(_PIECE_STEPS * (1 + len(pieces)), "assembling the tensors")
+    budget.work(Steps.RANK_PIECE * (1 + len(pieces)), "assembling the tensors")
     budget.expand(whole.nbytes, "assembling the tensors")
     for offsets, tensor in pieces:
         if tensor._dtype is not whole.dtype:
@@ -114,7 +112,7 @@ def _state(tensor: WrapperTensor) -> tuple[Any, ...]:
 def _shards(tensor: WrapperTensor, budget: Budget) -> list[Piece]:
     pieces = []
     for shard in map(_fields, _state(tensor)[0]):
-        budget.work(_PIECE_STEPS, "assembling the tensors")
+        budget.work(Steps.RANK_PIECE, "assembling the tensors")
         place = _fields(shard.get("metadata"))
         offsets = checked_counts(place.get("shard_offsets"), "list of offsets")
         sizes = checked_counts(place.get("shard_sizes"), "shape")
@@ -191,7 +189,7 @@ def _dtensor_pieces(tensor: DTensor, budget: Budget) -> list[Piece]:
             f"its placements give this rank a part of {quote(shape)}, but it has one of "
             f"{quote(local.shape)}"
         )
-    budget.work(_PIECE_STEPS * math.prod(map(len, held)), "assembling the tensors")
+    budget.work(Steps.RANK_PIECE * math.prod(map(len, held)), "assembling the tensors")
     pieces = []
     for corner in itertools.product(*map(_with_local_slices, held)):
         view = local._view.part((*(in_local for _, in_local in corner), ...))
@@ -225,7 +223,7 @@ def _held_indices(tensor: DTensor, budget: Budget) -> list[list[range]]:
             groups = 1
         if type(groups) is not int or not 0 < groups < 1 << 63:
             raise CorruptError(f"its split factor is {quote(groups)}")
-        budget.work(_PIECE_STEPS * groups * (1 + len(held[dim])), "assembling the tensors")
+        budget.work(Steps.RANK_PIECE * groups * (1 + len(held[dim])), "assembling the tensors")
         # A strided shard is a share of each of several groups, where a plain one has one group.
         runs = []
         for group in range(groups):

@@ -15,7 +15,7 @@ from ...containers.bundle import Bundle
 from ...containers.runs import FileSet, Kind, numbers_in
 from ...containers.searching import several
 from ...errors import CorruptError, Error, located
-from ...limits import Budget
+from ...limits import Budget, Steps
 from ...opaque import Opaque
 from ...storage.view import View, contiguous_view
 from ...tensors.base import BaseTensor
@@ -124,7 +124,8 @@ def _by_rank(
                     rank, group = membership(value)
                 recorded = rank if recorded is None else recorded
                 groups[group if type(group) is range else id(group)] = group
-                budget.work(1 if type(group) is range else len(group) // 8, "finding the ranks")
+                steps = 1 if type(group) is range else len(group) // Steps.ITEMS_IN_ONE
+                budget.work(steps, "finding the ranks")
         rank = numbers_in(file.name)[-1] if recorded is None else recorded
         if rank in ranks:
             if found.kind is Kind.NUMBERED:

@@ -20,7 +20,7 @@ from ...containers.bundle import Bundle
 from ...containers.runs import FileSet
 from ...dtypes import DTYPES
 from ...errors import CorruptError, UnsupportedError, located
-from ...limits import Budget
+from ...limits import Budget, Steps
 from ...opaque import Opaque
 from ...storage.view import Shape, checked_counts, contiguous_view
 from ...tensors.base import BaseTensor
@@ -38,7 +38,6 @@ _NAME = re.compile(
     r"(?:\w*zero_pp_rank_(?P<rank>\d{1,9})_?)?mp_rank_(?P<slice>\d{1,9})_"
     r"(?P<role>model|optim)_states\.pt"
 )
-_PARAMETER_STEPS = 40
 
 
 def read_zero(bundle: Bundle, found: FileSet, reading: Reading) -> Contents:
@@ -193,7 +192,7 @@ def _buffers(model: dict[Any, Any]) -> dict[str, Any]:
 def _shapes(table: Any, budget: Budget) -> dict[str, Shape]:
     if not isinstance(table, dict) or not {str}.issuperset(map(type, table)):
         raise CorruptError(f"DeepSpeed's table of shapes is {quote(table)}")
-    budget.work(_PARAMETER_STEPS * (1 + len(table)), "listing the parameters")
+    budget.work(Steps.RANK_PARAMETER * (1 + len(table)), "listing the parameters")
     return {name: checked_counts(shape, "shape", budget.limits) for name, shape in table.items()}
 
 

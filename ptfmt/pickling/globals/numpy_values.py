@@ -15,6 +15,7 @@ import numpy as np
 
 from ...dtypes import DTYPES, Array
 from ...errors import CorruptError, UnsupportedError
+from ...limits import Steps
 from ...opaque import Global, Opaque
 from ...storage.view import checked_counts
 from ...text import quote
@@ -35,7 +36,6 @@ FAMILY = Family()
 _DTYPE = Global("numpy", "dtype")
 # These subclasses add nothing to the pickle, so their values are a plain array's.
 _ARRAY_CLASSES = [Global("numpy", name) for name in ("ndarray", "memmap", "matrix", "recarray")]
-_ARRAY_STEPS = 16
 _ML_DTYPES = {
     Global("ml_dtypes", name): dtype for name, dtype in DTYPES.items() if dtype._ml_dtypes
 }
@@ -135,7 +135,7 @@ def _array(
             f"with {len(data):,} bytes"
         )
     context.budget.repeat(len(data), "copying arrays")
-    context.budget.work(_ARRAY_STEPS * (1 + len(dtype.names or ())), "rebuilding arrays")
+    context.budget.work(Steps.ARRAY_FIELD * (1 + len(dtype.names or ())), "rebuilding arrays")
     try:
         array: Array = np.ndarray(shape, dtype, bytearray(data), order=order)
         parts = [array[name] for name in dtype.names] if dtype.names else [array]

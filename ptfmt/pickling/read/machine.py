@@ -17,7 +17,7 @@ from typing import Any
 
 from ...errors import CorruptError, Error
 from ...files.source import Source
-from ...limits import KiB, MiB
+from ...limits import KiB, MiB, Steps
 from ...opaque import Global, Opaque
 from ..globals.family import Pending
 from ..globals.known import named_by
@@ -30,7 +30,6 @@ Instruction = Callable[["Machine", int], int]
 _BURST = 1024
 _LOOKAHEAD = 16 * _BURST  # a burst's worth of fixed-size instructions
 _OBJECT_BYTES = 64  # what an opcode costs in memory, on average, in a real checkpoint
-_STEPS = 2  # and in time
 _UNSET = object()
 
 
@@ -106,7 +105,7 @@ class Machine:
         budget = self.context.budget
         budget.spend("opcodes", opcodes, "the number of opcodes")
         budget.spend("object_bytes", _OBJECT_BYTES * opcodes, "the memory for objects")
-        budget.work(_STEPS * opcodes + self.steps, "reading the pickle")
+        budget.work(Steps.OPCODE * opcodes + self.steps, "reading the pickle")
         self.steps = 0
         self.limits.check("memo_entries", self.memo_size(), "the memo")
         self.check_height()
@@ -143,7 +142,7 @@ class Machine:
 
     def line(self, position: int, limit: str = "pickle_bytes", scale: int = 1) -> bytes:
         """The bytes before the next newline: at most `scale` times the limit called `limit`."""
-        self.steps += 10
+        self.steps += Steps.LINE
         searched = position
         while (end := self.data.find(b"\n", searched)) < 0:
             searched = max(len(self.data), position)
@@ -171,7 +170,7 @@ class Machine:
             self.memo += (_UNSET, value)
         else:
             self.scattered[str(index)] = value
-            self.steps += 2
+            self.steps += Steps.SCATTERED_PUT
 
     def memo_size(self) -> int:
         size = len(self.memo) + len(self.scattered)

@@ -16,6 +16,7 @@ from typing import Any
 
 from ...errors import CorruptError, UnsupportedError
 from ...files.source import Source
+from ...limits import Steps
 from ...opaque import Global, Making, Opaque
 from ...text import quote
 from ...values import DICTS
@@ -253,7 +254,7 @@ def _python2_string(machine: Machine, data: bytes) -> str | bytes:
 
 
 def _quoted_string(machine: Machine, line: bytes) -> str | bytes:
-    machine.steps += 20
+    machine.steps += Steps.QUOTED_STRING
     quoted = len(line) >= 2 and line[0] == line[-1] and line[0] in b"'\""
     # Python would only warn about an unknown escape.
     if not quoted or b"\\" in re.sub(rb"\\(?:[\\'\"abfnrtvx]|[0-3][0-7]{2})", b"", line[1:-1]):
@@ -300,7 +301,7 @@ def _short_tuple(machine: Machine, at: int) -> int:
     if len(stack) < length:
         raise IndexError
     stack[-length:] = (tuple(stack[-length:]),)
-    machine.steps += 4
+    machine.steps += Steps.SHORT_TUPLE
     return at
 
 
@@ -329,7 +330,7 @@ def _dict(machine: Machine, at: int) -> int:
 @_opcode(b"\x8f")
 def _empty_set(machine: Machine, at: int) -> int:
     machine.context.budget.spend("object_bytes", _SET_BYTES, "the memory for objects")
-    machine.steps += 8
+    machine.steps += Steps.NEW_SET
     machine.stack.append(set())
     return at
 
@@ -337,7 +338,7 @@ def _empty_set(machine: Machine, at: int) -> int:
 @_opcode(b"\x91")
 def _frozenset(machine: Machine, at: int) -> int:
     items = machine.pop_mark()
-    machine.steps += 4
+    machine.steps += Steps.SET_ITEMS
     machine.context.check_keys(items, set())
     machine.context.list_foreign(FROZENSET)
     machine.stack.append(frozenset(items))
@@ -349,7 +350,7 @@ def _additems(machine: Machine, at: int) -> int:
     items = machine.pop_mark()
     if not isinstance(machine.stack[-1], set):
         raise _wrong_target("adds set items to", machine.stack[-1])
-    machine.steps += 4
+    machine.steps += Steps.SET_ITEMS
     machine.context.check_keys(items, machine.stack[-1])
     machine.stack[-1].update(items)
     return at
@@ -393,7 +394,7 @@ def _set_items(machine: Machine, items: list[Any]) -> None:
     if len(items) % 2:
         raise CorruptError("the pickle has a key without a value")
     keys = items[::2]
-    machine.steps += 12
+    machine.steps += Steps.DICT_ITEMS
     machine.context.check_keys(keys, target)
     update = OrderedDict.update if type(target) is OrderedDict else dict.update
     update(target, zip(keys, items[1::2], strict=True))
@@ -413,7 +414,7 @@ def _wrong_target(action: str, target: Any) -> CorruptError:
 def _reference(machine: Machine, module: Any, qualname: Any) -> Any:
     if type(module) is not str or type(qualname) is not str:
         raise CorruptError("the name of a global is not a string")
-    machine.steps += 12
+    machine.steps += Steps.GLOBAL
     machine.limits.check("name_bytes", len(module) + len(qualname), "the name of a global")
     if machine.protocol < 3:  # the names of Python 2
         renamed = IMPORT_MAPPING.get(module, module), qualname
@@ -453,7 +454,7 @@ def _stack_global(machine: Machine, at: int) -> int:
 
 def _call(machine: Machine, callee: Any, args: Any, making: Making) -> Any:
     result = machine.context.call(callee, args, making)
-    machine.steps += 18 if type(result) is Opaque else 64
+    machine.steps += Steps.INERT_CALL if type(result) is Opaque else Steps.BUILDER
     if type(result) is Pending:
         machine.pending += 1
     return result
@@ -500,7 +501,7 @@ def _build(machine: Machine, at: int) -> int:
     state = machine.stack.pop()
     target = machine.stack[-1]
     if type(target) is Pending and target.finish is not None:
-        machine.steps += 32
+        machine.steps += Steps.BUILDER_STATE
         try:
             machine.stack[-1] = target.value = target.finish(state)
         except BadArguments as error:
@@ -525,7 +526,7 @@ def _load_persistent(machine: Machine, identity: Any) -> Any:
             "this pickle refers to storages, but nothing here holds them. If it is the data.pkl "
             "of an unzipped checkpoint, open the whole folder that it came in"
         )
-    machine.steps += 14
+    machine.steps += Steps.PERSISTENT_ID
     return machine.storages.load(identity)
 
 
