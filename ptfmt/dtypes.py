@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .errors import UnsupportedError
+from .errors import MissingPackageError, UnsupportedError
 from .text import escape, quote
 
 Array = NDArray[Any]
@@ -87,16 +87,7 @@ class DType:
             raise UnsupportedError(f"numpy has no {self.name}; use the tensor's .raw(){unpack}")
         if self._ml_dtypes is None:
             return np.dtype(self.name)
-        try:
-            import ml_dtypes
-
-            found: np.dtype[Any] = np.dtype(getattr(ml_dtypes, self.name))
-        except (ImportError, AttributeError):
-            raise UnsupportedError(
-                f"{self.name} needs ml_dtypes {self._ml_dtypes} or later: pip install "
-                f"'ml_dtypes>={self._ml_dtypes}', or take the bits from the tensor's .raw()"
-            ) from None
-        return found
+        return from_ml_dtypes(self.name, self._ml_dtypes)
 
     @property
     def _has_numpy(self) -> bool:
@@ -128,6 +119,19 @@ def _define(name: str, row: _Row) -> DType:
 
 DTYPES = {name: _define(name, row) for name, row in _TABLE.items()}
 UINT8 = DTYPES["uint8"]
+
+
+def from_ml_dtypes(name: str, release: str) -> np.dtype[Any]:
+    try:
+        import ml_dtypes
+
+        found: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
+    except (ImportError, AttributeError):
+        raise MissingPackageError(
+            f"{name} needs ml_dtypes {release} or later: pip install 'ml_dtypes>={release}', "
+            "or take the bits from the tensor's .raw()"
+        ) from None
+    return found
 
 
 def _from_name(name: str) -> DType:

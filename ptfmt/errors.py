@@ -117,6 +117,10 @@ class LimitError(Error):
     """The input passes one of the `Limits`. The message names the field to raise."""
 
 
+class TooLargeError(LimitError, MemoryError):
+    """What was asked for is more than this process can hold at once."""
+
+
 class NoDataError(Error):
     """Bytes were needed from a tensor that has none: meta, reserved or not yet filled."""
 
@@ -125,6 +129,10 @@ class UnsealedWarning(UserWarning):
     """The file is a skeleton that was never finalized, so parts of it may be unfilled zeros."""
 
     _command_text: str | None = None  # the message, with advice that names flags and commands
+
+
+class MissingPackageError(UnsupportedError):
+    """The file is fine, but what was asked needs a package that is not installed."""
 
 
 class RequestError(UnsupportedError):

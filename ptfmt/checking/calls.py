@@ -251,7 +251,7 @@ class Calls:
             return False
         if (starts < 0).any() or (counts < 0).any() or ((places < 0) | (places >= width)).any():
             return False
-        line = np.repeat(np.arange(counts.size), counts.ravel())
+        line = np.repeat(np.arange(counts.size), counts.ravel().astype(np.intp))
         return bool(((np.diff(places.ravel()) > 0) | (np.diff(line) > 0)).all())
 
     def _nested(self, buffer: Any, sizes: Any, strides: Any, offsets: Any) -> Tensor:

@@ -36,7 +36,7 @@ def status_for(error: BaseException) -> int:
 
 def explain(problem: BaseException | str) -> str:
     """One line, with control characters escaped, for an error or a warning."""
-    if isinstance(problem, MemoryError):
+    if isinstance(problem, MemoryError) and not isinstance(problem, Error):
         return "out of memory"
     if isinstance(problem, OSError):
         return escape(_explain_system(problem), None)

@@ -16,7 +16,7 @@ from pathlib import Path
 from .. import __version__
 from ..checking import check
 from ..checking.rules import release_number
-from ..errors import Error, UnsealedWarning
+from ..errors import Error, MissingPackageError, UnsealedWarning
 from ..loading import open as open_checkpoint
 from ..pickling.globals.known import HARMLESS
 from ..saving import save
@@ -216,6 +216,8 @@ def _read_back(path: Path) -> Node:
     try:
         return _ptfmt_read(path)
     except Refused as refusal:
+        if isinstance(refusal.__context__, MissingPackageError):  # It says nothing of the file.
+            raise
         raise Wrong(f"wrote an invalid file: {refusal}") from None
 
 

@@ -19,7 +19,7 @@ from ..dtypes import Array, DType
 from ..storage.boxes import Box, blocks, overlap, shape_of, slices_of
 from ..storage.storage import Storage
 from ..storage.transposing import copy_into
-from ..storage.view import View
+from ..storage.view import View, length_of
 from .callbacks import block_dtype, call, function_key
 from .casting import cast
 
@@ -98,7 +98,7 @@ class Join(Rule):
             number = bisect_right(edges, left[0]) - 1
             place, inside = overlap(box[axis], edges[number], edges[number + 1] - edges[number])
             yield number, (*box[:axis], inside, *box[axis + 1 :]), place
-            left = left[len(inside) :]
+            left = left[length_of(inside) :]
 
 
 class Cast(Rule):

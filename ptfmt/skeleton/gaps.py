@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left
 from collections.abc import Callable
 
 from ..storage.boxes import Box, slices_of
-from ..storage.view import View
+from ..storage.view import View, length_of
 
 MAX_GAPS = 1024
 ViewTest = Callable[[View], bool]
@@ -41,7 +40,7 @@ def find_gaps(view: View, is_full: ViewTest, is_blank: ViewTest) -> list[tuple[s
         if not is_filled:
             gaps.append(corner)
         for axis in reversed(axes):
-            rest = box[axis][len(corner[axis]) :]
+            rest = box[axis][length_of(corner[axis]) :]
             if rest:
                 waiting.append(_with_span(box, axis, rest))
             box = _with_span(box, axis, corner[axis])
@@ -61,12 +60,16 @@ def _grown(box: Box, axis: int, room: range, test: Callable[[Box], bool]) -> Box
     def fails(length: int) -> bool:
         return not test(_with_span(box, axis, room[:length]))
 
-    if not fails(len(room)):
+    whole = length_of(room)
+    if not fails(whole):
         return _with_span(box, axis, room)
     length = 1
-    while 2 * length < len(room) and not fails(2 * length):
+    while 2 * length < whole and not fails(2 * length):
         length *= 2
-    length += bisect_left(range(length + 1, min(2 * length, len(room))), True, key=fails)
+    too_long = min(2 * length, whole)
+    while too_long - length > 1:  # `bisect` stops at what the platform can address.
+        middle = (length + too_long) // 2
+        length, too_long = (length, middle) if fails(middle) else (middle, too_long)
     return _with_span(box, axis, room[:length])
 
 

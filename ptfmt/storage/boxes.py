@@ -10,7 +10,7 @@ import numpy as np
 
 from ..dtypes import Array
 from ..files.transfer import ranges
-from .view import Shape, View
+from .view import Shape, View, length_of
 
 Box = tuple[range, ...]
 
@@ -18,7 +18,7 @@ _SHORT_AXIS = 16
 
 
 def shape_of(box: Box) -> Shape:
-    return tuple(map(len, box))
+    return tuple(map(length_of, box))
 
 
 def slices_of(box: Box) -> tuple[slice, ...]:

@@ -15,6 +15,7 @@ from ..files.transfer import PIECE, SPAN, ranges, run_jobs
 from ..limits import MiB
 from .arrays import bytes_of
 from .boxes import Box, blocks, shape_of, slices_of, sub_boxes
+from .memory import check_addressable, new_array
 from .storage import Check, Storage
 from .transposing import MIN_RUN, TileFile, Tiles, closest_axis, copy_into, is_reordered, run_length
 from .view import View
@@ -38,7 +39,8 @@ def gather(storage: Storage, view: View, dtype: np.dtype[Any]) -> Array:
     if high - low <= distinct.nbytes:
         return view.on(storage._read(low, high), dtype, -low)
     storage._store.check_readable(storage, distinct.nbytes)
-    out = np.empty(distinct.shape, dtype)
+    check_addressable(view.shape, dtype.itemsize)
+    out = new_array(distinct.shape, dtype)
     _fill(storage, *in_storage_order(distinct, out.view(view.dtype._raw)), None)
     storage._check_readable()  # Once for all the rows, it finds a file that changed meanwhile.
     if distinct.shape == view.shape:

@@ -42,6 +42,7 @@ from ..limits import DEFAULT_LIMITS, KiB, Limits
 from ..text import escape, format_bytes, quote
 from ..values import Device
 from .arrays import bytes_of, is_flat, plain_array, read_bytes
+from .memory import new_array, out_of_memory
 from .partial_crc import PartialCrc
 from .view import View
 
@@ -115,13 +116,16 @@ class Storage:
 
     def read(self) -> bytes:
         """All the bytes, little-endian, checked against their CRC if one is recorded."""
-        return self._read(0, self.nbytes).tobytes()
+        try:
+            return self._read(0, self.nbytes).tobytes()
+        except MemoryError:
+            raise out_of_memory(format_bytes(self.nbytes)) from None
 
     # The three verbs.
 
     def _read(self, start: int, stop: int) -> Bytes:
         self._store.check_readable(self, stop - start)
-        out = np.empty(stop - start, np.uint8)
+        out = new_array((stop - start,))
         self._read_into(start, out.data)
         if len(out) < self.nbytes:  # A whole read has asked already.
             self._check_readable()
@@ -552,7 +556,10 @@ def read_each(storages: Sequence[Storage], meter: Meter) -> list[Placed]:
     for storage in storages:
         store = storage._store
         store.check_readable(storage, storage.nbytes)
-        buffer = np.empty(storage.nbytes, np.uint8)
+        try:
+            buffer = new_array((storage.nbytes,))
+        except Error as error:
+            raise store.error_at(storage, error) from None
         placed.append((buffer, 0))
         jobs += storage._whole_jobs(buffer.data, thorough=True)
         # Small local reads spend their time in Python, where threads get in each other's way.

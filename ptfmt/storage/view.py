@@ -13,6 +13,7 @@ from ..dtypes import Array, DType
 from ..errors import CorruptError, UnsupportedError
 from ..limits import DEFAULT_LIMITS, Limits
 from ..text import quote
+from .memory import check_addressable
 
 Shape = tuple[int, ...]
 _TOO_BIG = 1 << 63
@@ -90,10 +91,24 @@ class View(NamedTuple):
         try:
             if 0 in self.shape:
                 return np.ndarray(self.shape, dtype, bytearray(1), 0, self.byte_strides)
-            start += self.offset * self.dtype.itemsize
-            return np.ndarray(self.shape, dtype, buffer, start, self.byte_strides)
-        except ValueError as error:  # numpy 1 stops at 32 dimensions
+            first = start + self.offset * self.dtype.itemsize
+            return np.ndarray(self.shape, dtype, buffer, first, self.byte_strides)
+        except (OverflowError, ValueError) as error:  # numpy 1 stops at 32 dimensions
+            check_addressable(self.shape, self.dtype.itemsize)
+            # A step that is never taken may be too long for 32 bits.
+            axes = zip(self.shape, self.stride, strict=True)
+            stride = tuple(step if size > 1 and self.size else 0 for size, step in axes)
+            if stride != self.stride:
+                return self._replace(stride=stride).on(buffer, dtype, start)
             raise UnsupportedError(f"numpy cannot hold this tensor: {error}") from None
+
+
+def length_of(span: range) -> int:
+    """`len`, which a 32-bit Python refuses for a long range."""
+    try:
+        return len(span)
+    except OverflowError:
+        return (span[-1] - span[0]) // span.step + 1
 
 
 def c_strides(shape: Sequence[int]) -> Shape:
@@ -194,7 +209,7 @@ def select(view: View, index: Any) -> View | None:
             size, step = sizes[axis], steps[axis]
             if isinstance(item, slice):
                 picked = range(size)[item]
-                count = len(picked)
+                count = length_of(picked)
                 shape += (count,)
                 stride += (step * picked.step if count > 1 else step,)
                 offset += step * picked.start if count else 0

@@ -15,6 +15,7 @@ from ..dtypes import Array, DType
 from ..errors import CorruptError, Error, UnsupportedError
 from ..limits import Budget
 from ..opaque import Opaque
+from ..storage.memory import out_of_memory
 from ..storage.view import Shape
 from ..text import escape, quote_all
 from .marks import Mark, read_marks
@@ -201,6 +202,8 @@ class BaseTensor:
         except Error as error:
             error.at(file=self._file, tensor=self._name)
             raise
+        except MemoryError:
+            raise out_of_memory().at(file=self._file, tensor=self._name) from None
 
     def _details(self) -> list[str]:
         """What the repr shows after the dtype and shape."""

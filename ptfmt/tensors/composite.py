@@ -17,6 +17,7 @@ from ..errors import CorruptError, UnsupportedError
 from ..limits import DEFAULT_LIMITS, Budget, Limits
 from ..storage.arrays import plain_array
 from ..storage.boxes import blocks
+from ..storage.memory import check_addressable, new_array
 from ..storage.view import Shape, View, contiguous_view
 from ..text import quote
 from .base import BaseTensor
@@ -210,4 +211,5 @@ def allocate(dtype: DType, shape: Shape, budget: Budget, what: str) -> Array:
     """Zeros, once the budget has allowed them."""
     budget.expand(View(dtype, shape, ()).nbytes, what)
     view = contiguous_view(dtype, shape, budget.limits)
-    return view.on(np.zeros(view.nbytes, np.uint8), dtype.numpy)
+    check_addressable(shape, dtype.itemsize)
+    return view.on(new_array((view.nbytes,), zeroed=True), dtype.numpy)

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Iterator, Mapping
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from ..dtypes import Array, DType
-from ..errors import Error, UnsupportedError
+from ..dtypes import Array, DType, from_ml_dtypes
+from ..errors import Error, TooLargeError, UnsupportedError
 from ..files.transfer import SPAN
 from ..limits import Budget
 from ..storage.arrays import lay_out, plain_array
 from ..storage.boxes import blocks
 from ..storage.gather import gather, gather_into
+from ..storage.memory import new_array
 from ..storage.storage import ArrayStore, Storage, device_tag
 from ..storage.view import Shape, View, as_shape, check_fits, checked_view, contiguous_view, select
 from ..text import quote
@@ -115,8 +117,7 @@ class Tensor(BaseTensor):
         with self._named_in_errors():
             if self.torch_dtype != "float4_e2m1fn_x2":
                 raise UnsupportedError(f"only float4 pairs can be unpacked, not {self.torch_dtype}")
-            from ml_dtypes import float4_e2m1fn as float4
-
+            float4 = from_ml_dtypes("float4_e2m1fn", "0.5")
             self._budget().expand(2 * self.nbytes, "unpacking")
             pairs = np.atleast_1d(self.raw())
         halves = np.stack([pairs & 0x0F, pairs >> 4], axis=-1)  # the low half comes first
@@ -185,6 +186,8 @@ class Tensor(BaseTensor):
     def __len__(self) -> int:
         if not self.shape:
             raise TypeError("a 0-d tensor has no length")
+        if self.shape[0] > sys.maxsize:
+            raise TooLargeError("a 32-bit Python has no len() this large; use .shape[0]")
         return self.shape[0]
 
     def __bool__(self) -> bool:
@@ -197,7 +200,7 @@ class Tensor(BaseTensor):
         return float(self.item())
 
     def __iter__(self) -> Iterator[Any]:
-        return map(self.__getitem__, range(len(self)))
+        return map(self.__getitem__, range(self.shape[0] if self.shape else len(self)))
 
     def _with_view(self, view: View) -> Tensor:
         """Another view of the same storage, under the same name and flags."""
@@ -219,14 +222,14 @@ class Tensor(BaseTensor):
         for extreme in int(rows.min()), int(rows.max()):
             self._view.part((extreme, *items[1:]))  # It raises for an index that is out of range.
         view = self._view.part((slice(None), *items[1:]))
-        picked = self._rows(view, rows.ravel().astype(np.int64) % len(self))
+        picked = self._rows(view, rows.ravel().astype(np.int64) % self.shape[0])
         return picked.reshape(rows.shape + picked.shape[1:])
 
     def _rows(self, view: View, rows: Array) -> Array:
         """The listed rows of `view`. Those that lie close together are read together."""
         row_bytes = view.nbytes // view.shape[0]
         self._budget().expand(len(rows) * row_bytes, "advanced indexing")
-        picked = np.empty((len(rows), *view.shape[1:]), view.dtype.numpy)
+        picked = new_array((len(rows), *view.shape[1:]), view.dtype.numpy)
         order = np.argsort(rows)
         rows = rows[order]
         max_skipped = self.storage._gap // max(abs(view.byte_strides[0]), 1)

@@ -272,7 +272,7 @@ class SparseTensor(CompositeTensor):
         if self.layout == COO:
             return tuple(read(self.indices)) or (np.zeros(self.nnz, np.int64),)
         counts = np.diff(read(self.compressed_indices)).ravel()
-        lines = np.repeat(np.arange(len(counts)), counts)
+        lines = np.repeat(np.arange(len(counts)), counts.astype(np.intp, copy=False))
         return *np.divmod(lines, self._grid[0] or 1), read(self.plain_indices).ravel()
 
     def _positions(self, dense: Array) -> tuple[Array, tuple[Array, ...]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,8 @@ from ..tensors.signs import resolve_signs
 from .names import name_tensors
 from .rebuild import substitute
 from .survey import Survey
+
+_IS_32_BIT = sys.maxsize < 1 << 32
 
 
 def materialize(
@@ -102,6 +105,8 @@ def _numpy_form(view: View) -> tuple[Any, ...] | None:
     """The shape, dtype, offset and strides for `np.ndarray`, if every numpy takes them as is."""
     dtype, shape, _, offset = view
     if 0 in shape or len(shape) > 32:
+        return None
+    if _IS_32_BIT and max((view.nbytes, *view.byte_strides)) > sys.maxsize:
         return None
     try:
         return shape, dtype.numpy, offset * dtype.itemsize, view.byte_strides

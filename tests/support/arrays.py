@@ -1,9 +1,14 @@
 """Sample arrays and views, and comparing them bit for bit."""
 
-import ml_dtypes
 import numpy as np
+import pytest
 
 import ptfmt
+
+from .marks import HAS_ML_DTYPES
+
+if HAS_ML_DTYPES:
+    import ml_dtypes
 
 NUMPY_NAMES = [
     *("float64", "float32", "float16", "complex128", "complex64", "bool"),
@@ -11,12 +16,20 @@ NUMPY_NAMES = [
 ]
 ML_NAMES = [
     *("bfloat16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"),
-    *("float8_e8m0fnu", *(["complex32"] if hasattr(ml_dtypes, "complex32") else [])),
+    *("float8_e8m0fnu", "complex32"),
 ]
+ML_NAMES = [name for name in ML_NAMES if HAS_ML_DTYPES and hasattr(ml_dtypes, name)]
+BFLOAT16 = "bfloat16" if HAS_ML_DTYPES else "float16"
+"""For samples that many tests share, which should not all be lost where ml_dtypes is missing."""
+
+
+def ml_type(name):
+    """A type of ml_dtypes. Without that package, the test is skipped."""
+    return getattr(pytest.importorskip("ml_dtypes"), name)
 
 
 def numpy_dtype(name):
-    return np.dtype(getattr(ml_dtypes, name) if name in ML_NAMES else name)
+    return np.dtype(name if name in np.sctypeDict else ml_type(name))
 
 
 def random_array(shape, name, seed=0):

@@ -8,14 +8,14 @@ import numpy as np
 import ptfmt
 
 from .archives import unzipped
-from .arrays import random_array, same_bits
+from .arrays import BFLOAT16, random_array, same_bits
 from .cases import VALID_CASES
 from .safetensors_files import as_safetensors
 from .saving import saved
 
 ARRAYS = {
     "embed.weight": random_array((300, 40), "float32", 1),
-    "layer.0.bias": random_array((7,), "bfloat16", 2),
+    "layer.0.bias": random_array((7,), BFLOAT16, 2),
     "Layer.steps": random_array((), "int64", 3),
     "nothing": random_array((0, 3), "float16", 4),
     "codes": random_array((5, 6), "uint16", 5),
