@@ -204,13 +204,21 @@ def _real_path(path: str, descriptor: int) -> str:
 
 def position_of(f: Any) -> int | None:
     """Where `f` stands, if it is a file object that can seek."""
-    if not hasattr(f, "tell"):
+    if not hasattr(f, "tell") or (sys.platform == "win32" and _is_pipe(f)):
         return None
     try:
         position: int | None = f.tell() if getattr(f, "seekable", lambda: True)() else None
     except (AttributeError, OSError):
         return None
     return position
+
+
+def _is_pipe(f: Any) -> bool:
+    """On Windows a pipe says that it can seek, and then ignores the request."""
+    try:
+        return stat.S_ISFIFO(os.fstat(unwrapped(f).fileno()).st_mode)
+    except (AttributeError, NotImplementedError, OSError, TypeError, ValueError):
+        return False
 
 
 def move_past(file: Any, start: int, source: Source, opener: int) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -121,11 +122,12 @@ def elementwise(fn: Callable[..., Any], *operands: Any, dtype: object = None) ->
         raise UnsupportedError("elementwise needs at least one tensor or array among its operands")
     shape: Shape = ()
     for part in parts:
-        try:
-            shape = np.broadcast_shapes(shape, part.shape)
-        except ValueError:
+        # numpy's own function refuses a shape that it could not address.
+        pairs = list(zip_longest(shape[::-1], part.shape[::-1], fillvalue=1))[::-1]
+        if any(1 not in pair and pair[0] != pair[1] for pair in pairs):
             shapes = f"{quote(part.shape)} and {quote(shape)}"
-            raise _refusal(part, f"the shapes {shapes} do not broadcast") from None
+            raise _refusal(part, f"the shapes {shapes} do not broadcast")
+        shape = tuple(new if old == 1 else old for old, new in pairs)
     arguments = [item._dtype if isinstance(item, Tensor) else item for item in given]
     result = _result_dtype(fn, arguments, shape) if dtype is None else _dense_dtype(dtype)
     expanded = [_broadcast(_uncopied(part), shape) for part in parts]

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import sys
 import weakref
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
@@ -16,7 +17,7 @@ import numpy as np
 
 from ..dtypes import Array, DType
 from ..limits import MiB
-from ..storage.boxes import Box, box_of, boxes_of, shape_of, slices_of, sub_boxes
+from ..storage.boxes import Box, blocks, box_of, boxes_of, shape_of, slices_of, sub_boxes
 from ..storage.derived import ComputedStore
 from ..storage.gather import Walk, gather_into, in_storage_order, tile_reader
 from ..storage.storage import Check, Storage, Store
@@ -212,10 +213,11 @@ def _boxes_under(view: View, whole: View) -> Iterator[Box]:
         return
     view = view.without_repeats()
     # Only the boxes are wanted, so all the elements of the stand-in share one byte.
-    nowhere = np.ndarray(view.shape, np.uint8, bytearray(1), 0, (0,) * len(view.shape))
-    view, nowhere = in_storage_order(view, nowhere)
-    for box, _ in boxes_of(view, whole, nowhere):
-        yield box
+    for part in map(view.part, blocks(view.shape, sys.maxsize)):
+        nowhere = np.ndarray(part.shape, np.uint8, bytearray(1), 0, (0,) * len(part.shape))
+        part, nowhere = in_storage_order(part, nowhere)
+        for box, _ in boxes_of(part, whole, nowhere):
+            yield box
 
 
 def _with_signs(bits: Array, operand: Operand) -> Array:

@@ -1,6 +1,5 @@
 """Skeletons that are made from torch's tensors and filled with them, in one process."""
 
-import ml_dtypes
 import numpy as np
 import pytest
 
@@ -121,13 +120,13 @@ def test_refusals_name_the_tensor_and_write_nothing(torch, path):
 @pytest.mark.parametrize(
     ("dtype", "given", "are_bits"),
     [
-        (ml_dtypes.bfloat16, "int16", True),
-        (ml_dtypes.bfloat16, "uint16", True),
-        (ml_dtypes.float8_e5m2, "uint8", True),
+        ("bfloat16", "int16", True),
+        ("bfloat16", "uint16", True),
+        ("float8_e5m2", "uint8", True),
         (np.float32, "int32", True),
         (np.float32, "int64", False),
         (np.int16, "uint16", False),
-        (ml_dtypes.bfloat16, "float16", False),
+        ("bfloat16", "float16", False),
     ],
 )
 def test_integers_of_the_right_width_get_the_advice_to_view(path, dtype, given, are_bits):

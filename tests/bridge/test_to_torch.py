@@ -4,13 +4,13 @@ import gc
 import io
 import sys
 
-import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ptfmt
+from tests.support.arrays import ml_type
 from tests.support.saving import saved, torch_saved
 
 from .tensors import families, quantized_tensors, sparse_tensors, tied_model
@@ -144,7 +144,7 @@ def test_what_torch_cannot_share_is_copied(torch):
 @pytest.mark.torch
 def test_the_rest_is_left_as_it_is(torch):
     rest = ["a", np.float32(1), np.array(["b"]), ptfmt.Opaque("a.B"), torch.ones(1)]
-    obj = {"rest": rest, "pair": (np.ones(2, ml_dtypes.bfloat16), 1)}
+    obj = {"rest": rest, "pair": (np.ones(2, ml_type("bfloat16")), 1)}
     obj["self"] = obj
     result = ptfmt.to_torch(obj)
     assert list(map(id, result["rest"])) == list(map(id, rest))

@@ -4,7 +4,6 @@ import hashlib
 import json
 import pickle
 
-import ml_dtypes
 import numpy as np
 import pytest
 
@@ -12,15 +11,18 @@ import ptfmt
 from ptfmt.cli import main
 from ptfmt.conformance.runner import run_ptfmt
 from tests.support.archives import with_pickle
+from tests.support.arrays import ML_NAMES
 from tests.support.conformance import BY_NAME, CASES, conformance, name_of, python, selecting
 
 
 @pytest.mark.parametrize("case", CASES, ids=name_of)
 def test_ptfmt_passes(case):
-    if case.matches("conj_complex32") and not hasattr(ml_dtypes, "complex32"):
+    if case.matches("conj_complex32") and "complex32" not in ML_NAMES:
         pytest.skip("needs ml_dtypes 0.6")
     reads, writes = run_ptfmt([case])
     found = [(result.verdict, result.note) for result in reads.results + writes.results]
+    if not ML_NAMES and all(v == "refused" and "needs ml_dtypes" in note for v, note in found):
+        pytest.skip("needs ml_dtypes")
     if case.valid:
         assert found == [("right", "")] * 2
     else:

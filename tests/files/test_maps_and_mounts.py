@@ -12,6 +12,7 @@ import pytest
 
 import ptfmt
 from tests.support.faults import DATA, OLD, SEALED, intercepted
+from tests.support.marks import sparse_files, wide_addresses
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 
@@ -33,6 +34,8 @@ def test_a_map_keeps_no_descriptor_and_ends_with_its_arrays(count, tmp_path):
     assert not is_mapped(path)
 
 
+@sparse_files
+@wide_addresses
 def test_a_file_larger_than_memory_is_mapped(tmp_path):
     size = 4 * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     header = json.dumps({"w": {"dtype": "U8", "shape": [size], "data_offsets": [0, size]}})

@@ -10,6 +10,7 @@ import pytest
 import ptfmt
 from tests.support.archives import put
 from tests.support.arrays import ramp, same_bits
+from tests.support.marks import threads
 from tests.support.model import ARRAYS, CLEAN, LEGACY
 from tests.support.pickles import dense, legacy, storage_id
 from tests.support.safetensors_files import as_safetensors
@@ -39,6 +40,7 @@ def test_a_stream_is_spooled(data, mmap):
 
 
 @pytest.mark.parametrize("by_name", [False, True] if os.path.isdir("/dev/fd") else [False])
+@threads
 def test_a_pipe(by_name):
     reading, writing = os.pipe()
 

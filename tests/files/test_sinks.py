@@ -19,9 +19,8 @@ import pytest
 import ptfmt
 from ptfmt.files import sink, transfer
 from tests.support.faults import DATA, OLD, SEALED, intercepted
-from tests.support.processes import in_child, status_of
-
-pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs POSIX")
+from tests.support.marks import posix, symlinks, threads, wide_addresses
+from tests.support.processes import forks, in_child, status_of
 
 
 @pytest.fixture
@@ -49,6 +48,7 @@ def durable_steps(action):
     return [step for step, _ in itertools.groupby(steps)]
 
 
+@posix
 def test_data_is_synced_before_the_rename_and_the_folder_after(path):
     synced, unsynced = ["pwrite", "fsync", "replace", "sync the folder"], ["pwrite", "replace"]
     assert durable_steps(lambda: ptfmt.save(DATA, path)) == synced
@@ -57,6 +57,7 @@ def test_data_is_synced_before_the_rename_and_the_folder_after(path):
     assert durable_steps(lambda: ptfmt.save(DATA, path.with_name("newer"), fsync=True)) == synced
 
 
+@posix
 def test_short_writes_and_reads_are_continued(path):
     def shorten(name, real, descriptor, data, offset):
         if name == "pwrite":
@@ -89,6 +90,8 @@ def test_streams_that_move_a_little_at_a_time():
     assert_is_data(ptfmt.load(Trickle(SEALED)))
 
 
+@posix
+@wide_addresses
 def test_no_write_is_longer_than_every_system_takes():
     lengths = []
     untouched = np.zeros((2 << 30) + 5, np.uint8)  # address space only
@@ -97,12 +100,14 @@ def test_no_write_is_longer_than_every_system_takes():
     assert sum(lengths) == untouched.size and max(lengths) < 1 << 31
 
 
+@posix
 def test_a_write_that_takes_nothing_is_an_error_and_not_a_hang(path):
     with intercepted(lambda *_: 0, ["pwrite"]), pytest.raises(OSError, match="took no bytes"):
         ptfmt.save(DATA, path)
     assert path.read_bytes() == OLD
 
 
+@forks
 def test_a_real_limit_on_space_keeps_the_old_file(path):
     import resource
 
@@ -129,6 +134,7 @@ def test_a_device_is_written_to_and_never_replaced():
     assert caught.value.errno == errno.ENOSPC
 
 
+@forks
 def test_a_named_pipe_gets_the_bytes(tmp_path):
     pipe = tmp_path / "model.pt"
     os.mkfifo(pipe)
@@ -146,6 +152,7 @@ def test_a_file_with_no_name_is_written_in_place(tmp_path):
 
 
 @pytest.mark.parametrize("dangling", [False, True])
+@symlinks
 def test_a_symlink_stays_and_its_target_is_replaced(path, dangling):
     link = path.parent / "links" / path.name
     link.parent.mkdir()
@@ -156,6 +163,7 @@ def test_a_symlink_stays_and_its_target_is_replaced(path, dangling):
     assert link.is_symlink() and path.read_bytes() == SEALED
 
 
+@symlinks
 def test_a_loop_of_symlinks_is_an_error(tmp_path):
     (tmp_path / "loop").symlink_to("loop")
     with pytest.raises(OSError) as caught:
@@ -176,6 +184,7 @@ def test_the_longest_name_leaves_room_for_a_temporary_one(tmp_path):
 
 
 @pytest.mark.parametrize("mode", [0o600, 0o640, 0o755])
+@posix
 def test_permissions_are_kept_and_never_wider_on_the_way(path, mode):
     path.chmod(mode)
     modes = set()
@@ -190,6 +199,7 @@ def test_permissions_are_kept_and_never_wider_on_the_way(path, mode):
     assert modes == {0o600, mode}
 
 
+@forks
 def test_a_new_file_follows_the_umask(tmp_path):
     def save():
         os.umask(0o027)
@@ -199,6 +209,7 @@ def test_a_new_file_follows_the_umask(tmp_path):
     assert stat.S_IMODE((tmp_path / "new.pt").stat().st_mode) == 0o640
 
 
+@posix
 def test_the_owner_is_kept_where_that_is_allowed(path):
     owner = (4321, 8765) if os.geteuid() == 0 else (os.geteuid(), os.getgroups()[-1])
     os.chown(path, *owner)
@@ -222,13 +233,14 @@ def test_an_access_list_is_kept(path):
 
 def test_a_file_that_may_not_be_written_is_not_replaced(path, monkeypatch):
     path.chmod(0o444)
-    if os.geteuid() == 0:  # whom the system lets write anything
+    if hasattr(os, "geteuid") and os.geteuid() == 0:  # whom the system lets write anything
         monkeypatch.setattr(os, "access", lambda *_: False)
     with pytest.raises(PermissionError):
         ptfmt.save(DATA, path)
     assert path.read_bytes() == OLD
 
 
+@posix
 def test_saving_over_a_mapped_source(path):
     path.write_bytes(SEALED)
     mapped = ptfmt.load(path, mmap=True)
@@ -256,6 +268,7 @@ def test_a_file_cut_short_while_it_is_open_is_an_error(path):
             opened["large"].numpy()
 
 
+@forks
 def test_racing_savers_leave_one_whole_file(path):
     def save_often(number):
         for _ in range(15):
@@ -271,6 +284,7 @@ def test_racing_savers_leave_one_whole_file(path):
     assert os.listdir(path.parent) == [path.name]
 
 
+@forks
 def test_ctrl_c_at_every_line_of_the_sink(path):
     # Raising inside a handler's last line can leave its exception set for the whole process.
     assert status_of(in_child(lambda: interrupt_every_line(path))) == 0
@@ -324,6 +338,7 @@ def test_each_job_runs_once_and_progress_stays_on_the_callers_thread():
 
 
 @pytest.mark.usefixtures("four_threads")
+@threads
 def test_a_failure_on_another_thread_is_raised_and_stops_the_rest():
     failed, started = threading.Event(), []
 
@@ -342,6 +357,7 @@ def test_a_failure_on_another_thread_is_raised_and_stops_the_rest():
 
 
 @pytest.mark.usefixtures("four_threads")
+@posix
 def test_a_signal_does_not_cut_short_the_wait_for_a_thread():
     """The thread may still be writing to a descriptor that the caller would go on to close."""
     taken, ended = threading.Event(), []

@@ -5,12 +5,11 @@ import pickle
 import zipfile
 from io import BytesIO
 
-import ml_dtypes
 import numpy as np
 import pytest
 
 import ptfmt
-from tests.support.arrays import ramp, same
+from tests.support.arrays import ml_cases, ramp, same
 from tests.support.damage import assert_no_cut_or_flip_escapes
 from tests.support.pickles import built, call, dumps, name, old_string
 from tests.support.saving import saved
@@ -18,8 +17,8 @@ from tests.support.saving import saved
 CODES = ["?", "i1", "u2", "i4", "u8", "f2", "f4", "f8", "c8", "c16", "S3", "U3", ">i4", ">c8"]
 ARRAYS = {
     **{code: ramp(2, 3, dtype=code) for code in CODES},
-    "bfloat16": ramp(3, dtype=ml_dtypes.bfloat16),
-    "float8": ramp(3, dtype=ml_dtypes.float8_e5m2),
+    **dict(ml_cases(lambda ml: [("bfloat16", ramp(3, dtype=ml.bfloat16))])),
+    **dict(ml_cases(lambda ml: [("float8", ramp(3, dtype=ml.float8_e5m2))])),
     "fortran": ramp(2, 3).T,
     "permuted": ramp(2, 3, 4).transpose(1, 2, 0),
     "strided": ramp(4, 4)[::2, ::-1],
@@ -55,7 +54,8 @@ def test_arrays(kind, protocol):
 @pytest.mark.parametrize("package", [b"numpy.core.", b"numpy._core."])
 def test_scalars_under_either_name(package):
     scalars = [np.float64(0.1), np.int8(-3), np.True_, np.complex64(1j), np.str_("é"), np.str_("")]
-    scalars += [np.bytes_(b"a"), np.datetime64("2020-01-02T03"), ml_dtypes.bfloat16(1.5)]
+    scalars += [np.bytes_(b"a"), np.datetime64("2020-01-02T03")]
+    scalars += ml_cases(lambda ml: [ml.bfloat16(1.5)])
     data = pickle.dumps(scalars, 2).replace(b"numpy._core.", b"numpy.core.")
     with ptfmt.open(data.replace(b"numpy.core.", package)) as checkpoint:
         assert [(type(x), x) for x in checkpoint.tree] == [(type(x), x) for x in scalars]

@@ -8,7 +8,6 @@ import tracemalloc
 from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 
-import ml_dtypes
 import numpy as np
 import pytest
 
@@ -171,7 +170,7 @@ def test_progress_counts_up_to_the_total(tmp_path):
 
 
 def test_a_dtype_that_ml_dtypes_lacks(monkeypatch, tmp_path):
-    monkeypatch.delattr(ml_dtypes, "float8_e5m3fnu", raising=False)
+    monkeypatch.delattr(pytest.importorskip("ml_dtypes"), "float8_e5m3fnu", raising=False)
     monkeypatch.delitem(vars(ptfmt.DType("float8_e5m3fnu")), "numpy", raising=False)
     path = shutil.copy(VALID_CASES / "dtypes" / "float8_e5m3fnu.pt", tmp_path)
     with pytest.raises(ptfmt.UnsupportedError, match=r"ml_dtypes>=0\.7"):

@@ -9,7 +9,6 @@ import tracemalloc
 import zipfile
 import zlib
 
-import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given
@@ -17,7 +16,7 @@ from hypothesis import strategies as st
 
 import ptfmt
 from ptfmt.files.crc import join_crcs
-from tests.support.arrays import random_array, same_bits
+from tests.support.arrays import ml_cases, ml_type, random_array, same_bits
 from tests.support.saving import saved
 from tests.support.strategies import FULL_MEMO
 
@@ -94,7 +93,7 @@ def test_only_equal_arrays_are_tied(start):
 
 def test_tensor_keeps_what_an_array_cannot():
     wrapped = ptfmt.tensor(
-        np.ones(2, ml_dtypes.bfloat16), device="cuda:1", requires_grad=True, attrs={"tag": "x"}
+        np.ones(2, ml_type("bfloat16")), device="cuda:1", requires_grad=True, attrs={"tag": "x"}
     )
     lazy = ptfmt.open(saved(wrapped))[""]
     assert (lazy.device, lazy.requires_grad, lazy.attrs) == ("cuda:1", True, {"tag": "x"})
@@ -121,8 +120,7 @@ def tuple_cycle():
         (np.array(["a"]), "no dtype"),
         (np.array([None]), "no dtype"),
         (np.zeros(1, "f4,f4"), "no dtype"),
-        (np.zeros(1, ml_dtypes.int4), "no dtype"),
-        (np.zeros(1, ml_dtypes.float8_e4m3), "no dtype"),
+        *ml_cases(lambda ml: [(np.zeros(1, t), "no dtype") for t in (ml.int4, ml.float8_e4m3)]),
         (np.datetime64("2020"), "no dtype"),
         (np.ma.array([1.0], mask=[True]), "mask"),
         (ptfmt.empty(3, "int8"), "reserved"),
@@ -160,9 +158,11 @@ def test_unclear_dtypes_are_refused(dtype):
         ptfmt.empty(1, dtype)
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "torch.bfloat16", ml_dtypes.bfloat16])
+@pytest.mark.parametrize(
+    "dtype", ["bfloat16", "torch.bfloat16", *ml_cases(lambda ml: [ml.bfloat16])]
+)
 def test_ways_to_give_a_dtype(dtype):
-    assert ptfmt.empty(1, dtype).dtype == ml_dtypes.bfloat16
+    assert ptfmt.empty(1, dtype).dtype == ml_type("bfloat16")
 
 
 @pytest.mark.parametrize("name", ["", "a/b", "a\\b", "x" * 500, 3])

@@ -3,17 +3,18 @@
 The files of past releases were made from these recipes, so add new ones and change none.
 """
 
+import contextlib
 import math
 
-import ml_dtypes
 import numpy as np
 
-DTYPES = {
-    **{name: np.dtype(name) for name in ["bool", "uint8", "int8", "int16", "int32", "int64"]},
-    **{name: np.dtype(name) for name in ["uint16", "float16", "float32", "float64", "complex64"]},
-    "bfloat16": np.dtype(ml_dtypes.bfloat16),
-    "float8_e4m3fn": np.dtype(ml_dtypes.float8_e4m3fn),
-}
+with contextlib.suppress(ImportError):
+    import ml_dtypes  # noqa: F401  It gives numpy the last two names.
+
+DTYPES = [
+    *("bool", "uint8", "int8", "int16", "int32", "int64"),
+    *("uint16", "float16", "float32", "float64", "complex64", "bfloat16", "float8_e4m3fn"),
+]
 
 PLAIN = {"epoch": 7, "lr": 0.125, "note": "naïve", "betas": (0.9, 0.999), "best": None}
 
@@ -68,7 +69,7 @@ CASE_FLAGS = ["--case", VALID_CASE, "--case", INVALID_CASE]
 def ramp(shape, dtype, start=1):
     """Numbers that count up, so that a misplaced or unfilled element shows."""
     numbers = np.arange(start, start + math.prod(shape))
-    return numbers.reshape(shape).astype(DTYPES[dtype])
+    return numbers.reshape(shape).astype(dtype)
 
 
 def every_dtype():

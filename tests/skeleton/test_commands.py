@@ -4,12 +4,11 @@ import json
 import os
 from pathlib import Path
 
-import ml_dtypes
 import numpy as np
 import pytest
 
 import ptfmt
-from tests.support.arrays import arange
+from tests.support.arrays import arange, ml_type
 from tests.support.cases import case
 from tests.support.saving import saved_at
 
@@ -37,7 +36,7 @@ def fill(cli, name, array, *flags, status=0):
 
 def test_a_whole_life(cli):
     assert built(cli, SPEC) == SHAPES
-    embed = arange(6, 4, dtype=ml_dtypes.bfloat16)
+    embed = arange(6, 4, dtype=ml_type("bfloat16"))
     assert "1 tensor left" in fill(cli, "norm", arange(4)).out
     fill(cli, "embed.weight", np.asfortranarray(embed[:, :3]), "--at", ":,:3")
     assert "'embed.weight'" in cli("finalize", "s.pt", status=1).err
@@ -209,7 +208,7 @@ def test_advice_is_in_the_words_of_the_command_line(cli):
 
 
 def test_the_float8_that_numpy_saves_under_a_name_of_its_own(cli):
-    values = arange(2, 3).astype(ml_dtypes.float8_e5m2)
+    values = arange(2, 3).astype(ml_type("float8_e5m2"))
     np.save("x.npy", values)
     blank = {name: ptfmt.empty((2, 3), f"float8_{name}") for name in ("e5m2", "e4m3fn")}
     ptfmt.create(blank, "s.pt")

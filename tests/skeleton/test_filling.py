@@ -6,7 +6,6 @@ import os
 import tracemalloc
 import zipfile
 
-import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -14,7 +13,7 @@ from hypothesis import strategies as st
 
 import ptfmt
 from ptfmt.skeleton import assignment
-from tests.support.arrays import random_array
+from tests.support.arrays import ml_cases, random_array
 from tests.support.cases import VALID_CASES
 from tests.support.saving import saved, to_torch, torch_saved
 from tests.support.skeletons import (
@@ -295,7 +294,7 @@ def test_bad_input_raises_before_anything_is_written(path, name, index, value, e
     ("dtype", "value", "stored"),
     [
         ("bfloat16", 1.5, b"\xc0\x3f" * 2),
-        ("bfloat16", np.array([1, -2], ml_dtypes.bfloat16), b"\x80\x3f\x00\xc0"),
+        *ml_cases(lambda ml: [("bfloat16", np.array([1, -2], ml.bfloat16), b"\x80\x3f\x00\xc0")]),
         ("float16", float("inf"), b"\x00\x7c" * 2),
         ("uint64", (1 << 64) - 1, b"\xff" * 16),
         ("bool", [True, False], b"\1\0"),

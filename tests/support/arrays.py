@@ -14,11 +14,11 @@ NUMPY_NAMES = [
     *("float64", "float32", "float16", "complex128", "complex64", "bool"),
     *("int64", "int32", "int16", "int8", "uint64", "uint32", "uint16", "uint8"),
 ]
-ML_NAMES = [
+_ALL_ML_NAMES = [
     *("bfloat16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"),
     *("float8_e8m0fnu", "complex32"),
 ]
-ML_NAMES = [name for name in ML_NAMES if HAS_ML_DTYPES and hasattr(ml_dtypes, name)]
+ML_NAMES = [name for name in _ALL_ML_NAMES if HAS_ML_DTYPES and hasattr(ml_dtypes, name)]
 BFLOAT16 = "bfloat16" if HAS_ML_DTYPES else "float16"
 """For samples that many tests share, which should not all be lost where ml_dtypes is missing."""
 
@@ -28,8 +28,13 @@ def ml_type(name):
     return getattr(pytest.importorskip("ml_dtypes"), name)
 
 
+def ml_cases(make):
+    """The list that `make` builds from ml_dtypes, or an empty one without that package."""
+    return make(ml_dtypes) if HAS_ML_DTYPES else []
+
+
 def numpy_dtype(name):
-    return np.dtype(name if name in np.sctypeDict else ml_type(name))
+    return np.dtype(ml_type(name) if name in _ALL_ML_NAMES else name)
 
 
 def random_array(shape, name, seed=0):

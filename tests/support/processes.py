@@ -11,7 +11,9 @@ import pytest
 
 import ptfmt
 
-forks = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+forks = pytest.mark.skipif(
+    not hasattr(os, "fork") or sys.platform == "emscripten", reason="needs fork"
+)
 
 
 def in_child(work):
