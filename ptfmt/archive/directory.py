@@ -118,7 +118,7 @@ class Directory:
         """
         raw, text = self.raw, self.raw.decode("latin-1")
         values: list[int] = []
-        names = []
+        names: list[str] = []
         at = reached = 0
         for _ in range(count):
             start = at + _ENTRY

@@ -201,6 +201,7 @@ class _MemberTable(StorageTable):
         dtypes: Sequence[DType | None],
         devices: Sequence[str],
     ) -> list[Storage] | None:
-        if self._is_big_endian:
-            return None
-        return self._bundle._storages(self._folder, keys, sizes, dtypes, devices, self.tag)
+        storages = self._bundle._storages(self._folder, keys, sizes, dtypes, devices, self.tag)
+        if storages is None or not self._is_big_endian:
+            return storages
+        return list(map(self._bundle.little_endian, storages))

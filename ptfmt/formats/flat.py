@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Container, Iterable
 from typing import NamedTuple, Protocol
 
 from ..dtypes import DType
 from ..files.sink import Sink
 from ..files.transfer import PIECE
 from ..storage.view import Shape
-
-Pieces = Callable[[str], Iterable[memoryview]]
-"""Gives the bytes of the tensor of a name, little-endian and in C order."""
 
 
 class Entry(NamedTuple):
@@ -25,6 +22,15 @@ class Entry(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
+class Values(Protocol):
+    """The bytes of tensors, by name: little-endian and in C order."""
+
+    def pieces(self, name: str) -> Iterable[memoryview]: ...
+
+    def write_in_a_row(self, sink: Sink, offset: int, names: Iterable[str]) -> None:
+        """Write these tensors end to end, which is quicker than taking each one's pieces."""
+
+
 class FlatWriter(Protocol):
     """Writes one file. The table of formats names such a class for each flat format."""
 
@@ -35,7 +41,7 @@ class FlatWriter(Protocol):
     def objection(entry: Entry, names: Container[str]) -> str | None:
         """What the format cannot hold, if anything: the dtype's name, or "such names"."""
 
-    def write(self, sink: Sink, pieces: Pieces) -> None: ...
+    def write(self, sink: Sink, values: Values) -> None: ...
 
 
 def is_unicode(name: str) -> bool:
@@ -46,10 +52,10 @@ def is_unicode(name: str) -> bool:
 class Appender:
     """A sink as a file that is written from start to end. Small writes are joined."""
 
-    def __init__(self, sink: Sink) -> None:
+    def __init__(self, sink: Sink, offset: int = 0) -> None:
         self._sink = sink
         self._held = bytearray()
-        self._written = 0
+        self._written = offset
 
     def write(self, data: bytes | memoryview) -> int:
         if len(self._held) + len(data) > PIECE // 4:
@@ -60,7 +66,13 @@ class Appender:
             self._held += data
         return len(data)
 
+    def skip(self, size: int) -> None:
+        """Leave room for bytes that are written to the sink in another way."""
+        self.flush()
+        self._written += size
+
     def flush(self) -> None:
         held, self._held = bytes(self._held), bytearray()
-        self._sink.write_at(self._written, held)
+        if held:
+            self._sink.write_at(self._written, held)
         self._written += len(held)

@@ -23,7 +23,7 @@ from ..storage.storage import Storage
 from ..storage.view import View, c_strides, checked_counts, contiguous_view
 from ..tensors.dense import Tensor
 from ..text import quote
-from .flat import Appender, Entry, Pieces, is_unicode
+from .flat import Appender, Entry, Values, is_unicode
 from .reading import Contents, Reading
 
 MAGIC = b"\x93NUMPY"
@@ -158,7 +158,7 @@ class Writer:
     def __init__(self, entries: list[Entry], metadata: dict[str, str]) -> None:
         self._entries = entries
 
-    def write(self, sink: Sink, pieces: Pieces) -> None:
+    def write(self, sink: Sink, values: Values) -> None:
         import zipfile  # It is slow to import, and reading does not need it.
 
         file: Any = Appender(sink)
@@ -169,6 +169,6 @@ class Writer:
                 with archive.open(info, "w", force_zip64=True) as member:
                     header = {"descr": dtype.numpy.str, "fortran_order": False, "shape": shape}
                     np.lib.format.write_array_header_1_0(member, header)
-                    for piece in pieces(name):
+                    for piece in values.pieces(name):
                         member.write(piece)
         file.flush()

@@ -19,7 +19,7 @@ from ..storage.storage import Storage
 from ..storage.view import View, checked_counts, contiguous_view
 from ..tensors.dense import Tensor
 from ..text import quote
-from .flat import Appender, Entry, Pieces, is_unicode
+from .flat import Entry, Values, is_unicode
 from .json_text import parse_json
 from .reading import Contents, Reading
 
@@ -164,10 +164,7 @@ class Writer:
                 advice=Advice.naming("write shards, with {}", option("max_shard_size")),
             )
 
-    def write(self, sink: Sink, pieces: Pieces) -> None:
-        file = Appender(sink)
-        file.write(len(self._header).to_bytes(8, "little") + self._header)
-        for entry in self._entries:
-            for piece in pieces(entry.name):
-                file.write(piece)
-        file.flush()
+    def write(self, sink: Sink, values: Values) -> None:
+        head = len(self._header).to_bytes(_LENGTH, "little") + self._header
+        sink.write_at(0, head)
+        values.write_in_a_row(sink, len(head), (entry.name for entry in self._entries))

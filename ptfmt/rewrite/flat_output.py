@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from ..checkpoint import Checkpoint, limits_of
-from ..errors import Advice, Error, UnsupportedError, option
+from ..errors import Advice, UnsupportedError, option
 from ..files.sink import Sink
 from ..files.transfer import Meter
 from ..formats.flat import Entry
 from ..formats.ranks.parts import part_advice
 from ..formats.table import Format
-from ..storage.arrays import bytes_of
 from ..tensors.base import BaseTensor, kind_of
 from ..tensors.dense import Tensor
-from ..tensors.streaming import check_expansion, chunks
+from ..tensors.streaming import check_expansion
 from ..tensors.ties import sharing, ties
 from ..text import quote_all
+from .flat_values import TensorValues
 from .losses import Losses
 from .selection import Chosen, Selection
 
@@ -122,13 +122,5 @@ class FlatOutput:
         self._writer = format.flat_writer()(entries, metadata)
 
     def write(self, sink: Sink, meter: Meter) -> None:
-        def pieces(name: str) -> Iterator[memoryview]:
-            try:
-                for chunk in chunks(self._tensors[name]):
-                    yield bytes_of(chunk).data
-                    meter.advance(chunk.nbytes)
-            except Error as error:  # A tensor in a tree does not know its name.
-                raise error.at(tensor=name) from None
-
         sink.expect(self.nbytes)
-        self._writer.write(sink, pieces)
+        self._writer.write(sink, TensorValues(self._tensors, meter))

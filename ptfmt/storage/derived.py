@@ -241,13 +241,23 @@ class _SwappedStore(DerivedStore):
         super().__init__([stored])
         self.width = width
         self.recipe = "swapped", width
+        self.original = stored
 
     def derive(self, start: int, out: memoryview, check: Check | None) -> None:
         stored, width, stop = self.parts[0], self.width, start + len(out)
         low, high = start - start % width, min(stop + -stop % width, stored.nbytes)
         numbers = out if (low, high) == (start, stop) else memoryview(bytearray(high - low))
         stored._read_into(low, numbers, check)
-        if width > 1:
-            np.frombuffer(numbers, f"u{width}", len(numbers) // width).byteswap(inplace=True)
+        self._swap(numbers)
         if numbers is not out:
             out[:] = numbers[start - low : stop - low]
+
+    def translate(self, data: Bytes) -> Bytes:
+        numbers = data.copy()
+        self._swap(numbers.data)
+        return numbers
+
+    def _swap(self, numbers: memoryview) -> None:
+        if self.width > 1:
+            count = len(numbers) // self.width
+            np.frombuffer(numbers, f"u{self.width}", count).byteswap(inplace=True)

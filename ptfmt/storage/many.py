@@ -35,13 +35,44 @@ def read_all(
     if progress is not None:
         meter.total = sum(storage.nbytes for group in groups.values() for storage in group)
     singles: list[Storage] = []
+    translated: dict[Storage, Storage] = {}
     for store, group in groups.items():
         if store.batches:
             placed.update(zip(group, store.read_many(group, meter), strict=True))
+        elif store.original is not None and 0 < group[0].nbytes <= SMALL:
+            translated.update(dict.fromkeys(group, store.original))
         else:
             singles += group
-    placed.update(zip(singles, read_each(singles, meter), strict=True))
+    if translated:
+        singles += _read_translated(translated, placed, meter)
+    if singles:
+        placed.update(zip(singles, read_each(singles, meter), strict=True))
     return placed
+
+
+def _read_translated(
+    originals: dict[Storage, Storage], placed: dict[Storage, Placed], meter: Meter
+) -> list[Storage]:
+    """Add small storages to `placed`, reading together those that they are made from.
+
+    What meets a fault is given back, to be read alone so that the error names the right storage.
+    """
+    left = []
+    for batch in _in_spans(list(originals)):
+        try:
+            found = read_all(dict.fromkeys(originals[storage] for storage in batch))
+        except Error:
+            found = {}
+        for storage in batch:
+            original = originals[storage]
+            if original in found:
+                buffer, start = found[original]
+                data = buffer[start : start + original.nbytes]
+                placed[storage] = storage._store.translate(data), 0
+                meter.advance(storage.nbytes)
+            else:
+                left.append(storage)
+    return left
 
 
 def keep_in_memory(storage: Storage, placed: Placed, limits: Limits) -> None:
@@ -116,12 +147,16 @@ def _by_store(storages: Iterable[Storage]) -> dict[Store, list[Storage]]:
 def _batches(storages: Iterable[Storage]) -> Iterator[list[Storage]]:
     """Groups from one store that are about a span in size."""
     for group in _by_store(storages).values():
-        start = size = 0
-        for end, storage in enumerate(group, 1):
-            size += storage.nbytes
-            if size >= SPAN or end == len(group):
-                yield group[start:end]
-                start, size = end, 0
+        yield from _in_spans(group)
+
+
+def _in_spans(storages: list[Storage]) -> Iterator[list[Storage]]:
+    start = size = 0
+    for end, storage in enumerate(storages, 1):
+        size += storage.nbytes
+        if size >= SPAN or end == len(storages):
+            yield storages[start:end]
+            start, size = end, 0
 
 
 class FileStorageMap(Generic[_V]):

@@ -395,6 +395,7 @@ class Store:
     sequential = False  # whether the bytes are best taken in order
     computed = False  # whether the values are made as they are read, and lie nowhere
     batches = False  # whether `read_many` gains by having a store's storages together
+    original: Storage | None = None  # what its one storage is made from, if it can `translate`
     piece = PIECE  # the best size for one read
     gap = 1 * KiB  # unwanted bytes that cost less to read than a second call does
 
@@ -420,6 +421,10 @@ class Store:
     def read_many(self, storages: Sequence[Storage], meter: Meter) -> list[Placed]:
         """Read whole storages of this store, checked."""
         return read_each(storages, meter)
+
+    def translate(self, data: Bytes) -> Bytes:
+        """All the bytes, in new memory, given all those of `original`."""
+        raise NotImplementedError
 
     def map(self, storage: Storage) -> Bytes | None:
         """The bytes without reading them, if they are in memory or mapping was asked for."""

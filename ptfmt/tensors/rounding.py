@@ -15,7 +15,7 @@ from typing import TypeVar, cast
 
 import numpy as np
 
-from ..dtypes import DTYPES, Array, DType
+from ..dtypes import DTYPES, Array, Bytes, DType
 from ..errors import UnsupportedError
 from ..files.forks import lock_between_forks
 from ..storage.boxes import Box, blocks, fill_range
@@ -147,6 +147,7 @@ class _CastStore(DerivedStore):
         self.recipe = "cast", source, target, negate
         self._source, self._target, self._negate = source, target, negate
         self._report = report
+        self.original = stored
 
     def derive(self, start: int, out: memoryview, check: Check | None) -> None:
         stored, width, itemsize = self.parts[0], self._source.itemsize, self._target.itemsize
@@ -161,6 +162,10 @@ class _CastStore(DerivedStore):
             self.derive_view(View(self._target, block.shape, (1,), box[0].start), block, check)
 
         fill_range((stored.nbytes // width,), self._target._raw, start, out, fill)
+
+    def translate(self, data: Bytes) -> Bytes:
+        bits = np.frombuffer(data, self._source._raw, len(data) // self._source.itemsize)
+        return self._round(bits).view(np.uint8)
 
     def derive_view(self, view: View, out: Array, check: Check | None) -> bool:
         if view.dtype.itemsize != self._target.itemsize:
