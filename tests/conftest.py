@@ -44,7 +44,7 @@ def pytest_runtest_setup(item):
 
 
 def _lacked_ml_dtypes(failure):
-    """Many tests make a bfloat16 array in passing. `test_without_ml_dtypes` holds the rest."""
+    """Many tests make a bfloat16 array in passing. `test_missing_packages` holds the rest."""
     lack = r"needs ml_dtypes|No module named 'ml_dtypes'|data type '(b?float|complex32)\w*' not"
     return failure is not None and re.search(lack, str(failure.value)) is not None
 

@@ -55,7 +55,7 @@ def edit_in_place(state):
     with ptfmt.open("edited.pt", mmap=True) as checkpoint:
         embed = checkpoint["weights.embed"]
         assert np.array_equal(embed[10:20, ::3], state["weights"]["embed"][10:20, ::3])
-        checkpoint.tree["rounded"] = [lazy.astype(embed, t) for t in ("bfloat16", "float8_e4m3fn")]
+        checkpoint.tree["rounded"] = [lazy.astype(embed, name) for name in ("bfloat16", "float16")]
         checkpoint.tree["turned"] = lazy.transpose(embed)
         ptfmt.save(checkpoint.tree, "edited.pt")
     ptfmt.convert("edited.pt", "edited.pt", exclude="weights.layers.*")
