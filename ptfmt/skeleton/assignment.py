@@ -13,6 +13,7 @@ from ..errors import NoDataError, UnsupportedError
 from ..files.transfer import SPAN
 from ..storage.arrays import plain_array
 from ..storage.derived import sources_of
+from ..storage.memory import check_addressable
 from ..storage.storage import Storage
 from ..storage.view import View
 from ..tensors.base import BaseTensor
@@ -95,6 +96,7 @@ def _torch_parts(view: View, value: Any) -> Iterator[tuple[View, Array]]:
         if value.ndim:
             yield from _tensor_parts(view.part(index), values)
         else:
+            check_addressable(view.shape, view.dtype.itemsize)
             yield view, np.broadcast_to(_read(values, ...), view.shape)
 
 
@@ -118,6 +120,8 @@ def _tensor_parts(view: View, value: Tensor) -> Iterator[tuple[View, Array]]:
 
 def _read(tensor: Tensor, index: Any) -> Array:
     part = tensor._with_view(tensor._view.part(index))
+    if tensor._dtype._ml_dtypes and not (tensor._conj or tensor._neg):
+        return part.raw()  # Copying the bits needs no ml_dtypes.
     return part.numpy() if tensor._dtype._has_numpy else part.raw()
 
 
@@ -135,6 +139,7 @@ def _checked_array(view: View, value: Any) -> Array:
     if array.shape:
         _check_shape(view, array.shape)
         return array
+    check_addressable(view.shape, view.dtype.itemsize)
     return np.broadcast_to(array, view.shape)
 
 

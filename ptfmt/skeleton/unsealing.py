@@ -9,6 +9,7 @@ The records' own CRCs are cleared last, for readers that do not find the journal
 from __future__ import annotations
 
 import os
+import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
@@ -23,6 +24,7 @@ from ..files.in_place import SharedFile, written_anew
 from ..files.journal_folder import FIRST_LOG, JournalFolder, random_name
 from ..files.opening import display_name
 from ..limits import Limits
+from ..storage.boxes import blocks
 from ..tensors.dense import Tensor, dense_parts
 from ..text import quote, suggestion
 from .attaching import (
@@ -197,8 +199,9 @@ def _extent(archive: Archive, record: int) -> Region:
 def _regions(tensor: Tensor, base: int) -> Iterator[Region]:
     """Exactly the bytes that assigning to all of a tensor writes."""
     view = tensor._view.without_repeats()
-    values = np.broadcast_to(np.zeros((), view.dtype._raw), view.shape)
-    return (region for region, _ in in_file_order(view, values, base))
+    for part in map(view.part, blocks(view.shape, sys.maxsize // view.dtype.itemsize)):
+        values = np.broadcast_to(np.zeros((), view.dtype._raw), part.shape)
+        yield from (region for region, _ in in_file_order(part, values, base))
 
 
 def _check_kept(tensor: Tensor, position: int, given_up: Coverage) -> Witness | None:

@@ -91,6 +91,16 @@ def test_a_long_skeleton_is_filled_in_parts(tmp_path):
 
 @narrow
 @sparse_files
+def test_one_number_for_more_than_can_be_addressed_is_refused(tmp_path):
+    ptfmt.create({"long": ptfmt.empty(LONG, "uint8")}, tmp_path / "long.pt")
+    refusal = pytest.raises(ptfmt.LimitError, match=r"'long'.*32-bit.*slices")
+    with ptfmt.open(tmp_path / "long.pt", "r+") as skeleton, refusal:
+        skeleton["long"][:] = 0
+    os.unlink(tmp_path / "long.pt")
+
+
+@narrow
+@sparse_files
 @pytest.mark.parametrize(
     "read",
     [

@@ -56,8 +56,8 @@ command("repack back.pt repacked.pt")
 command("diff model.pt repacked.pt")
 assert ptfmt.open("repacked.pt")["bfloat16"].raw().tolist() == BITS["bfloat16"]
 
-results = [result for suite in run_ptfmt(find_cases((), ["*bfloat16*"])) for result in suite.results]
-misses = [result for result in results if not result.correct]
+suites = run_ptfmt(find_cases((), ["*bfloat16*"]))
+misses = [result for suite in suites for result in suite.results if not result.correct]
 assert misses and all(m.verdict == "refused" and "ml_dtypes" in m.note for m in misses), misses
 """
 
