@@ -14,20 +14,23 @@ from hypothesis import HealthCheck, settings
 from ptfmt.cli import main
 from tests.support.marks import HAS_ML_DTYPES
 
-settings.register_profile(
-    "seeded",
-    derandomize=True,
-    database=None,
-    deadline=None,
-    max_examples=int(os.environ.get("PTFMT_EXAMPLES", "100")),
-    suppress_health_check=list(HealthCheck),
-)
-settings.load_profile("seeded")
-
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="count a skipped test as a failure")
     parser.addoption("--slow", action="store_true", help="run the long sweeps too")
+
+
+def pytest_configure(config):
+    examples = 100 if config.getoption("--slow") else 20
+    settings.register_profile(
+        "seeded",
+        derandomize=True,
+        database=None,
+        deadline=None,
+        max_examples=int(os.environ.get("PTFMT_EXAMPLES", examples)),
+        suppress_health_check=list(HealthCheck),
+    )
+    settings.load_profile("seeded")
 
 
 def pytest_runtest_setup(item):

@@ -14,6 +14,7 @@ import pytest
 import ptfmt
 from tests.support.archives import unzipped, zipped, zipped_by_hand
 from tests.support.arrays import random_array, same_bits
+from tests.support.marks import slow_unless
 from tests.support.model import ARRAYS, CLEAN, stored_entries
 from tests.support.saving import saved
 from tests.support.streams import CountingFile
@@ -63,7 +64,7 @@ def test_threads_share_a_record(large):
         assert same_bits(np.stack(list(pool.map(ck["w"].__getitem__, range(96)))), array)
 
 
-@pytest.mark.parametrize("method", [*METHODS, "gzip"])
+@pytest.mark.parametrize("method", slow_unless([zipfile.ZIP_DEFLATED], [*METHODS, "gzip"]))
 def test_memory_stays_bounded(method):
     clean = saved({"w": np.zeros(40 * MiB, np.uint8)})
     data = gzip.compress(clean, 1) if method == "gzip" else zipped(unzipped(clean), method)

@@ -165,6 +165,7 @@ def test_limits_apply():
         check("valid/dense/vector", limits=ptfmt.Limits(dimensions=0))
 
 
+@pytest.mark.slow
 def test_damage_gives_an_answer_or_an_error_of_ours():
     chance = random.Random(0)
     answers = set()

@@ -151,6 +151,7 @@ def test_long_work_draws_a_bar_on_standard_error(tmp_path):
     assert "converting" in shown and "MiB" in shown and re.search(r"\d:\d\d:\d\d", shown)
 
 
+@pytest.mark.slow
 def test_one_large_strided_tensor_is_streamed(cli, monkeypatch):
     monkeypatch.setattr("ptfmt.storage.gather._BLOCK", 2**21)
     values = np.arange(2**23, dtype=np.float64).reshape(2**4, 2**19)
@@ -184,6 +185,7 @@ def run_everything(cli, path):
             assert found.status == 0 or "wrapper" in path.name or "ml_dtypes" in found.err, path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tier", sorted(path.name for path in VALID_CASES.iterdir()))
 def test_a_third_of_the_cases(cli, tier):
     for path in sorted(VALID_CASES.parent.glob(f"*/{tier}/*.pt"))[::3]:

@@ -82,6 +82,7 @@ def test_the_reports_follow_the_claim(cli):
     assert [(s.get("failures"), s.get("skipped")) for s in suites] == [("0", "0"), ("0", "1")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("listed", "failing"),
     [

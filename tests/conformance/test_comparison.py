@@ -38,6 +38,7 @@ def is_noticed(expected, actual, **options):
         return True
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tier", TIERS)
 def test_a_change_to_any_field_is_noticed(tier):
     for case in (case for case in VALID if case.tier == tier):

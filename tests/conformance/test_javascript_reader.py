@@ -74,6 +74,7 @@ def test_the_claim_holds_on_a_few_cases(capsys):
     assert claim(capsys, READER, *expected) == (0, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MUTANTS)
 def test_a_mutant_fails_where_the_reader_passes(capsys, tmp_path, name):
     replacements, misses = MUTANTS[name]

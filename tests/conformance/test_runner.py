@@ -85,6 +85,7 @@ else:
     return python("-Sc", script, "{}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("code", "note"),
     [

@@ -212,6 +212,7 @@ def test_a_failure_at_every_call(kind, fault, tmp_path):
     assert failure is None and raised >= 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", SCENARIOS)
 def test_a_kill_at_every_call(kind, tmp_path):
     scenario = kind()

@@ -77,6 +77,7 @@ def test_a_killed_overwrite_never_leaves_a_mix(path):
     assert step > 4
 
 
+@pytest.mark.slow
 @forks
 @pytest.mark.parametrize("assume_filled", [False, True])
 def test_finalize_killed_at_any_step_can_be_run_again(path, assume_filled):
@@ -93,6 +94,7 @@ def test_finalize_killed_at_any_step_can_be_run_again(path, assume_filled):
     assert step > 10
 
 
+@pytest.mark.slow
 @forks
 def test_create_killed_at_any_step_leaves_the_old_skeleton_or_the_new(path):
     outcomes = set()
@@ -108,6 +110,7 @@ def test_create_killed_at_any_step_leaves_the_old_skeleton_or_the_new(path):
     assert outcomes == {("b",), ("w", "b")}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_writers_that_overwrite_each_other_and_die(path, seed):
     """After each turn, every handle and every newcomer must agree with a flag for each element."""
@@ -177,6 +180,7 @@ def test_data_is_synced_before_it_is_logged(path, monkeypatch):
     assert events == ["void", "log synced", "pwrite", sync, "fill", "log synced"]
 
 
+@pytest.mark.slow
 def test_a_log_torn_at_any_byte_keeps_its_whole_lines(path):
     with ptfmt.open(path, "r+") as ck:
         for row in (0, 2, 4):

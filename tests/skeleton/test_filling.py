@@ -164,6 +164,7 @@ def case_paths():
     return [p for p in paths if not any(word in p.stem for word in ("conj", "neg", "storage"))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", case_paths(), ids=lambda p: f"{p.parent.name}/{p.stem}")
 def test_a_clone_of_any_kind_of_tensor_can_be_filled_by_name(case, tmp_path):
     clone = tmp_path / "model.pt"

@@ -301,6 +301,7 @@ def test_a_patch_from_another_version_or_damaged(sealed):
     assert_sealed(sealed, NEWER)
 
 
+@pytest.mark.slow
 @forks
 @pytest.mark.parametrize("in_two_calls", [False, True])
 def test_a_kill_at_any_step_leaves_a_file_that_can_be_finished(tmp_path, in_two_calls):

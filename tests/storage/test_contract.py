@@ -30,15 +30,16 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 KiB, MiB = 1 << 10, 1 << 20
 COLUMNS = 32
 ROW = 4 * COLUMNS
-# A batch, a piece and a span. The slow ones are a remote batch, a block to reorder or a remote
+# A batch and a piece. The slow ones are a remote batch, a span, a block to reorder or a remote
 # piece, and the most that a fill reads at once.
-QUICK = [128 * KiB, 1 * MiB, 8 * MiB]
-SLOW = [4 * MiB, 32 * MiB, 64 * MiB]
+QUICK = [128 * KiB, 1 * MiB]
+SLOW = [4 * MiB, 8 * MiB, 32 * MiB, 64 * MiB]
 SIZES = [
     pytest.param(limit + extra, marks=[pytest.mark.slow] if limit in SLOW else [])
     for limit in QUICK + SLOW
     for extra in (0, ROW)
 ]
+TWO_SPANS = pytest.param(8 * MiB + 2 * ROW, marks=pytest.mark.slow)  # even without its last row
 
 
 def values_of(nbytes):
@@ -264,6 +265,14 @@ def test_damage_gets_no_fresh_checksum(store, nbytes, tmp_path, capsys):
     assert [problem.tensor for problem in ptfmt.verify(source).problems] == ["w"]
 
 
+@pytest.mark.parametrize("store", ["pt", "big-endian", "npz big-endian", "distributed rows"])
+def test_damage_past_the_first_span(store, tmp_path):
+    """The sweep above reaches this size only with --slow, and threads begin at it."""
+    values = values_of(8 * MiB + ROW)
+    source = stored(damaged(CHECKED[store](values), values), tmp_path)
+    assert_all_refuse(FILE_WAYS | READS, source, tmp_path)
+
+
 # Views that leave out the last row, where the damage is: (shape, stride, offset) for n rows.
 VIEWS = {
     "leading rows": lambda n: ((n - 1, COLUMNS), (COLUMNS, 1), 0),
@@ -280,7 +289,7 @@ def viewed(values, view):
     return np.lib.stride_tricks.as_strided(values.reshape(-1)[offset:], shape, strides)
 
 
-@pytest.mark.parametrize("nbytes", [128 * KiB, 8 * MiB + 2 * ROW, *SIZES[-3::2]])
+@pytest.mark.parametrize("nbytes", [128 * KiB, TWO_SPANS, *SIZES[-3::2]])
 @pytest.mark.parametrize("view", VIEWS)
 @pytest.mark.parametrize("store", ["pt", "deflated", "big-endian"])
 def test_a_view_is_checked_by_its_whole_storage(store, view, nbytes, tmp_path):
