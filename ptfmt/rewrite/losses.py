@@ -10,7 +10,7 @@ from typing import Any
 from ..checkpoint import Checkpoint
 from ..remarks import remarks
 from ..tensors.base import BaseTensor
-from ..text import quote, quote_all
+from ..text import escape, quote, quote_all
 
 _PROGRAM_FORMATS = ("torchscript", "pt2")
 _BOOKKEEPING = ("format", "total_size", "total_parameters")  # these describe only the old file
@@ -30,6 +30,7 @@ class Losses:
     copied: list[str] = field(default_factory=list)
     aliases: list[str] = field(default_factory=list)
     separated: list[str] = field(default_factory=list)
+    unsaid: dict[str, str] = field(default_factory=dict)  # the path that each name stands for
     flags: dict[str, list[str]] = field(default_factory=dict)
     overflows: dict[str, int] = field(default_factory=dict)
     flushed: dict[str, int] = field(default_factory=dict)
@@ -44,8 +45,7 @@ class Losses:
 
     def note_metadata(self, details: Mapping[str, Any]) -> None:
         """What a safetensors file or an index of shards keeps beside the tensors."""
-        names = (name for name in details.get("metadata") or () if name not in _BOOKKEEPING)
-        self.dropped += [f"__metadata__.{name}" for name in names]
+        self.dropped += metadata_of(details)
 
     def note_flags(self, tensors: Mapping[str, BaseTensor]) -> None:
         """What only a .pt file can say of a tensor."""
@@ -77,10 +77,24 @@ class Losses:
         for names, what in lists:
             if names:
                 yield f"{what}: {quote_all(dict.fromkeys(names), _MAX_NAMES)}"
+        if self.unsaid:
+            places = (f"{quote(name)} was obj{escape(path)}" for name, path in self.unsaid.items())
+            yield f"names that cannot say their keys: {_first_of(places, len(self.unsaid))}"
         if self.overflows:
             yield f"values beyond the range of the new dtype: {_counted(self.overflows)}"
         if self.flushed:
             yield f"values too small for the new dtype, flushed to zero: {_counted(self.flushed)}"
+
+
+def metadata_of(details: Mapping[str, Any]) -> dict[str, Any]:
+    """By name, the values that a safetensors file or an index of shards has beside its tensors."""
+    table = details.get("metadata") or {}
+    return {f"__metadata__.{name}": table[name] for name in table if name not in _BOOKKEEPING}
+
+
+def _first_of(phrases: Iterator[str], count: int) -> str:
+    shown = ", ".join(islice(phrases, _MAX_NAMES))
+    return shown if count <= _MAX_NAMES else f"{shown} and {count - _MAX_NAMES:,} more"
 
 
 def _counted(counts: dict[str, int]) -> str:

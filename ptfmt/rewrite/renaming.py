@@ -34,24 +34,52 @@ class Renamer:
 
     def apply(self, names: list[str], losses: Losses) -> dict[str, str]:
         """The old name for each new one, in order. It raises if two would be the same."""
-        renamed = names
-        for prefix in self._prefixes:
-            renamed = _stripped(renamed, prefix)
-        for pattern, replacement in self._rules:
-            if not any(map(pattern.search, renamed)):
-                losses.other.append(f"no name fits {quote(pattern.pattern)}, so it renamed nothing")
-            renamed = [pattern.sub(replacement, name) for name in renamed]
-        old_names: dict[str, str] = {}
-        for old, new in zip(names, renamed, strict=True):
-            if old and not new:
-                raise RequestError(f"nothing would be left of the name {quote(old)}")
-            earlier = old_names.setdefault(new, old)
-            if earlier != old:
-                raise RequestError(
-                    f"{quote(earlier)} and {quote(old)} would have one name, {quote(new)}",
-                    advice=Advice.naming("leave one out with {}", option("exclude")),
-                )
-        return old_names
+        renamed, used = self.rename(names)
+        losses.other += self.check_used(used, names)
+        return old_names(names, renamed, Advice.naming("leave one out with {}", option("exclude")))
+
+    def rename(self, names: list[str]) -> tuple[list[str], set[int]]:
+        """The new names, and the numbers of the prefixes and rules that fitted some name."""
+        used = set()
+        for number, prefix in enumerate(self._prefixes):
+            fitting = [name for name in names if name.startswith(prefix)]
+            if fitting:
+                used.add(number)
+                # "module" is taken to mean "module.": nobody wants names that begin with a dot.
+                if all(name.startswith(prefix + ".") for name in fitting):
+                    prefix += "."
+                names = [name.removeprefix(prefix) for name in names]
+        for number, (pattern, replacement) in enumerate(self._rules, len(self._prefixes)):
+            if any(map(pattern.search, names)):
+                used.add(number)
+                names = [pattern.sub(replacement, name) for name in names]
+        return names, used
+
+    def check_used(self, used: set[int], names: list[str]) -> list[str]:
+        """Raise for a prefix that fitted no name, and give a sentence for each such rule."""
+        for number, prefix in enumerate(self._prefixes):
+            if number not in used:
+                left, _ = Renamer(self._prefixes[:number], ()).rename(names)
+                first = quote_all(left, 3)
+                raise RequestError(f"no name begins with {quote(prefix)}; the first are {first}")
+        return [
+            f"no name fits {quote(pattern.pattern)}, so it renamed nothing"
+            for number, (pattern, _) in enumerate(self._rules, len(self._prefixes))
+            if number not in used
+        ]
+
+
+def old_names(names: list[str], renamed: list[str], advice: Advice | None = None) -> dict[str, str]:
+    """The old name for each new one. It raises if one is empty, or two have become the same."""
+    found: dict[str, str] = {}
+    for old, new in zip(names, renamed, strict=True):
+        if old and not new:
+            raise RequestError(f"nothing would be left of the name {quote(old)}")
+        earlier = found.setdefault(new, old)
+        if earlier != old:
+            cause = f"{quote(earlier)} and {quote(old)} would have one name, {quote(new)}"
+            raise RequestError(cause, advice=advice)
+    return found
 
 
 def _compiled(rule: Any) -> tuple[re.Pattern[str], str]:
@@ -68,14 +96,3 @@ def _compiled(rule: Any) -> tuple[re.Pattern[str], str]:
         cause = f"{quote(rule[1])} cannot replace {quote(pattern.pattern)}: {error}"
         raise RequestError(cause) from None
     return pattern, rule[1]
-
-
-def _stripped(names: list[str], prefix: str) -> list[str]:
-    fitting = [name for name in names if name.startswith(prefix)]
-    if not fitting:
-        first = quote_all(names, 3)
-        raise RequestError(f"no name begins with {quote(prefix)}; the first are {first}")
-    # "module" is taken to mean "module.": nobody wants names that begin with a dot.
-    if all(name.startswith(prefix + ".") for name in fitting):
-        prefix += "."
-    return [name.removeprefix(prefix) for name in names]

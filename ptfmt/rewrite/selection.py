@@ -18,6 +18,7 @@ from ..tensors.tensor_like import as_tensor, is_numeric_array, is_tensor_like
 from ..tensors.wrapper import WrapperTensor
 from ..text import matches, quote, quote_all, suggestion
 from ..tree.children import KEY, is_container, is_empty, members
+from ..tree.paths import VAGUE, leaves, unsaid
 from ..tree.rebuild import DROP, Whole, rebuild, substitute
 from ..tree.state_dicts import with_state_dicts
 from ..tree.survey import Survey
@@ -32,6 +33,15 @@ class Chosen(NamedTuple):
 
     tensors: dict[str, BaseTensor]  # by their new names
     structure: Survey | None  # the same tensors among their plain values, if those are kept
+
+
+def part_at(checkpoint: Checkpoint, key: str | None) -> Any:
+    """The part of the structure that `key` names. A lone tensor keeps the last part of its name."""
+    root = checkpoint.tree if key is None else find(checkpoint, key)
+    root = as_named(root, checkpoint)
+    if key is not None and is_tensor_like(root):
+        return {key.rpartition(".")[2]: root}
+    return root
 
 
 class Selection:
@@ -56,10 +66,8 @@ class Selection:
         self._checkpoint = checkpoint
         self._include = as_strings(include, "include")
         self._exclude = as_strings(exclude, "exclude")
-        root = checkpoint.tree if key is None else find(checkpoint, key)
-        root = as_named(root, checkpoint)
-        if key is not None and is_tensor_like(root):
-            root = {key.rpartition(".")[2]: root}
+        self._losses = losses
+        root = part_at(checkpoint, key)
         if state_dict:
             root = opened_of(checkpoint).contents.modules.get(id(root), root)
             root = with_state_dicts(root, fresh_budget(checkpoint))
@@ -125,12 +133,21 @@ class Selection:
     def chosen(self, *, in_structure: bool) -> Chosen:
         """The structure is kept only if it gives its tensors the names that were asked for."""
         if not in_structure or any(new != old for new, old in self.names.items()):
-            return Chosen(self.tensors, None)
+            return self._by_name()
         survey = self._prune()
         found = self.found if survey is self.survey else bulk_data_in(survey, self._checkpoint)
         if found.keys() != self.tensors.keys():
-            return Chosen(self.tensors, None)
+            return self._by_name()
         return Chosen(found, survey)
+
+    def _by_name(self) -> Chosen:
+        """The tensors alone. Where a name is all that is left of a key, that is a loss."""
+        if any("#" in name or VAGUE.search(name) for name in self.found):
+            budget = fresh_budget(self._checkpoint)
+            places = unsaid(leaves(self.survey, budget), self.survey, budget)
+            paths = {new: places[old].path for new, old in self.names.items() if old in places}
+            self._losses.unsaid |= paths
+        return Chosen(self.tensors, None)
 
     def _prune(self) -> Survey:
         """The structure without what the patterns leave out. With no patterns, it is `survey`."""
