@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from . import lazy
     from .bridge.outgoing import to_torch
     from .checking import Compatibility, check
+    from .inspecting.difference import Difference, diff
     from .layout import Layout
     from .marking import dynamic_shapes, strip_marks
     from .rewrite.conversion import Conversion, convert
@@ -56,6 +57,7 @@ __all__ = [
     "DTensor",
     "DType",
     "Device",
+    "Difference",
     "Error",
     "JaggedTensor",
     "Layout",
@@ -80,6 +82,7 @@ __all__ = [
     "check",
     "convert",
     "create",
+    "diff",
     "dynamic_shapes",
     "empty",
     "finalize",
@@ -99,6 +102,7 @@ __all__ = [
 _LAZY = {
     "bridge.outgoing": ["to_torch"],
     "checking": ["Compatibility", "check"],
+    "inspecting.difference": ["Difference", "diff"],
     "skeleton.creating": ["create"],
     "skeleton.finalizing": ["finalize"],
     "skeleton.unsealing": ["unseal"],

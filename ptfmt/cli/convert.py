@@ -14,7 +14,6 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import warnings
-from typing import Any
 
 from ..dtype_names import dtype_named
 from ..dtypes import DType
@@ -26,38 +25,14 @@ from . import options, output
 from .failures import SUCCESS
 
 
-class _Append(argparse.Action):
-    """Like "append", for a flag whose default is the empty string."""
-
-    def __call__(
-        self, parser: Any, namespace: argparse.Namespace, value: Any, flag: str | None = None
-    ) -> None:
-        setattr(namespace, self.dest, [*getattr(namespace, self.dest), value])
-
-
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     options.add_file(parser, "source", "SRC")
     add("target", metavar="DST", help="a name that ends in .pt, .safetensors or .npz")
-    add("--key", metavar="NAME", help="take only this part of the structure, such as state_dict")
+    options.add_naming(parser)
     add("--state-dict", action="store_true", help="take each pickled module as its state_dict")
     for flag, action in (("--include", "take only"), ("--exclude", "leave out")):
         add(flag, action="append", default=[], metavar="GLOB", help=f"{action} the names that fit")
-    add(
-        "--strip-prefix",
-        action=_Append,
-        default="",
-        metavar="TEXT",
-        help="remove this from the start of names; it can be repeated",
-    )
-    add(
-        "--rename",
-        action="append",
-        default=[],
-        nargs=2,
-        metavar=("REGEX", "REPLACEMENT"),
-        help="replace every match in the names; it can be repeated",
-    )
     add("--dequantize", action="store_true", help="turn torch's quantized tensors into float32")
     add("--dtype", type=_float_dtype, help="round the floats to this, as torch does")
     add("--max-shard-size", type=options.size, metavar="SIZE", help="write shards and an index")

@@ -25,7 +25,7 @@ from .failures import SUCCESS, UsageError, explain
 
 def configure(parser: argparse.ArgumentParser) -> None:
     options.add_file(parser)
-    parser.add_argument("glob", metavar="GLOB", nargs="?", help="only names that fit this pattern")
+    options.add_glob(parser)
     parser.add_argument("--offsets", action="store_true", help="show where each one's data begins")
     parser.add_argument("--devices", action="store_true", help="show the device tags")
     parser.add_argument("--ties", action="store_true", help="show which tensors share memory")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import re
+from typing import Any
 
 from ..checkpoint import Checkpoint
 from ..formats.table import format_of_name
@@ -31,6 +32,10 @@ def add_file(parser: argparse.ArgumentParser, name: str = "file", shown: str = "
     parser.add_argument(name, metavar=shown, help="a checkpoint in any format: a path or a URL")
 
 
+def add_glob(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("glob", metavar="GLOB", nargs="?", help="only names that fit this pattern")
+
+
 def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON instead of text")
 
@@ -54,6 +59,36 @@ def add_reading(parser: argparse.ArgumentParser) -> None:
         dest="verify",
         action="store_false",
         help="take the bytes as they are, even if their checksums are wrong",
+    )
+
+
+class _Append(argparse.Action):
+    """Like "append", for a flag whose default is the empty string."""
+
+    def __call__(
+        self, parser: Any, namespace: argparse.Namespace, value: Any, flag: str | None = None
+    ) -> None:
+        setattr(namespace, self.dest, [*getattr(namespace, self.dest), value])
+
+
+def add_naming(parser: argparse.ArgumentParser) -> None:
+    """The flags that pick a part of a checkpoint, and change its names."""
+    add = parser.add_argument
+    add("--key", metavar="NAME", help="take only this part of the structure, such as state_dict")
+    add(
+        "--strip-prefix",
+        action=_Append,
+        default="",
+        metavar="TEXT",
+        help="remove this from the start of names; it can be repeated",
+    )
+    add(
+        "--rename",
+        action="append",
+        default=[],
+        nargs=2,
+        metavar=("REGEX", "REPLACEMENT"),
+        help="replace every match in the names; it can be repeated",
     )
 
 

@@ -1,172 +1,179 @@
-"""Comparing the tensors of two checkpoints by value, in bounded memory."""
+"""`diff`: what changed from one checkpoint to another."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from numbers import Real
 from typing import Any
 
-import numpy as np
+from ..checkpoint import Checkpoint, fresh_budget, limits_of
+from ..errors import NoDataError, RequestError
+from ..files.transfer import Meter, Progress
+from ..limits import Limits
+from ..lookup import embedded_checkpoints
+from ..remarks import remarks
+from ..rewrite.renaming import Renamer, Rules
+from ..rewrite.sources import opened
+from ..tensors.base import BaseTensor
+from ..tensors.streaming import check_expansion
+from ..tensors.tensor_like import is_tensor_like
+from ..text import escape, quote
+from ..tree.paths import Leaf, Link, is_pickled_array
+from .comparing import Change, Comparer, is_embedded, summary
+from .pairing import Pair, pair_up
 
-from ..checkpoint import Checkpoint, limits_of
-from ..dtypes import Array
-from ..files.transfer import Meter, Progress, ranges
-from ..lookup import as_named, bulk_data
-from ..tensors.base import BaseTensor, kind_of
-from ..tensors.dense import Tensor, tensor
-from ..tensors.dtensor import DTensor
-from ..tensors.rounding import widened
-from ..tensors.streaming import (
-    check_expansion,
-    chunks,
-)
-from ..tensors.wrapper import WrapperTensor
-from .listing import shape_text
-
-_SETTINGS = ("layout", "ragged_idx", "scale", "zero_point", "axis")
-_STEP = 1 << 13  # values measured at a time: the float64 steps then stay in the cache
+_UNFILLED = "it is not known to be wholly filled"
+_GUESSED = "its values agree, but its name on one side cannot say its key"
+_FIRST_SAVE = "only the first save is read"
+_STRING_KEYS_ONLY = ("safetensors", "npz", "sharded", "distributed")  # formats
 
 
-@dataclass
+@dataclass(frozen=True)
 class Difference:
-    """`change` is "added", "removed", "reshaped", "retyped" or "changed".
+    """What `diff` found. It is true unless `same`.
 
-    Where values were compared, `count` of them differ, out of `size`, and `largest` is the
-    greatest absolute difference. It is NaN if a NaN faces a number.
+    `changes` has every change in order, and `added`, `removed` and `changed` have them by name.
+    `skipped` says by name why something could not be compared, and `unchanged` names the tensors
+    and arrays that agree. `notes` are sentences on what else should be known of the files.
     """
 
-    name: str
-    change: str
-    detail: str = ""
-    count: int | None = None
-    size: int | None = None
-    largest: float | None = None
+    changes: list[Change] = field(default_factory=list)
+    skipped: dict[str, str] = field(default_factory=dict)
+    unchanged: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def same(self) -> bool:
+        """Whether nothing differs, and nothing was skipped."""
+        return not (self.changes or self.skipped)
+
+    @property
+    def added(self) -> dict[str, Change]:
+        return self._by_name("added")
+
+    @property
+    def removed(self) -> dict[str, Change]:
+        return self._by_name("removed")
+
+    @property
+    def changed(self) -> dict[str, Change]:
+        """What both sides have, with another shape, dtype or value."""
+        return self._by_name("reshaped", "retyped", "changed")
+
+    def _by_name(self, *kinds: str) -> dict[str, Change]:
+        return {change.name: change for change in self.changes if change.change in kinds}
+
+    def __bool__(self) -> bool:
+        return not self.same
+
+    def __repr__(self) -> str:
+        labels = ("added", "removed", "changed", "skipped", "unchanged")
+        counts = ", ".join(f"{len(getattr(self, label)):,} {label}" for label in labels)
+        return f"<Difference: {counts}>"
 
 
-class Comparison:
-    """Values agree if they are equal, are both NaN, or |a - b| <= atol + rtol * |b|.
+def diff(
+    a: Any,
+    b: Any,
+    *,
+    atol: float = 0,
+    rtol: float = 0,
+    values: bool = False,
+    key: str | None = None,
+    strip_prefix: str | Iterable[str] = "",
+    rename: Rules = (),
+    verify: bool = True,
+    limits: Limits | None = None,
+    progress: Progress | None = None,
+    storage_options: dict[str, Any] | None = None,
+) -> Difference:
+    """Compare the tensors and arrays of two checkpoints by value, in bounded memory.
 
-    A change of dtype alone is a difference unless there is a tolerance.
+    Each side is anything that `open` takes, an open `Checkpoint`, or a tree. Two elements agree if
+    they are equal, are both NaN, or |a - b| <= atol + rtol * |b|. With `values`, the plain values
+    are compared too, exactly. `key`, `strip_prefix` and `rename` are those of `convert`, and apply
+    to each side that they fit.
     """
-
-    def __init__(self, a: Checkpoint, b: Checkpoint, atol: float = 0, rtol: float = 0) -> None:
-        self._old = bulk_data(as_named(a.tree, a), a)
-        self._new = bulk_data(as_named(b.tree, b), b)
-        self._atol, self._rtol = atol, rtol
-        self._meter = Meter()
-        self.common = [name for name in self._old if name in self._new]
-        self._alike = [
-            name for name in self.common if self._old[name].shape == self._new[name].shape
-        ]
-        check_expansion(map(self._old.__getitem__, self._alike), limits_of(a), "comparing")
-
-    def differences(self, progress: Progress | None = None) -> Iterator[Difference]:
-        self._meter = Meter(progress, sum(self._old[name].nbytes for name in self._alike))
-        for name, old in self._old.items():
-            if name not in self._new:
-                yield Difference(name, "removed", _type_text(old))
-            elif (found := self._compare(name, old, self._new[name])) is not None:
-                yield found
-        for name, new in self._new.items():
-            if name not in self._old:
-                yield Difference(name, "added", _type_text(new))
-
-    def _compare(self, name: str, old: BaseTensor, new: BaseTensor) -> Difference | None:
-        if old.shape != new.shape:
-            return Difference(name, "reshaped", f"{_type_text(old)} -> {_type_text(new)}")
-        retyped = "" if old._dtype is new._dtype else f"{old.torch_dtype} -> {new.torch_dtype}"
-        if _form(old) != _form(new):
-            return Difference(name, "changed", f"{_form(old)} -> {_form(new)}")
-        found = Difference(name, "changed", retyped, 0, 0)
-        for (label, a), b in zip(_parts(old).items(), _parts(new).values(), strict=True):
-            if a.shape != b.shape:
-                return Difference(name, "changed", f"{label} {shape_text(a)} -> {shape_text(b)}")
-            if a._dtype is not b._dtype and not (a._dtype._has_numpy and b._dtype._has_numpy):
-                return Difference(name, "retyped", retyped)
-            if not a.storage._is_empty:
-                self._compare_values(a, b, found, exact=a._dtype is not old._dtype)
-        if found.count:
-            return found
-        if retyped and not (self._atol or self._rtol):
-            return Difference(name, "retyped", retyped, 0, found.size, found.largest)
-        return None
-
-    def _compare_values(self, a: Tensor, b: Tensor, found: Difference, *, exact: bool) -> None:
-        """Add to `found`. No tolerance applies to `exact` parts, such as indices."""
-        axes = a._view.storage_order()  # any order will do, and this one reads fastest
-        a, b = (t._with_view(t._view.permuted(axes)) for t in (a, b))
-        tolerance = (0.0, 0.0) if exact else (self._atol, self._rtol)
-        count = 0
-        for x, y in zip(chunks(a), chunks(b), strict=True):
-            self._meter.advance(x.nbytes)
-            if a._dtype is b._dtype and np.array_equal(x, y):
-                continue
-            if a._dtype._has_numpy:
-                beyond, gap = _measure(widened(x, a._dtype), widened(y, b._dtype), *tolerance)
-                if not exact:
-                    found.largest = float(np.max([gap, found.largest or 0]))  # NaN wins
-            else:
-                beyond = int(np.count_nonzero(x != y))
-            count += beyond
-        found.count, found.size = (found.count or 0) + count, (found.size or 0) + a.size
+    for name, tolerance in (("atol", atol), ("rtol", rtol)):
+        if not (isinstance(tolerance, Real) and 0 <= tolerance < math.inf):
+            raise RequestError(f"{name} must be a number of 0 or more, not {quote(tolerance)}")
+    renamer = Renamer(strip_prefix, rename)
+    with (
+        opened(a, verify, limits, storage_options) as old,
+        opened(b, verify, limits, storage_options) as new,
+    ):
+        # A checkpoint in a field is a plain value to the walk, but it holds tensors.
+        is_whole = values or bool(embedded_checkpoints(old) and embedded_checkpoints(new))
+        pairs, notes = pair_up(old, new, key, renamer, values=is_whole)
+        if not values:
+            pairs = list(filter(_has_data, pairs))
+        found = _compare(pairs, (old, new), float(atol), float(rtol), progress)
+        told = [(side._name, remark) for side in (old, new) for remark in remarks(side, key)]
+    found.notes.extend([*(f"{escape(file)}: {remark}" for file, remark in told), *notes])
+    if sum(remark.startswith(_FIRST_SAVE) for _, remark in told) == 2:
+        found.skipped["further saves"] = "each file holds several, and only the first is read"
+    return found
 
 
-def _measure(a: Array, b: Array, atol: float, rtol: float) -> tuple[int, float]:
-    """How many values disagree, and the largest gap."""
-    count, peaks = 0, []
-    with np.errstate(all="ignore"):
-        for low, high in ranges(0, len(a), _STEP):
-            x, y = a[low:high], b[low:high]
-            gap = _gap(x, y)
-            allowed: Any = atol + rtol * np.abs(_as_floats(y)) if rtol else atol
-            if not math.isfinite(peak := gap.max()):
-                gap[((x == y) & np.isinf(x)) | (np.isnan(x) & np.isnan(y))] = 0
-                allowed, peak = np.where(np.isfinite(y), allowed, 0), gap.max()
-            count += len(gap) - int(np.count_nonzero(gap <= allowed))
-            peaks.append(peak)
-    return count, float(np.max(peaks))
+def _has_data(pair: Pair) -> bool:
+    """A link or a checkpoint's bytes count where both sides have them, since exports drop them."""
+    sides = [leaf.value for leaf in (pair.old, pair.new) if leaf is not None]
+    if any(map(_is_array, sides)):
+        return True
+    return len(sides) == 2 and all(type(value) is Link or is_embedded(value) for value in sides)
 
 
-def _gap(a: Array, b: Array) -> Array:
-    """|a - b|, which is 0 only if they are equal."""
-    (a_high, a_low), (b_high, b_low) = _exactly(a), _exactly(b)
-    gap = a_high - b_high
-    gap += a_low - b_low
-    magnitude: Array = np.abs(gap)
-    return magnitude
+def _is_array(value: Any) -> bool:
+    return is_tensor_like(value) or is_pickled_array(value)
 
 
-def _exactly(values: Array) -> tuple[Array, Any]:
-    """Two floats that add up to each value, since one cannot hold every 64-bit integer."""
-    if values.dtype.kind in "iu" and values.itemsize == 8:
-        low = values & values.dtype.type(0xFFFFFFFF)
-        return _as_floats(values - low), _as_floats(low)
-    return _as_floats(values), 0.0
+def _compare(
+    pairs: list[Pair],
+    sides: tuple[Checkpoint, Checkpoint],
+    atol: float,
+    rtol: float,
+    progress: Progress | None,
+) -> Difference:
+    read = [old.value for _, old, new, _ in pairs if old and new and _are_alike(old, new)]
+    check_expansion(read, limits_of(sides[0]), "comparing")
+    meter = Meter(progress, sum(tensor.nbytes for tensor in read))
+    comparer = Comparer(atol, rtol, list(map(fresh_budget, sides)), meter)
+    unfilled = {id(side[name]) for side in sides for name in side.missing()}
+    has_keys = all(side.format not in _STRING_KEYS_ONLY for side in sides)
+    found = Difference()
+    for name, old, new, is_guess in pairs:
+        if old is None or new is None:
+            (only,) = filter(None, (old, new))
+            word = "added" if old is None else "removed"
+            found.changes.append(Change(name, word, summary(only.value)))
+            continue
+        try:
+            change = comparer.compare(name, old.value, new.value)
+        except NoDataError:
+            found.skipped[name] = _UNFILLED
+            continue
+        if change is None and has_keys and _keys_differ(old, new):
+            change = Change(name, "changed", escape(f"obj{old.path} -> obj{new.path}"))
+        if change is not None:
+            found.changes.append(change)
+        elif id(old.value) in unfilled or id(new.value) in unfilled:
+            found.skipped[name] = _UNFILLED
+        elif is_guess:
+            found.skipped[name] = _GUESSED
+        elif _is_array(old.value):
+            found.unchanged.append(name)
+    return found
 
 
-def _as_floats(values: Array) -> Array:
-    return values.astype(np.result_type(values, np.float64), copy=False)
+def _keys_differ(old: Leaf, new: Leaf) -> bool:
+    """Whether one name stands for two keys, as 1 and "1". A flattened name stands for any."""
+    is_flattened = any("." in leaf.name and leaf.path == f"[{leaf.name!r}]" for leaf in (old, new))
+    return old.keys != new.keys and old.name == new.name and not is_flattened
 
 
-def _parts(whole: BaseTensor) -> dict[str, Tensor]:
-    parts = {"values": whole} if isinstance(whole, Tensor) else whole._parts()
-    return {label: p if isinstance(p, Tensor) else tensor(p) for label, p in parts.items()}
-
-
-def _form(whole: BaseTensor) -> str:
-    """All that gives a tensor's parts their meaning."""
-    if isinstance(whole, Tensor):
-        return "no data" if whole.storage._is_empty else "dense"
-    settings = {name: getattr(whole, name, None) for name in _SETTINGS}
-    if isinstance(whole, WrapperTensor):
-        settings["subclass"] = whole.subclass
-    if isinstance(whole, DTensor):
-        settings["placements"] = " ".join(map(str, whole.placements))
-    words = [f"{name} {v}" for name, v in settings.items() if isinstance(v, (str, int, float))]
-    parts = [f"{label} ({_form(part)})" for label, part in _parts(whole).items()]
-    return ", ".join([kind_of(whole), *words, *(p.removesuffix(" (dense)") for p in parts)])
-
-
-def _type_text(whole: BaseTensor) -> str:
-    return f"{whole.torch_dtype} {shape_text(whole)}"
+def _are_alike(old: Leaf, new: Leaf) -> bool:
+    """Whether both are tensors of one shape, so that their data will be read."""
+    a, b = old.value, new.value
+    return isinstance(a, BaseTensor) and isinstance(b, BaseTensor) and a.shape == b.shape

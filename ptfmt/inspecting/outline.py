@@ -15,7 +15,7 @@ from ..opaque import Opaque, simple_value
 from ..tensors.base import BaseTensor, kind_of
 from ..tensors.tensor_like import is_tensor_like
 from ..text import escape, format_bytes, quote
-from ..tree.children import is_container, members
+from ..tree.children import in_order, is_container, members
 from ..tree.survey import Survey
 from ..values import DICTS
 from .listing import shape_text
@@ -88,6 +88,13 @@ def describe(value: Any, whole: bool = False) -> str:
     if isinstance(value, int):
         return quote(value)
     return escape(str(value) if isinstance(value, np.generic) else repr(value))
+
+
+def brief(value: Any) -> str:
+    """`describe`, but with the first items of a list, a tuple or a set."""
+    if _is_sequence(value):
+        return _inline(value, list(in_order(value)), False)
+    return describe(value)
 
 
 def _describe_tensor(tensor: BaseTensor) -> str:
