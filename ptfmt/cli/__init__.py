@@ -25,6 +25,7 @@ COMMANDS = {
     "ls": "list the tensors",
     "info": "sum up a checkpoint, with charts of where its bytes go",
     "show": "print the structure, or one tensor's values and statistics",
+    "stats": "print each tensor's statistics, or find the NaNs and infinities",
     "verify": "check the checksums and the structure",
     "diff": "compare the tensors of two checkpoints",
     "convert": "convert to .pt, .safetensors or .npz, whole or in shards",
@@ -43,8 +44,8 @@ _OVERVIEW = """Look inside, compare, convert, repair and build PyTorch checkpoin
 example:
   ptfmt info model.pt
 """
-_STATUSES = """exit status: 0 fine; 1 a difference, damage or an unfinished skeleton was found;
-2 wrong usage; 3 the input is unreadable or the output unwritable"""
+_STATUSES = """exit status: 0 fine; 1 a difference, a NaN, damage or an unfinished skeleton was
+found; 2 wrong usage; 3 the input is unreadable or the output unwritable"""
 
 
 class _Parser(argparse.ArgumentParser):

@@ -8,7 +8,7 @@ from ..errors import Error, NoDataError, RequestError, UnsealedWarning
 from ..text import escape
 
 SUCCESS = 0
-PROBLEM_FOUND = 1  # a difference, damage or an unfinished skeleton
+PROBLEM_FOUND = 1  # a difference, a NaN, damage or an unfinished skeleton
 USAGE = 2
 FAILED = 3  # the input is unreadable or the output unwritable
 INTERRUPTED = 130  # these two are what a shell reports for the signal

@@ -14,6 +14,8 @@ from ..files.transfer import Meter, Progress
 from ..tensors.dense import Tensor
 from ..tensors.rounding import widened
 from ..tensors.streaming import chunks
+from .moments import Moments, exponent_of, finite, reals, scaled
+from .scanning import in_storage_order, scan
 
 WHOLE = 1000  # elements up to which all are shown, as in numpy
 EDGE = 3  # elements shown at each end of a longer axis
@@ -43,90 +45,40 @@ class Statistics:
     std: float | None = None  # of the population, as numpy has it
     histogram: list[Bin] = field(default_factory=list)
 
+    @staticmethod
+    def of(moments: Moments) -> Statistics:
+        found = Statistics(moments.count, moments.nan, moments.inf, moments.zeros)
+        if moments.finite:
+            found.min, found.max = moments.low, moments.high
+            found.mean, found.std = moments.mean(), moments.std()
+        return found
+
 
 def statistics(tensor: Tensor, progress: Progress | None = None) -> Statistics:
-    """Two passes: one for the range, and one for what depends on it."""
-    tensor = tensor._with_view(tensor._view.permuted(tensor._view.storage_order()))
-    meter, found = Meter(progress, 2 * tensor.nbytes), Statistics(tensor.size)
-    low, high = math.inf, -math.inf
-    for chunk in chunks(tensor):
-        values, nan = _finite(chunk, tensor)
-        found.nan += nan
-        found.inf += len(chunk) - len(values) - nan
-        found.zeros += int(np.count_nonzero(values == 0))
-        if len(values):
-            low, high = min(low, values.min().item()), max(high, values.max().item())
-        meter.advance(chunk.nbytes)
-    if low > high:
-        return found
-    moments, histogram = _Moments(low, high), _Histogram(low, high)
-    for chunk in chunks(tensor):
-        values, _ = _finite(chunk, tensor)
-        if len(values):
-            moments.add(values)
-            histogram.add(values)
-        meter.advance(chunk.nbytes)
-    found.min, found.max, found.histogram = low, high, histogram.bins()
-    found.mean, found.std = moments.result()
+    """Two passes: one for the figures, and one for the histogram, which needs their range."""
+    meter = Meter(progress, 2 * tensor.nbytes)
+    (moments,) = scan([tensor], meter)
+    found = Statistics.of(moments)
+    if found.min is not None and found.max is not None:
+        histogram = _Histogram(found.min, found.max)
+        for chunk in chunks(in_storage_order(tensor)):
+            histogram.add(finite(reals(chunk, tensor._dtype)))
+            meter.advance(chunk.nbytes)
+        found.histogram = histogram.bins()
     return found
-
-
-def _finite(chunk: Array, tensor: Tensor) -> tuple[Array, int]:
-    """The finite values of a chunk as real numbers, and the count of its NaNs."""
-    values = widened(chunk, tensor._dtype)
-    if values.dtype.kind not in "fc":
-        return (values.astype(np.uint8) if values.dtype.kind == "b" else values), 0
-    with np.errstate(all="ignore"):
-        reals = np.abs(values.astype(np.complex128)) if values.dtype.kind == "c" else values
-        finite = np.isfinite(reals)
-        if finite.all():
-            return reals, 0
-        return reals[finite], int(np.count_nonzero(np.isnan(values)))
-
-
-def _scaled(values: Any, exponent: int) -> Any:
-    """Values brought exactly to within (-1, 1), where neither sums nor squares overflow."""
-    with np.errstate(under="ignore"):
-        return np.ldexp(values, -exponent, dtype=np.float64)
-
-
-def _exponent(low: float, high: float) -> int:
-    return math.frexp(max(abs(low), abs(high)))[1]
-
-
-class _Moments:
-    """The mean and spread, merged chunk by chunk so that nothing cancels."""
-
-    def __init__(self, low: float, high: float) -> None:
-        self._exponent = _exponent(low, high)
-        self._count, self._mean, self._squares = 0, 0.0, 0.0
-
-    def add(self, values: Array) -> None:
-        scaled = _scaled(values, self._exponent)
-        mean, count = float(scaled.mean()), len(scaled)
-        scaled -= mean
-        step, total = mean - self._mean, self._count + count
-        self._squares += float(np.square(scaled, out=scaled).sum())
-        self._squares += step * step * self._count * count / total
-        self._count, self._mean = total, self._mean + step * count / total
-
-    def result(self) -> tuple[float, float]:
-        with np.errstate(all="ignore"):
-            both = np.ldexp([self._mean, math.sqrt(self._squares / self._count)], self._exponent)
-        return float(both[0]), float(both[1])
 
 
 class _Histogram:
     """Bins of one width. For integers that is a whole number."""
 
     def __init__(self, low: float, high: float) -> None:
-        self._high, exponent = high, _exponent(low, high)
+        self._high, exponent = high, exponent_of(low, high)
         if isinstance(low, int):
             width = int(high - low) // _BINS + 1
             self._edges: list[Any] = list(range(low, int(high) + 1, width))
         else:
-            start, stop = _scaled([low, high], exponent)
-            inner = _scaled(np.linspace(start, stop, _BINS + 1)[1:-1], -exponent)
+            start, stop = scaled([low, high], exponent)
+            inner = scaled(np.linspace(start, stop, _BINS + 1)[1:-1], -exponent)
             self._edges = sorted({low, *(edge for edge in inner.tolist() if low < edge < high)})
         self._from_edge = np.zeros(len(self._edges), np.int64)  # values at or past each
 

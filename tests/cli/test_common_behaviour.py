@@ -66,6 +66,7 @@ def test_unreadable_input_gets_one_line(cli, content):
         ["ls"],
         ["info"],
         ["show"],
+        ["stats"],
         ["finalize"],
         ["diff", "bad"],
         ["fill", "w", "a.npy"],
@@ -120,6 +121,7 @@ def test_names_stay_text_in_a_pipe(cli):
         ["info"],
         ["show"],
         ["show", HOSTILE],
+        ["stats"],
     ):
         assert cli(words[0], "m.pt", *words[1:]).out.replace("\n", "").isprintable()
     for words in (
@@ -162,6 +164,7 @@ def test_one_large_strided_tensor_is_streamed(cli, monkeypatch):
         ["diff", "o.safetensors", "m.pt", "--atol", "1e-9"],
         ["repack", "m.pt", "r.pt", "--salvage"],
         ["show", "m.pt", "w"],
+        ["stats", "m.pt"],
     ):
         tracemalloc.start()
         try:
@@ -178,6 +181,10 @@ def run_everything(cli, path):
     names = [entry["name"] for entry in listed.json] if listed.status == 0 else []
     for words in (["info"], ["show"], ["show", "--json"], ["verify"], ["show", *names[:1]]):
         cli(words[0], path, *words[1:], status=None)
+    measured = cli("stats", path, "--json", status=None)
+    if measured.status == 0 and listed.status == 0:
+        assert len(measured.json) >= len(names)
+        assert cli("diff", path, path, "--values", "--json", status=None).json["differences"] == []
     for words in (["convert", "o.safetensors"], ["repack", "o.pt", "--salvage", "--drop-foreign"]):
         Path(words[1]).unlink(missing_ok=True)
         if cli(words[0], path, *words[1:], status=None).status == 0 and listed.status == 0:
