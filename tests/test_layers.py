@@ -1,6 +1,7 @@
 """Imports run one way, each layer keeps to its job, and `import ptfmt` is light."""
 
 import ast
+import functools
 import graphlib
 import re
 import subprocess
@@ -24,8 +25,9 @@ def parts_of(path):
     return path.relative_to(ROOT / "ptfmt").with_suffix("").parts
 
 
+@functools.cache
 def nodes_of(path):
-    return ast.walk(ast.parse(path.read_text(encoding="utf-8")))
+    return list(ast.walk(ast.parse(path.read_text(encoding="utf-8"))))
 
 
 def imported_by(path):
@@ -73,7 +75,10 @@ def dependencies(path):
     return found - {module_name(path)}
 
 
-GRAPH = {module_name(path): dependencies(path) for path in MODULES}
+@pytest.fixture(scope="module")
+def graph():
+    yield {module_name(path): dependencies(path) for path in MODULES}
+    nodes_of.cache_clear()
 
 
 def circle_in(graph):
@@ -84,33 +89,33 @@ def circle_in(graph):
     return None
 
 
-def test_lazy_imports_are_seen():
-    assert "ptfmt.pickling.globals.composites" in GRAPH["ptfmt.pickling.globals.registry"]
-    assert "ptfmt.archive.compressed_stores" in GRAPH["ptfmt.archive.storages"]
-    assert circle_in(GRAPH | {"ptfmt.errors": {"ptfmt.loading"}}) is not None
+def test_lazy_imports_are_seen(graph):
+    assert "ptfmt.pickling.globals.composites" in graph["ptfmt.pickling.globals.registry"]
+    assert "ptfmt.archive.compressed_stores" in graph["ptfmt.archive.storages"]
+    assert circle_in(graph | {"ptfmt.errors": {"ptfmt.loading"}}) is not None
 
 
-def test_imports_point_down():
+def test_imports_point_down(graph):
     order = ["__main__", "__init__", *layers()]
 
     def rank(name):
         return order.index(name.split(".")[1] if "." in name else "__init__")
 
-    upward = [(a, b) for a, needed in GRAPH.items() for b in needed if rank(b) < rank(a)]
+    upward = [(a, b) for a, needed in graph.items() for b in needed if rank(b) < rank(a)]
     assert upward == []
 
 
-def test_no_modules_import_each_other():
-    assert circle_in(GRAPH) is None
+def test_no_modules_import_each_other(graph):
+    assert circle_in(graph) is None
 
 
-def test_no_subfolders_import_each_other():
+def test_no_subfolders_import_each_other(graph):
     def folder_of(name):
         parts = name.split(".")
         return ".".join(parts[:3]) if len(parts) > 3 else name
 
     folders = {}
-    for name, needed in GRAPH.items():
+    for name, needed in graph.items():
         folders.setdefault(folder_of(name), set()).update(map(folder_of, needed))
     assert circle_in({name: needed - {name} for name, needed in folders.items()}) is None
 
@@ -121,7 +126,7 @@ def test_only_the_storage_layer_knows_which_store_a_storage_has():
     for path in MODULES:
         if parts_of(path)[0] == "storage":
             continue
-        nodes = list(nodes_of(path))
+        nodes = nodes_of(path)
         classes = [node for node in nodes if isinstance(node, ast.ClassDef)]
         defines_one = any(ast.unparse(base).endswith("Store") for c in classes for base in c.bases)
         for node in nodes:
