@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import enum
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
 from typing import Any
-
-import numpy as np
 
 from ..limits import Budget, Steps
 from ..opaque import Opaque
 from ..tensors.base import BaseTensor
-from ..tensors.dense import Tensor
 from ..tensors.tensor_like import is_tensor_like
 from ..text import quote
 from ..values import DICTS
@@ -24,7 +21,6 @@ _NAME_COST = 128  # about the bytes that one listed name takes, besides its text
 _SKIP_COST = _NAME_COST // 8  # for looking at a value that gets no name
 _COST_BATCH = 4096  # charging the budget for each value would take most of the time
 _FEW_REPEATS = 1000  # so many values are listed again without counting them first
-_MIN_FLAT = 16  # a smaller dict is named faster one item at a time
 
 
 class _Place(enum.Enum):
@@ -57,9 +53,17 @@ def name_tensors(
     cost = 0
 
     def enter(prefix: str, node: Any, place: _Place) -> None:
-        flat = _flat_names(prefix, node, kinds, survey, budget) if place is _OUTSIDE else None
-        if flat is not None and named.keys().isdisjoint(flat):
-            named.update(flat)
+        nonlocal cost
+        flat = _flat_items(node, kinds, survey) if place is _OUTSIDE else None
+        if flat is not None:
+            cost += _SKIP_COST * (len(node) - len(flat)) + sum(map(len, flat))
+            cost += (_NAME_COST + len(prefix)) * len(flat)
+            if cost > _COST_BATCH:
+                budget.repeat(cost, "listing the tensors")
+                cost = 0
+            for key, value in flat.items():
+                name = prefix + key
+                named[_unused(name, named, repeats) if name in named else name] = value
             return
         if place is _OUTSIDE and type(node) is Opaque and is_module(node):
             place = _OUTERMOST
@@ -149,30 +153,22 @@ def _place_below(place: _Place, edge: Edge) -> _Place:
     return _SUBMODULE if is_submodule else _ENTRY
 
 
-def _flat_names(
-    prefix: str, node: Any, kinds: type | tuple[type, ...], survey: Survey, budget: Budget
-) -> dict[str, Any] | None:
-    """All the names at once, if `node` is a state_dict: strings to plain tensors."""
-    if type(node) not in DICTS or len(node) < _MIN_FLAT or set(map(type, node)) != {str}:
+def _flat_items(node: Any, kinds: type | tuple[type, ...], survey: Survey) -> dict[str, Any] | None:
+    """The items to name, if `node` is a dict with string keys and no tensors further down."""
+    kind, with_tensors = type(node), survey.with_tensors
+    if kind not in DICTS:
         return None
-    budget.repeat(len(node) * _SKIP_COST, "listing the tensors")
-    values = list(node.values())
-    kind = type(values[0])
-    if kind not in (Tensor, np.ndarray) or not issubclass(kind, kinds):
-        return None
-    if set(map(type, values)) != {kind}:
-        return None
-    if set(getattr(node, "__dict__", ())) - {"_metadata"}:
-        return None
-    if kind is Tensor and any(value._attrs or value._class is not None for value in values):
-        return None
-    metadata = getattr(node, "_metadata", None)
-    if id(metadata) in survey.with_tensors or is_tensor_like(metadata):
-        return None
-    cost = len(node) * (_NAME_COST + len(prefix)) + sum(map(len, node))
-    budget.repeat(cost, "listing the tensors")
-    names = map(prefix.__add__, node) if prefix else node
-    return dict(zip(names, values, strict=True))
+    if kind is OrderedDict:
+        for value in vars(node).values():
+            if id(value) in with_tensors or is_tensor_like(value):
+                return None
+    items = {}
+    for key, value in node.items():
+        if type(key) is not str or id(value) in with_tensors:
+            return None
+        if isinstance(value, kinds):
+            items[key] = value
+    return items
 
 
 def _unused(name: str, named: dict[str, Any], repeats: dict[str, int]) -> str:

@@ -13,6 +13,8 @@ from functools import cached_property
 from itertools import count
 from typing import Any
 
+import numpy as np
+
 from ..limits import DEFAULT_LIMITS, Budget, Limits, Steps
 from ..opaque import CONTAINERS
 from ..tensors.dense import Tensor
@@ -44,6 +46,8 @@ class Survey:
         self.flat: set[int] = set()
         # There is one entry for each place that refers to one.
         self.tensor_likes: list[Any] = []
+        # The types of the values that are not scalars, containers or tensor-likes.
+        self.other_types: set[type] = set()
         # Whether some dict key or set item is not a scalar.
         self.has_odd_keys = False
         # How many more values there would be if no container with tensors were shared.
@@ -127,6 +131,8 @@ class Survey:
                 found.append(value)
                 if value._attrs or value._class is not None:  # `is_container`, without a call
                     nested.append(value)
+            elif kind is np.ndarray:
+                found.append(value)
             elif kind in CONTAINERS:
                 nested.append(value)
                 if kind is tuple and value:
@@ -135,6 +141,8 @@ class Survey:
                 found.append(value)
                 if is_container(value):
                     nested.append(value)
+            else:
+                self.other_types.add(kind)
         if len(found) > before:
             self.with_tensors.add(id(node))
             self._holding.add(id(node))
