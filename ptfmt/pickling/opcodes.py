@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 from struct import Struct
 
 PROTO, STOP, MARK = b"\x80", b".", b"("
@@ -17,32 +18,39 @@ HEADER = PROTO + b"\x02"
 
 SHORT_MEMO = 256  # indices below this take one byte
 
-_WITH_U8, _WITH_U16, _WITH_U32, _WITH_I32 = (Struct(f"<c{code}").pack for code in "BHIi")
-_WITH_DOUBLE = Struct(">cd").pack
+WITH_U8, WITH_U16, WITH_U32, WITH_I32 = (Struct(f"<c{code}").pack for code in "BHIi")
+WITH_DOUBLE = Struct(">cd").pack
+SHORT_PUTS = [WITH_U8(BINPUT, index) for index in range(SHORT_MEMO)]
+_AROUND_ITEMS = slice(len(HEADER + MARK), -len(TUPLE + BINPUT + b"\0" + STOP))
 
 
 def put(index: int) -> bytes:
-    return _WITH_U8(BINPUT, index) if index < SHORT_MEMO else _WITH_U32(LONG_BINPUT, index)
+    return SHORT_PUTS[index] if index < SHORT_MEMO else WITH_U32(LONG_BINPUT, index)
 
 
 def get(index: int) -> bytes:
-    return _WITH_U8(BINGET, index) if index < SHORT_MEMO else _WITH_U32(LONG_BINGET, index)
+    return WITH_U8(BINGET, index) if index < SHORT_MEMO else WITH_U32(LONG_BINGET, index)
 
 
 def integer(value: int) -> bytes:
     """Any integer of up to 255 bytes."""
     if 0 <= value < 1 << 16:
-        return _WITH_U8(BININT1, value) if value < 1 << 8 else _WITH_U16(BININT2, value)
+        return WITH_U8(BININT1, value) if value < 1 << 8 else WITH_U16(BININT2, value)
     if -(1 << 31) <= value < 1 << 31:
-        return _WITH_I32(BININT, value)
+        return WITH_I32(BININT, value)
     length = (~value if value < 0 else value).bit_length() // 8 + 1
-    return _WITH_U8(LONG1, length) + value.to_bytes(length, "little", signed=True)
+    return WITH_U8(LONG1, length) + value.to_bytes(length, "little", signed=True)
 
 
 def double(value: float) -> bytes:
-    return _WITH_DOUBLE(BINFLOAT, value)
+    return WITH_DOUBLE(BINFLOAT, value)
+
+
+def numbers(values: tuple[int | float | None, ...]) -> bytes:
+    """Four or more in a row. They get no memo entries, so Python's own pickler can spell them."""
+    return pickle.dumps(values, 2)[_AROUND_ITEMS]
 
 
 def text(value: str) -> bytes:
     encoded = value.encode("utf-8", "surrogatepass")
-    return _WITH_U32(BINUNICODE, len(encoded)) + encoded
+    return WITH_U32(BINUNICODE, len(encoded)) + encoded

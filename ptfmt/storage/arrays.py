@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 from typing import Any
 
@@ -12,6 +13,8 @@ from ..errors import UnsupportedError
 from ..text import quote
 from .boxes import Box, fill_range, slices_of
 from .view import View, c_strides
+
+_first_byte: Any = ctypes.c_char.from_buffer
 
 
 def plain_array(array: Any) -> Array:
@@ -44,6 +47,17 @@ def lay_out(array: Array) -> tuple[View, Array]:
 def is_flat(array: Array) -> bool:
     """Whether the array's memory is already its storage's bytes."""
     return array.flags.c_contiguous and array.dtype.isnative
+
+
+def address_of(array: Array) -> int:
+    """Where the array's first element lies in memory."""
+    if array.dtype.isbuiltin == 1:  # The ml_dtypes have no buffer.
+        try:
+            return ctypes.addressof(_first_byte(array))  # numpy's own ways take four times as long.
+        except (TypeError, ValueError):  # It is read-only, empty, or not in C order.
+            pass
+    address: int = array.__array_interface__["data"][0]
+    return address
 
 
 def bytes_of(array: Array) -> Bytes:

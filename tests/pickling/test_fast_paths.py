@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import ptfmt
 from ptfmt.pickling.read.machine import Machine
 from ptfmt.pickling.read.tensor_runs import TensorRuns
-from ptfmt.pickling.write.templates import Templates
+from ptfmt.pickling.write import emitter
 from tests.support.archives import edit_pickle
 from tests.support.arrays import random_array
 from tests.support.saving import saved
@@ -64,9 +64,7 @@ def plain_outcome(file):
 
 def test_the_fast_paths_are_taken():
     state = {f"w{n}": np.ones((n % 3 + 1,) * (n % 5), np.float32) for n in range(3000)}
-    with mock.patch(
-        "ptfmt.pickling.globals.tensors.StorageOf", wraps=ptfmt.pickling.globals.family.StorageOf
-    ) as slow:
+    with mock.patch.object(emitter, "storage_class", wraps=emitter.storage_class) as slow:
         file = saved(state)
     assert 0 < slow.call_count < 50
     with mock.patch("ptfmt.pickling.globals.tensors.check_fits") as slow:
@@ -103,7 +101,7 @@ def test_bytes_that_only_look_like_tensors_or_puts():
 
 @given(states())
 def test_templates(state):
-    with mock.patch.object(Templates, "_make", return_value=None):
+    with mock.patch.object(emitter, "_is_plain", return_value=False):
         plain = saved(state)
     assert saved(state) == plain
 

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from ...dtypes import Array, DType
 from ...storage.many import FileStorageMap
 from ...storage.storage import Storage
-from ...tensors.dense import Tensor
 from .. import opcodes as op
 from .emitter import Emitter
 from .keys import StorageKeys
@@ -69,13 +68,6 @@ class _ContinuedKeys(StorageKeys):
     def remember(self) -> None:
         for storage, key in self._used:
             self._earlier.set(storage, (key, self._classes.get(key)))
-
-    def add_tensors(self, tensors: Sequence[Tensor]) -> range | None:
-        storages = [tensor.storage for tensor in tensors]
-        keys = None if any(map(self._earlier.get, storages)) else super().add_tensors(tensors)
-        if keys is not None:
-            self._used += zip(storages, keys, strict=True)
-        return keys
 
     def _key_for_storage(self, storage: Storage, dtype: DType | None) -> int:
         known = self._earlier.get(storage)

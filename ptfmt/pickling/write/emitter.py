@@ -10,6 +10,7 @@ registry. A container's writer is a generator of its members, so depth uses no P
 
 from __future__ import annotations
 
+import functools
 import os
 import struct
 from _compat_pickle import REVERSE_IMPORT_MAPPING, REVERSE_NAME_MAPPING
@@ -27,25 +28,41 @@ from ...errors import (
     UnsupportedError,
 )
 from ...opaque import GETATTR, Global, Opaque, Origins
+from ...storage.arrays import is_flat, lay_out
 from ...storage.storage import Storage
+from ...storage.view import Shape, View
+from ...tensors.base import check_differentiable
 from ...tensors.dense import Tensor
 from ...text import escape, quote
 from ...tree.names import place_of
 from ...values import TensorLayout
 from .. import opcodes as op
 from ..globals.family import Call, StorageOf
-from ..globals.known import CONSTANTS, ORDERED_DICT, SAFE, storage_class
+from ..globals.known import (
+    CONSTANTS,
+    ORDERED_DICT,
+    PLAIN_PARAMETER,
+    SAFE,
+    TENSOR_V2,
+    TENSOR_V3,
+    storage_class,
+)
 from ..globals.plain_values import check_attribute_name
 from ..globals.registry import COMMON, builder_for, reducer_for, tensor_reducer_for
 from ..globals.tensors import reduce_array, reduce_tensor
 from .keys import StorageKeys
 from .memo import Memo
-from .templates import SHARED_LOCATIONS, Templates
+from .templates import Template
 
 Members = Iterator[Any]
 _BATCH = 1000
-_MIN_BULK = 16  # fewer keys and values than this are quicker to write one by one
-_MAX_BULK = 250  # One tie or odd value sends this many the slow way.
+_MIN_RUN = 8  # Fewer numbers than this are quicker to write one by one.
+_NUMBERS = frozenset({int, float, bool, type(None)})
+_SHARED_LOCATIONS = ("cpu", "meta", "mps")  # torch makes other tags, such as "cuda:0", for each use
+_MAX_SHORT_TEXT = 128  # characters, of up to four bytes each
+_TEXT_HEADS = [op.WITH_U32(op.BINUNICODE, length) for length in range(4 * _MAX_SHORT_TEXT)]
+_BYTE_SIZED = [op.integer(value) for value in range(256)]
+_SHORT_GETS = [op.get(index) for index in range(op.SHORT_MEMO)]
 _MAX_INT_BITS = 2039  # what LONG1 can hold; weights_only=True refuses LONG4
 
 
@@ -61,7 +78,7 @@ class Emitter:
         self._allowed = allow_globals
         self._origins: Origins | None = None  # set while inside a foreign object
         self._unfinished: set[int] = set()
-        self._templates = Templates(self.out, self.memo, keys)
+        self._templates: dict[tuple[Any, ...], Template] = {}
 
     def dump(self, root: Any) -> bytes:
         """The whole pickle of `root`."""
@@ -69,28 +86,69 @@ class Emitter:
         return b"".join((op.HEADER, self.out, op.STOP))
 
     def write(self, root: Any) -> None:
-        """Add to `out` the opcodes that put `root` on the stack."""
-        out, memo, writers = self.out, self.memo.by_identity, _WRITERS
-        stack: list[Members] = [iter((root,))]
-        owners: list[Any] = [root]
+        """Add to `out` the opcodes that put `root` on the stack.
+
+        A call costs more than most values do, so the commonest are written right in the loop.
+        """
+        out, memo, writers, other = self.out, self.memo, _WRITERS, Emitter._other
+        written, keep_alive = memo.by_identity, memo.alive.append
+        pack, short_memo = op.WITH_U32, op.SHORT_MEMO
+        # The container that is being written, its members to come, and what follows them.
+        owner, members, closing = root, iter((root,)), b""
+        stack: list[tuple[Any, Members, bytes]] = []
         value = root
         try:
-            while stack:
-                for value in stack[-1]:
-                    if id(value) in memo:
-                        out += op.get(memo[id(value)])
+            while True:
+                for value in members:
+                    kind = type(value)
+                    if kind is int and 0 <= value < 1 << 16:
+                        out += _BYTE_SIZED[value] if value < 256 else op.WITH_U16(op.BININT2, value)
                         continue
-                    members = writers.get(type(value), Emitter._other)(self, value)
-                    if members is not None:
-                        stack.append(members)
-                        owners.append(value)
-                        value = self  # an error before the first member belongs to the owner
-                        break
+                    identity = id(value)
+                    if identity in written:
+                        index = written[identity]
+                        out += (
+                            _SHORT_GETS[index]
+                            if index < short_memo
+                            else pack(op.LONG_BINGET, index)
+                        )
+                    elif kind is str and len(value) < _MAX_SHORT_TEXT:
+                        written[identity] = index = memo.count
+                        memo.count = index + 1
+                        keep_alive(value)
+                        encoded = value.encode("utf-8", "surrogatepass")
+                        out += _TEXT_HEADS[len(encoded)]
+                        out += encoded
+                        out += (
+                            op.SHORT_PUTS[index]
+                            if index < short_memo
+                            else pack(op.LONG_BINPUT, index)
+                        )
+                    elif kind is dict and len(value) < _BATCH:
+                        out += op.EMPTY_DICT + memo.put_object(value)
+                        if value:
+                            stack.append((owner, members, closing))
+                            owner, closing = value, op.SETITEM
+                            members = chain.from_iterable(value.copy().items())
+                            if len(value) > 1:
+                                out += op.MARK
+                                closing = op.SETITEMS
+                            break
+                    else:
+                        inner = writers.get(kind, other)(self, value)
+                        if inner is not None:
+                            stack.append((owner, members, closing))
+                            owner, members, closing = value, inner, b""
+                            break
                 else:
-                    stack.pop()
-                    value = owners.pop()
+                    if not stack:
+                        return
+                    out += closing
+                    value = owner
+                    owner, members, closing = stack.pop()
         except Error as error:
-            raise error.at(place=place_of(root, [value, *reversed(owners)])) from None
+            suspects = [value, owner, *(outer for outer, _, _ in reversed(stack))]
+            raise error.at(place=place_of(root, suspects)) from None
 
     def _begin(self, value: Any) -> None:
         """Mark a value that is numbered only after its members, so cannot be one of them."""
@@ -149,8 +207,7 @@ class Emitter:
         return self._batches(items[:], 1, exact=True)
 
     def _dict(self, table: dict[Any, Any]) -> Members:
-        self.out += op.EMPTY_DICT
-        self.out += self.memo.put_object(table)
+        self.out += op.EMPTY_DICT + self.memo.put_object(table)
         return self._batches(list(chain.from_iterable(table.items())), 2, exact=True)
 
     def _batches(self, members: Sequence[Any], width: int, *, exact: bool) -> Members:
@@ -165,11 +222,8 @@ class Emitter:
             alone = len(members if exact else batch) == width
             if not alone:
                 self.out += op.MARK
-            if width == 2 and len(batch) >= _MIN_BULK and self._origins is None:
-                for at in range(0, len(batch), _MAX_BULK):
-                    run = batch[at : at + _MAX_BULK]
-                    if not self._templates.write_items(run):
-                        yield from run
+            if _is_run_of_numbers(batch):
+                self.out += op.numbers(tuple(batch))
             else:
                 yield from batch
             self.out += one if alone else many
@@ -217,12 +271,16 @@ class Emitter:
         self.memo.alias_object(value, form)
 
     def _global(self, name: Global) -> None:
-        if name in self.memo.by_value:
-            self.out += op.get(self.memo.by_value[name])
+        index = self.memo.by_value.get(name)
+        if index is not None:
+            self.out += op.get(index)
+            return
+        if name in _SAFE_SPELLINGS:
+            self.out += _SAFE_SPELLINGS[name] + self.memo.put_value(name)
             return
         # Allowing a class allows the numpy values and builtins that ptfmt rebuilt inside it.
         rebuilt = self._origins is not None and (name in CONSTANTS or bool(builder_for(name)))
-        if name not in SAFE and str(name) not in self._allowed and not rebuilt:
+        if str(name) not in self._allowed and not rebuilt:
             raise UnsupportedError(
                 f"it needs {quote(str(name))}, which torch.load(weights_only=True) refuses",
                 advice=Advice(
@@ -248,11 +306,7 @@ class Emitter:
         if name in self.memo.by_value:
             self.out += op.get(self.memo.by_value[name])
             return
-        # Protocol 2 uses the names of Python 2.
-        module = REVERSE_IMPORT_MAPPING.get(name.module, name.module)
-        module, qualname = REVERSE_NAME_MAPPING.get(name, (module, name.qualname))
-        self.out += op.GLOBAL + f"{module}\n{qualname}\n".encode()
-        self.out += self.memo.put_value(name)
+        self.out += _spelling(name) + self.memo.put_value(name)
 
     def _call(self, call: Call, value: Any = None) -> Members:
         """`value` is the object that the call stands for, if the structure can refer to it."""
@@ -274,14 +328,81 @@ class Emitter:
             members = self._as_it_came(array)
             if members is not None:
                 return members
-        if self._templates.write_array(array):
-            return None
-        return self._call(reduce_array(array), array)
+        form = array.dtype, array.shape, array.strides
+        template = self._templates.get(form)
+        if template is None and not is_flat(array):
+            return self._call(reduce_array(array), array)
+        view = lay_out(array)[0] if template is None else template.view
+        key = self.keys.key_for_array(array, view, array)
+        if template is None or key < len(self.memo.storage_keys):
+            self._plain_tensor(array, form, view, key)
+        else:
+            self.out += template.spell(key, self.memo.add_tensor(array, template.entries))
+        return None
 
     def _tensor(self, tensor: Tensor) -> Members | None:
-        if self._templates.write_tensor(tensor):
-            return None
-        return self._call(reduce_tensor(tensor, COMMON.tensor_reducers[Tensor]), tensor)
+        view, storage = tensor._view, tensor.storage
+        if not _is_plain(tensor):
+            return self._call(reduce_tensor(tensor, COMMON.tensor_reducers[Tensor]), tensor)
+        requires_grad, is_parameter = bool(tensor.requires_grad), bool(tensor.is_parameter)
+        if requires_grad:
+            check_differentiable(view.dtype)
+        form = view, storage.nbytes, storage.device, requires_grad, is_parameter
+        template = self._templates.get(form)
+        key = self.keys.key_for(tensor, view.dtype)
+        if template is None or key < len(self.memo.storage_keys):
+            self._plain_tensor(tensor, form, view, key, storage, requires_grad, is_parameter)
+        else:
+            self.out += template.spell(key, self.memo.add_tensor(tensor, template.entries))
+        return None
+
+    def _plain_tensor(
+        self,
+        value: Tensor | Array,
+        form: tuple[Any, ...],
+        view: View,
+        key: int,
+        storage: Storage | None = None,
+        requires_grad: bool = False,
+        is_parameter: bool = False,
+    ) -> None:
+        """Write what the tensor's reducer would give, and keep that as the template of `form`."""
+        out, memo, dtype = self.out, self.memo, view.dtype
+        start, first, is_new = len(out), memo.count, key == len(memo.storage_keys)
+        flag = op.NEWTRUE if requires_grad else op.NEWFALSE
+        if is_parameter:
+            self._global(PLAIN_PARAMETER)
+        self._global(TENSOR_V2 if dtype._storage_class else TENSOR_V3)
+        out += op.MARK
+        ends = self._storage_id(storage, key, dtype)
+
+        def put(opcodes: bytes) -> None:
+            out.extend(opcodes + memo.put())
+            ends.append(len(out))
+
+        out += op.integer(view.offset)
+        if view.shape:
+            put(_counts(view.shape))
+            put(_counts(view.stride))
+        else:
+            out += 2 * op.EMPTY_TUPLE
+        out += op.NEWFALSE if is_parameter else flag
+        self._global(ORDERED_DICT)  # for the backward hooks
+        put(op.EMPTY_TUPLE + op.REDUCE)
+        if not dtype._storage_class:
+            self._global(Global("torch", dtype.name))
+        put(op.TUPLE)
+        if is_parameter:
+            put(op.REDUCE)
+            out += flag
+            self._global(ORDERED_DICT)
+            put(op.EMPTY_TUPLE + op.REDUCE)
+            put(op.SHORT_TUPLES[3])
+        out += op.REDUCE + memo.put_object(value)
+        ends.append(len(out))
+        # Any further memo entry is a global's first use, which the next tensor will not repeat.
+        if is_new and first >= op.SHORT_MEMO and memo.count == first + len(ends):
+            self._templates[form] = Template(view, out, start, ends, key, first)
 
     def _storage(self, storage: Storage) -> None:
         self._persistent_id(StorageOf(storage, storage.dtype))
@@ -291,26 +412,31 @@ class Emitter:
         key = self.keys.key_for(tensor_like, dtype)
         self.memo.keep_alive(tensor_like)
         storage = tensor_like.storage if isinstance(tensor_like, Tensor) else tensor_like
-        tag, device = "storage", "cpu"
-        if isinstance(storage, Storage):
-            tag, device = storage._tag, storage.device
-        self.out += op.MARK
+        self._storage_id(storage if isinstance(storage, Storage) else None, key, dtype)
+
+    def _storage_id(self, storage: Storage | None, key: int, dtype: DType | None) -> list[int]:
+        """`storage` is None for an array. Gives where in `out` each of the id's own PUTs ends."""
+        out, memo = self.out, self.memo
+        tag, device = ("storage", "cpu") if storage is None else (storage._tag, storage.device)
+        ends = []
+        out += op.MARK
         self._literal(tag)
         self._global(storage_class(dtype))
-        if key < len(self.memo.storage_keys):
-            self.out += op.get(self.memo.storage_keys[key])
+        if key < len(memo.storage_keys):
+            out += op.get(memo.storage_keys[key])
         else:
-            self.out += op.text(str(key))
-            self.out += self.memo.put_storage_key()
-        if device in SHARED_LOCATIONS:
+            out += op.text(str(key)) + memo.put_storage_key()
+            ends.append(len(out))
+        if device in _SHARED_LOCATIONS:
             self._literal(device)
         else:
-            self.out += op.text(device)
-            self.out += self.memo.put()
+            out += op.text(device) + memo.put()
+            ends.append(len(out))
         itemsize = dtype.itemsize if dtype is not None and dtype._storage_class else 1
-        self.out += op.integer(self.keys.sizes[key] // itemsize) + op.TUPLE
-        self.out += self.memo.put()
-        self.out += op.BINPERSID
+        out += op.integer(self.keys.sizes[key] // itemsize) + op.TUPLE + memo.put()
+        ends.append(len(out))
+        out += op.BINPERSID
+        return ends
 
     def _literal(self, text: str) -> None:
         """A constant in torch's source, which user data may happen to share."""
@@ -359,6 +485,48 @@ _WRITERS: dict[type, Callable[[Emitter, Any], Members | None]] = {
     Storage: Emitter._storage,
     StorageOf: Emitter._persistent_id,
 }
+
+
+def _is_run_of_numbers(batch: Sequence[Any]) -> bool:
+    """Whether they can be written at once. An integer that is too long is left to be refused."""
+    if len(batch) < _MIN_RUN or type(batch[0]) not in _NUMBERS:
+        return False
+    kinds = set(map(type, batch))
+    if int not in kinds:
+        return kinds <= _NUMBERS
+    integers = batch if len(kinds) == 1 else [value for value in batch if type(value) is int]
+    return kinds <= _NUMBERS and max(map(int.bit_length, integers)) <= _MAX_INT_BITS
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    """Whether it is pickled as no more than a view of a storage, perhaps in a Parameter."""
+    return not (
+        tensor._attrs
+        or tensor._empty_state
+        or tensor._custom_state is not None
+        or tensor._class is not None
+        or tensor._conj
+        or tensor._neg
+        or tensor._host_copy_of
+        or tensor.storage.device == "meta"
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _counts(counts: Shape) -> bytes:
+    """A shape or a stride, without its PUT."""
+    items = b"".join(map(op.integer, counts))
+    return op.MARK + items + op.TUPLE if len(counts) > 3 else items + op.SHORT_TUPLES[len(counts)]
+
+
+def _spelling(name: Global) -> bytes:
+    """Protocol 2 uses the names of Python 2."""
+    module = REVERSE_IMPORT_MAPPING.get(name.module, name.module)
+    module, qualname = REVERSE_NAME_MAPPING.get(name, (module, name.qualname))
+    return op.GLOBAL + f"{module}\n{qualname}\n".encode()
+
+
+_SAFE_SPELLINGS = {name: _spelling(name) for name in SAFE}
 
 
 # Values that have no writer: the few that can be converted, and advice for the rest

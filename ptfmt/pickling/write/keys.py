@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable
 
 from ...dtypes import UINT8, Array, DType
 from ...errors import (
@@ -11,7 +11,7 @@ from ...errors import (
     NoDataError,
     UnsupportedError,
 )
-from ...storage.arrays import is_flat, lay_out, plain_array
+from ...storage.arrays import address_of, is_flat, lay_out, plain_array
 from ...storage.storage import ArrayStore, Storage
 from ...storage.view import View
 from ...tensors.dense import Tensor
@@ -30,12 +30,12 @@ class StorageKeys:
         self._owners: list[tuple[Array, int]] | None = []  # whose addresses were not looked up
 
     def key_for(self, owner: Tensor | Array | Storage, dtype: DType | None) -> int:
-        if isinstance(owner, (Tensor, Storage)):
-            storage = owner.storage if isinstance(owner, Tensor) else owner
-            key = self._key_for_storage(storage, dtype)
-            if isinstance(owner, Tensor):
-                self.placed[id(owner)] = key, owner._view
+        if isinstance(owner, Tensor):
+            key = self._key_for_storage(owner.storage, dtype)
+            self.placed[id(owner)] = key, owner._view
             return key
+        if isinstance(owner, Storage):
+            return self._key_for_storage(owner, dtype)
         view, in_order = lay_out(plain_array(owner))
         if dtype is not None and dtype.kind == "quantized":
             storage = Storage(ArrayStore(in_order, owner), 0, owner.nbytes)
@@ -46,61 +46,22 @@ class StorageKeys:
         return self.key_for_array(owner, view, Storage(ArrayStore(in_order), 0, owner.nbytes))
 
     def key_for_array(self, array: Array, view: View, payload: Array | Storage) -> int:
-        key = len(self.sizes)
+        key = unused = len(self.sizes)
         if self._owners is not None and array.base is None:
             # Arrays that own their memory cannot be tied to each other, and addresses are slow.
             self._owners.append((array, key))
         else:
             key = self._tie(array, "cpu", key)
-        if key == len(self.sizes):
+        if key == unused:
             self.payloads.append(payload)
             self.sizes.append(array.nbytes)
         self.placed[id(array)] = key, view
         return key
 
-    def add_arrays(self, arrays: Sequence[Array], views: Iterable[View]) -> range | None:
-        """New keys for distinct flat arrays, or None, with no key given out, if any is tied."""
-        keys = range(len(self.sizes), len(self.sizes) + len(arrays))
-        if self._owners is not None and all(array.base is None for array in arrays):
-            self._owners += zip(arrays, keys, strict=True)
-        else:
-            self._look_up_owners()
-            found = dict(zip(map(_identity, arrays), keys, strict=True))
-            if len(found) < len(keys) or not self._by_identity.keys().isdisjoint(found):
-                return None
-            self._by_identity.update(found)
-        self.payloads += arrays
-        self.sizes += [array.nbytes for array in arrays]
-        self.placed.update(zip(map(id, arrays), zip(keys, views, strict=True), strict=True))
-        return keys
-
-    def add_tensors(self, tensors: Sequence[Tensor]) -> range | None:
-        """`add_arrays` for tensors. It also gives None if `key_for` might refuse one of them."""
-        keys = range(len(self.sizes), len(self.sizes) + len(tensors))
-        storages = [tensor.storage for tensor in tensors]
-        views = [tensor._view for tensor in tensors]
-        classes = {}
-        for key, storage, view in zip(keys, storages, views, strict=True):
-            element = view.dtype if view.dtype._storage_class else UINT8
-            if storage._wrapped_array is not None or storage.nbytes % element.itemsize:
-                return None
-            if not (self._allow_reserved or storage.has_data):
-                return None
-            if storage.nbytes:
-                classes[key] = element
-        found = dict(zip([storage._identity for storage in storages], keys, strict=True))
-        if len(found) < len(keys) or not self._by_identity.keys().isdisjoint(found):
-            return None
-        self._by_identity.update(found)
-        self._classes.update(classes)
-        self.payloads += storages
-        self.sizes += [storage.nbytes for storage in storages]
-        self.placed.update(zip(map(id, tensors), zip(keys, views, strict=True), strict=True))
-        return keys
-
     def _tie(self, array: Array, label: str, unused_key: int) -> int:
         """The key of an earlier array that is this one in all but identity, if there is one."""
-        self._look_up_owners()
+        if self._owners is not None:
+            self._look_up_owners()
         if not array.size:
             return unused_key
         return self._by_identity.setdefault(_identity(array, label), unused_key)
@@ -152,4 +113,4 @@ class StorageKeys:
 
 
 def _identity(array: Array, label: str = "cpu") -> Hashable:
-    return array.__array_interface__["data"][0], array.dtype, array.shape, array.strides, label
+    return address_of(array), array.dtype, array.shape, array.strides, label

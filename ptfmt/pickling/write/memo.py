@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from itertools import accumulate
 from typing import Any
 
 from .. import opcodes as op
 
 
 class Memo:
-    """Its users read the fields directly, for speed, but only its methods change them.
+    """The emitter's loop uses the fields directly, for speed.
 
-    The `put` methods make one entry and return the opcode that says so. The `add` methods make
-    the many entries of whole tensors, whose opcodes the caller has in a template.
+    The `put` methods make one entry and return the opcode that says so. `add_tensor` makes the
+    many entries of a whole tensor, whose opcodes the caller has in a template.
     """
 
     def __init__(self) -> None:
@@ -21,16 +19,17 @@ class Memo:
         self.by_identity: dict[int, int] = {}
         self.by_value: dict[Any, int] = {}  # for what torch has only one object of
         self.storage_keys: list[int] = []  # the entry of each storage's key, in the keys' order
-        self._alive: list[Any] = []  # an id is an identity only while its object lives
+        self.alive: list[Any] = []  # an id is an identity only while its object lives
 
     def put(self) -> bytes:
         """An entry that nothing will refer to."""
-        self.count += 1
-        return op.put(self.count - 1)
+        index = self.count
+        self.count = index + 1
+        return op.put(index)
 
     def put_object(self, value: Any) -> bytes:
         self.by_identity[id(value)] = index = self.count
-        self._alive.append(value)
+        self.alive.append(value)
         self.count = index + 1
         return op.put(index)
 
@@ -48,30 +47,8 @@ class Memo:
         self.count = first + entries
         self.storage_keys.append(first)
         self.by_identity[id(tensor)] = first + entries - 1
-        self._alive.append(tensor)
+        self.alive.append(tensor)
         return first
-
-    def add_named_tensors(
-        self, names: Sequence[str], tensors: Sequence[Any], entries: Sequence[int]
-    ) -> list[int]:
-        """`add_tensor` for many, whose first entries are their names. The indices of those."""
-        starts = self.add_named(names, tensors, entries)
-        self.storage_keys += [start + 1 for start in starts]
-        return starts
-
-    def add_named(
-        self, names: Sequence[str], values: Sequence[Any], entries: Sequence[int]
-    ) -> list[int]:
-        """For each value, some entries that run from its name to itself. The names' indices."""
-        bounds = list(accumulate(entries, initial=self.count))
-        starts = bounds[:-1]
-        lasts = [end - 1 for end in bounds[1:]]
-        self.count = bounds[-1]
-        self.by_identity.update(zip(map(id, names), starts, strict=True))
-        self.by_identity.update(zip(map(id, values), lasts, strict=True))
-        self._alive += names
-        self._alive += values
-        return starts
 
     def alias_object(self, value: Any, written: Any) -> None:
         """From now on, `value` refers to the entry of the object written in its place."""
@@ -82,12 +59,12 @@ class Memo:
         self.by_value[value] = index
 
     def keep_alive(self, value: Any) -> None:
-        self._alive.append(value)
+        self.alive.append(value)
 
     def forget_objects(self) -> None:
         """Let the objects written so far be freed. One that is met again is written again."""
         self.by_identity.clear()
-        self._alive.clear()
+        self.alive.clear()
 
     def truncate(self, count: int) -> None:
         """Drop all but the first `count` entries."""
