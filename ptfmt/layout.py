@@ -121,9 +121,11 @@ def part_name(tensor: str, label: str) -> str:
 def _signs(named: Mapping[str, Any]) -> Iterator[tuple[str, tuple[bool, bool]]]:
     """The few tensors, and parts of tensors, whose stored values differ in sign."""
     for name, tensor in named.items():
+        if isinstance(tensor, np.ndarray):
+            continue
         if isinstance(tensor, Tensor):
             if tensor._conj or tensor._neg:
                 yield name, (tensor._conj, tensor._neg)
-        elif not isinstance(tensor, np.ndarray):
+        else:
             parts = tensor._parts().items()
             yield from _signs({part_name(name, label): part for label, part in parts})

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from .archive.planner import DEFAULT_NAME, Plan, default_name, leading_records
-from .archive.writer import ArchiveWriter, Payload, close_plan
+from .archive.planner import CLOSING, DEFAULT_NAME, Plan, default_name, leading_records
+from .archive.writer import ArchiveWriter, Payload
 from .bridge import from_torch
 from .checkpoint import Checkpoint
 from .errors import Error, LimitError, UnsupportedError
@@ -29,6 +28,8 @@ from .tensors.dense import storages_of
 from .text import escape
 from .tree.names import name_tensors
 from .tree.survey import Survey
+
+_STRUCTURES = (dict, list, tuple, np.ndarray, BaseTensor)
 
 
 def save(
@@ -50,16 +51,17 @@ def save(
     there was a file to lose. `skip_data=True` reserves each storage's space and reads no data.
     `name` is the archive's top folder.
     """
-    if path_of(obj) is not None and isinstance(f, (dict, list, tuple, np.ndarray, BaseTensor)):
+    if isinstance(f, _STRUCTURES) and path_of(obj) is not None:
         raise UnsupportedError("the object comes first and the file second: save(obj, path)")
+    shown = display_name(f)
     try:
         name = default_name(path_of(f)) if name is None else name
         draft = Draft(obj, name, alignment, allow_globals, allow_reserved=skip_data)
-        warn_of_extension(display_name(f))
+        warn_of_extension(shown)
         with open_sink(f, fsync, storage_options) as sink:
             draft.write(sink, progress, skip_data=skip_data)
     except Error as error:
-        raise error.at(file=display_name(f)) from None
+        raise error.at(file=shown) from None
     return draft.layout
 
 
@@ -90,20 +92,24 @@ class Draft:
         if isinstance(obj, Checkpoint):
             raise UnsupportedError("save a checkpoint's .tree, or dict() of it for flat names")
         self.plan = Plan(name, alignment)
-        with _fixed_limits():
+        self.keys = StorageKeys(allow_reserved=allow_reserved)
+        try:
             survey = Survey(obj, unfold=False)
             obj = from_torch(obj, survey, allow_reserved=allow_reserved, reserve_meta=reserve_meta)
             if obj is not survey.root:
                 survey = Survey(obj, unfold=False)
-        self.keys = StorageKeys(allow_reserved=allow_reserved)
-        pickle = Emitter(self.keys, allowed_names(allow_globals)).dump(obj)
-        self.leading = leading_records(pickle, self.plan.alignment)
-        self.plan.add(self.leading, map(len, self.leading.values()))
-        self.plan.add([f"data/{key}" for key in range(len(self.keys.sizes))], self.keys.sizes)
-        close_plan(self.plan)
-        budget = Budget(input_bytes=len(pickle))
-        with _fixed_limits():
+            pickle = Emitter(self.keys, allowed_names(allow_globals)).dump(obj)
+            budget = Budget(input_bytes=len(pickle))
             self._named = name_tensors(survey, budget, (BaseTensor, np.ndarray))
+        except LimitError as error:  # `save` takes no `limits=`, so it must not advise one.
+            advice = "nest the containers less deeply, or refer to the same ones less often"
+            raise LimitError(error._problem, advice=advice) from None
+        self.leading = leading_records(pickle, self.plan.alignment)
+        storages = [f"data/{key}" for key in range(len(self.keys.sizes))]
+        self.plan.add(
+            [*self.leading, *storages, *CLOSING],
+            [*map(len, self.leading.values()), *self.keys.sizes, *CLOSING.values()],
+        )
         places = _places_by_name(self._named, self.keys)
         self.layout = Layout(self.plan, len(self.leading), places, self._named)
 
@@ -114,12 +120,12 @@ class Draft:
             for payload in self.keys.payloads
         ]
         payloads = [*self.leading.values(), *storages]
-        total = 0
-        if progress:
+        meter = None
+        if progress is not None:
             sizes = zip(self.plan.sizes, payloads, strict=False)
-            total = sum(size for size, payload in sizes if payload is not None)
+            meter = Meter(progress, sum(size for size, payload in sizes if payload is not None))
         sink.expect(self.plan.size)
-        writer = ArchiveWriter(sink, self.plan, Meter(progress, total))
+        writer = ArchiveWriter(sink, self.plan, meter)
         try:
             writer.write(payloads)
         except Error as error:
@@ -131,16 +137,6 @@ class Draft:
             if any(storage._identity == error._storage for storage in storages_of(tensor)):
                 return name
         return None
-
-
-@contextmanager
-def _fixed_limits() -> Iterator[None]:
-    """`save` takes no `limits=`, so its messages must not advise one."""
-    try:
-        yield
-    except LimitError as error:
-        advice = "nest the containers less deeply, or refer to the same ones less often"
-        raise LimitError(error._problem, advice=advice) from None
 
 
 def warn_of_extension(name: str) -> None:
@@ -156,6 +152,8 @@ def warn_of_extension(name: str) -> None:
 
 
 def allowed_names(allow_globals: Iterable[str]) -> frozenset[str]:
+    if type(allow_globals) is tuple and not allow_globals:  # the default
+        return frozenset()
     is_single = isinstance(allow_globals, str) or not isinstance(allow_globals, Iterable)
     names: list[Any] = [allow_globals] if is_single else list(allow_globals)
     if not all(isinstance(name, str) for name in names):

@@ -9,8 +9,8 @@ from collections.abc import Iterable
 from types import TracebackType
 from typing import Any, NoReturn
 
-from .archive.planner import PICKLE, Plan, default_name, leading_records
-from .archive.writer import ArchiveWriter, Payload, close_plan
+from .archive.planner import CLOSING, PICKLE, Plan, default_name, leading_records
+from .archive.writer import ArchiveWriter, Payload
 from .bridge import from_torch
 from .errors import Error, UnsupportedError, located
 from .files.in_place import process_id
@@ -130,7 +130,7 @@ class Writer:
             self._plan.add(names, sizes)
             self._archive.write(payloads)
             if last:
-                close_plan(self._plan)
+                self._plan.add(CLOSING, CLOSING.values())
                 self._archive.finish()
                 self._sink.commit()
         except BaseException:

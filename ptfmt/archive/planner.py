@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import operator
 import os
+import re
 import sys
 from collections.abc import Iterable, Sequence
 
@@ -22,7 +23,12 @@ PICKLE = "data.pkl"
 SERIALIZATION_ID = ".data/serialization_id"
 ID_LENGTH = 40
 VERSION = ("version", b"3\n")
+CLOSING = {VERSION[0]: len(VERSION[1]), SERIALIZATION_ID: ID_LENGTH}
+"""The sizes of the two records that end every archive, which `ArchiveWriter.finish` writes."""
 DEFAULT_NAME = "archive"
+_TAIL_SIZE = len(records.tail(0, 0, 0))
+_SEPARATOR = re.compile(r"[/\\\0]")
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 _MAX_ALIGNMENT = 65536  # the padding's length is a 16-bit field
 _MAX_FILE_BYTES = (1 << 63) - (1 << 32)  # an offset is signed, and the directory needs room
 _MAX_NAME_BYTES = 400  # torch reads a record's whole name into 512 bytes
@@ -46,7 +52,8 @@ class Plan:
 
     def add(self, names: Iterable[str], sizes: Iterable[int]) -> None:
         """Place more records. `names` leave out the archive's top folder."""
-        full_names = [self.prefix + name.encode() for name in names]
+        prefix = self.prefix
+        full_names = [prefix + name.encode() for name in names]
         sizes = list(sizes)
         alignment, header, zip64_total = self.alignment, self.end, 0
         fixed, usual_descriptor = LOCAL.size + EXTRA.size, DESCRIPTOR.size
@@ -82,11 +89,11 @@ class Plan:
     @property
     def size(self) -> int:
         """The length of the whole file."""
-        return self.end + self._directory_size + len(records.tail(0, 0, 0))
+        return self.end + self._directory_size + _TAIL_SIZE
 
     def directory(self, crcs: Sequence[int]) -> bytes:
         """Everything from `end` on: the central directory and the end records."""
-        entries = b"".join(records.central_entries(self.names, self.headers, self.sizes, crcs))
+        entries = records.central_entries(self.names, self.headers, self.sizes, crcs)
         return entries + records.tail(len(self.names), self.end, len(entries))
 
 
@@ -109,9 +116,9 @@ def default_name(path: str | None) -> str:
 
 
 def _checked_name(name: str) -> str:
-    if not isinstance(name, str) or not name or any(c in name for c in "/\\\0"):
+    if not isinstance(name, str) or not name or _SEPARATOR.search(name):
         raise UnsupportedError(f"name must be one folder's name, with no slash, not {quote(name)}")
-    if any("\ud800" <= c <= "\udfff" for c in name) or len(name.encode()) > _MAX_NAME_BYTES:
+    if _SURROGATE.search(name) or len(name.encode()) > _MAX_NAME_BYTES:
         raise UnsupportedError(f"name must be valid text of at most {_MAX_NAME_BYTES} bytes")
     return name
 

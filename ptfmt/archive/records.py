@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import functools
-import operator
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import repeat
+from collections.abc import Sequence
 from struct import Struct
+from typing import Any
 
 import numpy as np
 
@@ -56,9 +55,7 @@ _PADDING_EXTRA = 0x4246  # "FB"
 _PADDING = b"Z"
 _FLAGS = (UTF8_NAME, UTF8_NAME | HAS_DESCRIPTOR)  # of an empty record, and of any other
 
-# Records are given as parallel columns in file order, so that Python never loops over them.
-Ints = Sequence[int]
-Parts = Iterator[bytes]
+Ints = Sequence[int]  # Records are given as parallel columns, in file order.
 
 
 def zip64_extra(header: int, size: int, packed_size: int) -> bytes:
@@ -69,11 +66,25 @@ def zip64_extra(header: int, size: int, packed_size: int) -> bytes:
     return _ZIP64[len(values)].pack(ZIP64_EXTRA, 8 * len(values), *values) if values else b""
 
 
-def local_headers(names: Sequence[bytes], headers: Ints, offsets: Ints, sizes: Ints) -> Parts:
-    """For each record, everything from its header's start up to its payload."""
-    wide = map(zip64_extra, headers, sizes, repeat(0)) if _any_wide(headers, sizes) else repeat(b"")
-    lengths = map(len, names), map(operator.sub, offsets, headers)
-    return map(bytes.join, names, map(_around_name, *lengths, map(bool, sizes), wide))
+def framed(
+    names: Sequence[bytes],
+    headers: Ints,
+    offsets: Ints,
+    sizes: Ints,
+    crcs: Ints,
+    payloads: Sequence[Any],
+) -> list[Any]:
+    """Three parts for each record: all that comes before its payload, that, and its descriptor."""
+    parts: list[Any] = []
+    columns = names, headers, offsets, sizes, crcs, payloads
+    for name, header, offset, size, crc, payload in zip(*columns, strict=True):
+        zip64, form = b"", DESCRIPTOR
+        if header >= SATURATED or size >= SATURATED:
+            zip64, form = zip64_extra(header, size, 0), DESCRIPTOR64
+        fixed, extra = _around_name(len(name), offset - header, size > 0, zip64)
+        descriptor = form.pack(DESCRIPTOR_SIGNATURE, crc, size, size) if size else b""
+        parts += fixed + name + extra, payload, descriptor
+    return parts
 
 
 @functools.lru_cache(maxsize=256)
@@ -84,28 +95,19 @@ def _around_name(name_length: int, length: int, filled: bool, zip64: bytes) -> t
     return fixed, zip64 + EXTRA.pack(_PADDING_EXTRA, padding) + _PADDING * padding
 
 
-def descriptors(headers: Ints, sizes: Ints, crcs: Ints) -> Parts:
-    """What follows each payload. An empty record has nothing."""
-    forms: Iterable[Struct] = repeat(DESCRIPTOR)
-    if _any_wide(headers, sizes):
-        forms = [DESCRIPTOR64 if n >= SATURATED else DESCRIPTOR for n in map(max, headers, sizes)]
-    packed = map(Struct.pack, forms, repeat(DESCRIPTOR_SIGNATURE), crcs, sizes, sizes)
-    return packed if all(sizes) else map(operator.mul, packed, map(bool, sizes))
-
-
-def central_entries(names: Sequence[bytes], headers: Ints, sizes: Ints, crcs: Ints) -> Parts:
-    tails, wide = names, [b""] * len(names)
-    if _any_wide(headers, sizes):
-        wide = list(map(zip64_extra, headers, sizes, sizes))
-        tails = list(map(operator.add, names, wide))
-        headers, sizes = ([min(n, SATURATED) for n in column] for column in (headers, sizes))
-    flags = map(_FLAGS.__getitem__, map(bool, sizes))
-    fields = flags, crcs, sizes, sizes, map(len, names), map(len, wide), headers
-    return map(operator.add, map(_CENTRAL.pack, repeat(CENTRAL_SIGNATURE), *fields), tails)
-
-
-def _any_wide(headers: Ints, sizes: Ints) -> bool:
-    return bool(sizes) and max(headers[-1], max(sizes)) >= SATURATED
+def central_entries(names: Sequence[bytes], headers: Ints, sizes: Ints, crcs: Ints) -> bytes:
+    parts: list[bytes] = []
+    for name, header, size, crc in zip(names, headers, sizes, crcs, strict=True):
+        zip64 = b""
+        if header >= SATURATED or size >= SATURATED:
+            zip64 = zip64_extra(header, size, size)
+            header, size = min(header, SATURATED), min(size, SATURATED)
+        flags = _FLAGS[size > 0]
+        fixed = _CENTRAL.pack(
+            CENTRAL_SIGNATURE, flags, crc, size, size, len(name), len(zip64), header
+        )
+        parts += fixed, name, zip64
+    return b"".join(parts)
 
 
 def tail(count: int, offset: int, size: int) -> bytes:

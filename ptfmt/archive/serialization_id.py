@@ -7,7 +7,9 @@ happens to hold them, so that order is reproduced here.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Sequence
+from itertools import compress
 
 import numpy as np
 
@@ -17,6 +19,7 @@ from .records import DESCRIPTOR_SIGNATURE
 
 _SEED = np.uint64(0xC70F6907)
 _MULTIPLIER = np.uint64(0xC6A4A7935BD1E995)
+_MAX_REMEMBERED = 256  # names
 _BUCKET_COUNTS = (
     *(13, 29, 59, 127, 257, 541, 1109, 2357, 5087, 10273, 20753, 42043, 85229),
     *(172933, 351061, 712697, 1447153, 2938679, 5967347, 12117689),
@@ -30,13 +33,16 @@ def serialization_id(
 
     `lookalikes` maps a record's index to its `lookalike_crc`, for the few that have one.
     """
-    contents = []
-    for index, size in enumerate(sizes):
-        if index in lookalikes:
-            contents.append(lookalikes[index])
-        if size:
-            contents.append(crcs[index])
-    return b"%020d%020d" % (_fold(_in_set_order(_hashes(names)).tolist()), _fold(contents))
+    contents: Iterable[int] = compress(crcs, sizes)
+    if lookalikes:
+        contents = []
+        for index, size in enumerate(sizes):
+            if index in lookalikes:
+                contents.append(lookalikes[index])
+            if size:
+                contents.append(crcs[index])
+    fold_names = _fold_few_names if len(names) <= _MAX_REMEMBERED else _fold_names
+    return b"%020d%020d" % (fold_names(tuple(names)), _fold(contents))
 
 
 def lookalike_crc(head: bytes) -> int | None:
@@ -52,6 +58,14 @@ def _fold(values: Iterable[int]) -> int:
     for value in values:
         seed ^= (value + 0x9E3779B9 + (seed << 6) + (seed >> 2)) & 0xFFFFFFFFFFFFFFFF
     return seed
+
+
+def _fold_names(names: tuple[bytes, ...]) -> int:
+    return _fold(_in_set_order(_hashes(names)).tolist())
+
+
+# Files with as many storages have the same names, and in a small file these take the most time.
+_fold_few_names = functools.lru_cache(maxsize=64)(_fold_names)
 
 
 def _hashes(names: Sequence[bytes]) -> Array:

@@ -11,7 +11,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from itertools import compress, repeat
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -25,7 +25,7 @@ from ..storage.arrays import bytes_of
 from ..storage.many import read_all
 from ..storage.storage import SMALL, Storage
 from . import records
-from .planner import ID_LENGTH, SERIALIZATION_ID, VERSION, Plan
+from .planner import VERSION, Plan
 from .records import DESCRIPTOR_SIGNATURE
 from .serialization_id import lookalike_crc, serialization_id
 
@@ -37,18 +37,13 @@ _MIN_UNJOINED = 8 * KiB  # records that are shorter on average are cheaper to jo
 _MIN_OVERLAPPED = 4 * PIECE  # batches of fewer bytes in all do not repay starting threads
 
 
-def close_plan(plan: Plan) -> None:
-    """Add the two records that end every archive, and that `ArchiveWriter.finish` writes."""
-    plan.add((VERSION[0], SERIALIZATION_ID), (len(VERSION[1]), ID_LENGTH))
-
-
 class ArchiveWriter:
     """Writes the records of `plan` in order. The plan may still grow between calls."""
 
     def __init__(self, sink: Sink, plan: Plan, meter: Meter | None = None) -> None:
         self._sink = sink
         self._plan = plan
-        self._meter = meter or Meter()
+        self._meter = meter
         self._crcs: list[int] = []
         self._lookalikes: dict[int, int] = {}
         self._preparing: AbstractContextManager[Any] = nullcontext()
@@ -57,6 +52,13 @@ class ArchiveWriter:
         """Write the plan's next records."""
         first = len(self._crcs)
         self._crcs += [0] * len(payloads)
+        if not payloads:
+            return
+        if self._plan.end - self._plan.headers[first] <= SMALL:  # too little to share out
+            moved = self._write_batch(first, payloads)
+            if self._meter is not None:
+                self._meter.advance(moved)
+            return
         jobs: list[Job] = []
         closers: list[Job] = []  # descriptors, which must wait for their record's CRC
         bulk = 0
@@ -77,15 +79,21 @@ class ArchiveWriter:
         run_jobs(closers, parallel=False)
 
     def finish(self) -> None:
-        """Write the records that `close_plan` added, and the directory."""
-        plan = self._plan
-        self._crcs.append(0)
-        self._write_batch(len(self._crcs) - 1, [VERSION[1]])
-        names = [name[len(plan.prefix) :] for name in plan.names[:-1]]
-        identity = serialization_id(names, plan.sizes[:-1], self._crcs, self._lookalikes)
-        self._crcs.append(0)
-        self._write_batch(len(self._crcs) - 1, [identity])
-        self._sink.write_at(plan.end, plan.directory(self._crcs))
+        """Write the `CLOSING` records, with which the plan must end, and the directory."""
+        plan, crcs, crc32 = self._plan, self._crcs, crc_function()
+        first = len(crcs)
+        crcs.append(crc32(VERSION[1]))
+        names = map(bytes.removeprefix, plan.names[:-1], repeat(plan.prefix))
+        identity = serialization_id(tuple(names), plan.sizes[:-1], crcs, self._lookalikes)
+        crcs.append(crc32(identity))
+        parts = self._framed(first, [VERSION[1], identity])
+        self._sink.write_at(plan.headers[first], b"".join([*parts, plan.directory(crcs)]))
+
+    def _framed(self, first: int, buffers: list[Any]) -> list[Any]:
+        """The header, the payload and the descriptor of each of some records, in one list."""
+        plan, run = self._plan, slice(first, first + len(buffers))
+        columns = plan.names[run], plan.headers[run], plan.offsets[run], plan.sizes[run]
+        return records.framed(*columns, self._crcs[run], buffers)
 
     def _groups(self, first: int, payloads: Sequence[Payload]) -> Iterator[tuple[int, int, bool]]:
         """(start, stop, large): one large record, or a batch of about a piece."""
@@ -107,57 +115,53 @@ class ArchiveWriter:
 
     def _write_batch(self, first: int, payloads: Sequence[Payload]) -> int:
         plan, crc32, stop = self._plan, crc_function(), first + len(payloads)
-        headers, offsets, sizes = (c[first:stop] for c in (plan.headers, plan.offsets, plan.sizes))
+        sizes = plan.sizes[first:stop]
         with self._preparing:
             buffers = _in_memory(payloads)
-            crcs = [0 if buffer is None else crc32(buffer) for buffer in buffers]
-            self._crcs[first:stop] = crcs
-            parts: list[Any] = [b""] * (3 * len(buffers))
-            parts[0::3] = records.local_headers(plan.names[first:stop], headers, offsets, sizes)
-            parts[1::3] = buffers
-            parts[2::3] = records.descriptors(headers, sizes, crcs)
-        holes = [at for at, buffer in enumerate(buffers) if buffer is None]
-        if not holes and sum(sizes) >= _MIN_UNJOINED * len(sizes):
-            for index, buffer in enumerate(buffers, first):
-                self._note_lookalike(index, bytes(buffer[:8]))
-            self._sink.write_parts(headers[0], parts)
-            return sum(sizes)
+            self._crcs[first:stop] = [0 if buffer is None else crc32(buffer) for buffer in buffers]
+            parts = self._framed(first, buffers)
+        moved = 0
+        holes = []
+        for at, buffer in enumerate(buffers):
+            if buffer is not None:
+                moved += sizes[at]
+                if buffer[:4] == DESCRIPTOR_SIGNATURE:
+                    self._note_lookalike(first + at, bytes(buffer[:8]))
+            elif sizes[at] < _MIN_HOLE:
+                parts[3 * at + 1] = bytes(sizes[at])
+            else:
+                holes.append(at)
+        position, done = plan.headers[first], 0
         for at in holes:
-            parts[3 * at + 1] = bytes(sizes[at]) if sizes[at] < _MIN_HOLE else b""
-        position, done = headers[0], 0
-        for last in [*(at for at in holes if sizes[at] >= _MIN_HOLE), len(buffers)]:
-            data = b"".join(parts[done : 3 * last + 1])
-            self._sink.write_at(position, data)
-            written = range((done + 1) // 3, last)
-            starts = map((-position).__add__, offsets[written.start : last])
-            for at in compress(written, map(data.startswith, repeat(DESCRIPTOR_SIGNATURE), starts)):
-                start = offsets[at] - position
-                self._note_lookalike(first + at, data[start : start + min(8, sizes[at])])
-            if last < len(buffers):
-                position, done = offsets[last] + sizes[last], 3 * last + 2
-        return sum(sizes) - sum(sizes[at] for at in holes)
+            self._sink.write_at(position, b"".join(parts[done : 3 * at + 1]))
+            position, done = plan.offsets[first + at] + sizes[at], 3 * at + 2
+        if moved >= _MIN_UNJOINED * len(sizes):
+            self._sink.write_parts(position, parts[done:])
+        else:
+            self._sink.write_at(position, b"".join(parts[done:]))
+        return moved
 
     def _large_jobs(self, index: int, payload: Payload) -> list[Job]:
         """The header, then spans of the payload, and last the descriptor."""
         plan, sink = self._plan, self._sink
-        header, offset, size = plan.headers[index], plan.offsets[index], plan.sizes[index]
+        offset, size = plan.offsets[index], plan.sizes[index]
 
         def write_header() -> int:
-            name = plan.names[index]
-            sink.write_at(header, *records.local_headers([name], [header], [offset], [size]))
+            sink.write_at(plan.headers[index], self._framed(index, [None])[0])
             return 0
 
         def write_piece(start: int, piece: memoryview) -> None:
             if start == 0:
                 self._note_lookalike(index, bytes(piece[:8]))
             sink.write_at(offset + start, piece)
-            self._meter.advance(len(piece))
+            if self._meter is not None:
+                self._meter.advance(len(piece))
 
         copy = _as_storage(payload)._copy(write_piece)
 
         def write_descriptor() -> int:
-            crc = self._crcs[index] = copy.crc()
-            sink.write_at(offset + size, *records.descriptors([header], [size], [crc]))
+            self._crcs[index] = copy.crc()
+            sink.write_at(offset + size, self._framed(index, [None])[2])
             return 0
 
         def copy_span(job: Job) -> int:
@@ -194,8 +198,9 @@ def _in_memory(payloads: Sequence[Payload]) -> list[Any]:
     """
     buffers: list[Any] = [p.tobytes() if isinstance(p, np.ndarray) else p for p in payloads]
     storages = {at: payload for at, payload in enumerate(payloads) if type(payload) is Storage}
-    placed = read_all(storages.values())
-    for at, storage in storages.items():
-        block, start = placed[storage]
-        buffers[at] = block[start : start + storage.nbytes]
+    if storages:
+        placed = read_all(storages.values())
+        for at, storage in storages.items():
+            block, start = placed[storage]
+            buffers[at] = block.data[start : start + storage.nbytes]
     return buffers

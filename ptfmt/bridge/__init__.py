@@ -9,7 +9,6 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from ..tree.children import child_values
 from ..tree.survey import Survey
 
 
@@ -40,15 +39,13 @@ def from_torch(
     torch = loaded_torch()
     if torch is None:
         return tree
+    survey = survey or Survey(tree, unfold=False)
+    if not survey.other_types:
+        return tree
     from .incoming import Importer, torch_types
 
-    survey = survey or Survey(tree, unfold=False)
-    kinds = {type(tree)}
-    for node in survey.containers:
-        if id(node) not in survey.flat:
-            kinds.update(map(type, child_values(node)[0]))
     theirs = torch_types(torch)
-    if not any(issubclass(kind, theirs) for kind in kinds):
+    if not any(issubclass(kind, theirs) for kind in survey.other_types):
         return tree
     importer = Importer(torch, allow_reserved=allow_reserved, reserve_meta=reserve_meta)
     return importer.translate(tree, keep=survey.flat)

@@ -5,9 +5,8 @@ from __future__ import annotations
 from contextlib import closing
 
 from ...archive.directory import MissingDirectory
-from ...archive.planner import PICKLE, Plan, leading_records
+from ...archive.planner import CLOSING, PICKLE, Plan, leading_records
 from ...archive.records import LOCAL, STORED
-from ...archive.writer import close_plan
 from ...containers.downloads import FETCH_AGAIN, shortfall
 from ...dtypes import DType
 from ...errors import Error
@@ -70,5 +69,5 @@ def _original_plan(source: Source, reading: Reading) -> tuple[Plan, int, int]:
     leading = leading_records(source.read(start, end - start), 64)
     plan.add(leading, map(len, leading.values()))
     plan.add((f"data/{number}" for number in range(len(table.sizes))), table.sizes.values())
-    close_plan(plan)
+    plan.add(CLOSING, CLOSING.values())
     return plan, len(leading), len(table.sizes)
