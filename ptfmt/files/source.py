@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import io
+import itertools
 import os
 import stat
 import threading
 from operator import attrgetter
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
 from ..errors import CorruptError, UnsupportedError
 from ..limits import KiB
@@ -16,6 +17,9 @@ from .forks import call_after_fork
 from .maps import map_privately
 from .replacing import note_reader
 from .transfer import PIECE
+
+if TYPE_CHECKING:
+    from ..dtypes import Array
 
 # Objects that only pass their calls on to a file, and the attribute in which each keeps it.
 _WRAPPERS = {
@@ -69,6 +73,11 @@ class Source:
                     file=self.name,
                 )
             done += count
+
+    def read_rows(self, offset: int, step: int, rows: Array) -> None:
+        """Fill each row of a matrix of bytes: the first from `offset`, and each `step` further."""
+        for number, row in enumerate(rows):
+            self.read_into(offset + number * step, row.data)
 
     def prefetch(self, start: int, stop: int) -> None:
         """Say that `read` is about to ask for parts of this stretch."""
@@ -344,6 +353,20 @@ class FileSource(Source):
                 return data
         return super().read(offset, size)
 
+    def read_rows(self, offset: int, step: int, rows: Array) -> None:
+        # A map of the file would spare the system calls, but kills the process if it is cut short.
+        count, length = rows.shape
+        self._check_range(offset, (count - 1) * step + length)
+        if hasattr(os, "preadv"):
+            offsets = itertools.count(offset, step)
+            try:
+                done = sum(map(os.preadv, itertools.repeat(self.fileno()), zip(rows), offsets))
+            finally:
+                self.check_open()
+            if done == rows.size:
+                return
+        super().read_rows(offset, step, rows)
+
     def _fill(self, offset: int, out: memoryview) -> int:
         try:
             if hasattr(os, "preadv"):
@@ -411,6 +434,10 @@ class Window(Source):
     def read(self, offset: int, size: int) -> bytes:
         self._check_range(offset, size)
         return self._outer.read(self._offset + offset, size)
+
+    def read_rows(self, offset: int, step: int, rows: Array) -> None:
+        self._check_range(offset, (len(rows) - 1) * step + rows.shape[1])
+        self._outer.read_rows(self._offset + offset, step, rows)
 
     def prefetch(self, start: int, stop: int) -> None:
         self._outer.prefetch(self._offset + max(start, 0), self._offset + min(stop, self.size))

@@ -112,6 +112,8 @@ class SkeletonStore(SourceStore):
         )
         super().read_into(storage, start, out)
 
+    read_rows = Store.read_rows  # Each row is refused unless it is filled.
+
     def read_many(self, storages: Sequence[Storage], meter: Meter) -> list[Placed]:
         for storage in storages:  # before any time or memory is spent on the others
             self.check_readable(storage, storage.nbytes)

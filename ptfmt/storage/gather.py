@@ -5,14 +5,15 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Callable, Hashable, Iterator
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from ..dtypes import Array, Bytes
-from ..files.transfer import PIECE, SPAN, ranges, run_jobs
-from ..limits import MiB
+from ..files.transfer import PIECE, SPAN, Job, ranges, run_jobs
+from ..limits import KiB, MiB
 from .arrays import bytes_of
 from .boxes import Box, blocks, shape_of, slices_of, sub_boxes
 from .memory import check_addressable, new_array
@@ -22,6 +23,8 @@ from .view import View
 
 _BLOCK = 32 * MiB  # A transposed view takes one read per column and block, so blocks are large.
 _BUFFER = 4 * MiB  # what is read in the storage's order before it is put in another
+_MAX_ROWS = 1 << 14  # in one job, which Ctrl-C cannot interrupt
+_MIN_SHARED_ROW = 8 * KiB
 _MAX_NESTING = 2  # of tiles that are made from tiles, since each level holds one in memory
 
 _nesting = threading.local()
@@ -213,13 +216,28 @@ def _fill(storage: Storage, view: View, out: Array, check: Check | None) -> None
             part = view._replace(shape=(last - first, *row.shape), offset=row.offset + first * step)
             _fill(storage, part, out[first:last], check)
     elif row.is_contiguous and out.flags.c_contiguous:
-        flat, length, read_into = bytes_of(out).data, row.nbytes, storage._read_into
-        for at in range(0, len(flat), length):
-            read_into(low, flat[at : at + length], check)
-            low += step * itemsize
+        _fill_rows(storage, low, step * itemsize, bytes_of(out).reshape(count, -1), check)
     else:
         for at in range(count):
             _fill(storage, row._replace(offset=row.offset + at * step), out[at, ...], check)
+
+
+def _fill_rows(storage: Storage, start: int, step: int, rows: Array, check: Check | None) -> None:
+    """Fill each row of a matrix of bytes with one read. The rows lie `step` apart."""
+    store, (count, length) = storage._store, rows.shape
+    if check is not None or length > store.piece:
+        for number, row in enumerate(rows):
+            storage._read_into(start + number * step, row.data, check)
+        return
+
+    def read(first: int, last: int) -> int:
+        store.read_rows(storage, start + first * step, step, rows[first:last])
+        return 0
+
+    per_job = min(max(SPAN // length, 1), _MAX_ROWS)
+    jobs: list[Job] = [partial(read, *cut) for cut in ranges(0, count, per_job)]
+    # Threads that make short reads spend their time waiting for the interpreter.
+    run_jobs(jobs, parallel=storage._suits_threads and length >= _MIN_SHARED_ROW)
 
 
 def _in_memory(storage: Storage) -> Bytes | None:

@@ -53,6 +53,12 @@ class SourceStore(Store):
         except Error as error:
             raise self.error_at(storage, error) from None
 
+    def read_rows(self, storage: Storage, start: int, step: int, rows: Array) -> None:
+        try:
+            self.source.read_rows(self.position(storage) + start, step, rows)
+        except Error as error:
+            raise self.error_at(storage, error) from None
+
     def check_readable(self, storage: Storage, nbytes: int) -> None:
         try:
             self.source.check_unchanged()

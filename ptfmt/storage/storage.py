@@ -405,6 +405,11 @@ class Store:
         """Fill `out` with the storage's bytes from `start` on, unchecked."""
         raise NotImplementedError
 
+    def read_rows(self, storage: Storage, start: int, step: int, rows: Array) -> None:
+        """`read_into` for each row of a matrix of bytes. The rows lie `step` apart."""
+        for number, row in enumerate(rows):
+            self.read_into(storage, start + number * step, row.data)
+
     def pieces(
         self, storage: Storage, start: int, stop: int, check: Check | None
     ) -> Iterator[memoryview]:
