@@ -114,7 +114,7 @@ class Walk:
     """
 
     def __init__(self) -> None:
-        self._file = TileFile()
+        self._file = TileFile(_BLOCK)
         self._tiles: dict[Hashable, Tiles | None] = {}
 
     @staticmethod

@@ -2,25 +2,27 @@
 
 A few rows of a transposed matrix are a few columns of the stored one. Reading those takes a call
 for each stored row, and doing so for every few rows takes quadratic time. So the view is cut into
-tiles that can be read in long runs. Each is put in C order once, and kept in a temporary file.
+tiles that can be read in long runs. Each is put in C order once, and kept: the first few in
+memory, and the rest in a temporary file.
 """
 
 from __future__ import annotations
 
 import itertools
+import operator
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 
-from ..dtypes import Array
+from ..dtypes import Array, Bytes
 from ..files.source import Source
 from ..files.temporary import Scratch
 from ..files.transfer import Job, ranges
 from ..limits import KiB
 from .boxes import Box, overlap, shape_of, slices_of
-from .view import Shape, View, c_strides
+from .view import Shape, View
 
 MIN_RUN = 8 * KiB  # Shorter reads cost more than a trip through a temporary file.
 _MIN_TILE_ROW = 128  # elements; the shortest read from a tile, however large the view
@@ -80,15 +82,20 @@ def copy_into(out: Array, values: Array) -> None:
 
 
 class TileFile:
-    """The temporary file of one pass, which any number of views and threads share."""
+    """The tiles of one pass, which any number of views and threads share."""
 
-    def __init__(self) -> None:
+    def __init__(self, max_in_memory: int) -> None:
         self._scratch = Scratch()
         self._lock = threading.Lock()
+        self._room = max_in_memory
 
-    def add(self, tile: Array) -> Source:
+    def add(self, tile: Array) -> Bytes | Source:
+        data = tile.reshape(-1).view(np.uint8)
         with self._lock:
-            return self._scratch.append([tile.reshape(-1).view(np.uint8).data])
+            if len(data) > self._room:
+                return self._scratch.append([data.data])
+            self._room -= len(data)
+            return data
 
 
 class Tiles:
@@ -98,13 +105,13 @@ class Tiles:
         self._view = view.without_repeats()
         self._file = file
         self._shape = _tile_shape(self._view, max_bytes // view.dtype.itemsize)
-        self._made: dict[_Corner, tuple[Source, Shape]] = {}
+        self._made: dict[_Corner, tuple[Bytes | Source, Shape]] = {}  # with its strides
         self._locks: dict[_Corner, threading.Lock] = {}
 
     def jobs(self, gather: Callable[[View, Array], None]) -> list[Job]:
         """Jobs that make every tile, in the storage's order. `gather` reads part of the view."""
         order = self._view.storage_order()
-        corners = self._corners(tuple(map(range, self._view.shape)))
+        corners = itertools.product(*self._starts(tuple(map(range, self._view.shape))))
         ordered = sorted(corners, key=lambda corner: [corner[axis] for axis in order])
         return [partial(self._make, corner, gather, wait=True) for corner in ordered]
 
@@ -116,31 +123,40 @@ class Tiles:
             self.read(box, distinct, gather)
             out[...] = distinct
             return
-        corners = list(self._corners(box))
+        starts = self._starts(box)
+        corners = list(itertools.product(*starts))
         # Threads that want the same tiles share the work out, and only then wait for each other.
         for wait in False, True:
             for corner in corners:
                 if corner not in self._made:
                     self._make(corner, gather, wait=wait)
-        for corner in corners:
-            source, stride = self._made[corner]
-            places, inside = zip(*map(overlap, box, corner, self._shape), strict=True)
-            offset = sum(axis.start * step for axis, step in zip(inside, stride, strict=True))
-            steps = tuple([axis.step * step for axis, step in zip(inside, stride, strict=True)])
-            part = View(self._view.dtype, shape_of(inside), steps, offset)
-            low, high = part.byte_range
-            span = np.empty(high - low, np.uint8)
-            source.read_into(low, span.data)
-            out[places] = part.on(span, out.dtype, -low)
+        # A box of a large matrix meets hundreds of tiles, so each axis is worked out only once.
+        cuts = [
+            [_cut(axis, start, size) for start in along]
+            for axis, along, size in zip(box, starts, self._shape, strict=True)
+        ]
+        for corner, cut in zip(corners, itertools.product(*cuts), strict=True):
+            places, shape, firsts, lasts, leaps = zip(*cut, strict=True)
+            tile, strides = self._made[corner]
+            low = sum(map(operator.mul, firsts, strides))
+            if isinstance(tile, Source):
+                high = sum(map(operator.mul, lasts, strides)) + out.itemsize
+                span = np.empty(high - low, np.uint8)
+                tile.read_into(low, span.data)
+            else:
+                span = tile[low:]
+            strides = tuple(map(operator.mul, leaps, strides))
+            out[places] = np.ndarray(shape, out.dtype, span, 0, strides)
 
-    def _corners(self, box: Box) -> Iterator[_Corner]:
+    def _starts(self, box: Box) -> list[list[int]]:
+        """Along each axis, where the tiles begin that `box` meets."""
         starts = []
         for axis, size in zip(box, self._shape, strict=True):
             if axis.step > size:
                 starts.append([at - at % size for at in axis])
             else:
                 starts.append([*range(axis[0] - axis[0] % size, axis[-1] + 1, size)])
-        return itertools.product(*starts)
+        return starts
 
     def _make(self, corner: _Corner, gather: Callable[[View, Array], None], *, wait: bool) -> int:
         lock = self._locks.setdefault(corner, threading.Lock())
@@ -153,8 +169,14 @@ class Tiles:
             part = self._view.part(slices_of(box))
             tile = np.empty(part.shape, part.dtype._raw)
             gather(part, tile)
-            self._made[corner] = self._file.add(tile), c_strides(part.shape)
+            self._made[corner] = self._file.add(tile), tile.strides
         return part.nbytes
+
+
+def _cut(axis: range, start: int, size: int) -> tuple[slice, int, int, int, int]:
+    """The part of `axis` in a tile: its place and length, and its first, last and step there."""
+    place, inside = overlap(axis, start, size)
+    return place, len(inside), inside[0], inside[-1], inside.step
 
 
 def _tile_shape(view: View, max_size: int) -> Shape:
