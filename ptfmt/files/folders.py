@@ -53,7 +53,7 @@ class LocalFiles(Files):
 
     def __init__(self, path: str) -> None:
         self.name = path
-        self._path = os.path.abspath(path)
+        self._path = os.path.realpath(path)  # `abspath` would take "link/.." for "."
         self._seen: dict[str, os.stat_result] = {}
 
     def names(self, below: str) -> Iterator[str]:

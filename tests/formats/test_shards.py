@@ -50,6 +50,18 @@ def test_a_cache_of_links(tmp_path):
     check(snapshot)
 
 
+def test_an_index_reached_through_a_link_and_its_parent(tmp_path):
+    model = unzip(sharded(), tmp_path / "model")
+    (model / "inner").mkdir()
+    (tmp_path / "link").symlink_to(model / "inner")
+    through = tmp_path / "link" / ".."
+    if (through / INDEX).exists():  # Windows drops "link/.." without following it.
+        check(through / INDEX)
+        check(through)
+    else:
+        assert os.name == "nt"
+
+
 def test_shards_are_opened_on_demand(tmp_path):
     with ptfmt.open(unzip({**sharded(), THIRD: POINTER}, tmp_path)) as ck:
         assert (list(ck), len(ck), "Layer.steps" in ck) == (list(ARRAYS), 5, True)
