@@ -13,6 +13,7 @@ _COMPONENTS = {
     "complex32": "float16",
     "bcomplex32": "bfloat16",
 }
+_VECTORIZED = ("float64", "float32", "bfloat16", "complex128", "complex64")
 
 
 def cast(bits: Array, source: DType, target: DType) -> Array:
@@ -29,12 +30,26 @@ def cast(bits: Array, source: DType, target: DType) -> Array:
                 result[:, 1] = _narrowed(values.imag, component).view(component._raw)
         elif target.kind == "float":
             result = _narrowed(values.real, target)
+        elif target.name == "uint32" and source.name in _VECTORIZED:
+            result = _truncated_in_halves(values.real)
         elif source.kind in ("float", "complex"):
             result = _truncated(values.real, target)
         else:
             result = values.astype(target.numpy)
     raw: Array = np.ascontiguousarray(result).view(target._raw).reshape(bits.shape)
     return raw
+
+
+def _truncated_in_halves(values: Array) -> Array:
+    """To uint32 as torch's vector code has it: the upper half of the range is taken apart.
+
+    torch leaves a tensor's last few elements to scalar code, which differs for what does not fit.
+    """
+    half = 2.0**31
+    is_upper = values >= half
+    lower = _truncated(np.where(is_upper, values - half, values), DTYPES["int32"]).view(np.uint32)
+    result: Array = np.where(is_upper, lower ^ np.uint32(half), lower)
+    return result
 
 
 def _truncated(values: Array, target: DType) -> Array:

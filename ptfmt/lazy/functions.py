@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import zip_longest
 from typing import Any
@@ -151,11 +152,35 @@ def from_array(x: Any) -> Tensor:
     if isinstance(x, (BaseTensor, np.ndarray, np.generic)):
         t = _dense(x)
         return _copy(t, _uncopied(t))
+    if isinstance(x, getattr(sys.modules.get("torch"), "Tensor", ())):
+        return _from_torch(x)
     if not all(hasattr(x, name) for name in ("shape", "dtype", "__getitem__")):
         raise UnsupportedError(
             f"expected something with a shape, dtype and slicing, not {quote(x)}"
         )
     return _make(Slice(x), _dense_dtype(x.dtype), as_shape(x.shape), [], [])
+
+
+def _from_torch(x: Any) -> Tensor:
+    try:
+        _block_of_torch(x, (slice(1),) * x.ndim)
+        shape = as_shape(x.shape)
+    except (RuntimeError, TypeError) as error:
+        cause = str(error).partition("\n")[0][:200]
+        raise UnsupportedError(
+            f"the values of this torch tensor cannot be sliced: {cause}",
+            advice="give a dense one that has data",
+        ) from None
+    return _make(Slice(x, _block_of_torch), _dense_dtype(x.dtype), shape, [], [])
+
+
+def _block_of_torch(x: Any, slices: tuple[slice, ...]) -> Any:
+    """torch gives numpy none of the dtypes that numpy lacks, so those go as integers."""
+    dtype = _dense_dtype(x.dtype)
+    block = x.detach()[slices].resolve_conj().resolve_neg().cpu()
+    if dtype.itemsize <= 4:
+        block = block.view(getattr(sys.modules["torch"], f"int{8 * dtype.itemsize}"))
+    return block.numpy().view(block_dtype(dtype))
 
 
 def _dense(value: Any) -> Tensor:

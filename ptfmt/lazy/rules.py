@@ -175,8 +175,8 @@ class Generate(Rule):
 class Slice(Generate):
     """The boxes of another library's array. Tensors of the same array are tied."""
 
-    def __init__(self, array: Any) -> None:
-        super().__init__(partial(operator.getitem, array))
+    def __init__(self, array: Any, take: Callable[[Any, Any], Any] = operator.getitem) -> None:
+        super().__init__(partial(take, array))
         self._array = array
 
     @property
