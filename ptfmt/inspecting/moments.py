@@ -17,10 +17,11 @@ from ..tensors.rounding import widened
 _STEP = 1 << 16  # values measured at a time, so that their float64 copies stay in the cache
 _MIN_PER_PATTERN = 2  # values for each possible bit pattern, from which counting patterns pays
 _FLOAT4 = np.array([sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])
+_ZERO, _ONE = Fraction(0), Fraction(1)
 _FLOAT4_PAIRS = "float4_e2m1fn_x2"
 
 
-@dataclass
+@dataclass(slots=True)
 class Moments:
     """All but the counts are of the finite values.
 
@@ -34,33 +35,39 @@ class Moments:
     zeros: int = 0
     low: float = math.inf
     high: float = -math.inf
-    total: Fraction = Fraction()
-    squares: Fraction = Fraction()
+    total: Fraction = _ZERO
+    squares: Fraction = _ZERO
 
     @property
     def count(self) -> int:
         return self.finite + self.nan + self.inf
 
     def add(self, other: Moments, times: int = 1) -> None:
+        if self.finite or times > 1:
+            self.total += times * other.total
+            self.squares += times * other.squares
+        else:  # Most tensors are one block, and arithmetic on fractions is slow.
+            self.total, self.squares = other.total, other.squares
         self.finite += times * other.finite
         self.nan += times * other.nan
         self.inf += times * other.inf
         self.zeros += times * other.zeros
         self.low, self.high = min(self.low, other.low), max(self.high, other.high)
-        self.total += times * other.total
-        self.squares += times * other.squares
 
     def mean(self) -> float:
-        return float(min(max(self.total / self.finite, Fraction(self.low)), Fraction(self.high)))
+        mean = self.total.numerator / (self.total.denominator * self.finite)
+        return float(min(max(mean, self.low), self.high))
 
     def std(self) -> float:
         """Of the population, as numpy has it."""
         if self.low == self.high:
             return 0.0
-        variance = self.squares / self.finite - (self.total / self.finite) ** 2
+        (a, b), (c, d) = self.total.as_integer_ratio(), self.squares.as_integer_ratio()
+        above, below = self.finite * c * b * b - a * a * d, d * (b * self.finite) ** 2
+        # The variance, above / below, may be out of a float's range though its root is not.
         exponent = exponent_of(self.low, self.high)
-        root = math.sqrt(max(float(variance / Fraction(4) ** exponent), 0))
-        return math.ldexp(min(root, math.nextafter(1, 0)), exponent)
+        variance = (above << max(-2 * exponent, 0)) / (below << max(2 * exponent, 0))
+        return math.ldexp(min(math.sqrt(max(variance, 0)), math.nextafter(1, 0)), exponent)
 
 
 def has_values(dtype: DType) -> bool:
@@ -139,7 +146,7 @@ def _add_sums(found: Moments, values: Array, weights: Array | None) -> None:
         weighted = x if weights is None else x * weights
         return float(weighted.sum()), float((weighted * x).sum())
 
-    origin, unit, count = Fraction(), Fraction(1), found.finite
+    origin, unit, count = _ZERO, _ONE, found.finite
     if values.dtype == np.float64:
         exponent = exponent_of(found.low, found.high)
         x, unit = scaled(values, exponent), Fraction(2) ** exponent

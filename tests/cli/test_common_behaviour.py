@@ -151,6 +151,7 @@ def test_long_work_draws_a_bar_on_standard_error(tmp_path):
     impatient = "ptfmt.cli.output._PROGRESS_DELAY = 0"
     shown = on_terminal("convert", path, tmp_path / "o.npz", stream="stderr", code=impatient)
     assert "converting" in shown and "MiB" in shown and re.search(r"\d:\d\d:\d\d", shown)
+    assert "measuring" in on_terminal("stats", path, stream="stderr", code=impatient)
 
 
 @pytest.mark.slow
