@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..dtypes import Array
+from ..errors import UnsupportedError
 from ..files.transfer import Meter, ranges
 from ..formats.embedded import embedded_bytes
 from ..limits import Budget
@@ -114,6 +115,10 @@ def _compare_arrays(name: str, old: Array, new: Array) -> Change | None:
         return Change(name, "reshaped", f"{summary(old)} -> {summary(new)}")
     if old.dtype != new.dtype:
         return Change(name, "retyped", f"{summary(old)} -> {summary(new)}")
+    if any(array.dtype.hasobject or hasattr(array, "mask") for array in (old, new)):
+        # Only a caller's tree has these as arrays, and != need not see all that they hold.
+        cause = "an array of objects, or one with a mask, is compared only in a file"
+        raise UnsupportedError(cause, tensor=name, advice="pass its .tolist() with values=True")
     differs = np.zeros(old.shape, bool)
     for field in old.dtype.names or [...]:
         a, b = old[field], new[field]

@@ -17,7 +17,7 @@ from ..errors import RequestError, located
 from ..rewrite.losses import metadata_of
 from ..rewrite.renaming import Renamer, old_names
 from ..rewrite.selection import part_at
-from ..tensors.tensor_like import as_tensor
+from ..tensors.tensor_like import as_tensor, is_tensor_like
 from ..tree.paths import Leaf, leaves, unsaid
 from ..tree.survey import Survey
 
@@ -81,7 +81,7 @@ def _readings(
                 found = [leaf._replace(name=listed.get(leaf.path, leaf.name)) for leaf in found]
             names = [leaf.name for leaf in found]
             reading = _Reading(found, names, part is not None, set(), bool(listed), as_listed)
-            renamed, used = renamer.rename(names)
+            renamed, used = renamer.rename(names, [is_tensor_like(leaf.value) for leaf in found])
             if used:
                 yield reading._replace(names=renamed, used=used)
             yield reading

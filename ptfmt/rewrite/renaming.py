@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping
+from itertools import compress
 from typing import Any
 
 from ..errors import Advice, RequestError, option
@@ -38,13 +39,17 @@ class Renamer:
         losses.other += self.check_used(used, names)
         return old_names(names, renamed, Advice.naming("leave one out with {}", option("exclude")))
 
-    def rename(self, names: list[str]) -> tuple[list[str], set[int]]:
+    def rename(
+        self, names: list[str], is_tensor: list[bool] | None = None
+    ) -> tuple[list[str], set[int]]:
         """The new names, and the numbers of the prefixes and rules that fitted some name."""
         used = set()
         for number, prefix in enumerate(self._prefixes):
             fitting = [name for name in names if name.startswith(prefix)]
             if fitting:
                 used.add(number)
+                if is_tensor is not None:  # A plain value must not change the tensors' names.
+                    fitting = [n for n in compress(names, is_tensor) if n.startswith(prefix)]
                 # "module" is taken to mean "module.": nobody wants names that begin with a dot.
                 if all(name.startswith(prefix + ".") for name in fitting):
                     prefix += "."

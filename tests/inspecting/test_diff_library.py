@@ -264,3 +264,18 @@ def test_options_that_fit_neither_side(cli):
     assert "no name begins with" in cli(*words, "--strip-prefix", "z", status=2).err
     assert "renamed nothing" in cli(*words, "--rename", "z", "y").err
     assert "would have one name" in cli(*words, "--rename", "[ab]", "c", status=2).err
+
+
+def test_plain_values_do_not_sway_how_a_prefix_is_stripped():
+    found = diff(
+        {"model": Namespace(w=X), "model_name": "a"}, {"w": X}, strip_prefix="model", values=True
+    )
+    assert found.unchanged == ["w"] and list(found.removed) == ["model", "model_name"]
+
+
+@pytest.mark.parametrize(
+    "array", [np.ma.array([1.0]), np.ma.array(["a"]), np.array([X, None], object)]
+)
+def test_a_tree_with_an_array_that_hides_its_contents(array):
+    with pytest.raises(ptfmt.UnsupportedError, match="mask"):
+        ptfmt.diff({"x": array}, {"x": array})
