@@ -30,7 +30,7 @@ def training_state():
     weights = OrderedDict({f"layers.{n}.weight": ramp(4, n + 1) for n in range(300)})
     weights.update({"embed": embed, "head": embed, "transposed": ramp(30, 20).T})
     kinds = ["bool", "int8", "uint16", "int32", "int64", "float16", "float64", "complex64"]
-    indices = np.array([0, 1, 3]), np.array([1, 0, 2])
+    indices = np.int64([0, 1, 3]), np.int64([1, 0, 2])
     return {
         "weights": weights,
         "kinds": {kind: ramp(2, 3, dtype=kind) for kind in kinds},
