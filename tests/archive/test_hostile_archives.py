@@ -8,6 +8,7 @@ import pytest
 
 import ptfmt
 from tests.support.archives import tarred, unzipped, zipped
+from tests.support.marks import symlinks
 from tests.support.opcodes import SIX_FLOATS, checkpoint, dense, records_of, storage, whole
 from tests.support.samples import DISTRIBUTED, MODEL, SAMPLES, TAR, fixture, index_of
 
@@ -132,6 +133,7 @@ def escapes(folder, data):
     ]
 
 
+@symlinks
 def test_a_shard_is_a_regular_file_beside_its_index(folder):
     index = folder / "model.index.json"
     for name in escapes(folder, MODEL):

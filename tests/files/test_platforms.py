@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from tests.support.cases import ROOT
+from tests.support.marks import processes
 
 LACKS = {
     "positioned reads and writes": "remove('pread', 'preadv', 'pwrite', 'pwritev')",
@@ -84,6 +85,7 @@ SYSTEMS = {
 
 
 @pytest.mark.parametrize("system", SYSTEMS)
+@processes
 def test_everything_works_with_only_the_calls_of(system, tmp_path):
     setup = "\n".join(LACKS[lack] for lack in SYSTEMS[system])
     environment = {**os.environ, "PYTHONPATH": str(ROOT)}

@@ -10,6 +10,7 @@ import ptfmt
 from tests.support.archives import put, unzip
 from tests.support.arrays import random_array, same_bits
 from tests.support.damage import flipped
+from tests.support.marks import symlinks
 from tests.support.model import ARRAYS, CLEAN, check, sharded
 from tests.support.safetensors_files import as_safetensors
 from tests.support.saving import saved
@@ -40,6 +41,7 @@ def test_index_saved_on_windows(encoding, tmp_path):
     check(tmp_path)
 
 
+@symlinks
 def test_a_cache_of_links(tmp_path):
     snapshot = tmp_path / "snapshots" / "main"
     snapshot.mkdir(parents=True)
@@ -50,6 +52,7 @@ def test_a_cache_of_links(tmp_path):
     check(snapshot)
 
 
+@symlinks
 def test_an_index_reached_through_a_link_and_its_parent(tmp_path):
     model = unzip(sharded(), tmp_path / "model")
     (model / "inner").mkdir()

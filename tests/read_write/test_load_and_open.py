@@ -14,6 +14,7 @@ import pytest
 import ptfmt
 from tests.support.arrays import random_array, same_bits
 from tests.support.cases import VALID_CASES
+from tests.support.marks import threads
 from tests.support.saving import saved
 
 STATE = {f"w{n}": random_array((n, 3), "float32", n) for n in range(1, 21)}
@@ -128,6 +129,7 @@ def test_load_keeps_sharing_and_cycles():
     assert [key.numpy().tolist() for key in loaded[2]] == [[1, 1]]
 
 
+@threads
 def test_reads_survive_replacement_but_not_closing(path):
     with ptfmt.open(path) as ck:
         ptfmt.save({"other": np.zeros(9999)}, path)

@@ -15,6 +15,7 @@ import pytest
 import ptfmt
 from tests.support.arrays import random_array, same_bits
 from tests.support.cases import VALID_CASES
+from tests.support.marks import threads
 from tests.support.processes import forks, in_child, status_of
 from tests.support.skeletons import BLANK, B, W
 
@@ -55,6 +56,7 @@ def test_torch_reads_it_in_every_mode(torch, tmp_path, monkeypatch, alignment):
             assert meta.untyped_storage()._checkpoint_offset == ck[name].storage.file_offset
 
 
+@threads
 def test_a_pipe_gets_the_same_bytes(tmp_path):
     write(tmp_path / "archive.pt", ARRAYS)
     ends = os.pipe()
@@ -146,6 +148,7 @@ def test_closing(tmp_path):
     assert ptfmt.load(tmp_path / "x.pt") == {}
 
 
+@threads
 def test_threads_can_share_a_writer(tmp_path):
     with ptfmt.Writer(tmp_path / "x.pt") as writer, ThreadPoolExecutor(4) as pool:
         list(pool.map(writer.__setitem__, ARRAYS, ARRAYS.values()))

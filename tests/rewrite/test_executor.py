@@ -14,6 +14,7 @@ from ptfmt import lazy
 from tests.files.test_object_stores import moto  # noqa: F401
 from tests.support.arrays import ramp
 from tests.support.damage import flip
+from tests.support.marks import symlinks
 from tests.support.saving import saved_at
 
 pytestmark = [pytest.mark.usefixtures("cli"), pytest.mark.filterwarnings("ignore::UserWarning")]
@@ -124,6 +125,7 @@ def test_shards_can_replace_their_own_source(executor):
 
 
 @pytest.mark.parametrize("size", [200, None])
+@symlinks
 def test_a_relative_target_means_what_it_does_to_the_caller(processes, size):
     os.makedirs("deep/folder")
     os.symlink("deep/folder", "link")

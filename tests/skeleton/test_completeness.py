@@ -176,7 +176,10 @@ def in_place(path):
 
 
 def unlinked_first(path):  # which tends to give the same inode again
-    path.unlink()
+    try:
+        path.unlink()
+    except PermissionError:
+        pytest.skip("Windows keeps a file that is open")
     in_place(path)
 
 

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 import ptfmt
 from ptfmt.skeleton.journal import format_log, parse_header, parse_log
+from tests.support.marks import posix
 from tests.support.processes import forks, in_child, status_of
 from tests.support.skeletons import (
     BLANK,
@@ -157,6 +158,7 @@ def test_an_interrupted_finalize_lets_filling_go_on(path):
     assert_sealed(path)
 
 
+@posix
 def test_data_is_synced_before_it_is_logged(path, monkeypatch):
     events = []
 
@@ -255,6 +257,7 @@ def test_only_ptfmts_own_files_are_removed(path):
     assert path.read_bytes() == plain() and os.listdir(journal_of(path)) == ["notes.txt"]
 
 
+@posix
 def test_the_journal_of_a_private_skeleton_is_private(path):
     path.chmod(0o600)
     ptfmt.create(BLANK, path)
@@ -356,6 +359,7 @@ def test_a_limit_that_the_system_enforces(path):
     assert_sealed(path)
 
 
+@posix
 def test_short_writes_are_continued(path, monkeypatch):
     real = os.pwrite
     monkeypatch.setattr(os, "pwrite", lambda fd, data, offset: real(fd, data[:3], offset))
@@ -364,6 +368,7 @@ def test_short_writes_are_continued(path, monkeypatch):
     assert_sealed(path)
 
 
+@posix
 def test_a_platform_without_positioned_writes(path, monkeypatch):
     monkeypatch.delattr(os, "pwrite")
     monkeypatch.delattr(os, "preadv")

@@ -15,6 +15,7 @@ import ptfmt
 from ptfmt.skeleton import assignment
 from tests.support.arrays import ml_cases, random_array
 from tests.support.cases import VALID_CASES
+from tests.support.marks import sparse_files, symlinks
 from tests.support.saving import saved, to_torch, torch_saved
 from tests.support.skeletons import (
     BLANK,
@@ -361,6 +362,7 @@ def test_a_closed_skeleton_takes_nothing(path):
     assert "no data" in repr(ck["w"])
 
 
+@symlinks
 def test_a_symlink_shares_its_targets_journal(path, tmp_path):
     (link := tmp_path / "latest.pt").symlink_to(path)
     fill(link, "w")
@@ -370,6 +372,7 @@ def test_a_symlink_shares_its_targets_journal(path, tmp_path):
 
 
 @pytest.mark.parametrize("natively", [True, False])
+@sparse_files
 def test_preallocate_claims_the_disk(tmp_path, monkeypatch, natively):
     if not natively:
         monkeypatch.delattr(os, "posix_fallocate", raising=False)

@@ -13,6 +13,7 @@ import pytest
 
 import ptfmt
 from ptfmt.files.crc import join_crcs
+from tests.support.marks import posix, sparse_files
 from tests.support.processes import forks
 from tests.support.skeletons import (
     BLANK,
@@ -46,8 +47,10 @@ def patch(path, **values):
 
 def flip(path, offset):
     with open(path, "r+b") as file:
-        byte = os.pread(file.fileno(), 1, offset)
-        os.pwrite(file.fileno(), bytes([byte[0] ^ 1]), offset)
+        file.seek(offset)
+        (byte,) = file.read(1)
+        file.seek(offset)
+        file.write(bytes([byte ^ 1]))
 
 
 def views(matrix):
@@ -79,6 +82,7 @@ def test_a_tensor_is_unfilled_and_then_replaced(sealed):
     assert_sealed(sealed, NEWER)
 
 
+@posix
 def test_no_other_storage_is_read_or_written(tmp_path, monkeypatch):
     path, big = tmp_path / "model.pt", np.ones(1 << 20, np.float32)
     place = ptfmt.save({"a": big, "b": B, "c": big + 1}, path).tensors
@@ -158,6 +162,7 @@ def test_a_record_whose_true_crc_is_zero(tmp_path):
     assert_sealed(tmp_path / "model.pt", {"odd": odd, "b": -B})
 
 
+@sparse_files
 def test_past_four_gibibytes(tmp_path):
     path, crc = tmp_path / "model.pt", zlib.crc32(bytes(1 << 20))
     ptfmt.create({"zeros": ptfmt.empty(1 << 32, "uint8"), "b": B}, path)

@@ -12,6 +12,7 @@ from hypothesis import given, settings
 
 import ptfmt
 from tests.support.cases import VALID_CASES
+from tests.support.marks import sparse_files, threads
 from tests.support.saving import saved, to_torch
 from tests.support.skeletons import BLANK, DATA, B, W
 from tests.support.strategies import structures
@@ -58,6 +59,7 @@ def test_cloning_reads_no_data(tmp_path):
     assert saved(tree, skip_data=True) == saved(DATA, skip_data=True)  # the source is closed
 
 
+@sparse_files
 def test_holes_take_no_disk(tmp_path):
     blank = {str(n): ptfmt.empty(TIB // 16, "uint8") for n in range(16)}
     layout = ptfmt.save(blank, tmp_path / "big.pt", skip_data=True)
@@ -72,6 +74,7 @@ def test_a_sink_that_cannot_seek_gets_zeros():
     assert sink.data == saved(blank, skip_data=True)
 
 
+@threads
 def test_threads_do_not_affect_each_other():
     expected = [saved(DATA), saved(DATA, skip_data=True)] * 20
     with ThreadPoolExecutor(4) as pool:
@@ -101,6 +104,7 @@ def test_empty_keeps_what_a_fake_tensor_loses(torch):
 
 @pytest.mark.torch
 @pytest.mark.parametrize("alignment", [1, 7, 64, 4096, 65536])
+@sparse_files
 def test_offsets_are_torchs(torch, tmp_path, alignment):
     from torch.utils.serialization import config
 

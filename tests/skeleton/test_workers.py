@@ -18,6 +18,7 @@ import pytest
 import ptfmt
 from tests.support.arrays import random_array
 from tests.support.cases import ROOT
+from tests.support.marks import posix, processes, threads
 from tests.support.processes import forks, in_child, status_of
 from tests.support.skeletons import BLANK, B, W, assert_sealed, fill, logs_of, missing
 
@@ -33,6 +34,7 @@ def matrix(tmp_path):
     return tmp_path / "model.pt"
 
 
+@threads
 def test_threads_share_one_handle(matrix):
     def write(number):
         index = BLOCKS[number]
@@ -49,6 +51,7 @@ def test_threads_share_one_handle(matrix):
     assert_sealed(matrix, {"x": X, "b": B})
 
 
+@processes
 def test_processes_take_pickled_tensors_and_keep_one_log_each(matrix):
     context = multiprocessing.get_context("spawn")
     with ptfmt.open(matrix, "r+") as ck, ProcessPoolExecutor(2, context) as pool:
@@ -119,6 +122,7 @@ def test_every_rank_may_start_the_journal_and_finalize(path, stale):
         assert_sealed(path)
 
 
+@posix
 def test_close_waits_for_an_assignment_under_way(path, monkeypatch):
     entered, real = threading.Event(), os.pwrite
 
@@ -143,6 +147,7 @@ def test_a_handle_that_is_dropped_is_flushed(path):
     assert missing(path) == ["b"]
 
 
+@processes
 def test_a_handle_left_open_is_flushed_when_python_exits(path):
     # The function ties the handle into a cycle, whose parts are destroyed in no set order.
     script = f"import ptfmt\nck = ptfmt.open({str(path)!r}, 'r+')\ndef f(): ...\nck['w'] = 1"
@@ -167,6 +172,7 @@ def fill_through_kept(row):
     KEPT[0]["w"][row] = W[row]
 
 
+@processes
 def test_a_handle_that_a_pools_initializer_opened_is_flushed_when_its_worker_ends(path):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), keep_open, [path]) as pool:
         list(pool.map(fill_through_kept, range(len(W))))
@@ -212,6 +218,7 @@ def test_a_dask_cluster_stores_and_reads(matrix):
         ),
     ],
 )
+@processes
 def test_examples(script, last_line, tmp_path):
     paths = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
     command, env = [sys.executable, ROOT / "examples" / script], {**os.environ, "PYTHONPATH": paths}

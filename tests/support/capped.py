@@ -8,7 +8,6 @@ import contextlib
 import io
 import json
 import os
-import resource
 import subprocess
 import sys
 import warnings
@@ -30,6 +29,10 @@ class Cost(NamedTuple):
 @contextlib.contextmanager
 def server(*flags):
     """Gives a function from an operation and a path to their `Cost`."""
+    if not hasattr(os, "wait4"):
+        import pytest  # It would add to the memory of every child.
+
+        pytest.skip("needs fork")
     command = [sys.executable, *flags, "-m", "tests.support.capped"]
     environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1"}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
@@ -58,6 +61,8 @@ def _verify(path):
 
 
 def _attempt(operation, path):
+    import resource
+
     resource.setrlimit(resource.RLIMIT_CPU, (_KILL_SECONDS, _KILL_SECONDS))
     resource.setrlimit(resource.RLIMIT_DATA, (_KILL_BYTES, _KILL_BYTES))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
