@@ -191,7 +191,7 @@ def test_a_clone_of_any_kind_of_tensor_can_be_filled_by_name(case, tmp_path):
 def test_composite_tensors_with_reserved_parts(tmp_path):
     def build(make):
         return {
-            "sparse": ptfmt.SparseTensor(make(np.array([[0, 2]])), make(W[0, :2].copy()), (4,)),
+            "sparse": ptfmt.SparseTensor(make(np.int64([[0, 2]])), make(W[0, :2].copy()), (4,)),
             "quantized": ptfmt.QuantizedTensor(make(np.arange(4, dtype=np.int8)), 0.5, 1),
             "jagged": ptfmt.JaggedTensor(make(W), np.array([0, 2, 6])),
         }
