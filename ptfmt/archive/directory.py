@@ -7,9 +7,8 @@ tiny file, so a short directory of the usual form is gone through entry by entry
 from __future__ import annotations
 
 import functools
-import re
+import itertools
 from collections import Counter
-from collections.abc import Iterator
 from struct import Struct
 from typing import Any
 
@@ -29,7 +28,11 @@ _END_SEARCH = 128 * KiB  # more than a zip comment, or than the trailing bytes t
 _FEW = 64  # entries; more are quicker in bulk
 # The signature, flags, method, CRC, two sizes, three lengths, and the offset of the header.
 _CENTRAL = Struct("<4s4xHH4xIIIHHH8xI")
-_END_OF_UNNUMBERED = re.compile(r"\0(?<![0-9/\\_][0-9]\0)")
+_DIGITS = "0123456789"
+_BEFORE_DIGITS = _DIGITS + "/\\_"
+_NUMBER_ENDINGS = frozenset(before + digit for before in _BEFORE_DIGITS for digit in _DIGITS)
+_DIGIT, _BEFORE_DIGIT = np.zeros((2, 256), bool)
+_DIGIT[list(_DIGITS.encode())] = _BEFORE_DIGIT[list(_BEFORE_DIGITS.encode())] = True
 
 
 class MissingDirectory(CorruptError):
@@ -89,16 +92,19 @@ class Directory:
         folded = fold(self._joined)
         return self._index_by(self.names if folded == self._joined else folded.split("\0"))
 
-    def unnumbered(self) -> Iterator[int]:
+    def unnumbered(self) -> list[int]:
         """The entries whose names do not end in a number, as those of storages do."""
-        text, index, start = self._joined + "\0", 0, 0
-        for match in _END_OF_UNNUMBERED.finditer(text) if self.names else ():
-            index += text.count("\0", start, match.start())
-            start = match.start()
-            yield index
+        if len(self.names) <= _FEW:
+            endings = [name[-2:] for name in self.names]
+            return [index for index, ending in enumerate(endings) if ending not in _NUMBER_ENDINGS]
+        octets = np.frombuffer(self.raw, np.uint8)
+        ends = self.name_starts + self.name_lengths
+        numbered = _DIGIT[octets[ends - 1]] & _BEFORE_DIGIT[octets[ends - 2]]
+        indices: list[int] = np.flatnonzero(~numbered).tolist()
+        return indices
 
     def _index_by(self, names: list[str]) -> dict[str, int]:
-        index = dict(zip(names, range(len(names)), strict=True))
+        index = dict(zip(names, itertools.count()))
         if len(index) < len(names):
             name = quote(Counter(names).most_common(1)[0][0])
             raise CorruptError(f"two records are named {name}, so readers would disagree on it")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from operator import attrgetter
 
 import numpy as np
 
@@ -65,4 +66,4 @@ class RecordStore(SourceStore):
 
 
 def _indices(storages: Sequence[Storage]) -> Array:
-    return np.array([storage._slot for storage in storages], np.int64)
+    return np.fromiter(map(attrgetter("_slot"), storages), np.int64, len(storages))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import repeat
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -16,11 +17,13 @@ from ..files.crc import crc32
 from ..files.source import Source, Window
 from ..files.transfer import Job, Meter, run_jobs
 from ..limits import Limits, MiB
-from .storage import Check, Placed, Storage, Store, read_each
+from .storage import SMALL, Check, Placed, Storage, Store, read_each
 
 _BLOCK = 4 * MiB  # the least for which numpy asks for huge pages
 _SLACK = 192  # unused bytes per storage that a shared block may keep: a zip record's framing
 _ALIGNMENT = 16  # enough for every dtype
+_MIN_SHARED = 8  # storages; fewer are not worth reading in a block
+_size_of = attrgetter("nbytes")
 
 
 class SourceStore(Store):
@@ -85,11 +88,14 @@ class SourceStore(Store):
 
     def read_small(self, storage: Storage, out: memoryview, thorough: bool) -> None:
         """No other storage lies beneath this one, so there is no account to keep."""
+        self._read_and_compare(storage, out)
+        self.check_readable(storage, 0)
+
+    def _read_and_compare(self, storage: Storage, out: memoryview) -> None:
         self.read_into(storage, 0, out)
         recorded = self.checksum(storage)
         if recorded is not None:
             self._compare(storage, crc32(out), recorded)
-        self.check_readable(storage, 0)
 
     def finish(self, check: Check, storage: Storage) -> None:
         self.check_readable(storage, 0)
@@ -136,32 +142,47 @@ class SourceStore(Store):
         return (small[a:b] for a, b in _runs(starts[small], ends[small], self.gap))
 
     def read_many(self, storages: Sequence[Storage], meter: Meter) -> list[Placed]:
-        if len(storages) < 8:
-            return read_each(storages, meter)
+        if len(storages) < _MIN_SHARED:
+            is_brief = not self.remote and max(map(_size_of, storages), default=0) <= SMALL
+            return self._read_few(storages, meter) if is_brief else read_each(storages, meter)
         self.source.check_unchanged()
-        placed: list[Any] = [None] * len(storages)
-        sizes = np.array([storage.nbytes for storage in storages], np.int64)
+        placed: dict[Storage, Placed] = {}
+        sizes = np.fromiter(map(_size_of, storages), np.int64, len(storages))
         starts, ends = self.extents(storages, sizes)
 
         def read_block(members: Array) -> int:
             base, end = int(starts[members[0]]) & -64, int(ends[members[-1]])
-            indices = members.tolist()
-            found = self._read_block([storages[i] for i in indices], sizes[members], base, end)
-            for index, place in zip(indices, found, strict=False):
-                placed[index] = place
+            run = list(map(storages.__getitem__, members.tolist()))
+            found = self._read_block(run, sizes[members], base, end)
+            placed.update(zip(run, found, strict=False))
             return int(sizes[members].sum()) if found else 0
 
         jobs: list[Job] = [partial(read_block, run) for run in self.neighbours(starts, ends)]
         run_jobs(jobs, meter, parallel=self.source.remote and self.parallel)
-        self.source.check_unchanged()
-        if self.source.writes_seen:
-            for storage in storages:
-                self.check_readable(storage, 0)
-        rest = [index for index, place in enumerate(placed) if place is None]
-        alone = read_each([storages[index] for index in rest], meter)
-        for index, place in zip(rest, alone, strict=True):
-            placed[index] = place
+        self._check_all_readable(storages)
+        if len(placed) < len(storages):
+            rest = [storage for storage in storages if storage not in placed]
+            placed.update(zip(rest, read_each(rest, meter), strict=True))
+        return list(map(placed.__getitem__, storages))
+
+    def _read_few(self, storages: Sequence[Storage], meter: Meter) -> list[Placed]:
+        """Small ones in turn, since jobs or a shared block would take longer to set up."""
+        self._check_all_readable(storages)
+        placed: list[Placed] = []
+        for storage in storages:
+            buffer = np.empty(storage.nbytes, np.uint8)
+            self._read_and_compare(storage, buffer.data)
+            placed.append((buffer, 0))
+            meter.advance(storage.nbytes)
+        self._check_all_readable(storages)
         return placed
+
+    def _check_all_readable(self, storages: Sequence[Storage]) -> None:
+        """One answer holds for all, unless the file was written to."""
+        for storage in storages:
+            self.check_readable(storage, 0)
+            if not self.source.writes_seen:
+                break
 
     def _read_block(
         self, storages: list[Storage], sizes: Array, base: int, end: int
