@@ -100,6 +100,13 @@ class SharedFile(FileSource):
             if done < run:
                 write_fully(descriptor, offset + done, data[at + done : at + run], lock)
 
+    def begin_sync(self, start: int, stop: int) -> None:
+        """Have the system start on writing out some bytes, so that `sync` has less to wait for."""
+        # Linux takes this advice by writing dirty pages, and keeps those that are on their way.
+        if hasattr(os, "posix_fadvise"):
+            with contextlib.suppress(OSError):
+                os.posix_fadvise(self.fileno(), start, stop - start, os.POSIX_FADV_DONTNEED)
+
     def sync(self) -> None:
         sync_data(self.fileno())
 
