@@ -16,7 +16,9 @@ A module imports only those below it:
     assignment   checking assigned values, and writing them
     journal      the record of what is filled
     gaps         describing what is unfilled as a few indices
-    regions      sets of bytes
+    coverage     which bytes are filled
+    index        finding the regions that meet another
+    regions      the bytes of one view
 
 Opening an ordinary file imports none of them.
 """

@@ -8,6 +8,7 @@ from ..storage.boxes import Box, slices_of
 from ..storage.view import View, length_of
 
 MAX_GAPS = 1024
+_LONG = 4  # An axis of more steps is first tried whole, as most gaps span most axes.
 ViewTest = Callable[[View], bool]
 
 
@@ -55,21 +56,22 @@ def _with_span(box: Box, axis: int, span: range) -> Box:
 
 
 def _grown(box: Box, axis: int, room: range, test: Callable[[Box], bool]) -> Box:
-    """The box, as far along one axis as it passes `test`. Short steps are tried first."""
+    """The box, as far along one axis as it passes `test`. It has passed for one step."""
 
-    def fails(length: int) -> bool:
-        return not test(_with_span(box, axis, room[:length]))
+    def passes(start: int, stop: int) -> bool:
+        return test(_with_span(box, axis, room[start:stop]))
 
     whole = length_of(room)
-    if not fails(whole):
+    if whole > _LONG and passes(1, whole):
         return _with_span(box, axis, room)
-    length = 1
-    while 2 * length < whole and not fails(2 * length):
-        length *= 2
-    too_long = min(2 * length, whole)
-    while too_long - length > 1:  # `bisect` stops at what the platform can address.
-        middle = (length + too_long) // 2
-        length, too_long = (length, middle) if fails(middle) else (middle, too_long)
+    length, step = 1, 1
+    while length < whole and passes(length, length + step):
+        length += step
+        step *= 2
+    while length < whole and step > 1:  # The end is now known to come within `step`.
+        step //= 2
+        if passes(length, length + step):
+            length += step
     return _with_span(box, axis, room[:length])
 
 

@@ -11,9 +11,11 @@ the file's inode and modification time.
 
 from __future__ import annotations
 
+import heapq
 import json
 import re
 import threading
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -34,7 +36,8 @@ from ..files.in_place import SharedFile, written_anew
 from ..files.journal_folder import JournalFolder, random_name
 from ..files.transfer import PIECE
 from ..text import quote
-from .regions import Coverage, Region, make_region
+from .coverage import Coverage
+from .regions import Region, make_region
 
 VERSION = 1
 _MAX_LINE = 4096  # a region with 64 axes fits
@@ -194,9 +197,7 @@ class History:
         self.changes: list[Change] = []
         self.doubted: list[Change] = []
         self._coverage = Coverage()
-        self._applied = 0  # how many of the changes `_coverage` has taken in
-        self._latest = 0  # the highest clock among those
-        self._latest_void = 0
+        self._applied = 0  # how many of the changes `_coverage` has taken in; those are in order
 
     def settled(self) -> Coverage | None:
         """The coverage, if no change is waiting to be checked."""
@@ -204,61 +205,79 @@ class History:
 
     def coverage(self, holds: WitnessTest) -> Coverage:
         if self.settled() is None:
-            news = sorted(self.changes[self._applied :], key=_order)
-            if self.doubted or not all(self._follows(change, holds) for change in news):
+            news = self.changes[self._applied :]
+            witnesses = (change.witness for change in news if change.witness is not None)
+            if self.doubted or not all(map(holds, witnesses)):
                 self.replay(holds)
             else:
-                for change in news:
-                    self._apply(change)
+                self._catch_up(news)
         return self._coverage
 
     def replay(self, holds: WitnessTest) -> None:
         """Work everything out again."""
         self.doubted = [change for change, witness in self.witnessed() if not holds(witness)]
         doubted = set(self.doubted)
+        self.changes.sort(key=_order)
         self._coverage = Coverage()
         self._applied = 0
-        for change in sorted(self.changes, key=_order):
-            self._apply(change, trusted=change not in doubted)
+        for change in self.changes:
+            self._coverage.mark(change.region, change.filled and change not in doubted)
+        self._applied = len(self.changes)
 
     def add_own(self, change: Change) -> None:
         """Add what this process has just done, which needs no check."""
         self.changes.append(change)
         if self._applied == len(self.changes) - 1:
-            self._apply(change)
+            self._coverage.mark(change.region, change.filled)
+            self._applied += 1
 
     def widen_last(self, union: Region, added: Region) -> None:
         self.changes[-1].region = union
         if self._applied == len(self.changes):
             self._coverage.mark(added, True)
 
+    def can_extend(self, start: int, stop: int) -> bool:
+        """Whether the last change is a witnessed run up to `start`, and the rest is unfilled."""
+        changes = self.changes
+        if not changes or self._applied < len(changes) or self.doubted:
+            return False
+        offset, run, axes = changes[-1].region
+        if axes or offset + run != start or changes[-1].witness is None:
+            return False
+        return self._coverage.can_extend(start, stop)
+
+    def extend(self, stop: int) -> None:
+        last = self.changes[-1]
+        offset, run, _ = last.region
+        last.region = Region(offset, stop - offset)
+        self._coverage.extend(offset + run, stop)
+
     def forget(self, lost: Collection[Change]) -> None:
         self.changes = [change for change in self.changes if change not in lost]
         self._coverage = Coverage()
-        self._applied = self._latest = self._latest_void = 0
+        self._applied = 0
 
     def witnessed(self) -> Iterator[tuple[Change, Witness]]:
         """The witnesses that no later change wrote over, latest first."""
+        news = sorted(self.changes[self._applied :], key=_order)[::-1]
+        applied = map(self.changes.__getitem__, reversed(range(self._applied)))
         later = Coverage()
-        for change in sorted(self.changes, key=_order)[::-1]:
+        for change in heapq.merge(news, applied, key=_order, reverse=True):
             witness = change.witness
-            if witness is not None and not later.count(Region(witness.offset, len(witness.data))):
+            if witness and later.is_all(Region(witness.offset, len(witness.data)), False):
                 yield change, witness
             later.mark(change.region, True)
 
-    def _follows(self, change: Change, holds: WitnessTest) -> bool:
-        """Whether a change can simply be laid over those before it. Fills commute."""
-        if not change.filled:
-            return change.clock >= self._latest
-        intact = change.witness is None or holds(change.witness)
-        return intact and change.clock > self._latest_void
-
-    def _apply(self, change: Change, *, trusted: bool = True) -> None:
-        self._coverage.mark(change.region, change.filled and trusted)
-        self._applied += 1
-        self._latest = max(self._latest, change.clock)
-        if not change.filled:
-            self._latest_void = max(self._latest_void, change.clock)
+    def _catch_up(self, news: list[Change]) -> None:
+        """Put changes in their places. Those that they go before are laid over them again."""
+        first = bisect_right(self.changes, min(map(_order, news)), 0, self._applied, key=_order)
+        tail = sorted(self.changes[first:], key=_order)
+        self.changes[first:] = tail
+        self._applied = first
+        fills_commute = all(change.filled for change in tail)
+        for change in news if fills_commute else tail:
+            self._coverage.mark(change.region, change.filled)
+        self._applied = len(self.changes)
 
 
 def _order(change: Change) -> tuple[int, bool]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -13,11 +14,43 @@ from ..files.transfer import PIECE
 from ..storage.arrays import bytes_of, is_flat
 from ..storage.boxes import blocks
 from ..storage.gather import in_storage_order
-from ..storage.view import View
+from ..storage.view import Shape, View
 from .journal import Witness
 from .regions import Region, make_region
 
 _MAX_RUNS = 1 << 15  # whose offsets are listed at once
+_ALL = slice(None)
+
+
+def start_of_run(view: View, index: Any, values: Array) -> int | None:
+    """The storage's byte at which `values` go, if `index` picks one run that they fit as they are.
+
+    This is a short cut for rows. It refuses nothing, and gives None for whatever is unusual.
+    """
+    dtype, sizes, steps, offset = view
+    items = index if type(index) is tuple else (index,)
+    if len(items) > len(sizes) or not dtype._has_numpy or values.dtype != dtype.numpy:
+        return None
+    shape: Shape = ()
+    dense = 1  # the step that the next axis must have
+    for axis in range(len(sizes) - 1, -1, -1):
+        item = items[axis] if axis < len(items) else _ALL
+        size, step = sizes[axis], steps[axis]
+        if type(item) is slice:
+            start, stop, skip = item.indices(size)
+            count = stop - start
+            if skip != 1 or count < 1 or (count > 1 and step != dense):
+                return None
+            shape = (count, *shape)
+            dense *= count
+        elif (type(item) is int or isinstance(item, np.integer)) and 0 <= item < size:
+            start = int(item)
+        else:
+            return None
+        offset += start * step
+    if values.shape != shape or not values.flags.c_contiguous:
+        return None
+    return offset * dtype.itemsize
 
 
 def in_file_order(view: View, values: Array, base: int) -> Iterator[tuple[Region, Array]]:
@@ -62,7 +95,7 @@ def scatter(file: SharedFile, region: Region, values: Array) -> Witness | None:
     if is_flat(values) and not region.axes:
         flat = bytes_of(values)
         file.write_at(region.offset, flat.data)
-        return _witness(region, flat, 0, itemsize)
+        return find_witness(region, flat.data, 0, itemsize)
     witness, done = None, 0
     block_bytes = _MAX_RUNS * run
     if not is_flat(values):  # each block will be copied
@@ -77,23 +110,26 @@ def scatter(file: SharedFile, region: Region, values: Array) -> Witness | None:
         else:
             starts = region.starts(done // run, (done + len(flat)) // run)
             file.write_runs(starts.tolist(), flat.data, run)
-        witness = witness or _witness(region, flat, done, itemsize)
+        witness = witness or find_witness(region, flat.data, done, itemsize)
         done += len(flat)
     return witness
 
 
-def _witness(region: Region, flat: Array, done: int, itemsize: int) -> Witness | None:
-    """`flat` holds the region's bytes from number `done` on."""
-    at = len(flat) - itemsize
-    element = flat[at:].tobytes()
+def find_witness(
+    region: Region, data: bytes | memoryview, done: int, itemsize: int
+) -> Witness | None:
+    """An element of `data` that is not zero. It has the region's bytes from number `done` on."""
+    at = len(data) - itemsize
+    element = bytes(data[at:])
     if not any(element):
+        flat = np.frombuffer(data, np.uint8)
         pieces = range(0, len(flat), PIECE)
         start = next((start for start in pieces if flat[start : start + PIECE].max()), None)
         if start is None:
             return None
         first_nonzero = int((flat[start : start + PIECE] != 0).argmax())
         at = start + first_nonzero // itemsize * itemsize
-        element = flat[at : at + itemsize].tobytes()
+        element = bytes(data[at : at + itemsize])
     return Witness(_offset_of(region, done + at), element)
 
 

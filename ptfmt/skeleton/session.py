@@ -13,21 +13,25 @@ import errno
 import functools
 import threading
 import time
-from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 from ..dtypes import Array
 from ..errors import FINALIZE, Advice, Error, UnsupportedError
+from ..files.forks import call_after_fork
 from ..files.in_place import SharedFile, process_id, written_anew
 from ..files.journal_folder import JournalFolder
+from ..files.transfer import SPAN
 from ..limits import KiB
 from ..storage.arrays import is_flat
+from ..storage.view import View
 from .journal import Change, Header, Journal, State, Witness
 from .regions import Region, joined
-from .scatter import scatter
+from .scatter import find_witness, scatter
 
 _MAX_PENDING = 4096  # changes held back before a flush comes unasked
-_MAX_SHORT_WRITE = 64 * KiB  # Other threads wait for a write that is no longer than this.
+MAX_SHORT_WRITE = 64 * KiB  # Other threads wait for a write that is no longer than this.
 _POLL_FACTOR = 50  # the wait before the logs are read again unasked, over the time that it took
 _MAX_POLL_INTERVAL = 1.0  # seconds
 _AFTER_FORK: dict[int, threading.Lock] = {}  # by process, as a lock that is inherited may be held
@@ -40,9 +44,10 @@ class Session:
         self, file: SharedFile, journal: Journal, identity: Witness, *, eager: bool = False
     ) -> None:
         self.file = file
-        self._eager = eager
+        self.eager = eager  # whether to flush each assignment, as nobody will close this handle
         self._identity = identity
         self._start(journal)
+        call_after_fork(self)
 
     def _start(self, journal: Journal) -> None:
         self._journal = journal
@@ -53,19 +58,16 @@ class Session:
         self._flushing = threading.Lock()
         self._current = False  # whether the last look found the file and the journal as they were
         self._next_look = 0.0
-        self._process = process_id()  # last: other threads take it to mean that all is ready
+        self._is_inherited = False  # last: other threads take it to mean that all is ready
 
-    @property
-    def eager(self) -> bool:
-        """Whether each assignment is to be flushed, since nobody will close this handle."""
-        return self._eager or self._process != process_id()
+    def after_fork(self) -> None:
+        self.eager = self._is_inherited = True
 
     @property
     def journal(self) -> Journal:
-        if self._process != process_id():  # a forked child leaves its parent's work to its parent
+        if self._is_inherited:  # a forked child leaves its parent's work to its parent
             with _AFTER_FORK.setdefault(process_id(), threading.Lock()):
-                if self._process != process_id():
-                    self._eager = True
+                if self._is_inherited:
                     self._start(_shared_journal(self._journal.folder, self._journal.header))
         return self._journal
 
@@ -79,30 +81,51 @@ class Session:
         with self.journal.lock:
             return self._journal.coverage(self.file, record).count(region)
 
+    def is_all(self, record: int, region: Region, *, filled: bool) -> bool:
+        """Whether a region was wholly filled at the last look, or else wholly unfilled."""
+        with self.journal.lock:
+            return self._journal.coverage(self.file, record).is_all(region, filled)
+
     def is_untouched(self, record: int) -> bool:
         history = self.journal.histories.get(record)
         return history is None or not history.changes
 
-    def write(self, record: int, region: Region, values: Array, strides: Sequence[int]) -> None:
-        """`strides` are the tensor's, along which this may carry on from the last write."""
+    def write(self, record: int, region: Region, values: Array, tensor: View) -> None:
+        """This may carry on from the last write along any axis of `tensor`."""
+        if region.run <= MAX_SHORT_WRITE and not region.axes and is_flat(values):
+            self.write_short(record, region.offset, values, tensor)
+            return
         lock, ticket = self.journal.lock, object()
         try:
             with lock:
                 self._prepare(record, region)
-                if region.run <= _MAX_SHORT_WRITE and self._extend(record, region, values):
-                    return
                 self._writing.add(ticket)
                 lost = self._lost
             witness = scatter(self.file, region, values)
             with lock:
                 if lost != self._lost:
                     raise OSError(errno.EIO, "a sync failed during this write", self.file.name)
-                self._note(record, region, witness, strides)
+                self._note(record, region, witness, tensor)
         finally:
             with lock:
                 self._writing.discard(ticket)
                 if self._closing is not None:
                     self._closing.notify_all()
+        if len(self._pending) >= _MAX_PENDING:
+            self.flush()
+
+    def write_short(self, record: int, offset: int, values: Array, tensor: View) -> None:
+        """`write` for one short run of flat values. Rows come this way by the million."""
+        data = np.frombuffer(values, np.uint8).data
+        journal = self.journal
+        with journal.lock:
+            if self._carry_on(journal, record, offset, data):
+                return
+            region = Region(offset, len(data))
+            self._prepare(record, region)
+            self.file.write_at(offset, data)
+            witness = find_witness(region, data, 0, values.itemsize)
+            self._note(record, region, witness, tensor)
         if len(self._pending) >= _MAX_PENDING:
             self.flush()
 
@@ -167,35 +190,39 @@ class Session:
             self._next_look = now + min(_POLL_FACTOR * (now - started), _MAX_POLL_INTERVAL)
         return self._current
 
+    def _carry_on(self, journal: Journal, record: int, offset: int, data: memoryview) -> bool:
+        """Write a run that begins where the last one ended, as rows in order do, if it is one.
+
+        It needs no witness or change of its own, and finding those costs as much as the write.
+        """
+        history, end = journal.histories[record], offset + len(data)
+        if not history.can_extend(offset, end) or history.changes[-1] not in self._pending:
+            return False
+        self._check_writable(force=False)
+        if history.settled() is None:  # That look brought news.
+            return False
+        self.file.write_at(offset, data)
+        history.extend(end)
+        if offset // SPAN < end // SPAN:  # The disk can work while Python takes the next rows.
+            stop = end - end % SPAN
+            self.file.begin_sync(max(stop - SPAN, history.changes[-1].region.offset), stop)
+        return True
+
     def _prepare(self, record: int, region: Region) -> None:
         journal = self._journal
-        self._check_writable(force=id(self) not in journal.writers)
-        if not journal.writers:
-            journal.append([State(True, self.file.inode)], sync=False)
-        journal.writers.add(id(self))
-        overwrites = journal.coverage(self.file, record).count(region) > 0
+        is_first = id(self) not in journal.writers
+        self._check_writable(force=is_first)
+        if is_first:
+            if not journal.writers:
+                journal.append([State(True, self.file.inode)], sync=False)
+            journal.writers.add(id(self))
+        overwrites = not journal.coverage(self.file, record).is_all(region, False)
         history = journal.histories[record]
         if overwrites or history.doubted:  # a doubted fill is one that this write could revive
             regions = [change.region for change in history.doubted]
             if overwrites:
                 regions.append(region)
             self._void(record, regions)
-
-    def _extend(self, record: int, region: Region, values: Array) -> bool:
-        """Write a short run that begins where the last one ended, as rows in order do.
-
-        It needs no witness or change of its own, and finding those costs as much as the write.
-        """
-        history = self._journal.histories[record]
-        last = history.changes[-1] if history.changes else None
-        if last is None or last.witness is None or last not in self._pending:
-            return False
-        offset, run, axes = last.region
-        if axes or region.axes or offset + run != region.offset or not is_flat(values):
-            return False
-        self.file.write_at(region.offset, values.tobytes())
-        history.widen_last(Region(offset, run + region.run), region)
-        return True
 
     def _check_writable(self, *, force: bool = True) -> None:
         if not self._look(force or self._journal.sealing):
@@ -218,15 +245,13 @@ class Session:
             history.add_own(void)
         self._check_writable()
 
-    def _note(
-        self, record: int, region: Region, witness: Witness | None, strides: Sequence[int]
-    ) -> None:
+    def _note(self, record: int, region: Region, witness: Witness | None, tensor: View) -> None:
         journal = self._journal
         history = journal.histories[record]
         last = history.changes[-1] if history.changes else None
         union = None
         if last is not None and last in self._pending:
-            union = joined(last.region, region, strides)
+            union = joined(last.region, region, tensor.byte_strides)
         if last is not None and union is not None:
             history.widen_last(union, region)
             last.witness = last.witness or witness

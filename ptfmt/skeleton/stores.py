@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from ..archive.stores import RecordStore
 from ..dtypes import Bytes
 from ..errors import ASSUME_FILLED, FINALIZE, Advice, Error, NoDataError, UnsupportedError
@@ -17,8 +19,8 @@ from ..storage.view import View, select
 from .assignment import checked_parts
 from .gaps import find_gaps
 from .regions import Region, regions_of
-from .scatter import in_file_order
-from .session import Session
+from .scatter import in_file_order, start_of_run
+from .session import MAX_SHORT_WRITE, Session
 
 
 class SkeletonStore(SourceStore):
@@ -88,7 +90,8 @@ class SkeletonStore(SourceStore):
         record, base = storage._slot, self.position(storage)
 
         def is_blank(part: View) -> bool:
-            return not any(self.session.count(record, region) for region in regions_of(part, base))
+            regions = regions_of(part, base)
+            return all(self.session.is_all(record, region, filled=False) for region in regions)
 
         return find_gaps(view, lambda part: self.covers(storage, [part]), is_blank)
 
@@ -130,6 +133,20 @@ class SkeletonStore(SourceStore):
         return Storage(plain, self.position(storage), storage.nbytes)
 
     def assign(self, storage: Storage, view: View, index: Any, value: Any) -> None:
+        session, record = self.session, storage._slot
+        is_open = session.file.writable and not session.file.closed and record in self._reserved
+        is_short = type(value) is np.ndarray and value.nbytes <= MAX_SHORT_WRITE
+        start = start_of_run(view, index, value) if is_open and is_short else None
+        try:
+            if start is None:
+                self._assign(storage, view, index, value)
+            else:
+                session.write_short(record, self.position(storage) + start, value, view)
+        finally:
+            if session.eager and is_open:
+                session.flush()
+
+    def _assign(self, storage: Storage, view: View, index: Any, value: Any) -> None:
         self.source.check_open()
         if not self.session.file.writable:
             raise UnsupportedError("the skeleton is open for reading; open it with mode 'r+'")
@@ -142,16 +159,12 @@ class SkeletonStore(SourceStore):
                     ("with ptfmt.empty or skip_data=True", "as by 'ptfmt skeleton'"),
                 ),
             )
-        try:
-            for part, values in checked_parts(picked, value, storage):
-                for region, ordered in in_file_order(part, values, base):
-                    self.session.write(storage._slot, region, ordered, view.byte_strides)
-        finally:
-            if self.session.eager:
-                self.session.flush()
+        for part, values in checked_parts(picked, value, storage):
+            for region, ordered in in_file_order(part, values, base):
+                self.session.write(storage._slot, region, ordered, view)
 
     def _holds(self, storage: Storage, region: Region) -> bool:
-        return self.session.count(storage._slot, region) == region.nbytes
+        return self.session.is_all(storage._slot, region, filled=True)
 
     def _is_complete(self, storage: Storage) -> bool:
         return self.covers(storage, self._reserved.get(storage._slot, ()))

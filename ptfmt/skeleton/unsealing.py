@@ -36,10 +36,11 @@ from .attaching import (
     one_file,
     open_archive,
 )
+from .coverage import Coverage
 from .finalizing import crc_positions, has_descriptor, identity_for, was_cut_short
 from .journal import Change, Header, Journal, State, Witness, format_header, format_log
 from .patch import Patch, format_patch, read_patch, records_without_crc
-from .regions import Coverage, Region
+from .regions import Region
 from .scatter import in_file_order
 
 _NO_CRC = bytes(4)

@@ -8,8 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ptfmt import DType
-from ptfmt.skeleton import regions
-from ptfmt.skeleton.regions import Coverage, joined, regions_of
+from ptfmt.skeleton import coverage, regions
+from ptfmt.skeleton.coverage import Coverage
+from ptfmt.skeleton.regions import joined, regions_of
 from ptfmt.storage.view import View, contiguous_view, select
 
 SIZE = 2 * 120
@@ -59,7 +60,7 @@ def test_counts_are_exact(changes, asked, window):
         flags[flags_of(view)] = present
         for region in regions_of(view, 0):
             found.mark(region, present)
-    with mock.patch.object(regions, "_WINDOW", window):
+    with mock.patch.object(coverage, "_WINDOW", window):
         for view in (asked, contiguous_view(INT16, (120,)), *(view for view, _ in changes)):
             for region in regions_of(view, 0):
                 assert found.count(region) == flags[flags_of_regions([region])].sum()
@@ -105,11 +106,37 @@ def test_counts_are_exact_among_many_patches(seed):
     assert found.count(regions_of(whole, 70)[0]) == 2 * flags.sum()
 
 
+@pytest.mark.parametrize("few", [2, 16])
+@pytest.mark.parametrize(
+    ("seed", "count"), [(2, 80), *(pytest.param(n, 300, marks=pytest.mark.slow) for n in range(4))]
+)
+def test_answers_are_exact_among_patches_of_many_strides(monkeypatch, seed, count, few):
+    monkeypatch.setattr(coverage, "_FEW", few)
+    monkeypatch.setattr("ptfmt.skeleton.index._FEW", few // 2)
+    random, found, flags = np.random.default_rng(seed), Coverage(), np.zeros(2520, bool)
+    shapes = [(2520,), (40, 63), (4, 630), (360, 7), (10, 12, 21), (3, 4, 5, 42)]
+
+    def any_slice(size):
+        start, step = int(random.integers(size)), int(random.choice([1, 1, 2, 5, size // 2]))
+        return slice(start, start + step * int(random.choice([1, 2, 3, 30])), step)
+
+    for _ in range(count):
+        shape = shapes[random.integers(len(shapes))]
+        index = tuple(map(any_slice, shape))
+        (region,) = regions_of(select(contiguous_view(INT16, shape), index), 70)
+        picked = flags.reshape(shape)[index]
+        assert found.is_all(region, True) == picked.all()
+        assert found.is_all(region, False) == (not picked.any())
+        assert found.count(region) == 2 * picked.sum()
+        picked[...] = present = bool(seed < 2 or random.integers(3))
+        found.mark(region, present)
+
+
 def test_columns_in_any_order_are_compared_with_few_others():
     count = 1000
     matrix, found = contiguous_view(INT16, (4, count)), Coverage()
     with (
-        mock.patch.object(regions, "joined", wraps=joined) as joins,
+        mock.patch.object(coverage, "joined", wraps=joined) as joins,
         mock.patch.object(
             regions.Region, "may_overlap", autospec=True, side_effect=regions.Region.may_overlap
         ) as overlaps,
