@@ -48,6 +48,8 @@ def may_refuse():
         warnings.simplefilter("ignore", ptfmt.UnsealedWarning)
         warnings.filterwarnings("ignore", ".* which the index does not list")
         warnings.filterwarnings("ignore", ".*: the (ranks hold|ranks had yet|model also has) ")
+        warnings.filterwarnings("ignore", ".*: (only the first save|these files record neither) ")
+        warnings.filterwarnings("ignore", ".* Unless that rank had nothing to write there")
         try:
             yield
         except ptfmt.Error as error:

@@ -26,6 +26,7 @@ class Inputs:
         self.verify = verify
         self.storage_options = storage_options
         self.lock = threading.RLock()  # Whatever goes on reading after `open` returns holds it.
+        self.in_turn = False  # whether the caller's file object is left at any save that follows
         self._depth = 0
         self._closed = False
         self._resources = ExitStack()
@@ -40,6 +41,7 @@ class Inputs:
         start = position_of(f)
         source = self.admit(open_source(f, self.storage_options))
         if start is not None:
+            self.in_turn = True
             self._resources.callback(move_past, f, start, source, process_id())
         return source
 

@@ -183,10 +183,12 @@ def _several_saves(source: Source, reading: Reading) -> str | None:
 
 
 def _remark_on_later_saves(contents: Contents, source: Source, reading: Reading) -> None:
-    # `load` shows no remarks, and may be going through the saves of a file object in turn.
-    several = _several_saves(source, reading) if reading.context.lossless else None
+    if reading.in_turn and not reading.context.lossless:  # `load` shows no remarks.
+        return
+    several = _several_saves(source, reading)
     if several is not None:
-        contents.remarks.append(f"only the first save is read, but {several}")
+        told = contents.remarks if reading.in_turn else contents.warnings
+        told.append(f"only the first save is read, but {several}")
 
 
 def _decompress(source: Source, method: str, reading: Reading) -> Source:

@@ -299,6 +299,17 @@ class TestSeveralSaves:
         with pytest.raises(ptfmt.NotACheckpointError, match="from 0 to 2"):
             ptfmt.load("a.pt/3")
 
+    @pytest.mark.parametrize("read", [ptfmt.load, lambda path: ptfmt.open(path).close()])
+    def test_a_program_is_told_too(self, read):
+        with pytest.warns(UserWarning, match=r"holds 2 saves.*twice_legacy\.pt/1") as caught:
+            read(FILES / "twice_legacy.pt")
+        assert [warning.filename for warning in caught] == [__file__]
+
+    @pytest.mark.filterwarnings("error")
+    def test_a_file_object_gives_its_saves_in_turn(self):
+        with (FILES / "twice_legacy.pt").open("rb") as file:
+            assert [list(ptfmt.load(file)) for _ in range(2)] == [["first"], ["second"]]
+
     def test_a_member_may_still_be_called_by_a_number(self, tmp_path):
         (tmp_path / "a.zip").write_bytes(zipped({"0": saved(5), "1": saved(6)}))
         assert ptfmt.load(tmp_path / "a.zip" / "1") == 6
