@@ -32,7 +32,7 @@ from ..tensors.chunks import Chunk, ChunkStore
 from ..tensors.dense import Tensor
 from ..text import quote, quote_all
 from .ranks.agreement import disagreement, name_at_rank, same_value
-from .ranks.files import check_present
+from .ranks.files import check_last_ranks, check_present
 from .ranks.pieces import is_inside
 from .reading import Contents, Reading
 
@@ -84,6 +84,8 @@ def read_distributed(bundle: Bundle, reading: Reading) -> Contents:
             if all(index.views[name] is None for index in indexes.values()):
                 versions = _values_by_rank(bundle, reading, indexes, name)
             else:
+                if _METADATA not in bundle:
+                    _check_shares(indexes, name, len(ranks))
                 stores = _stores_by_rank(bundle, reading, indexes, name)
                 versions = {rank: _tensor(store) for rank, store in stores.items()}
                 readable += sum(store.whole.nbytes for store in stores.values() if store.is_covered)
@@ -126,6 +128,20 @@ def _read_index(bundle: Bundle, name: str, reading: Reading) -> _Index:
     except Error as error:
         raise error.inside(name) from None
     return index
+
+
+def _check_shares(indexes: dict[int, _Index], name: str, ranks: int) -> None:
+    """Ranks that each wrote their own metadata do not say how many they are, but shapes show it."""
+    view, *others = (index.views[name] for index in indexes.values())
+    if view is None or any(other != view for other in others):
+        return
+    seen: set[str] = set()  # A replica adds nothing.
+    shares = []
+    for index in indexes.values():
+        chunks = index.chunks[name]
+        shares.append(sum(math.prod(sizes) for at, (_, sizes) in chunks.items() if at not in seen))
+        seen.update(chunks)
+    check_last_ranks(ranks, view.size, shares)
 
 
 def _values_by_rank(

@@ -51,6 +51,18 @@ def check_present(
     )
 
 
+def check_last_ranks(found: int, total: int, shares: Collection[int], what: str = "") -> None:
+    """Raise if ranks, whose number is not recorded, hold too few of a tensor's elements.
+
+    `shares` is how many each has. Those that are missing come last, and so have no more.
+    """
+    lacking = total - sum(shares)
+    if lacking > 0 and any(shares):
+        needed = found + -(-lacking // max(shares))
+        why = f", and perhaps later ones: the others leave a gap in this tensor{what}"
+        check_present((), range(found, needed), why)
+
+
 def unrecorded_cuts(bundle: Bundle, files: list[str]) -> NotACheckpointError:
     example = f"{bundle.name.rstrip('/')}/{bundle.root}{files[0]}"
     return NotACheckpointError(

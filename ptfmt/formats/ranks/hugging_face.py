@@ -14,17 +14,18 @@ from ...containers.bundle import Bundle
 from ...containers.runs import MODEL_SHARD, SAFETENSORS_RANK, FileSet, base_of
 from ...errors import CorruptError, located
 from ...limits import Budget
-from ...storage.view import Shape, checked_counts, contiguous_view
+from ...storage.view import Shape, View, checked_counts, contiguous_view
 from ...tensors.base import BaseTensor
 from ...tensors.dense import Tensor
 from ...text import quote
 from ..json_text import field, parse_json
 from ..reading import Contents, Reading
 from .agreement import same_tensor
-from .files import check_present, read_rank, unrecorded_cuts
+from .files import check_last_ranks, check_present, read_rank, unrecorded_cuts
 from .pieces import Piece, assemble
 
 _OFFSETS = "DCP_SHARDING_INFO"
+_NUMBERING = " (the files of rank 0 are called shard-00001-*)"
 
 
 def saved_offsets(contents: Contents, budget: Budget) -> dict[str, Shape] | None:
@@ -53,7 +54,8 @@ def read_safetensors_ranks(bundle: Bundle, found: FileSet, reading: Reading) -> 
     last_shard = max(shards)
     pieces: dict[str, list[Piece]] = {}
     last_pieces: dict[str, Piece] = {}
-    for file, shard in zip(files, shards, strict=True):
+    part_of: dict[str, int] = {}
+    for file, shard, part in zip(files, shards, parts, strict=True):
         contents = read_rank(bundle, file, reading)
         with located(file=bundle.source(file).name):
             offsets = saved_offsets(contents, reading.budget)
@@ -63,17 +65,21 @@ def read_safetensors_ranks(bundle: Bundle, found: FileSet, reading: Reading) -> 
             raise unrecorded_cuts(bundle, files)
         for name, tensor in contents.tree.items():
             pieces.setdefault(name, []).append(Piece(offsets[name], tensor))
+            part_of[name] = part
             if shard == last_shard:
                 last_pieces[name] = pieces[name][-1]
 
-    # The files count from 1, and ranks from 0.
-    what = " (the files of rank 0 are called shard-00001-*)"
-    check_present({shard - 1 for shard in shards}, range(last_shard), what)
+    check_present({shard - 1 for shard in shards}, range(last_shard), _NUMBERING)
     check_present(set(parts), range(1, max(totals) + 1), " from every rank", "model file")
+    writers: dict[int, set[int]] = {}  # the ranks that have each file of the model
+    for shard, part in zip(shards, parts, strict=True):
+        writers.setdefault(part, set()).add(shard - 1)
     tree = {}
     for name, its_pieces in pieces.items():
         with located(tensor=name):
-            tree[name] = _whole(bundle, its_pieces)
+            whole, distinct = _layout(bundle, its_pieces)
+            _check_ranks(whole, distinct, last_shard, writers[part_of[name]], part_of[name])
+            tree[name] = Tensor(assemble(bundle, whole, distinct), whole)
     if len(files) > 1:
         contents = Contents(tree, "ranks", details={"files": files})
     doubt = (
@@ -121,7 +127,8 @@ def _numbers(pattern: re.Pattern[str], files: Iterable[str]) -> list[tuple[int, 
     return [tuple(map(int, match.groups())) for match in matches if match]
 
 
-def _whole(bundle: Bundle, pieces: list[Piece]) -> Tensor:
+def _layout(bundle: Bundle, pieces: list[Piece]) -> tuple[View, list[Piece]]:
+    """The least whole that holds the pieces, and one of each that is not empty."""
     first = pieces[0].tensor
     if any(tensor.ndim != first.ndim for _, tensor in pieces):
         raise CorruptError("the ranks disagree about its number of dimensions")
@@ -137,8 +144,27 @@ def _whole(bundle: Bundle, pieces: list[Piece]) -> Tensor:
         known = distinct.setdefault(str(piece.offsets), piece)
         if known is not piece and not same_tensor(known.tensor, piece.tensor, bundle.inputs.budget):
             raise CorruptError(f"two ranks' parts overlap at {quote(piece.offsets)}, and differ")
-    whole = contiguous_view(first._dtype, shape, bundle.inputs.limits)
-    return Tensor(assemble(bundle, whole, list(distinct.values())), whole)
+    return contiguous_view(first._dtype, shape, bundle.inputs.limits), list(distinct.values())
+
+
+def _check_ranks(
+    whole: View, pieces: list[Piece], ranks: int, writers: set[int], part: int
+) -> None:
+    """Name the ranks that a tensor's pieces show to be missing. `writers` have its file."""
+    shares = [piece.tensor.size for piece in pieces]
+    if sum(shares) < whole.size or _awaits_last(pieces, ranks):
+        why = f" model file {part:,}, and the others leave a gap in this tensor{_NUMBERING}"
+        check_present(writers, range(ranks), why)
+    check_last_ranks(ranks, whole.size, shares, _NUMBERING)
+
+
+def _awaits_last(pieces: list[Piece], ranks: int) -> bool:
+    """Whether all ranks but one have equal pieces, too long to leave nothing for the last."""
+    if ranks < 3 or len(pieces) != ranks - 1 or len({p.tensor.shape for p in pieces}) > 1:
+        return False
+    offsets, tensor = max(pieces, key=lambda piece: piece.offsets)
+    cuts = zip(offsets, tensor.shape, strict=True)
+    return any(size >= ranks and offset == size * (ranks - 2) for offset, size in cuts)
 
 
 def read_shards(bundle: Bundle, found: FileSet, reading: Reading) -> Contents:

@@ -159,10 +159,14 @@ def _stage(optimizer: dict[Any, Any]) -> int:
     if type(stage) is Opaque and len(stage.args) == 1:  # It is a member of an enum.
         stage = stage.args[0]
     if type(stage) is not int or stage not in (1, 2, 3):
-        raise UnsupportedError(
-            f"the ZeRO stage is {quote(stage)}, and not 1, 2 or 3",
-            advice="for the weights as the model had them, open its *_model_states.pt",
-        )
+        problem = f"the ZeRO stage is {quote(stage)}, and not 1, 2 or 3"
+        if stage is None and "single_partition_of_fp32_groups" in optimizer:
+            problem = (
+                "its optimizer records no ZeRO stage, as with DeepSpeed's BF16 optimizer, so "
+                "DeepSpeed does not consolidate it either"
+            )
+        advice = "for the weights as the model had them, open its *_model_states.pt"
+        raise UnsupportedError(problem, advice=advice)
     return stage
 
 

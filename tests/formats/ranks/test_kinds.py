@@ -77,6 +77,17 @@ def test_zero_says_what_it_leaves_out(run):
         ptfmt.load(folder)
 
 
+def test_the_bf16_optimizer_is_refused_with_advice_that_works(run):
+    step = run("zero1") / "global_step1"
+    for path in step.glob("*optim_states.pt"):
+        with edited(path) as state:
+            del state["optimizer_state_dict"]["zero_stage"]
+    with pytest.raises(ptfmt.UnsupportedError, match=r"BF16 optimizer.*\*_model_states\.pt"):
+        ptfmt.open(step)
+    with ptfmt.open(step / "mp_rank_00_model_states.pt") as checkpoint:
+        assert {f"module.{name}" for name in [*EXPECTED["zero1"], "1.bias"]} <= set(checkpoint)
+
+
 @pytest.mark.parametrize("stage", [2, 3])
 def test_zero_with_more_than_ten_ranks_and_large_partitions(stage, tmp_path):
     ranks, weight = 11, np.arange(401 * 1001, dtype=np.float32).reshape(401, 1001)
@@ -210,6 +221,21 @@ def test_a_last_safetensors_rank_that_lacks_one_of_its_files(tmp_path):
     write_safetensors_rank(tmp_path, 0, {"b": (0, 6)}, 2, 2)
     with pytest.warns(UserWarning, match="no 'shard-00002-model-00002-of-00002.safetensors'"):
         ptfmt.load(tmp_path)
+
+
+@pytest.mark.parametrize("step", [3, 4])
+def test_a_last_safetensors_rank_whose_file_the_cuts_call_for(step, tmp_path):
+    """Four ranks cut 9 rows as 3, 3, 3 and 0, but leave the last some of any more."""
+    for rank in range(4):
+        write_safetensors_rank(tmp_path, rank, {"a": (5 * rank, 5)}, 1, 2)
+    for rank in range(3):
+        write_safetensors_rank(tmp_path, rank, {"b": (step * rank, step)}, 2, 2)
+    if step == 3:
+        with pytest.warns(UserWarning, match="lack their last parts"):
+            assert len(ptfmt.load(tmp_path)["b"]) == 9
+    else:
+        with pytest.raises(ptfmt.CorruptError, match=r"'b'.*rank 3 is missing model file 2"):
+            ptfmt.open(tmp_path)
 
 
 def test_safetensors_ranks_of_two_saves(run):
