@@ -50,6 +50,7 @@ def may_refuse():
         warnings.filterwarnings("ignore", ".*: the (ranks hold|ranks had yet|model also has) ")
         warnings.filterwarnings("ignore", ".*: (only the first save|these files record neither) ")
         warnings.filterwarnings("ignore", ".* Unless that rank had nothing to write there")
+        warnings.filterwarnings("ignore", ".*: (by its name,|the folder's other files) ")
         try:
             yield
         except ptfmt.Error as error:
