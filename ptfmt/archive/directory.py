@@ -43,20 +43,25 @@ class MisplacedDirectory(CorruptError):
     """A zip whose end record does not fit it, which is what joining two of them gives."""
 
 
+def _column(number: int) -> functools.cached_property[Array]:
+    return functools.cached_property(lambda directory: directory._table[number])
+
+
 class Directory:
     """The entries of an archive, as parallel columns in directory order."""
 
     names: list[str]
     is_stored: bool  # whether no record is compressed
     has_every_crc: bool  # whether each record that is not empty has a CRC
-    methods: Array
-    crcs: Array
-    packed_sizes: Array
-    sizes: Array
-    headers: Array
-    ends: Array  # where the next record, or the directory, starts
-    name_starts: Array
-    name_lengths: Array
+    methods = _column(0)
+    crcs = _column(1)
+    packed_sizes = _column(2)
+    sizes = _column(3)
+    headers = _column(4)
+    ends = _column(5)  # where the next record, or the directory, starts
+    name_starts = _column(6)
+    name_lengths = _column(7)
+    _rows: list[list[int]] | None = None  # of a short directory, whose columns are seldom needed
     _joined: str  # all the names in one string, which can be searched in bulk
 
     def __init__(self, source: Source, limits: Limits) -> None:
@@ -74,8 +79,14 @@ class Directory:
 
     def entry(self, index: int) -> list[int]:
         """A record's value in each column, from `methods` to `name_lengths`."""
-        values: list[int] = self._table[:, index].tolist()
+        values: list[int] = self._rows[index] if self._rows else self._table[:, index].tolist()
         return values
+
+    def size(self, index: int) -> int:
+        return self._rows[index][3] if self._rows else self.sizes.item(index)
+
+    def crc(self, index: int) -> int:
+        return self._rows[index][1] if self._rows else self.crcs.item(index)
 
     def raw_name(self, index: int) -> bytes:
         start = int(self.name_starts[index])
@@ -110,12 +121,9 @@ class Directory:
             raise CorruptError(f"two records are named {name}, so readers would disagree on it")
         return index
 
-    def _set_columns(self, table: Array) -> None:
-        self._table = table
-        self.methods, self.crcs = table[0], table[1]
-        self.packed_sizes, self.sizes = table[2], table[3]
-        self.headers, self.ends = table[4], table[5]
-        self.name_starts, self.name_lengths = table[6], table[7]
+    @functools.cached_property
+    def _table(self) -> Array:
+        return np.array(self._rows, np.int64).T
 
     def _parse_usual(self, count: int, limits: Limits) -> bool:
         """Take a directory of stored records in file order, each with a CRC and an ASCII name.
@@ -123,8 +131,8 @@ class Directory:
         This refuses nothing. On False, `_parse_in_bulk` decides, and explains any fault.
         """
         raw, text = self.raw, self.raw.decode("latin-1")
-        values: list[int] = []
-        names: list[str] = []
+        rows: list[list[int]] = []
+        names = []
         at = reached = 0
         for _ in range(count):
             start = at + _ENTRY
@@ -133,37 +141,31 @@ class Directory:
             signature, flags, method, crc, packed_size, size, length, extra, comment, header = (
                 _CENTRAL.unpack_from(raw, at)
             )
-            is_usual = (
-                signature == records.CENTRAL_SIGNATURE
-                and method == STORED
-                and not flags & records.ENCRYPTED
-                and (crc or not size)
-                and size == packed_size
-                and length <= limits.name_bytes
-                and (header >= reached if names else header == 0)
-            )
-            if not is_usual:
+            if signature != records.CENTRAL_SIGNATURE or flags & records.ENCRYPTED:
                 return False
-            if names:
-                values[-3] = header  # The record before this one ends here.
-            values += method, crc, size, size, header, self.offset, start, length
+            if method != STORED or size != packed_size or (size and not crc):
+                return False
+            if length > limits.name_bytes or header < reached:
+                return False
+            if rows:
+                rows[-1][5] = header  # The record before this one ends here.
+            rows.append([method, crc, size, size, header, self.offset, start, length])
             names.append(text[start : start + length])
             at = start + length + extra + comment
             reached = header + LOCAL.size + length + size
         joined = "\0".join(names)
-        if at != len(raw) or not reached <= self.offset < SATURATED:
+        if at != len(raw) or rows[0][4] or not reached <= self.offset < SATURATED:
             return False
         if not joined.isascii() or joined.count("\0") >= count:
             return False
-        self.names, self._joined = names, joined
+        self.names, self._joined, self._rows = names, joined, rows
         self.is_stored = self.has_every_crc = True
-        self._set_columns(np.array(values, np.int64).reshape(count, -1).T)
         return True
 
     def _parse_in_bulk(self, count: int, limits: Limits) -> None:
         starts = _entry_starts(self.raw, count)
         fields = windows(self.raw, starts, CENTRAL_FIELDS)
-        self._set_columns(np.empty((8, count), np.int64))
+        self._table = np.empty((8, count), np.int64)
         self.methods[:] = fields["method"]
         self.crcs[:] = fields["crc"]
         self.packed_sizes[:] = fields["packed_size"]

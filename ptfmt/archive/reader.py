@@ -85,14 +85,15 @@ class Archive:
 
     def read(self, index: int, limit: str, *, verify: bool = True) -> bytes:
         """A whole record, which may be no larger than the `Limits` field called `limit`."""
-        method, recorded, _, size, header, end, _, _ = self.directory.entry(index)
+        entry = self.directory.entry(index)
+        method, recorded, _, size, header, end, _, _ = entry
         try:
             self.budget.limits.check(limit, size, "its size")
             if self.source.remote:
                 self.source.prefetch(header, min(end, header + size + _MAX_HEADER_BYTES))
             if method != STORED:
                 return b"".join(self.packed(index, verify=verify).pieces())
-            data = self.read_short(index) or self.source.read(self.locate(index), size)
+            data = self._read_short(index, entry) or self.source.read(self.locate(index), size)
             if verify and recorded and crc32(data) != recorded:
                 raise crc_mismatch(crc32(data), recorded)
         except Error as error:
@@ -104,11 +105,13 @@ class Archive:
 
         It is None for a record that is long, remote or located already.
         """
-        if index in self._positions or self.source.remote:
+        if index in self._positions:
             return None
-        entry = self.directory.entry(index)
+        return self._read_short(index, self.directory.entry(index))
+
+    def _read_short(self, index: int, entry: list[int]) -> bytes | None:
         _, _, size, _, header, end, _, _ = entry
-        if end - header > _ONE_READ:
+        if end - header > _ONE_READ or self.source.remote:
             return None
         try:
             whole = self.source.read(header, end - header)

@@ -25,7 +25,7 @@ class RecordStorages:
             self._compressed = CompressedRecordStore(self.in_place)
 
     def storage(self, index: int, dtype: DType | None = None, device: str = "cpu") -> Storage:
-        size = self.archive.directory.sizes.item(index)
+        size = self.archive.directory.size(index)
         return Storage(self._store_of(index), index, size, dtype, device)
 
     def storages(

@@ -41,11 +41,11 @@ class RecordStore(SourceStore):
 
     def checksum(self, storage: Storage) -> int | None:
         # torch writes 0 for reserved space, and for everything when its CRCs are turned off.
-        crc: int = self.archive.directory.crcs.item(storage._slot)
+        crc = self.archive.directory.crc(storage._slot)
         return crc if self.verify and crc else None
 
     def recorded_crc(self, storage: Storage) -> int | None:
-        return int(self.archive.directory.crcs[storage._slot])
+        return self.archive.directory.crc(storage._slot)
 
     def place(self, storage: Storage) -> str:
         return self.archive.place(storage._slot)

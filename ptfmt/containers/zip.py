@@ -47,6 +47,9 @@ class ZipBundle(Bundle):
         """The place in the archive's directory of a record that is known to be there."""
         return self.archive.directory.folded_index[fold(path)]
 
+    def __contains__(self, name: str) -> bool:
+        return fold(self.root + name) in self.archive.directory.folded_index
+
     def _paths(self) -> Iterator[str]:
         root = fold(self.root)
         paths = (name.replace("\\", "/") for name in self.archive.directory.names)
@@ -55,7 +58,7 @@ class ZipBundle(Bundle):
     def _size(self, path: str) -> int | None:
         entries = self.archive.directory
         index = entries.folded_index.get(fold(path))
-        return None if index is None else entries.sizes.item(index)
+        return None if index is None else entries.size(index)
 
     def _read(self, path: str, limit: str) -> bytes:
         return self.archive.read(self.index(path), limit, verify=self.inputs.verify)

@@ -21,6 +21,7 @@ from .transfer import PIECE
 if TYPE_CHECKING:
     from ..dtypes import Array
 
+_TINY = 32 * KiB  # One read of such a file costs less than one for each of its records.
 # Objects that only pass their calls on to a file, and the attribute in which each keeps it.
 _WRAPPERS = {
     ("tempfile", "_TemporaryFileWrapper"): "file",
@@ -81,6 +82,9 @@ class Source:
 
     def prefetch(self, start: int, stop: int) -> None:
         """Say that `read` is about to ask for parts of this stretch."""
+
+    def expect_full_read(self) -> None:
+        """Say that all the bytes are about to be read, and the source then closed."""
 
     def pin(self) -> Source:
         """The same bytes from a source that is `pinned`, which may take copying them all."""
@@ -224,6 +228,7 @@ class FileSource(Source):
     writable = False
     _descriptor: int | None = None
     _map: memoryview | None = None
+    _copy = b""  # of a tiny file, for `read` to use until the file may have changed
     _stamp = Stamp(0, 0, 0)  # of the file when it was opened, or last found unchanged
     _excerpt: Excerpt | None = None
     _layouts: frozenset[Excerpt] = frozenset()
@@ -298,7 +303,12 @@ class FileSource(Source):
     def expect_appends(self, layout: Excerpt) -> None:
         self._layouts |= {layout}
 
+    def expect_full_read(self) -> None:
+        if self.size <= _TINY:
+            self._copy = self.read(0, self.size)
+
     def expect_writes(self) -> None:
+        self._copy = b""
         if not self._expects_writes:
             self._expects_writes, self._excerpt = True, None
 
@@ -315,6 +325,7 @@ class FileSource(Source):
 
     def _examine(self, status: os.stat_result) -> None:
         """Find out what became of a file whose size or times have moved."""
+        self._copy = b""
         before, excerpt = self._stamp, self._excerpt
         if status.st_size < before.size or (excerpt and not excerpt.matches(self.read)):
             self._was_rewritten = True
@@ -342,6 +353,9 @@ class FileSource(Source):
 
     def read(self, offset: int, size: int) -> bytes:
         # Every record has a header to read, so the usual case takes the shortest way.
+        copy = self._copy
+        if 0 <= offset < offset + size <= len(copy):
+            return copy[offset : offset + size]
         descriptor = self._descriptor
         is_short = 0 <= size <= PIECE and 0 <= offset <= self.size - size
         if is_short and descriptor is not None and hasattr(os, "pread"):
@@ -392,6 +406,7 @@ class FileSource(Source):
     def close(self) -> None:
         with self._lock:
             self.closed = True
+            self._copy = b""
             self._map = None  # arrays that use the map keep it alive
             descriptor, self._descriptor = self._descriptor, None
         if descriptor is not None:

@@ -102,6 +102,8 @@ def _read_path(path: str, reading: Reading) -> Contents:
             raise
         archive, member = inside
         source = reading.open(archive)
+    if reading.reads_all:
+        source.expect_full_read()
 
     def beside() -> tuple[Bundle, str]:
         folder, name = split_name(path)

@@ -37,6 +37,7 @@ import numpy as np
 from ..dtypes import Array, Bytes, DType, is_torchs
 from ..errors import CREATE, Advice, CorruptError, Error, NoDataError, UnsupportedError
 from ..files.crc import crc32
+from ..files.maps import huge_pages
 from ..files.transfer import PIECE, SPAN, Job, Meter, ranges, run_jobs
 from ..limits import DEFAULT_LIMITS, KiB, Limits
 from ..text import escape, format_bytes, quote
@@ -566,8 +567,9 @@ def read_each(storages: Sequence[Storage], meter: Meter) -> list[Placed]:
     for storage in storages:
         store = storage._store
         store.check_readable(storage, storage.nbytes)
+        pages = huge_pages(storage.nbytes)
         try:
-            buffer = new_array((storage.nbytes,))
+            buffer = np.frombuffer(pages, np.uint8) if pages else new_array((storage.nbytes,))
         except Error as error:
             raise store.error_at(storage, error) from None
         placed.append((buffer, 0))
