@@ -74,6 +74,25 @@ def test_columns(tmp_path, monkeypatch, kind, width):
             assert same_bits(ck["w"][index], matrix[index])
 
 
+@pytest.mark.parametrize("size", [2 * PIECE, 4 * PIECE, 4 * PIECE + 4])
+def test_a_large_array_is_writable_and_outlasts_its_file(tmp_path, size):
+    (array,) = floats([size]).values()
+    path = saved_at(tmp_path / "in.pt", array)
+    found = ptfmt.load(path)
+    path.write_bytes(b"")
+    found += 1
+    assert same_bits(found, array + 1)
+
+
+@pytest.mark.parametrize("size", [40, 15_000, 17_000])
+def test_a_small_file_that_is_rewritten_during_a_load(tmp_path, size):
+    arrays = floats([size, size])
+    path = saved_at(tmp_path / "in.pt", arrays)
+    other = saved({name: -array for name, array in arrays.items()}) + bytes(1)
+    with pytest.raises(ptfmt.CorruptError):
+        ptfmt.load(path, progress=lambda *_: path.write_bytes(other))
+
+
 def test_rows_of_a_file_that_was_cut_short(tmp_path):
     path = put(tmp_path, bytes(1000))
     source = FileSource(os.open(path, os.O_RDONLY), "rows")
