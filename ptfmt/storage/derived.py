@@ -122,6 +122,9 @@ class ComputedStore(DerivedStore):
     def __init__(self, dtype: DType, shape: tuple[int, ...], parts: Sequence[Storage]) -> None:
         super().__init__(parts)
         self.whole = View(dtype, shape, c_strides(shape))
+        # A job of whole rows is one box, where any other is three.
+        row = next((size for size in self.whole.byte_strides if size <= SPAN), 1)
+        self.span = SPAN - SPAN % row
 
     def compute(self, box: Box, out: Array, check: Check | None) -> None:
         """Fill `out`, which has the shape of `box` and the raw dtype, and may be strided."""

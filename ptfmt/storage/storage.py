@@ -214,7 +214,7 @@ class Storage:
     def _spans(self, start: int, stop: int) -> list[tuple[int, int]]:
         if stop - start <= SPAN or self._store.sequential:
             return [(start, stop)]
-        return list(ranges(start, stop, SPAN))
+        return list(ranges(start, stop, self._store.span))
 
     # What else a caller may ask.
 
@@ -398,6 +398,7 @@ class Store:
     batches = False  # whether `read_many` gains by having a store's storages together
     original: Storage | None = None  # what its one storage is made from, if it can `translate`
     piece = PIECE  # the best size for one read
+    span = SPAN  # the best size for one job
     gap = 1 * KiB  # unwanted bytes that cost less to read than a second call does
 
     # The bytes.

@@ -2,8 +2,8 @@
 
 A few rows of a transposed matrix are a few columns of the stored one. Reading those takes a call
 for each stored row, and doing so for every few rows takes quadratic time. So the view is cut into
-tiles that can be read in long runs. Each is put in C order once, and kept: the first few in
-memory, and the rest in a temporary file.
+tiles that can be read in long runs. Each is put in C order once, and kept in a temporary file,
+or in memory if the view is small.
 """
 
 from __future__ import annotations
@@ -89,13 +89,17 @@ class TileFile:
         self._lock = threading.Lock()
         self._room = max_in_memory
 
-    def add(self, tile: Array) -> Bytes | Source:
-        data = tile.reshape(-1).view(np.uint8)
+    def reserve(self, nbytes: int) -> bool:
+        """Whether a view of this size may keep its tiles in memory."""
         with self._lock:
-            if len(data) > self._room:
-                return self._scratch.append([data.data])
-            self._room -= len(data)
-            return data
+            fits = nbytes <= self._room
+            if fits:
+                self._room -= nbytes
+            return fits
+
+    def add(self, tile: Bytes) -> Source:
+        with self._lock:
+            return self._scratch.append([tile.data])
 
 
 class Tiles:
@@ -103,7 +107,7 @@ class Tiles:
 
     def __init__(self, view: View, max_bytes: int, file: TileFile) -> None:
         self._view = view.without_repeats()
-        self._file = file
+        self._file = None if file.reserve(self._view.nbytes) else file
         self._shape = _tile_shape(self._view, max_bytes // view.dtype.itemsize)
         self._made: dict[_Corner, tuple[Bytes | Source, Shape]] = {}  # with its strides
         self._locks: dict[_Corner, threading.Lock] = {}
@@ -169,7 +173,8 @@ class Tiles:
             part = self._view.part(slices_of(box))
             tile = np.empty(part.shape, part.dtype._raw)
             gather(part, tile)
-            self._made[corner] = self._file.add(tile), tile.strides
+            data = tile.reshape(-1).view(np.uint8)
+            self._made[corner] = data if self._file is None else self._file.add(data), tile.strides
         return part.nbytes
 
 
