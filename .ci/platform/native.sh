@@ -4,11 +4,10 @@ set -euo pipefail
 folder=$1 name=$2
 packages=(numpy ml_dtypes zlib-ng rich pytest hypothesis)
 case $name in
-  host) python3 -m venv --without-pip "$folder/env" && packages=(numpy) ;;
-  *t) micromamba create -q -y -p "$folder/env" -c conda-forge "python-freethreading=${name%t}" ;;
-  *) micromamba create -q -y -p "$folder/env" -c conda-forge "python=$name" python-gil ;;
+  host) python3 -m venv "$folder/env" && packages=(numpy) ;;
+  *t) micromamba create -q -y -p "$folder/env" -c conda-forge pip "python-freethreading=${name%t}" ;;
+  *) micromamba create -q -y -p "$folder/env" -c conda-forge pip "python=$name" python-gil ;;
 esac
-python3 -m pip --python "$folder/env/bin/python" install --no-compile --only-binary :all: \
-  "${packages[@]}"
+"$folder/env/bin/python" -m pip install --no-compile --only-binary :all: "${packages[@]}"
 printf '#!/bin/sh\nexec "%s/env/bin/python" "$@"\n' "$folder" >"$folder/python"
 chmod +x "$folder/python"
