@@ -19,6 +19,7 @@ were, and among them is all that says where the data lies.
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -79,6 +80,8 @@ def _crc_of(read: Read, offsets: range, length: int) -> int:
 def shows_a_write(status: os.stat_result, before: Stamp) -> bool:
     """Whether the last thing done to a file since `before` was to write to it."""
     modified = status.st_mtime_ns
+    if sys.platform == "win32":  # Its st_ctime is the time of creation, so a `touch` counts too.
+        return modified != before.modified
     return modified != before.modified and status.st_atime_ns < modified == status.st_ctime_ns
 
 

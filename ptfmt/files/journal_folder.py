@@ -15,6 +15,7 @@ import stat
 import threading
 
 from .in_place import sync_data
+from .replacing import remove_file
 from .sink import sync_folder, write_fully
 from .source import FileSource, open_descriptor
 
@@ -110,7 +111,7 @@ class JournalFolder:
 
     def unmark_sealing(self) -> None:
         with _AbsentIsFine():
-            os.unlink(os.path.join(self.path, _SEALING))
+            remove_file(os.path.join(self.path, _SEALING))
 
 
 def remove_journal(skeleton: str) -> None:
@@ -142,7 +143,7 @@ def _remove_folder(folder: str) -> None:
     # The header goes first: without it, what a crash leaves is no journal.
     for name in [_HEADER, _PATCH, *filter(_LOG.fullmatch, _names_in(folder)), _SEALING]:
         with _AbsentIsFine():
-            os.unlink(os.path.join(folder, name))
+            remove_file(os.path.join(folder, name))
     _remove_if_empty(folder)
 
 

@@ -61,6 +61,15 @@ def replace_files(moves: Sequence[Move]) -> None:
         _move(list(moves))
 
 
+def remove_file(path: str) -> None:
+    """`os.unlink`, which on Windows waits for a reader that has the file open for a moment."""
+    for pause in _PAUSES if LOCKS_OPEN_FILES else ():
+        with contextlib.suppress(PermissionError):
+            return os.unlink(path)
+        sleep(pause)
+    os.unlink(path)
+
+
 def _move(waiting: list[Move]) -> None:
     """Each move leaves the list once it is made."""
     if len(waiting) > 1:

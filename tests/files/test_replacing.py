@@ -193,3 +193,27 @@ def test_one_file_in_use_leaves_the_whole_set(held, tmp_path, pauses):
     assert caught.value.filename == files[held]
     assert_holds(ptfmt.load(files[-1]), STATE)
     assert_holds(ptfmt.load(kept_folder(caught.value, target) / Path(files[-1]).name), doubled)
+
+
+@windows
+def test_sealing_waits_for_a_process_that_is_reading_the_journal(tmp_path, monkeypatch):
+    path = tmp_path / "model.pt"
+    ptfmt.create({"c": ptfmt.empty(3, "int8")}, path)
+    with ptfmt.open(path, "r+") as skeleton:
+        skeleton["c"] = NEW["c"]
+    with open(next(tmp_path.glob("*/*/header.json")), "rb") as file:
+        monkeypatch.setattr("ptfmt.files.replacing.sleep", lambda _: file.close())
+        ptfmt.finalize(path)
+    assert os.listdir(tmp_path) == [path.name]
+
+
+@windows
+def test_a_write_in_place_is_noticed_though_it_misses_every_sample(tmp_path):
+    (path,) = ptfmt.convert(STATE, tmp_path / "model.safetensors").files
+    os.utime(path, (0, 1e9))
+    with ptfmt.open(path) as checkpoint:
+        with open(path, "r+b") as file:
+            file.seek(checkpoint["a"].file_offset + 4000)
+            file.write(b"\xff")
+        with pytest.raises(ptfmt.CorruptError, match="rewritten in place"):
+            checkpoint["a"][1000]
