@@ -12,12 +12,16 @@ python3 -m pip install --no-compile --target "$folder/env/Lib/site-packages" --o
   --platform win_amd64 --python-version "$version" \
   numpy ml_dtypes zlib-ng rich pytest hypothesis colorama
 
-# wine 8 lacks a function that numpy 2 calls, so the C runtime is Microsoft's own ucrtbase.dll.
-# It also aborts in the WMI query of platform.uname(), so WMI (wbemprox) is off.
+# wine 8 aborts in CopyFile2, which shutil.copy2 can do without.
+echo 'import _winapi; del _winapi.CopyFile2' >"$folder/env/Lib/site-packages/wine.pth"
+
+# It lacks a function that numpy 2 calls, so the C runtime is Microsoft's own ucrtbase.dll.
+# It aborts in the WMI query of platform.uname(), so WMI (wbemprox) is off. So are its drivers
+# (winedevice), which every fstat would otherwise wait for.
 cat >"$folder/python" <<END
 #!/bin/sh
 export WINEPREFIX="$folder/prefix" WINEDEBUG=-all WINEPATH="Z:$folder/env/Library/bin"
-export WINEDLLOVERRIDES="mscoree,mshtml=;winedbg.exe=;wbemprox=;ucrtbase=n,b"
+export WINEDLLOVERRIDES="mscoree,mshtml=;winedbg.exe,winedevice.exe,wbemprox=;ucrtbase=n,b"
 exec wine "$folder/env/python.exe" "\$@"
 END
 chmod +x "$folder/python"
