@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -44,6 +44,14 @@ class TensorPlace:
     neg: bool = False
 
 
+class Places(NamedTuple):
+    """The dense tensors of a file, as parallel lists."""
+
+    names: list[str]
+    keys: list[int]  # of their storages
+    views: list[View]
+
+
 class Layout:
     """The offsets in a file, from the start of the archive. `save`, `plan` and `create` give one.
 
@@ -55,7 +63,7 @@ class Layout:
         self,
         plan: Plan,
         first_storage: int,
-        placed: dict[str, tuple[int, View]],
+        places: Places,
         named: Mapping[str, Any],
     ) -> None:
         self.name = plan.name
@@ -63,7 +71,7 @@ class Layout:
         self.size = plan.size
         self._plan = plan
         self._first_storage = first_storage
-        self._placed = placed  # name -> storage key and view
+        self._places = places
         self._signs = dict(_signs(named))
 
     @functools.cached_property
@@ -77,7 +85,7 @@ class Layout:
     def tensors(self) -> dict[str, TensorPlace]:
         """Every tensor, under the name that `ptfmt.open` gives it."""
         places = {}
-        for name, (key, view) in self._placed.items():
+        for name, key, view in zip(*self._places, strict=True):
             start = self._plan.offsets[self._first_storage + key]
             offset = start + view.offset * view.dtype.itemsize
             conj, neg = self._signs.get(name, (False, False))
@@ -110,7 +118,7 @@ class Layout:
         return json.dumps(document)
 
     def __repr__(self) -> str:
-        return f"<Layout of {self.size:,} bytes, {len(self._placed):,} tensors>"
+        return f"<Layout of {self.size:,} bytes, {len(self._places.names):,} tensors>"
 
 
 def part_name(tensor: str, label: str) -> str:

@@ -17,12 +17,11 @@ from .files.opening import Output, display_name, open_sink, path_of
 from .files.sink import Sink
 from .files.transfer import Meter, Progress
 from .formats.table import format_of_name
-from .layout import Layout, part_name
+from .layout import Layout, Places, part_name
 from .limits import Budget
 from .pickling.write.emitter import Emitter
 from .pickling.write.keys import StorageKeys
 from .storage.storage import Storage
-from .storage.view import View
 from .tensors.base import BaseTensor
 from .tensors.dense import storages_of
 from .text import escape
@@ -110,15 +109,16 @@ class Draft:
             [*self.leading, *storages, *CLOSING],
             [*map(len, self.leading.values()), *self.keys.sizes, *CLOSING.values()],
         )
-        places = _places_by_name(self._named, self.keys)
+        places = _places(self._named, self.keys)
         self.layout = Layout(self.plan, len(self.leading), places, self._named)
 
     def write(self, sink: Sink, progress: Progress | None, *, skip_data: bool) -> None:
         """Write the archive. A storage that has no data gets reserved space."""
-        storages: list[Payload] = [
-            None if skip_data or (type(payload) is Storage and not payload.has_data) else payload
-            for payload in self.keys.payloads
-        ]
+        storages: list[Payload] = list(self.keys.payloads)
+        if skip_data:
+            storages = [None] * len(storages)
+        elif self.keys.any_without_data:
+            storages = [None if type(p) is Storage and not p.has_data else p for p in storages]
         payloads = [*self.leading.values(), *storages]
         meter = None
         if progress is not None:
@@ -161,18 +161,28 @@ def allowed_names(allow_globals: Iterable[str]) -> frozenset[str]:
     return frozenset(names)
 
 
-def _places_by_name(named: dict[str, Any], keys: StorageKeys) -> dict[str, tuple[int, View]]:
-    """The storage key and view of each dense tensor, and of each part of the other kinds."""
-    found: list[Any] = list(map(keys.placed.get, map(id, named.values())))
-    if None not in found:  # all are dense, as is usual
-        return dict(zip(named, found, strict=True))
-    places = {}
-    for (name, tensor), place in zip(named.items(), found, strict=True):
-        if place is not None:
-            places[name] = place
+def _places(named: dict[str, Any], keys: StorageKeys) -> Places:
+    """Those of each dense tensor, and of each part of the other kinds."""
+    ids = list(map(id, named.values()))
+    try:
+        return _places_of(list(named), ids, keys)
+    except KeyError:  # Some are not dense.
+        dense = _dense_ids(named, keys)
+        return _places_of(list(dense), list(dense.values()), keys)
+
+
+def _places_of(names: list[str], ids: list[int], keys: StorageKeys) -> Places:
+    return Places(names, [keys.key_of[at] for at in ids], [keys.view_of[at] for at in ids])
+
+
+def _dense_ids(named: dict[str, Any], keys: StorageKeys) -> dict[str, int]:
+    dense = {}
+    for name, tensor in named.items():
+        if id(tensor) in keys.key_of:
+            dense[name] = id(tensor)
         if not isinstance(tensor, BaseTensor):
             continue
         for label, part in tensor._parts().items():
-            if id(part) in keys.placed:
-                places.setdefault(part_name(name, label), keys.placed[id(part)])
-    return places
+            if id(part) in keys.key_of:
+                dense.setdefault(part_name(name, label), id(part))
+    return dense

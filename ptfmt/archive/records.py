@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterable, Sequence
+from itertools import repeat
 from struct import Struct
 from typing import Any
 
@@ -55,7 +57,8 @@ _PADDING_EXTRA = 0x4246  # "FB"
 _PADDING = b"Z"
 _FLAGS = (UTF8_NAME, UTF8_NAME | HAS_DESCRIPTOR)  # of an empty record, and of any other
 
-Ints = Sequence[int]  # Records are given as parallel columns, in file order.
+# Records are given as parallel columns in file order, so that Python never loops over them.
+Ints = Sequence[int]
 
 
 def zip64_extra(header: int, size: int, packed_size: int) -> bytes:
@@ -75,15 +78,18 @@ def framed(
     payloads: Sequence[Any],
 ) -> list[Any]:
     """Three parts for each record: all that comes before its payload, that, and its descriptor."""
-    parts: list[Any] = []
-    columns = names, headers, offsets, sizes, crcs, payloads
-    for name, header, offset, size, crc, payload in zip(*columns, strict=True):
-        zip64, form = b"", DESCRIPTOR
-        if header >= SATURATED or size >= SATURATED:
-            zip64, form = zip64_extra(header, size, 0), DESCRIPTOR64
-        fixed, extra = _around_name(len(name), offset - header, size > 0, zip64)
-        descriptor = form.pack(DESCRIPTOR_SIGNATURE, crc, size, size) if size else b""
-        parts += fixed + name + extra, payload, descriptor
+    wide: Iterable[bytes] = repeat(b"")
+    forms: Iterable[Struct] = repeat(DESCRIPTOR)
+    if _may_be_wide(headers, sizes):
+        wide = map(zip64_extra, headers, sizes, repeat(0))
+        forms = [DESCRIPTOR64 if n >= SATURATED else DESCRIPTOR for n in map(max, headers, sizes)]
+    lengths = map(len, names), map(operator.sub, offsets, headers)
+    filled = repeat(True) if all(sizes) else list(map(bool, sizes))
+    descriptors = map(Struct.pack, forms, repeat(DESCRIPTOR_SIGNATURE), crcs, sizes, sizes)
+    parts: list[Any] = [b""] * (3 * len(names))
+    parts[0::3] = map(bytes.join, names, map(_around_name, *lengths, filled, wide))
+    parts[1::3] = payloads
+    parts[2::3] = descriptors if all(sizes) else map(operator.mul, descriptors, filled)
     return parts
 
 
@@ -96,18 +102,23 @@ def _around_name(name_length: int, length: int, filled: bool, zip64: bytes) -> t
 
 
 def central_entries(names: Sequence[bytes], headers: Ints, sizes: Ints, crcs: Ints) -> bytes:
-    parts: list[bytes] = []
-    for name, header, size, crc in zip(names, headers, sizes, crcs, strict=True):
-        zip64 = b""
-        if header >= SATURATED or size >= SATURATED:
-            zip64 = zip64_extra(header, size, size)
-            header, size = min(header, SATURATED), min(size, SATURATED)
-        flags = _FLAGS[size > 0]
-        fixed = _CENTRAL.pack(
-            CENTRAL_SIGNATURE, flags, crc, size, size, len(name), len(zip64), header
-        )
-        parts += fixed, name, zip64
+    tails: Iterable[bytes] = names
+    extra_lengths: Iterable[int] = repeat(0)
+    if _may_be_wide(headers, sizes):
+        wide = list(map(zip64_extra, headers, sizes, sizes))
+        tails, extra_lengths = map(operator.add, names, wide), map(len, wide)
+        headers, sizes = ([min(n, SATURATED) for n in column] for column in (headers, sizes))
+    flags = repeat(_FLAGS[True]) if all(sizes) else [_FLAGS[size > 0] for size in sizes]
+    fields = flags, crcs, sizes, sizes, map(len, names), extra_lengths, headers
+    parts = [b""] * (2 * len(names))
+    parts[0::2] = map(_CENTRAL.pack, repeat(CENTRAL_SIGNATURE), *fields)
+    parts[1::2] = tails
     return b"".join(parts)
+
+
+def _may_be_wide(headers: Ints, sizes: Ints) -> bool:
+    """No record starts later than the last, or is longer than all up to the end of that."""
+    return bool(sizes) and headers[-1] + sizes[-1] >= SATURATED
 
 
 def tail(count: int, offset: int, size: int) -> bytes:

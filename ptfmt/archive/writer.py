@@ -32,6 +32,7 @@ from .serialization_id import lookalike_crc, serialization_id
 Payload = bytes | Array | Storage | None
 """An array's memory is written as it is. None reserves the space, and gets a CRC of 0."""
 
+_FRAMING = 64  # about the bytes around a payload, besides its padding
 _MIN_HOLE = 4 * KiB  # a shorter one frees no disk block
 _MIN_UNJOINED = 8 * KiB  # records that are shorter on average are cheaper to join than to list
 _MIN_OVERLAPPED = 4 * PIECE  # batches of fewer bytes in all do not repay starting threads
@@ -97,21 +98,23 @@ class ArchiveWriter:
 
     def _groups(self, first: int, payloads: Sequence[Payload]) -> Iterator[tuple[int, int, bool]]:
         """(start, stop, large): one large record, or a batch of about a piece."""
-        plan, start, room = self._plan, first, PIECE
-        for index, payload in enumerate(payloads, first):
-            size = plan.sizes[index]
-            if size > SMALL and payload is not None:
+        plan, start, end, room = self._plan, first, first + len(payloads), PIECE
+        framing = plan.alignment + _FRAMING
+        for index, size in enumerate(plan.sizes[first:end], first):
+            if size <= SMALL:
+                room -= framing + size
+            elif payloads[index - first] is None:
+                room -= framing
+            else:
                 if start < index:
                     yield start, index, False
                 yield index, index + 1, True
                 start, room = index + 1, PIECE
-                continue
-            room -= plan.offsets[index] - plan.headers[index] + (size if size <= SMALL else 0)
             if room <= 0:
                 yield start, index + 1, False
                 start, room = index + 1, PIECE
-        if start < first + len(payloads):
-            yield start, first + len(payloads), False
+        if start < end:
+            yield start, end, False
 
     def _write_batch(self, first: int, payloads: Sequence[Payload]) -> int:
         plan, crc32, stop = self._plan, crc_function(), first + len(payloads)
@@ -120,21 +123,19 @@ class ArchiveWriter:
             buffers = _in_memory(payloads)
             self._crcs[first:stop] = [0 if buffer is None else crc32(buffer) for buffer in buffers]
             parts = self._framed(first, buffers)
-        moved = 0
-        holes = []
+        position, done, moved = plan.headers[first], 0, sum(sizes)
         for at, buffer in enumerate(buffers):
             if buffer is not None:
-                moved += sizes[at]
                 if buffer[:4] == DESCRIPTOR_SIGNATURE:
                     self._note_lookalike(first + at, bytes(buffer[:8]))
-            elif sizes[at] < _MIN_HOLE:
-                parts[3 * at + 1] = bytes(sizes[at])
+                continue
+            size = sizes[at]
+            moved -= size
+            if size < _MIN_HOLE:
+                parts[3 * at + 1] = bytes(size)
             else:
-                holes.append(at)
-        position, done = plan.headers[first], 0
-        for at in holes:
-            self._sink.write_at(position, b"".join(parts[done : 3 * at + 1]))
-            position, done = plan.offsets[first + at] + sizes[at], 3 * at + 2
+                self._sink.write_at(position, b"".join(parts[done : 3 * at + 1]))
+                position, done = plan.offsets[first + at] + size, 3 * at + 2
         if moved >= _MIN_UNJOINED * len(sizes):
             self._sink.write_parts(position, parts[done:])
         else:
@@ -200,7 +201,10 @@ def _in_memory(payloads: Sequence[Payload]) -> list[Any]:
     storages = {at: payload for at, payload in enumerate(payloads) if type(payload) is Storage}
     if storages:
         placed = read_all(storages.values())
+        last = memory = None
         for at, storage in storages.items():
             block, start = placed[storage]
-            buffers[at] = block.data[start : start + storage.nbytes]
+            if memory is None or block is not last:
+                last, memory = block, block.data
+            buffers[at] = memory[start : start + storage.nbytes]
     return buffers

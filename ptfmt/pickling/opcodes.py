@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import pickle
 from struct import Struct
 
@@ -21,6 +22,8 @@ SHORT_MEMO = 256  # indices below this take one byte
 WITH_U8, WITH_U16, WITH_U32, WITH_I32 = (Struct(f"<c{code}").pack for code in "BHIi")
 WITH_DOUBLE = Struct(">cd").pack
 SHORT_PUTS = [WITH_U8(BINPUT, index) for index in range(SHORT_MEMO)]
+SHORT_GETS = [WITH_U8(BINGET, index) for index in range(SHORT_MEMO)]
+BYTE_SIZED = [WITH_U8(BININT1, value) for value in range(256)]
 _AROUND_ITEMS = slice(len(HEADER + MARK), -len(TUPLE + BINPUT + b"\0" + STOP))
 
 
@@ -29,13 +32,13 @@ def put(index: int) -> bytes:
 
 
 def get(index: int) -> bytes:
-    return WITH_U8(BINGET, index) if index < SHORT_MEMO else WITH_U32(LONG_BINGET, index)
+    return SHORT_GETS[index] if index < SHORT_MEMO else WITH_U32(LONG_BINGET, index)
 
 
 def integer(value: int) -> bytes:
     """Any integer of up to 255 bytes."""
     if 0 <= value < 1 << 16:
-        return WITH_U8(BININT1, value) if value < 1 << 8 else WITH_U16(BININT2, value)
+        return BYTE_SIZED[value] if value < 1 << 8 else WITH_U16(BININT2, value)
     if -(1 << 31) <= value < 1 << 31:
         return WITH_I32(BININT, value)
     length = (~value if value < 0 else value).bit_length() // 8 + 1
@@ -44,6 +47,13 @@ def integer(value: int) -> bytes:
 
 def double(value: float) -> bytes:
     return WITH_DOUBLE(BINFLOAT, value)
+
+
+@functools.lru_cache(maxsize=1024)
+def counts(values: tuple[int, ...]) -> bytes:
+    """A shape or a stride, without its PUT."""
+    items = b"".join(map(integer, values))
+    return MARK + items + TUPLE if len(values) > 3 else items + SHORT_TUPLES[len(values)]
 
 
 def numbers(values: tuple[int | float | None, ...]) -> bytes:

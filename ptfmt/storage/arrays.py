@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..dtypes import Array, Bytes, DType
+from ..dtypes import Array, Bytes, _from_numpy
 from ..errors import UnsupportedError
 from ..text import quote
 from .boxes import Box, fill_range, slices_of
@@ -34,12 +34,12 @@ def lay_out(array: Array) -> tuple[View, Array]:
     Strides are kept if the elements fill their memory in some order. Anything else, with gaps,
     repeats, negative strides or a foreign byte order, is laid out afresh in C order.
     """
-    dtype, itemsize, strides = DType(array.dtype), array.itemsize, array.strides
+    dtype, itemsize, strides = _from_numpy(array.dtype), array.itemsize, array.strides
     if array.dtype.isnative and not math.gcd(*strides) % itemsize and min((0, *strides)) == 0:
         in_order = array
         if not array.flags.c_contiguous:
             in_order = array.transpose(sorted(range(array.ndim), key=lambda a: -strides[a]))
-        if in_order.flags.c_contiguous:
+        if in_order is array or in_order.flags.c_contiguous:
             return View(dtype, array.shape, tuple([s // itemsize for s in strides])), in_order
     return View(dtype, array.shape, c_strides(array.shape)), array
 

@@ -19,6 +19,7 @@ from .survey import Survey
 
 _NAME_COST = 128  # about the bytes that one listed name takes, besides its text
 _SKIP_COST = _NAME_COST // 8  # for looking at a value that gets no name
+_MIN_BULK = 16  # a smaller dict is looked over faster one item at a time
 _COST_BATCH = 4096  # charging the budget for each value would take most of the time
 _FEW_REPEATS = 1000  # so many values are listed again without counting them first
 
@@ -61,6 +62,9 @@ def name_tensors(
             if cost > _COST_BATCH:
                 budget.repeat(cost, "listing the tensors")
                 cost = 0
+            if not named and not prefix:
+                named.update(flat)
+                return
             for key, value in flat.items():
                 name = prefix + key
                 named[_unused(name, named, repeats) if name in named else name] = value
@@ -162,6 +166,12 @@ def _flat_items(node: Any, kinds: type | tuple[type, ...], survey: Survey) -> di
         for value in vars(node).values():
             if id(value) in with_tensors or is_tensor_like(value):
                 return None
+    if len(node) >= _MIN_BULK and set(map(type, node)) == {str}:  # It may be a state_dict.
+        values = node.values()
+        all_named = all(issubclass(found, kinds) for found in set(map(type, values)))
+        if all_named and with_tensors.isdisjoint(map(id, values)):
+            whole: dict[str, Any] = node
+            return whole
     items = {}
     for key, value in node.items():
         if type(key) is not str or id(value) in with_tensors:

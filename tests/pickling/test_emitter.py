@@ -63,3 +63,17 @@ def test_plain_tensors_on_both_sides_of_the_short_memo(torch, dtype):
     for padding in range(200, 260):
         obj = [[[] for _ in range(padding)], family(), family(), family()]
         assert saved(obj) == torch_saved(torch, obj)
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("parameter", [False, True])
+@pytest.mark.parametrize("tag", ["cpu", "cuda:1"])
+def test_a_template_serves_tensors_of_any_geometry(torch, monkeypatch, tag, parameter):
+    if tag != "cpu":  # torch makes such a tag anew for each use.
+        monkeypatch.setattr(torch.serialization, "location_tag", lambda storage: tag[:4] + tag[4:])
+        monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    shapes = [(2,), (300,), (), (70_000,), (0, 2), (ord("Q"),), (1, 2, 3, 4), (), (2, 3)]
+    tensors = [torch.ones(shape) for shape in shapes * 2]
+    tensors += [torch.ones(400)[300:], torch.ones(2, 3).t(), torch.ones(1).expand(5, 5)]
+    obj = [FULL_MEMO, list(map(torch.nn.Parameter, tensors)) if parameter else tensors]
+    assert saved(obj) == torch_saved(torch, obj)

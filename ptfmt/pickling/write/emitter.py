@@ -5,12 +5,11 @@ tuple, container, global and call result in a memo, and writes a second use of t
 as that number. It also batches items in its own way. This module does both exactly alike.
 
 It never calls an object's own `__reduce__`: each type has a writer here or a reducer in the
-registry. A container's writer is a generator of its members, so depth uses no Python stack.
+registry. A container's writer gives an iterator of its members, so depth uses no Python stack.
 """
 
 from __future__ import annotations
 
-import functools
 import os
 import struct
 from _compat_pickle import REVERSE_IMPORT_MAPPING, REVERSE_NAME_MAPPING
@@ -30,7 +29,7 @@ from ...errors import (
 from ...opaque import GETATTR, Global, Opaque, Origins
 from ...storage.arrays import is_flat, lay_out
 from ...storage.storage import Storage
-from ...storage.view import Shape, View
+from ...storage.view import View
 from ...tensors.base import check_differentiable
 from ...tensors.dense import Tensor
 from ...text import escape, quote
@@ -61,8 +60,6 @@ _NUMBERS = frozenset({int, float, bool, type(None)})
 _SHARED_LOCATIONS = ("cpu", "meta", "mps")  # torch makes other tags, such as "cuda:0", for each use
 _MAX_SHORT_TEXT = 128  # characters, of up to four bytes each
 _TEXT_HEADS = [op.WITH_U32(op.BINUNICODE, length) for length in range(4 * _MAX_SHORT_TEXT)]
-_BYTE_SIZED = [op.integer(value) for value in range(256)]
-_SHORT_GETS = [op.get(index) for index in range(op.SHORT_MEMO)]
 _MAX_INT_BITS = 2039  # what LONG1 can hold; weights_only=True refuses LONG4
 
 
@@ -78,7 +75,9 @@ class Emitter:
         self._allowed = allow_globals
         self._origins: Origins | None = None  # set while inside a foreign object
         self._unfinished: set[int] = set()
-        self._templates: dict[tuple[Any, ...], Template] = {}
+        # A form is all that a tensor's opcodes depend on, and a kind is that less the geometry.
+        self._by_form: dict[tuple[Any, ...], Template] = {}
+        self._by_kind: dict[tuple[Any, ...], Template] = {}
 
     def dump(self, root: Any) -> bytes:
         """The whole pickle of `root`."""
@@ -92,7 +91,8 @@ class Emitter:
         """
         out, memo, writers, other = self.out, self.memo, _WRITERS, Emitter._other
         written, keep_alive = memo.by_identity, memo.alive.append
-        pack, short_memo = op.WITH_U32, op.SHORT_MEMO
+        pack, pack_16 = op.WITH_U32, op.WITH_U16
+        gets, puts, short_memo = op.SHORT_GETS, op.SHORT_PUTS, op.SHORT_MEMO
         # The container that is being written, its members to come, and what follows them.
         owner, members, closing = root, iter((root,)), b""
         stack: list[tuple[Any, Members, bytes]] = []
@@ -102,16 +102,12 @@ class Emitter:
                 for value in members:
                     kind = type(value)
                     if kind is int and 0 <= value < 1 << 16:
-                        out += _BYTE_SIZED[value] if value < 256 else op.WITH_U16(op.BININT2, value)
+                        out += op.BYTE_SIZED[value] if value < 256 else pack_16(op.BININT2, value)
                         continue
                     identity = id(value)
                     if identity in written:
                         index = written[identity]
-                        out += (
-                            _SHORT_GETS[index]
-                            if index < short_memo
-                            else pack(op.LONG_BINGET, index)
-                        )
+                        out += gets[index] if index < short_memo else pack(op.LONG_BINGET, index)
                     elif kind is str and len(value) < _MAX_SHORT_TEXT:
                         written[identity] = index = memo.count
                         memo.count = index + 1
@@ -119,21 +115,23 @@ class Emitter:
                         encoded = value.encode("utf-8", "surrogatepass")
                         out += _TEXT_HEADS[len(encoded)]
                         out += encoded
-                        out += (
-                            op.SHORT_PUTS[index]
-                            if index < short_memo
-                            else pack(op.LONG_BINPUT, index)
-                        )
+                        out += puts[index] if index < short_memo else pack(op.LONG_BINPUT, index)
                     elif kind is dict and len(value) < _BATCH:
-                        out += op.EMPTY_DICT + memo.put_object(value)
-                        if value:
-                            stack.append((owner, members, closing))
-                            owner, closing = value, op.SETITEM
-                            members = chain.from_iterable(value.copy().items())
-                            if len(value) > 1:
-                                out += op.MARK
-                                closing = op.SETITEMS
-                            break
+                        written[identity] = index = memo.count
+                        memo.count = index + 1
+                        keep_alive(value)
+                        out += op.EMPTY_DICT
+                        out += puts[index] if index < short_memo else pack(op.LONG_BINPUT, index)
+                        if not value:
+                            continue
+                        stack.append((owner, members, closing))
+                        owner, items = value, [*value.items()]
+                        if len(items) == 1:
+                            members, closing = iter(items[0]), op.SETITEM
+                        else:
+                            out += op.MARK
+                            members, closing = chain.from_iterable(items), op.SETITEMS
+                        break
                     else:
                         inner = writers.get(kind, other)(self, value)
                         if inner is not None:
@@ -329,15 +327,15 @@ class Emitter:
             if members is not None:
                 return members
         form = array.dtype, array.shape, array.strides
-        template = self._templates.get(form)
+        template = self._by_form.get(form)
         if template is None and not is_flat(array):
             return self._call(reduce_array(array), array)
         view = lay_out(array)[0] if template is None else template.view
-        key = self.keys.key_for_array(array, view, array)
+        key = self.keys.key_for_array(array, form, view, array)
         if template is None or key < len(self.memo.storage_keys):
             self._plain_tensor(array, form, view, key)
         else:
-            self.out += template.spell(key, self.memo.add_tensor(array, template.entries))
+            self.out += template.spell(array, key, self.memo)
         return None
 
     def _tensor(self, tensor: Tensor) -> Members | None:
@@ -348,12 +346,12 @@ class Emitter:
         if requires_grad:
             check_differentiable(view.dtype)
         form = view, storage.nbytes, storage.device, requires_grad, is_parameter
-        template = self._templates.get(form)
-        key = self.keys.key_for(tensor, view.dtype)
+        template = self._by_form.get(form)
+        key = self.keys.key_for_view(tensor, storage, view, view.dtype)
         if template is None or key < len(self.memo.storage_keys):
             self._plain_tensor(tensor, form, view, key, storage, requires_grad, is_parameter)
         else:
-            self.out += template.spell(key, self.memo.add_tensor(tensor, template.entries))
+            self.out += template.spell(tensor, key, self.memo)
         return None
 
     def _plain_tensor(
@@ -366,9 +364,30 @@ class Emitter:
         requires_grad: bool = False,
         is_parameter: bool = False,
     ) -> None:
-        """Write what the tensor's reducer would give, and keep that as the template of `form`."""
-        out, memo, dtype = self.out, self.memo, view.dtype
+        """Write a tensor for which no template is ready, and make one for `form` if possible."""
+        out, memo = self.out, self.memo
         start, first, is_new = len(out), memo.count, key == len(memo.storage_keys)
+        size = self._storage_size(key, view.dtype)
+        device = "cpu" if storage is None else storage.device
+        kind = view.dtype, device, requires_grad, is_parameter
+        if is_new and view.shape and kind in self._by_kind:
+            template = self._by_form[form] = self._by_kind[kind].reshaped(view, size)
+            out += template.spell(value, key, memo)
+            return
+        ends = self._spell_tensor(view, key, storage, requires_grad, is_parameter)
+        out += memo.put_object(value)
+        ends.append(len(out))
+        # Any further memo entry is a global's first use, which the next tensor will not repeat.
+        if is_new and first >= op.SHORT_MEMO and memo.count == first + len(ends):
+            self._by_form[form] = Template.cut(view, size, key, out, start, ends)
+            if view.shape:
+                self._by_kind[kind] = self._by_form[form]
+
+    def _spell_tensor(
+        self, view: View, key: int, storage: Storage | None, requires_grad: bool, is_parameter: bool
+    ) -> list[int]:
+        """Write what the reducer would give. Gives where in `out` each of its own PUTs ends."""
+        out, memo, dtype = self.out, self.memo, view.dtype
         flag = op.NEWTRUE if requires_grad else op.NEWFALSE
         if is_parameter:
             self._global(PLAIN_PARAMETER)
@@ -382,8 +401,8 @@ class Emitter:
 
         out += op.integer(view.offset)
         if view.shape:
-            put(_counts(view.shape))
-            put(_counts(view.stride))
+            put(op.counts(view.shape))
+            put(op.counts(view.stride))
         else:
             out += 2 * op.EMPTY_TUPLE
         out += op.NEWFALSE if is_parameter else flag
@@ -398,11 +417,8 @@ class Emitter:
             self._global(ORDERED_DICT)
             put(op.EMPTY_TUPLE + op.REDUCE)
             put(op.SHORT_TUPLES[3])
-        out += op.REDUCE + memo.put_object(value)
-        ends.append(len(out))
-        # Any further memo entry is a global's first use, which the next tensor will not repeat.
-        if is_new and first >= op.SHORT_MEMO and memo.count == first + len(ends):
-            self._templates[form] = Template(view, out, start, ends, key, first)
+        out += op.REDUCE
+        return ends
 
     def _storage(self, storage: Storage) -> None:
         self._persistent_id(StorageOf(storage, storage.dtype))
@@ -432,11 +448,15 @@ class Emitter:
         else:
             out += op.text(device) + memo.put()
             ends.append(len(out))
-        itemsize = dtype.itemsize if dtype is not None and dtype._storage_class else 1
-        out += op.integer(self.keys.sizes[key] // itemsize) + op.TUPLE + memo.put()
+        out += op.integer(self._storage_size(key, dtype)) + op.TUPLE + memo.put()
         ends.append(len(out))
         out += op.BINPERSID
         return ends
+
+    def _storage_size(self, key: int, dtype: DType | None) -> int:
+        """In elements if the storage's class is typed, and otherwise in bytes."""
+        nbytes = self.keys.sizes[key]
+        return nbytes // dtype.itemsize if dtype is not None and dtype._storage_class else nbytes
 
     def _literal(self, text: str) -> None:
         """A constant in torch's source, which user data may happen to share."""
@@ -510,13 +530,6 @@ def _is_plain(tensor: Tensor) -> bool:
         or tensor._host_copy_of
         or tensor.storage.device == "meta"
     )
-
-
-@functools.lru_cache(maxsize=1024)
-def _counts(counts: Shape) -> bytes:
-    """A shape or a stride, without its PUT."""
-    items = b"".join(map(op.integer, counts))
-    return op.MARK + items + op.TUPLE if len(counts) > 3 else items + op.SHORT_TUPLES[len(counts)]
 
 
 def _spelling(name: Global) -> bytes:

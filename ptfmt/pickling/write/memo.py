@@ -8,10 +8,9 @@ from .. import opcodes as op
 
 
 class Memo:
-    """The emitter's loop uses the fields directly, for speed.
+    """The `put` methods make one entry and return the opcode that says so.
 
-    The `put` methods make one entry and return the opcode that says so. `add_tensor` makes the
-    many entries of a whole tensor, whose opcodes the caller has in a template.
+    The emitter's loop and its templates use the fields directly, for speed.
     """
 
     def __init__(self) -> None:
@@ -40,15 +39,6 @@ class Memo:
     def put_storage_key(self) -> bytes:
         self.storage_keys.append(self.count)
         return self.put()
-
-    def add_tensor(self, tensor: Any, entries: int) -> int:
-        """The index of the first entry, which is a new storage key. The last is the tensor."""
-        first = self.count
-        self.count = first + entries
-        self.storage_keys.append(first)
-        self.by_identity[id(tensor)] = first + entries - 1
-        self.alive.append(tensor)
-        return first
 
     def alias_object(self, value: Any, written: Any) -> None:
         """From now on, `value` refers to the entry of the object written in its place."""

@@ -9,41 +9,70 @@ another tensor are `constant + first_index * ones`.
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
 
 from ...storage.view import View
+from .. import opcodes as op
+from .memo import Memo
 
-_LONG_PUT = 5  # an opcode and an index of four bytes
-_LENGTH = 4  # what comes before the text of a key
+_ROOM_FOR_PUT = bytes(5)
+_KEY_LENGTHS = [length.to_bytes(4, "little") for length in range(20)]
 
 
 class Template:
-    """It is made from what the emitter wrote, so it knows nothing of how a tensor is spelled."""
+    """`head` leads up to the key, and each of `segments` to a PUT. `size` is the storage's."""
 
-    __slots__ = ("_constant", "_head", "_length", "_ones", "entries", "view")
+    __slots__ = ("_constant", "_head", "_length", "_ones", "_segments", "_size", "view")
 
-    def __init__(
-        self, view: View, out: bytearray, start: int, ends: Sequence[int], key: int, first: int
-    ) -> None:
-        """The tensor is in `out` from `start` on, and each of its PUTs ends at one of `ends`.
-
-        The first of those follows the key, and has the index `first`.
-        """
-        after_key = ends[0] - _LONG_PUT
+    def __init__(self, view: View, size: int, head: bytes, segments: list[bytes]) -> None:
         self.view = view
-        self.entries = len(ends)
-        self._head = bytes(out[start : after_key - len(str(key)) - _LENGTH])
-        self._length = len(out) - after_key
-        self._ones = _ones_at_indices(*[end - after_key for end in ends])
-        self._constant = int.from_bytes(out[after_key:], "little") - first * self._ones
+        self._head = head
+        puts, self._ones, self._length = _numbering(*map(len, segments))
+        self._constant = int.from_bytes(_ROOM_FOR_PUT.join(segments), "little") + puts
+        self._size = size
+        self._segments = segments
 
-    def spell(self, key: int, first: int) -> bytes:
-        digits = b"%d" % key
+    @staticmethod
+    def cut(
+        view: View, size: int, key: int, out: bytearray, start: int, ends: list[int]
+    ) -> Template:
+        """From a tensor that was written to `out` at `start`. A PUT ends at each of `ends`."""
+        room = len(_ROOM_FOR_PUT)
+        head = bytes(out[start : ends[0] - room - len(str(key)) - len(_KEY_LENGTHS[0])])
+        segments = [bytes(out[low : high - room]) for low, high in pairwise(ends)]
+        return Template(view, size, head, [b"", *segments])
+
+    def spell(self, tensor: Any, key: int, memo: Memo) -> bytes:
+        """The opcodes of a tensor whose storage is new, and its entries in `memo`."""
+        first = memo.count
+        memo.count = end = first + len(self._segments)
+        memo.storage_keys.append(first)
+        memo.by_identity[id(tensor)] = end - 1
+        memo.alive.append(tensor)
         tail = (self._constant + first * self._ones).to_bytes(self._length, "little")
-        return b"%b%c\0\0\0%b%b" % (self._head, len(digits), digits, tail)
+        digits = b"%d" % key
+        return self._head + _KEY_LENGTHS[len(digits)] + digits + tail
+
+    def reshaped(self, view: View, size: int) -> Template:
+        """For a tensor that differs only in its geometry. Neither of the two may be a scalar."""
+        segments = self._segments.copy()
+        # The persistent id ends with the size. A device's tag may have a segment before that.
+        at = 1 if segments[2].startswith(op.BINPERSID) else 2
+        device = segments[at][: -len(op.integer(self._size) + op.TUPLE)]
+        segments[at] = device + op.integer(size) + op.TUPLE
+        segments[at + 1] = op.BINPERSID + op.integer(view.offset) + op.counts(view.shape)
+        segments[at + 2] = op.counts(view.stride)
+        return Template(view, size, self._head, segments)
 
 
 @functools.lru_cache(maxsize=256)
-def _ones_at_indices(*ends: int) -> int:
-    """An integer with a 1 in the lowest byte of the index of each PUT."""
-    return sum(1 << 8 * (end - _LONG_PUT + 1) for end in ends)
+def _numbering(*lengths: int) -> tuple[int, int, int]:
+    """For a PUT after each segment: the PUTs counting from 0, a 1 at each index, the length."""
+    puts = ones = at = 0
+    for number, length in enumerate(lengths):
+        at += length
+        puts += (number << 8 | ord(op.LONG_BINPUT)) << 8 * at
+        ones += 1 << 8 * (at + 1)
+        at += len(_ROOM_FOR_PUT)
+    return puts, ones, at
