@@ -9,8 +9,7 @@ import ptfmt
 from ptfmt.formats.reading import Reading
 from ptfmt.pickling.read.machine import Machine, Skipped
 from ptfmt.pickling.read.persistent import StorageTable
-from ptfmt.pickling.read.tensor_runs import TensorRuns
-from ptfmt.pickling.read.unpickler import INSTRUCTIONS
+from ptfmt.pickling.read.unpickler import INSTRUCTIONS, add_fast_paths
 from ptfmt.storage.storage import Store
 from tests.support.archives import unzipped
 
@@ -45,7 +44,13 @@ def seeds():
     nested = {
         number: {"step": a, "avg": b} for number, (a, b) in enumerate([plain[:2], plain[2:4]])
     }
-    for state in (plain, mixed, named, nested, [named, [*named], plain[3], plain[2].storage]):
+    shared = [named, [*named], plain[3], plain[2].storage]
+    parameters = {key: tensor((2,), parameter=True, requires_grad=True) for key in named}
+    words = [f"w{number}é"[number % 3 :] for number in range(400)]
+    values = [dict(zip(words, range(-9, 80_000, 200), strict=False)), [0.5] * 20, [*range(20)]]
+    versions = {word: {"version": 1} for word in words}
+    others = [[*plain[:3], other] for other in (words, values, versions)]
+    for state in (plain, mixed, named, nested, shared, [named, parameters], *others):
         file = io.BytesIO()
         ptfmt.save([*_FILLER, state], file)
         yield unzipped(file.getvalue())["archive/data.pkl"].partition(b"259!")[2][5:]
@@ -60,18 +65,17 @@ def _outcome(tail, fast):
     reading = Reading(limits=LIMITS)
     machine = Machine(tail, 0, reading.context, _AnyStorages())
     machine.protocol, machine.memo = 2, [[], *_FILLER]
-    machine.stack = [machine.memo[0]]
-    INSTRUCTIONS[ord("(")](machine, 0)
+    machine.frames, machine.frames_height = [[machine.memo[0]]], 2  # as after the list's MARK
     if fast:
-        machine.skip_ahead = TensorRuns(machine)
+        add_fast_paths(machine, machine.storages)
     try:
         value, end = machine.run(INSTRUCTIONS)
     except ptfmt.Error as error:
         check_refusal(error)
         return type(error), str(error)
-    for entry in machine.memo:
+    for index, entry in enumerate(machine.memo):
         if isinstance(entry, Skipped):
-            entry.fill(machine.memo)
+            entry.fill(machine.memo, index)
     left = [value, machine.memo[_FILLED:], machine.stack, machine.frames, machine.scattered]
     return _picture([*left, machine.storages.by_key]), end, reading.budget._spent["opcodes"]
 

@@ -29,9 +29,11 @@ def materialize(
 ) -> Any:
     """Read every storage once and put arrays in the tensors' places. The structure is used up."""
     found = survey.tensor_likes
-    distinct = dict(zip(map(id, found), found, strict=True)).values()
-    dense = [value for value in distinct if type(value) is Tensor]
-    others = [v for v in distinct if type(v) is not Tensor and not isinstance(v, np.ndarray)]
+    dense = [value for value in found if type(value) is Tensor]
+    others = []
+    if len(dense) < len(found):
+        distinct = {id(value): value for value in found if type(value) is not Tensor}
+        others = [value for value in distinct.values() if not isinstance(value, np.ndarray)]
     storages = [tensor.storage for tensor in dense]
     for value in others:
         storages += storages_of(value)
@@ -39,10 +41,8 @@ def materialize(
     try:
         maker = _ArrayMaker(read_all(dict.fromkeys(storages), progress, mmap=mmap), budget)
         replacements = maker.made
-        maker.convert_plain(dense)
-        if len(replacements) < len(dense):
-            for current in dense:
-                maker.convert(current)
+        for current in maker.convert_plain(dense):
+            maker.convert(current)
         for current in others:
             if isinstance(current, Storage):
                 maker.keep_in_memory(current)
@@ -55,7 +55,7 @@ def materialize(
     if survey.has_odd_keys:  # A tensor that is a key stays a Tensor, since arrays have no hash.
         for storage in storages:
             maker.keep_in_memory(storage)
-    return substitute(survey, replacements, in_place=True)
+    return substitute(survey, replacements, in_place=True, only_tensors=True)
 
 
 class _ArrayMaker:
@@ -65,16 +65,22 @@ class _ArrayMaker:
         self.made: dict[int, Any] = {}  # by the id of a tensor, so that shared ones stay shared
         self._alive: list[Tensor] = []  # or an id could pass to another tensor
 
-    def convert_plain(self, tensors: list[Tensor]) -> None:
-        """`convert`, in a tight loop, for the tensors that need no thought."""
+    def convert_plain(self, tensors: list[Tensor]) -> list[Tensor]:
+        """`convert`, in a tight loop, for the tensors that need no thought. Gives the others."""
         made, find, ndarray = self.made, self._placed.get, np.ndarray
         forms: dict[int, tuple[Any, ...] | None] = {}  # tensors of one shape share one View
+        left = []
         for tensor in tensors:
-            view, place = tensor._view, find(tensor.storage)
-            form = forms.get(id(view)) or forms.setdefault(id(view), _numpy_form(view))
+            key, place = id(tensor._view), find(tensor.storage)
+            if key not in forms:
+                forms[key] = _numpy_form(tensor._view)
+            form = forms[key]
             if form and place and not (tensor._conj or tensor._neg):
                 shape, dtype, offset, strides = form
                 made[id(tensor)] = ndarray(shape, dtype, place[0], place[1] + offset, strides)
+            else:
+                left.append(tensor)
+        return left
 
     def convert(self, tensor: Tensor | Array) -> Tensor | Array:
         """An array, or the tensor itself if no array can stand for it."""

@@ -19,6 +19,8 @@ from ..values import DICTS, SETS, OrderedSet
 from .children import ATTRIBUTE, INDEX, KEY, compartments, in_order, is_container, label_text
 from .survey import Survey
 
+_FEW = 32
+
 DROP = object()
 """A rule's answer for a value to leave out. None takes its place in a list, so no index moves."""
 
@@ -138,15 +140,22 @@ def _shallow_copy(node: Any) -> Any:
     return twin
 
 
-def substitute(survey: Survey, replacements: dict[int, Any], *, in_place: bool = False) -> Any:
+def substitute(
+    survey: Survey,
+    replacements: dict[int, Any],
+    *,
+    in_place: bool = False,
+    only_tensors: bool = False,
+) -> Any:
     """The surveyed structure, with `replacements[id(x)]` wherever a tensor or Opaque `x` stood.
 
     Dict keys and set items are left alone, since a replacement may not be hashable. Unless
-    `in_place`, the containers are copies.
+    `in_place`, the containers are copies. `only_tensors` promises that no Opaque is replaced.
     """
     new = dict(replacements)
     to_refill = []
-    for node in survey.containers:
+    nodes = survey.holders if in_place and only_tensors else survey.containers
+    for node in nodes:
         if id(node) in replacements:
             if isinstance(node, BaseTensor) and isinstance(new[id(node)], BaseTensor):
                 to_refill.append(new[id(node)])
@@ -155,7 +164,7 @@ def substitute(survey: Survey, replacements: dict[int, Any], *, in_place: bool =
         elif type(node) is not tuple and type(node) not in SETS:
             new[id(node)] = node if in_place else _shallow_copy(node)
             to_refill.append(new[id(node)])
-    for node in survey.containers:
+    for node in nodes:
         if type(node) is tuple:
             _remake_tuple(node, new)
     for node in to_refill:
@@ -178,6 +187,11 @@ def _remake_tuple(outer: tuple[Any, ...], new: dict[int, Any]) -> None:
 
 
 def _refill(node: Any, new: dict[int, Any]) -> None:
+    if type(node) is dict and len(node) < _FEW:  # a dataset has many of these
+        for key, value in node.items():
+            if id(value) in new:
+                node[key] = new[id(value)]
+        return
     for kind, table in compartments(node):
         if kind is INDEX:
             table[:] = _swapped(table, new)

@@ -22,8 +22,7 @@ from ..tensors.tensor_like import TENSOR_LIKE
 from .children import SCALARS, child_values, is_container
 
 _STEPS_BATCH = 1024  # charging the budget for each container would take most of the time
-_EMPTY = (1, 1)  # the height and size of a container that holds nothing
-_OPEN = (0, 1)  # and what a cycle counts as
+_OPEN = (0, 1)  # the height and size that a cycle counts as
 
 
 class Survey:
@@ -44,6 +43,9 @@ class Survey:
         # that were seen to hold only scalars.
         self.with_tensors: set[int] = set()
         self.flat: set[int] = set()
+        # The containers that matter to replacing tensor-likes: those that hold one, and since a
+        # tuple has to be made anew, tuples and those that hold one.
+        self.holders: list[Any] = []
         # There is one entry for each place that refers to one.
         self.tensor_likes: list[Any] = []
         # The types of the values that are not scalars, containers or tensor-likes.
@@ -57,8 +59,10 @@ class Survey:
 
     def _walk(self, limits: Limits, unfold: bool, budget: Budget | None) -> None:
         containers, flat, with_tensors = self.containers, self.flat, self.with_tensors
+        holders, holding = self.holders, self._holding
         measures: dict[int, tuple[int, int]] = {}  # id -> (height, unfolded size)
-        top = node = [self.root]
+        top = [self.root]
+        node: Any = top
         unvisited = iter(self._nested_in(top, top))
         height = size = steps = 0
         stack: list[tuple[Any, Iterator[Any], int, int]] = []
@@ -73,10 +77,14 @@ class Survey:
                     if below and key in with_tensors:
                         with_tensors.add(id(node))
                         self.repeats += inside
+                elif key in flat:
+                    below, inside = 1, 1 + len(child)
                 elif stack and _is_flat(child):
-                    below, inside = measures[key] = (1, 1 + len(child)) if child else _EMPTY
+                    below, inside = 1, 1 + len(child)
                     containers.append(child)
                     flat.add(key)
+                    if type(child) is tuple:
+                        holders.append(child)
                     steps += Steps.FLAT_CONTAINER
                 else:
                     measures[key] = _OPEN
@@ -102,6 +110,8 @@ class Survey:
                     limits.check("unfolded_nodes", size, "the number of values, counting repeats,")
                 measures[key] = below, inside
                 containers.append(node)
+                if key in holding or type(node) is tuple:
+                    holders.append(node)
                 node, unvisited, height, size = stack.pop()
                 size += inside
                 if below > height:
@@ -153,12 +163,6 @@ class Survey:
         """Each container's place in `containers`, by its id."""
         return dict(zip(map(id, self.containers), count(), strict=False))
 
-    def holders(self) -> list[Any]:
-        """The containers that matter to replacing tensor-likes: those that hold one, and since a
-        tuple has to be made anew, tuples and those that hold one."""
-        holding = self._holding
-        return [node for node in self.containers if id(node) in holding or type(node) is tuple]
-
 
 def _is_flat(node: Any) -> bool:
     """Whether it holds only scalars, as most containers do."""
@@ -166,7 +170,10 @@ def _is_flat(node: Any) -> bool:
     if kind is OrderedDict:
         return not node and not node.__dict__  # a module has a dozen of these
     if kind is dict:
-        if not node:
-            return True
-        return SCALARS.issuperset(map(type, node.values())) and SCALARS.issuperset(map(type, node))
+        for key, value in node.items():
+            if type(value) not in SCALARS or type(key) not in SCALARS:
+                return False
+        return True
+    if kind is set:
+        return not node
     return (kind is list or kind is tuple) and SCALARS.issuperset(map(type, node))

@@ -1,6 +1,7 @@
 """Each fast path gives what the plain path gives."""
 
 import io
+import pickle
 import struct
 import zipfile
 from unittest import mock
@@ -11,11 +12,13 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import ptfmt
+from ptfmt.pickling.read import unpickler
 from ptfmt.pickling.read.machine import Machine
-from ptfmt.pickling.read.tensor_runs import TensorRuns
 from ptfmt.pickling.write import emitter
-from tests.support.archives import edit_pickle
+from tests.support.archives import edit_pickle, zipped
 from tests.support.arrays import random_array
+from tests.support.marks import slow_unless
+from tests.support.opcodes import legacy, records_of
 from tests.support.saving import saved
 from tests.support.strategies import FULL_MEMO
 
@@ -49,7 +52,7 @@ def states(draw):
 def outcome(file):
     """All that can be seen of a file: saving it again shows values, flags and sharing."""
     opcodes, account = [], Machine.account
-    with mock.patch.object(Machine, "account", lambda m, n: opcodes.append(n) or account(m, n)):
+    with mock.patch.object(Machine, "account", lambda m: opcodes.append(m.opcodes) or account(m)):
         try:
             ck = ptfmt.open(file)
             return saved(ck.tree, allow_globals=ck.foreign_globals, skip_data=True), sum(opcodes)
@@ -58,7 +61,7 @@ def outcome(file):
 
 
 def plain_outcome(file):
-    with mock.patch.object(TensorRuns, "__call__", lambda self, position: position):
+    with mock.patch.object(unpickler, "add_fast_paths"):
         return outcome(file)
 
 
@@ -129,6 +132,64 @@ def test_every_memo_entry_of_a_run(device, dtype):
     file = saved([FULL_MEMO, {f"w{n}": tensor for n, tensor in enumerate(tensors)}])
     last = struct.unpack("<I", zipfile.ZipFile(io.BytesIO(file)).read("archive/data.pkl")[-7:-3])[0]
     gets = b"".join(b"j" + struct.pack("<I", index) for index in range(last + 1))
-    recalling = edit_pickle(file, lambda pickle: pickle[:-1] + b"(" + gets + b"e.")
+    recalling = edit_pickle(file, lambda data: data[:-1] + b"(" + gets + b"e.")
     assert type(outcome(recalling)[0]) is bytes
     assert outcome(recalling) == plain_outcome(recalling)
+
+
+@pytest.mark.parametrize("padding", [[], FULL_MEMO])
+def test_every_memo_entry_of_parameters_and_of_names_from_the_memo(padding):
+    def parameters():
+        flags = enumerate([True, False, True, True, False, True])
+        return {
+            names[n]: ptfmt.tensor(np.ones(n % 3), parameter=n != 3, requires_grad=flag)
+            for n, flag in flags
+        }
+
+    names = [f"w{n}" for n in range(6)]
+    first = parameters()  # Padding before this gives its GETs four bytes.
+    file = saved([padding, first, [str(n) + "?" for n in range(300)], parameters(), parameters()])
+    last = struct.unpack("<I", zipfile.ZipFile(io.BytesIO(file)).read("archive/data.pkl")[-7:-3])[0]
+    gets = b"".join(b"j" + struct.pack("<I", index) for index in range(last + 1))
+    recalling = edit_pickle(file, lambda data: data[:-1] + b"(" + gets + b"e.")
+    assert type(outcome(recalling)[0]) is bytes
+    assert outcome(recalling) == plain_outcome(recalling)
+    assert saved(ptfmt.open(file).tree) == file
+
+
+WORDS = [f"word{n}" for n in range(1500)]
+ODD_WORDS = ["", "a", "é", "\U0001f424", "latin1", "a\0b", "\ud800", "x" * 64, "x" * 65, "r\5\4"]
+PLAIN_RUNS = {
+    "words": lambda words: words,
+    "vocabulary": lambda words: {w: (n - 700) * 99 for n, w in enumerate(words)},
+    "small numbers": lambda words: {w: n % 300 for n, w in enumerate(words)},
+    "versions": lambda words: {w: {"version": n % 256} for n, w in enumerate(words)},
+    "numbers": lambda words: [
+        [kind(n) for n in range(count)] + [words[600]]
+        for kind in (float, int, lambda n: 256 + n, lambda n: -n - 1)
+        for count in (15, 16, 17, 1001)
+    ],
+}
+
+
+@pytest.mark.parametrize("kind", PLAIN_RUNS)
+@pytest.mark.parametrize("odd", slow_unless(["a", "latin1"], ODD_WORDS), ids=ascii)
+def test_runs_of_plain_values(kind, odd):
+    value = [PLAIN_RUNS[kind]([*WORDS[:600], odd, *WORDS[600:]]), b"a", WORDS[700]]
+    pickled = pickle.dumps(value, 2)
+    file = zipped(records_of(pickled))
+    assert ptfmt.load(file) == value
+    assert ptfmt.load(legacy(pickled[:-1])) == value
+    assert outcome(file) == plain_outcome(file)
+
+
+@pytest.mark.parametrize("kind", PLAIN_RUNS)
+def test_runs_of_plain_values_are_taken_and_damage_ends_them(kind):
+    pickled = pickle.dumps(PLAIN_RUNS[kind](WORDS), 2)
+    with mock.patch.object(Machine, "account", autospec=True, side_effect=Machine.account) as spy:
+        ptfmt.load(zipped(records_of(pickled)))
+    assert spy.call_count < 7  # one for each burst of 1,024 opcodes or run of strings
+    middle = len(pickled) // 2
+    for at in range(middle, middle + 30):
+        file = zipped(records_of(pickled[:at] + bytes([pickled[at] ^ 1]) + pickled[at + 1 :]))
+        assert outcome(file) == plain_outcome(file)

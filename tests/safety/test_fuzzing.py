@@ -57,8 +57,8 @@ def test_the_oracle_sees_through_the_interpreters_handler():
 def test_the_comparison_would_notice_a_fast_path_that_is_wrong():
     take = TensorRuns._take
 
-    def take_wrongly(runs, run):
-        taken = take(runs, run)
+    def take_wrongly(runs, batch, run):
+        taken = take(runs, batch, run)
         runs._machine.stack[-1].requires_grad ^= True
         return taken
 

@@ -73,16 +73,19 @@ def expect(args: Args, *kinds: Any, optional: int = 0) -> Args:
 
     Each of `kinds` is an exact type, a tuple of exact types, or `object` for anything.
     """
-    if not len(kinds) - optional <= len(args) <= len(kinds):
+    missing = len(kinds) - len(args)
+    if not 0 <= missing <= optional:
         raise BadArguments(f"is given {len(args)} arguments, but takes {len(kinds)}")
-    for number, (value, kind) in enumerate(zip(args, kinds, strict=False), 1):
-        found = type(value)
+    number = 0
+    for value in args:  # This runs for every call, and `zip` would take as long as all the rest.
+        found, kind = type(value), kinds[number]
+        number += 1  # noqa: SIM113
         if not (found is kind or kind is object or (type(kind) is tuple and found in kind)):
             wanted = kind[0] if type(kind) is tuple else kind
             raise BadArguments(
                 f"needs a {wanted.__name__} as argument {number}, not {quote(value)}"
             )
-    return args + (None,) * (len(kinds) - len(args))
+    return args + (None,) * missing if missing else args
 
 
 def inert(context: BuildContext, name: Global, args: Args, state: Any = None) -> Opaque:

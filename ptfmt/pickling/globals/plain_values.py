@@ -68,8 +68,9 @@ def _reduce_counter(counts: Counter[Any]) -> Call:
 
 def _set_items(context: BuildContext, args: Args) -> list[Any]:
     items = list(expect(args, (list, tuple), optional=1)[0] or ())
-    context.charge_copy(items)
-    context.check_keys(items, set())
+    if items:  # Every module has an empty set.
+        context.charge_copy(items)
+        context.check_keys(items, set())
     return items
 
 

@@ -134,7 +134,8 @@ def _build_on_device(context: BuildContext, args: Args) -> Tensor:
 
 def copy_of(context: BuildContext, inner: _T) -> _T:
     """Wrappers change a copy: the pickle may use the inner tensor again."""
-    context.charge_copy(inner._attrs or ())
+    if inner._attrs:
+        context.charge_copy(inner._attrs)
     return inner._copy()
 
 
@@ -146,7 +147,8 @@ def build_parameter(context: BuildContext, args: Args) -> BaseTensor:
     parameter = copy_of(context, inner)
     parameter.requires_grad = False
     parameter._describe(requires_grad is None or requires_grad, True, None)
-    set_state(context, parameter, state)
+    if state is not None:
+        set_state(context, parameter, state)
     return parameter
 
 

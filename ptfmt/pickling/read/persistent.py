@@ -37,12 +37,16 @@ class StorageTable:
         dtypes: Sequence[DType | None],
         devices: Sequence[str],
     ) -> list[Storage] | None:
-        """`locate` for many keys at once, with `tag`. None hands them to `locate` one by one."""
+        """`locate` for many keys at once, with `tag`. None hands them to `locate` one by one.
+
+        The keys are only a guess at what the pickle will ask for, so nothing is noted of them.
+        """
         return None
 
     def load(self, identity: Any) -> Any:
         """What a persistent id stands for."""
-        identity = as_tuple(identity)
+        if type(identity) is str:
+            identity = as_tuple(identity)
         if type(identity) is not tuple or len(identity) != 5 or not _is_tag(identity[0]):
             raise CorruptError(f"{quote(identity)} is not the persistent id of a storage")
         if not self.by_key:
@@ -74,21 +78,6 @@ class StorageTable:
                 f"{first.name} and as {nbytes:,} bytes of {second.name}"
             )
         return earlier
-
-    def load_many(
-        self,
-        keys: list[str],
-        sizes: Sequence[int],
-        dtypes: Sequence[DType | None],
-        devices: Sequence[str],
-    ) -> list[Storage] | None:
-        """Storages for keys that are all new, or None, with nothing changed, if any is unusual."""
-        if len(set(keys)) < len(keys) or not self.by_key.keys().isdisjoint(keys):
-            return None
-        storages = self.locate_many(keys, sizes, dtypes, devices)
-        if storages is not None:
-            self.by_key.update(zip(keys, storages, strict=True))
-        return storages
 
 
 def as_tuple(identity: Any) -> Any:

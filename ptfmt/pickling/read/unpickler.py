@@ -1,4 +1,4 @@
-"""The restricted unpickler: `unpickle`, and what each opcode of protocols 0 to 5 does.
+"""The restricted unpickler: `unpickle`, and the instructions for the opcodes of protocols 0 to 5.
 
 Opcodes that change an object accept only the exact containers that a pickle builds, and state is
 kept as data. A global is an inert reference, and calling one goes through `Context.call`.
@@ -20,17 +20,20 @@ from ...limits import Steps
 from ...opaque import Global, Making, Opaque
 from ...text import quote
 from ...values import DICTS
+from .. import opcodes
 from ..globals.family import BadArguments, Pending
-from ..globals.known import CONSTANTS, FROZENSET, HARMLESS, STORAGE_CLASSES
+from ..globals.known import CONSTANTS, FROZENSET, HARMLESS, ORDERED_DICT, STORAGE_CLASSES
 from ..globals.plain_values import check_attribute_name
 from ..globals.registry import builder_for
+from . import shortcuts
 from .context import Context
-from .machine import Instruction, Machine, Stop
+from .machine import Instruction, Machine, Stop, decode_text
 from .persistent import StorageTable
 from .tensor_runs import TensorRuns
 
-_U8, _U16, _I32, _U32, _U64 = (Struct(f"<{code}") for code in "BHiIQ")
+_U8, _I32, _U32, _U64 = (Struct(f"<{code}") for code in "BiIQ")
 _DIGITS_PER_BYTE = 3  # 2.41, rounded up
+_FEW_ITEMS = 8  # these are set faster one by one
 _SET_BYTES = 216  # an empty set is by far the largest object that one byte can ask for
 
 
@@ -47,9 +50,16 @@ def unpickle(
     `fast=False` leaves everything to the instructions, which is how tests check the fast path.
     """
     machine = Machine(data, start, context, storages)
-    if fast and storages is not None and isinstance(data, bytes):
-        machine.skip_ahead = TensorRuns(machine)
+    if fast:
+        add_fast_paths(machine, storages if isinstance(data, bytes) else None)
     return machine.run(INSTRUCTIONS)
+
+
+def add_fast_paths(machine: Machine, storages: StorageTable | None) -> None:
+    machine.read_numbers = shortcuts.read_numbers
+    machine.read_strings = shortcuts.StringRuns().read
+    if storages is not None:
+        machine.skip_ahead = TensorRuns(machine, storages).skip
 
 
 def _unknown(machine: Machine, at: int) -> int:
@@ -90,14 +100,6 @@ def _stop(machine: Machine, at: int) -> int:
     raise Stop
 
 
-@_opcode(b"(")
-def _mark(machine: Machine, at: int) -> int:
-    machine.frames_height += len(machine.stack) + 1
-    machine.frames.append(machine.stack)
-    machine.stack = []
-    return at
-
-
 @_opcode(b"0")
 def _pop(machine: Machine, at: int) -> int:
     if machine.stack:
@@ -121,44 +123,10 @@ def _dup(machine: Machine, at: int) -> int:
     return at
 
 
-@_opcode(b"q")
-def _binput(machine: Machine, at: int) -> int:
-    machine.memorize(machine.data[at])
-    return at + 1
-
-
-@_opcode(b"r")
-def _long_binput(machine: Machine, at: int) -> int:
-    machine.memorize(_U32.unpack_from(machine.data, at)[0])
-    return at + 4
-
-
 @_opcode(b"\x94")
 def _memoize(machine: Machine, at: int) -> int:
     machine.memorize(machine.memo_size())
     return at
-
-
-@_opcode(b"h")
-def _binget(machine: Machine, at: int) -> int:
-    value = machine.recall(machine.data[at])
-    if type(value) is Opaque and machine.skip_ahead:
-        end = machine.skip_ahead(at - 1)
-        if end > at:
-            return end
-    machine.stack.append(value)
-    return at + 1
-
-
-@_opcode(b"j")
-def _long_binget(machine: Machine, at: int) -> int:
-    value = machine.recall(_U32.unpack_from(machine.data, at)[0])
-    if type(value) is Opaque and machine.skip_ahead:
-        end = machine.skip_ahead(at - 1)
-        if end > at:
-            return end
-    machine.stack.append(value)
-    return at + 4
 
 
 @_opcode(b"p", b"g")
@@ -176,9 +144,9 @@ def _put_or_get(machine: Machine, at: int) -> int:
 # Numbers, strings and bytes
 
 
-def _pushes(make: Callable[[], Any]) -> Instruction:
+def _constant(value: Any) -> Instruction:
     def push(machine: Machine, at: int) -> int:
-        machine.stack.append(make())
+        machine.stack.append(value)
         return at
 
     return push
@@ -229,20 +197,7 @@ def _decimal_int(machine: Machine, line: bytes) -> int:
 
 
 def _text(machine: Machine, data: bytes) -> str:
-    try:
-        return data.decode("utf-8", "surrogatepass")
-    except UnicodeDecodeError:
-        raise CorruptError(f"the string {quote(data)} is not UTF-8") from None
-
-
-@_opcode(b"X")
-def _binunicode(machine: Machine, at: int) -> int:
-    length: int = _U32.unpack_from(machine.data, at)[0]
-    text = _text(machine, machine.take(at + 4, length))
-    if len(text) == 1 or text == "latin1":
-        text = machine.strings.choose(text, at + 4)
-    machine.stack.append(text)
-    return at + 4 + length
+    return decode_text(data)
 
 
 def _python2_string(machine: Machine, data: bytes) -> str | bytes:
@@ -263,14 +218,10 @@ def _quoted_string(machine: Machine, line: bytes) -> str | bytes:
 
 
 for _code, _instruction in {
-    b"N": _pushes(lambda: None),
-    b"\x88": _pushes(lambda: True),
-    b"\x89": _pushes(lambda: False),
-    b")": _pushes(tuple),
-    b"]": _pushes(list),
-    b"}": _pushes(dict),
-    b"K": _fixed(_U8),
-    b"M": _fixed(_U16),
+    b"N": _constant(None),
+    b"\x88": _constant(True),
+    b"\x89": _constant(False),
+    b")": _constant(()),
     b"J": _fixed(_I32),
     b"G": _fixed(Struct(">d")),
     b"\x8a": _counted(_U8, _binary_int),
@@ -295,20 +246,32 @@ for _code, _instruction in {
 # Containers
 
 
-@_opcode(b"\x85", b"\x86", b"\x87")
-def _short_tuple(machine: Machine, at: int) -> int:
-    stack, length = machine.stack, machine.data[at - 1] - 0x84
-    if len(stack) < length:
-        raise IndexError
-    stack[-length:] = (tuple(stack[-length:]),)
-    machine.steps += Steps.SHORT_TUPLE
-    return at
+def _short_tuple(length: int) -> Instruction:
+    def pack(machine: Machine, at: int) -> int:
+        stack = machine.stack
+        if len(stack) < length:
+            raise IndexError
+        stack[-length:] = (tuple(stack[-length:]),)
+        machine.steps += Steps.SHORT_TUPLE
+        return at
+
+    return pack
+
+
+for _length in (1, 2, 3):
+    INSTRUCTIONS[ord(opcodes.SHORT_TUPLES[_length])] = _short_tuple(_length)
 
 
 @_opcode(b"t")
 def _tuple(machine: Machine, at: int) -> int:
     items = machine.pop_mark()
     machine.stack.append(tuple(items))
+    return at
+
+
+@_opcode(b"]")
+def _empty_list(machine: Machine, at: int) -> int:
+    machine.stack.append([])
     return at
 
 
@@ -385,19 +348,23 @@ def _setitems(machine: Machine, at: int) -> int:
 
 def _set_items(machine: Machine, items: list[Any]) -> None:
     target = machine.stack[-1]
-    if _is_object(target):
+    if type(target) not in DICTS:
+        if not _is_object(target):
+            raise _wrong_target("sets items of", target)
         if target.dict_items is None:
             target.dict_items = {}
         target = target.dict_items
-    if type(target) not in DICTS:
-        raise _wrong_target("sets items of", target)
     if len(items) % 2:
         raise CorruptError("the pickle has a key without a value")
-    keys = items[::2]
     machine.steps += Steps.DICT_ITEMS
+    keys = items[::2]
     machine.context.check_keys(keys, target)
-    update = OrderedDict.update if type(target) is OrderedDict else dict.update
-    update(target, zip(keys, items[1::2], strict=True))
+    if len(keys) > _FEW_ITEMS and type(target) is dict:
+        target.update(zip(keys, items[1::2], strict=True))
+        return
+    remaining = iter(items)
+    for key in remaining:
+        target[key] = next(remaining)
 
 
 def _is_object(value: Any) -> bool:
@@ -428,13 +395,15 @@ def _reference(machine: Machine, module: Any, qualname: Any) -> Any:
         if name not in STORAGE_CLASSES and not builder_for(name):
             machine.context.note_foreign(name)
         machine.references[name] = Opaque(name)
+        if name == ORDERED_DICT:
+            machine.ordered_dict = machine.references[name]
     return machine.references[name]
 
 
 def _read_reference(machine: Machine, at: int) -> tuple[Any, int]:
     module = machine.line(at, "name_bytes")
     qualname = machine.line(at + len(module) + 1, "name_bytes")
-    reference = _reference(machine, _text(machine, module), _text(machine, qualname))
+    reference = _reference(machine, decode_text(module), decode_text(qualname))
     return reference, at + len(module) + len(qualname) + 2
 
 
@@ -460,11 +429,17 @@ def _call(machine: Machine, callee: Any, args: Any, making: Making) -> Any:
     return result
 
 
-@_opcode(b"R", b"\x81")
+@_opcode(b"R")
 def _reduce(machine: Machine, at: int) -> int:
     stack = machine.stack
-    making: Making = "call" if machine.data[at - 1] == ord("R") else "new"
-    stack[-2:] = (_call(machine, stack[-2], stack[-1], making),)
+    stack[-2:] = (_call(machine, stack[-2], stack[-1], "call"),)
+    return at
+
+
+@_opcode(b"\x81")
+def _newobj(machine: Machine, at: int) -> int:
+    stack = machine.stack
+    stack[-2:] = (_call(machine, stack[-2], stack[-1], "new"),)
     return at
 
 
@@ -539,7 +514,7 @@ def _binpersid(machine: Machine, at: int) -> int:
 @_opcode(b"P")
 def _persid(machine: Machine, at: int) -> int:
     line = machine.line(at)
-    machine.stack.append(_load_persistent(machine, _text(machine, line)))
+    machine.stack.append(_load_persistent(machine, decode_text(line)))
     return at + len(line) + 1
 
 
