@@ -7,7 +7,7 @@
 from __future__ import annotations
 
 import enum
-from collections import OrderedDict
+from collections import ChainMap, OrderedDict
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -133,6 +133,7 @@ def _object_edges(node: Opaque) -> Iterator[Edge]:
     fields = node._fields()
     items = node.dict_items or {}
     has_bare_state = not fields
+    layers = fields.maps if isinstance(fields, ChainMap) else None
     weights = fields
     module = module_of(node)
     if module is not None:
@@ -165,6 +166,12 @@ def _object_edges(node: Opaque) -> Iterator[Edge]:
         else:
             yield Edge(KEY, key, key)
         yield Edge(ATTRIBUTE, key, value)
+    if layers is not None:
+        # A state of two dicts need not be slots and attributes, so one key may have two values.
+        slots, attributes = layers
+        for key, value in attributes.items():
+            if key in slots:
+                yield Edge(ATTRIBUTE, key, value)
     if has_bare_state:
         yield Edge(INTERNAL, "state", node.state)
     yield Edge(CLASS, "callee", node._callee)
