@@ -188,6 +188,7 @@ def _remark_on_later_saves(contents: Contents, source: Source, reading: Reading)
     if reading.in_turn and not reading.context.lossless:  # `load` shows no remarks.
         return
     several = _several_saves(source, reading)
+    contents.has_later_saves = several is not None or source.remote
     if several is not None:
         told = contents.remarks if reading.in_turn else contents.warnings
         told.append(f"only the first save is read, but {several}")

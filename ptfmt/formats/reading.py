@@ -105,6 +105,9 @@ class Contents:
     # What a user should be told of the file, in sentences, though it does not keep it from opening.
     remarks: list[str] = field(default_factory=list, kw_only=True)
 
+    # Whether more saves follow this one, or in a remote file, bytes that may be such.
+    has_later_saves: bool = field(default=False, kw_only=True)
+
     # Early TorchScript has dicts for modules. This has each as a module too, by the dict's id.
     modules: dict[int, Opaque] = field(default_factory=dict, kw_only=True)
 

@@ -20,7 +20,7 @@ from ..tensors.rounding import widened
 from ..tensors.streaming import chunks
 from ..tensors.wrapper import WrapperTensor
 from ..text import escape
-from ..tree.paths import Instance, Link, Speller, is_pickled_array
+from ..tree.paths import Instance, Link, Speller, is_pickled_array, items_of
 from .listing import shape_text
 from .outline import brief
 
@@ -120,12 +120,18 @@ def _compare_arrays(name: str, old: Array, new: Array) -> Change | None:
         cause = "an array of objects, or one with a mask, is compared only in a file"
         raise UnsupportedError(cause, tensor=name, advice="pass its .tolist() with values=True")
     differs = np.zeros(old.shape, bool)
-    for field in old.dtype.names or [...]:
-        a, b = old[field], new[field]
+    for a, b in zip(_columns(old), _columns(new), strict=True):
         unequal = (a != b) & ((a == a) | (b == b))  # NaN and NaT each agree with their like.
         differs |= np.any(unequal, axis=tuple(range(old.ndim, a.ndim)))
     count = int(np.count_nonzero(differs))
     return Change(name, "changed", "", count, old.size) if count else None
+
+
+def _columns(array: Array) -> list[Array]:
+    """Each field of a record, however deep, since a NaN in one must not hide another."""
+    if array.dtype.names is None:
+        return [array]
+    return [column for name in array.dtype.names for column in _columns(array[name])]
 
 
 def _measure(a: Array, b: Array, atol: float, rtol: float) -> tuple[int, float]:
@@ -135,10 +141,10 @@ def _measure(a: Array, b: Array, atol: float, rtol: float) -> tuple[int, float]:
         for low, high in ranges(0, len(a), _STEP):
             x, y = a[low:high], b[low:high]
             gap = _gap(x, y)
-            allowed: Any = atol + rtol * np.abs(_as_floats(y)) if rtol else atol
-            if not math.isfinite(peak := gap.max()):
+            allowed: Any = atol + np.abs(rtol * _as_floats(y)) if rtol else atol
+            if not math.isfinite(peak := gap.max()):  # No tolerance covers an infinite gap.
                 gap[((x == y) & np.isinf(x)) | (np.isnan(x) & np.isnan(y))] = 0
-                allowed, peak = np.where(np.isfinite(y), allowed, 0), gap.max()
+                allowed, peak = np.where(np.isfinite(gap) & np.isfinite(y), allowed, 0), gap.max()
             count += len(gap) - int(np.count_nonzero(gap <= allowed))
             peaks.append(peak)
     return count, float(np.max(peaks))
@@ -198,5 +204,5 @@ def summary(value: Any) -> str:
 
 
 def is_embedded(value: Any) -> bool:
-    """Whether a leaf is a checkpoint's bytes, or the state of a BytesIO that holds them."""
-    return embedded_bytes(value[0] if type(value) is tuple and value else value) is not None
+    """Whether a leaf is a checkpoint's bytes, or holds them as the state of a BytesIO does."""
+    return any(embedded_bytes(item) is not None for item in items_of(value))

@@ -2,31 +2,39 @@
 
 from __future__ import annotations
 
+import enum
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
 
-from ..checkpoint import Checkpoint, fresh_budget, limits_of
+import numpy as np
+
+from ..checkpoint import Checkpoint, fresh_budget, limits_of, opened_of, survey_of
 from ..errors import NoDataError, RequestError
 from ..files.transfer import Meter, Progress
 from ..limits import Limits
 from ..lookup import embedded_checkpoints
 from ..remarks import remarks
+from ..rewrite.losses import PROGRAM_FORMATS
 from ..rewrite.renaming import Renamer, Rules
-from ..rewrite.sources import opened
+from ..rewrite.sources import TREE, opened
 from ..tensors.base import BaseTensor
 from ..tensors.streaming import check_expansion
 from ..tensors.tensor_like import is_tensor_like
 from ..text import escape, quote
-from ..tree.paths import Leaf, Link, is_pickled_array
+from ..tree.children import child_values
+from ..tree.paths import Leaf, Link, is_pickled_array, items_of
+from ..values import DICTS
 from .comparing import Change, Comparer, is_embedded, summary
 from .pairing import Pair, pair_up
 
 _UNFILLED = "it is not known to be wholly filled"
 _GUESSED = "its values agree, but its name on one side cannot say its key"
-_FIRST_SAVE = "only the first save is read"
+_LIVE = "an object in memory is not looked into; pass vars() of it"
+_PLAIN_PACKAGES = ("builtins", "datetime", "decimal", "fractions", "numpy", "pathlib", "ptfmt")
+_PLAIN_BASES = (str, int, float, enum.Enum, np.generic, np.ndarray, BaseTensor)
 _STRING_KEYS_ONLY = ("safetensors", "npz", "sharded", "distributed")  # formats
 
 
@@ -104,25 +112,54 @@ def diff(
         opened(a, verify, limits, storage_options) as old,
         opened(b, verify, limits, storage_options) as new,
     ):
-        # A checkpoint in a field is a plain value to the walk, but it holds tensors.
-        is_whole = values or bool(embedded_checkpoints(old) and embedded_checkpoints(new))
+        sides = old, new
+        # A checkpoint in a field, or a live object, is a plain value that may hold tensors.
+        is_whole = values or any(_has_live(side) or embedded_checkpoints(side) for side in sides)
         pairs, notes = pair_up(old, new, key, renamer, values=is_whole)
+        has_keys = all(side.format not in _STRING_KEYS_ONLY for side in sides)
         if not values:
-            pairs = list(filter(_has_data, pairs))
-        found = _compare(pairs, (old, new), float(atol), float(rtol), progress)
-        told = [(side._name, remark) for side in (old, new) for remark in remarks(side, key)]
-    found.notes.extend([*(f"{escape(file)}: {remark}" for file, remark in told), *notes])
-    if sum(remark.startswith(_FIRST_SAVE) for _, remark in told) == 2:
-        found.skipped["further saves"] = "each file holds several, and only the first is read"
+            pairs = [pair for pair in pairs if _has_data(pair, has_keys)]
+        found = _compare(pairs, sides, has_keys, float(atol), float(rtol), progress)
+        for side in sides:
+            found.notes.extend(f"{escape(side._name)}: {note}" for note in _notes_on(side, key))
+            if opened_of(side).contents.has_later_saves:
+                found.skipped["further saves"] = "only the first save of a file is read"
+    found.notes.extend(notes)
     return found
 
 
-def _has_data(pair: Pair) -> bool:
-    """A link or a checkpoint's bytes count where both sides have them, since exports drop them."""
-    sides = [leaf.value for leaf in (pair.old, pair.new) if leaf is not None]
-    if any(map(_is_array, sides)):
-        return True
-    return len(sides) == 2 and all(type(value) is Link or is_embedded(value) for value in sides)
+def _notes_on(side: Checkpoint, key: str | None) -> list[str]:
+    notes = remarks(side, key)
+    if side.format in PROGRAM_FORMATS:
+        notes.append("its program is not compared, only its data")
+    return notes
+
+
+def _has_data(pair: Pair, has_keys: bool) -> bool:
+    """A link does not count against an export, which cannot hold one."""
+    return any(
+        _is_array(value)
+        or is_embedded(value)
+        or _is_live(value)
+        or (has_keys and type(value) is Link)
+        for value in (leaf.value for leaf in (pair.old, pair.new) if leaf is not None)
+    )
+
+
+def _has_live(side: Checkpoint) -> bool:
+    if side.format != TREE:
+        return False
+    return any(_is_live(list(child_values(node)[0])) for node in survey_of(side).containers)
+
+
+def _is_live(value: Any) -> bool:
+    """Whether it is an object of the caller's, whose repr need not show all that it holds."""
+    return not all(map(_is_plain, set(map(type, items_of(value)))))
+
+
+def _is_plain(kind: type) -> bool:
+    package = kind.__module__.partition(".")[0]
+    return package in _PLAIN_PACKAGES or kind in DICTS or issubclass(kind, _PLAIN_BASES)
 
 
 def _is_array(value: Any) -> bool:
@@ -132,6 +169,7 @@ def _is_array(value: Any) -> bool:
 def _compare(
     pairs: list[Pair],
     sides: tuple[Checkpoint, Checkpoint],
+    has_keys: bool,
     atol: float,
     rtol: float,
     progress: Progress | None,
@@ -141,9 +179,11 @@ def _compare(
     meter = Meter(progress, sum(tensor.nbytes for tensor in read))
     comparer = Comparer(atol, rtol, list(map(fresh_budget, sides)), meter)
     unfilled = {id(side[name]) for side in sides for name in side.missing()}
-    has_keys = all(side.format not in _STRING_KEYS_ONLY for side in sides)
     found = Difference()
     for name, old, new, is_guess in pairs:
+        if any(_is_live(leaf.value) for leaf in (old, new) if leaf is not None):
+            found.skipped[name] = _LIVE
+            continue
         if old is None or new is None:
             (only,) = filter(None, (old, new))
             word = "added" if old is None else "removed"

@@ -71,20 +71,26 @@ def _readings(
         with located(file=checkpoint._name):
             survey, budget = Survey(root, limits_of(checkpoint)), fresh_budget(checkpoint)
             found = leaves(survey, budget, values=values)
-            listed = {leaf.path: name for name, leaf in unsaid(found, survey, budget).items()}
+            listed = unsaid(found, survey, budget)
         found = [_with_tensor(leaf, checkpoint) for leaf in found]
         if values and part is None:
             metadata = metadata_of(checkpoint.details)
             found += [Leaf(name, name, value) for name, value in metadata.items()]
         for as_listed in (False, True) if listed else (False,):
             if as_listed:
-                found = [leaf._replace(name=listed.get(leaf.path, leaf.name)) for leaf in found]
+                found = _as_listed(found, listed)
             names = [leaf.name for leaf in found]
             reading = _Reading(found, names, part is not None, set(), bool(listed), as_listed)
             renamed, used = renamer.rename(names, [is_tensor_like(leaf.value) for leaf in found])
             if used:
                 yield reading._replace(names=renamed, used=used)
             yield reading
+
+
+def _as_listed(found: list[Leaf], listed: dict[str, Leaf]) -> list[Leaf]:
+    """The leaves under the names that `convert` gives them."""
+    by_path = {leaf.path: leaf._replace(name=name) for name, leaf in listed.items()}
+    return [by_path.get(leaf.path, leaf)._replace(value=leaf.value) for leaf in found]
 
 
 def _with_tensor(leaf: Leaf, checkpoint: Checkpoint) -> Leaf:

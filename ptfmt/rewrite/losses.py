@@ -12,7 +12,7 @@ from ..remarks import remarks
 from ..tensors.base import BaseTensor
 from ..text import escape, quote, quote_all
 
-_PROGRAM_FORMATS = ("torchscript", "pt2")
+PROGRAM_FORMATS = ("torchscript", "pt2")
 _BOOKKEEPING = ("format", "total_size", "total_parameters")  # these describe only the old file
 _MAX_NAMES = 8  # in one sentence
 
@@ -40,7 +40,7 @@ class Losses:
         """What should be known of the source, whatever the target's format."""
         self.other += remarks(checkpoint, key)
         format = checkpoint.format
-        if format in _PROGRAM_FORMATS:
+        if format in PROGRAM_FORMATS:
             self.other.append(f"the program in this {format} file is not kept, only its data")
 
     def note_metadata(self, details: Mapping[str, Any]) -> None:

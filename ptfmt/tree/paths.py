@@ -9,6 +9,7 @@ from __future__ import annotations
 import hashlib
 import re
 from collections import Counter, deque
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,6 +40,7 @@ from .survey import Survey
 VAGUE = re.compile(r"<\w+>|\.\.\.|an integer of |a value of type ")
 """What a label has in the place of a key, or of a part of one, that it cannot spell."""
 
+_ORDINAL = re.compile(r"(?<=[\])])#\d+")  # in a path, for keys that go by their order
 _ARRAY_MAKERS = ("_reconstruct", "_frombuffer", "_mareconstruct", "_mrreconstruct")
 _MAX_TEXT = 200  # characters, past which a digest stands for the rest
 _LEAF_COST = 128  # about the bytes that one leaf takes, besides its text
@@ -75,6 +77,11 @@ def is_pickled_array(value: Any) -> bool:
     return module.startswith("numpy.") and qualname in _ARRAY_MAKERS
 
 
+def items_of(value: Any) -> Collection[Any]:
+    """A leaf's value, or its items if it is a list, a tuple or a set that was taken whole."""
+    return value if type(value) in (list, tuple, *SETS) else [value]
+
+
 def leaves(survey: Survey, budget: Budget, *, values: bool = False) -> list[Leaf]:
     """Every tensor-like, pickled array and link; and with `values`, all the plain values too."""
     walk = _Walk(survey, budget, values)
@@ -85,14 +92,22 @@ def leaves(survey: Survey, budget: Budget, *, values: bool = False) -> list[Leaf
 
 
 def unsaid(found: list[Leaf], survey: Survey, budget: Budget) -> dict[str, Leaf]:
-    """The leaves whose listed names do not say where they are, such as `<tuple>` and `w#2`."""
+    """The leaves whose listed names do not say where they are, such as `<tuple>` and `w#2`.
+
+    Each is vague, unless its order is all that there is to say, as of tensors that are keys.
+    """
     tensors = [leaf for leaf in found if is_tensor_like(leaf.value)]
     repeats = Counter(leaf.name for leaf in tensors)
+    places = {
+        (leaf.name, _ORDINAL.sub("", leaf.path)) for leaf in tensors if repeats[leaf.name] > 1
+    }
+    meanings = Counter(name for name, _ in places)
     waiting: dict[int, deque[Leaf]] = {}
     plain = set()
     for leaf in tensors:
         if leaf.is_vague or repeats[leaf.name] > 1:
-            waiting.setdefault(id(leaf.value), deque()).append(leaf)
+            is_vague = leaf.is_vague or meanings[leaf.name] > 1
+            waiting.setdefault(id(leaf.value), deque()).append(leaf._replace(is_vague=is_vague))
         else:
             plain.add((leaf.name, id(leaf.value)))
     if not waiting:
@@ -126,7 +141,7 @@ class _Walk:
                 return None
         elif not has_data and (_is_whole(value) or not is_container(value)):
             if self._values:
-                self._add(leaf)
+                self._add_whole(leaf)
             return None
         if not is_container(value) or not (has_data or self._values):
             return None
@@ -188,6 +203,15 @@ class _Walk:
         if edge.kind in (KEY, INTERNAL, CLASS):
             return f".{edge.kind.name.lower()}({text})"
         return f"[{text}]"
+
+    def _add_whole(self, leaf: Leaf) -> None:
+        """A list's items are looked at under each of its names, so a shared one pays for them."""
+        items = items_of(leaf.value)
+        if len(items) > 1:
+            if id(items) in self._first:
+                self._budget.repeat(_EDGE_COST * len(items), "naming the values")
+            self._first.setdefault(id(items), leaf.path)
+        self._add(leaf)
 
     def _add(self, leaf: Leaf) -> None:
         self._budget.repeat(_LEAF_COST + len(leaf.name), "naming the values")

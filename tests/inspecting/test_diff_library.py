@@ -4,8 +4,8 @@ import argparse
 import enum
 import io
 import pickle
-from collections import OrderedDict
-from pathlib import PurePosixPath
+from collections import OrderedDict, deque
+from pathlib import Path, PurePosixPath
 
 import numpy as np
 import pytest
@@ -115,8 +115,78 @@ def test_an_export_of_keys_that_its_names_cannot_say(cli):
     assert "'<tuple>#2' was obj[('layer', 1)], 'm.1' was obj['n'][1], 'm.1#2' was" in warning
     assert "'w'" not in warning and cli("convert", "a.pt", "kept.pt").err == ""
     result = cli("diff", "a.pt", "o.npz", "--rename", "^n", "m", "--json", status=1)
-    assert list(result.json["skipped"]) == ["<tuple>", "<tuple>#2"] and result.json["same"] == 3
+    assert list(result.json["skipped"]) == ["<tuple>", "<tuple>#2", "m.1", "m.1#2"]
+    assert result.json["same"] == 1
     assert "paired by their order" in result.err
+
+
+def test_repeated_names_are_not_called_the_same_as_an_export(cli):
+    saved_at("a.pt", {"a.b": X, "a": {"b": Y}})
+    saved_at("swapped.pt", {"a": {"b": X}, "a.b": Y})
+    cli("convert", "a.pt", "o.npz")
+    assert list(ptfmt.diff("swapped.pt", "o.npz").skipped) == ["a.b", "a.b#2"]
+
+
+def test_a_second_name_for_an_object_counts_unless_an_export_lacks_it(cli):
+    shared = Namespace(w=X)
+    assert list(diff({"a": shared, "b": shared}, {"a": shared}).removed) == ["b"]
+    Path("a.pkl").write_bytes(pickle.dumps({"a": shared, "b": shared}))
+    cli("convert", "a.pkl", "o.npz")
+    cli("diff", "a.pkl", "o.npz")
+
+
+class TwoTables:
+    def __init__(self, *tables):
+        self.tables = tables
+
+    def __getstate__(self):
+        return self.tables
+
+
+def test_a_state_of_two_dicts_with_one_key():
+    a, b = TwoTables({"w": X}, {"w": X + 2}), TwoTables({"w": Y}, {"w": X + 2})
+    assert len(diff(a, b).changed) == 1 and len(diff(a, a).unchanged) == 2
+
+
+@pytest.mark.parametrize("values", [False, True])
+@pytest.mark.parametrize("wrap", [Namespace, lambda w: [Namespace(w=w)], lambda w: deque([w])])
+def test_a_live_object_is_not_taken_on_trust(wrap, values):
+    a, b = np.zeros(2000), np.zeros(2000)
+    b[1000] = 1  # The repr of so long an array leaves this out.
+    found = ptfmt.diff({"x": wrap(w=a)}, {"x": wrap(w=b)}, values=values)
+    assert list(found.skipped) == ["x"]
+
+
+def test_the_usual_values_of_a_tree_are_compared():
+    tree = {"a": [PurePosixPath("a"), Color.RED, np.float32(1)], "b": OrderedDict(), "w": X}
+    assert ptfmt.diff(tree, tree, values=True).same
+
+
+def test_a_nan_hides_no_other_field_of_a_nested_record():
+    a, b = (np.array([((np.nan, n),)], [("inner", "f4,f4")]) for n in (1, 2))
+    assert ptfmt.diff([a], [b]).changed["0"].count == 1
+    assert ptfmt.diff([a], [a]).same
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "rtol"),
+    [(-1.7e308, 1.7e308, 1.5), (0j, 1.7e308 + 1.7e308j, 1e-5), (1.7e308j, 1e308 + 1.7e308j, 1e-5)],
+)
+def test_a_tolerance_does_not_overflow(a, b, rtol):
+    assert not ptfmt.diff(np.array([a]), np.array([b]), rtol=rtol).same
+
+
+def test_a_list_under_very_many_names_is_charged_for():
+    limits = ptfmt.Limits(repeated_bytes=1 << 20)
+    assert diff([[0] * 1000] * 2, [[0] * 1000] * 2, values=True, limits=limits).same
+    with pytest.raises(ptfmt.LimitError, match="naming the values"):
+        diff([[0] * 1000] * 1000, [], values=True, limits=limits)
+
+
+def test_tensors_as_keys_meet_their_export_in_order(cli):
+    saved_at("a.pt", {"state": {ptfmt.tensor(X): {"m": X}, ptfmt.tensor(Y): {"m": Y}}})
+    cli("convert", "a.pt", "o.npz")
+    assert cli("diff", "a.pt", "o.npz", "--json").json["same"] == 4
 
 
 def test_integer_keys_meet_their_export(cli):
@@ -164,12 +234,17 @@ def test_a_checkpoint_in_a_field():
 
     assert list(diff(holding(X), holding(Y)).changed) == ["raw", "file.state"]
     assert diff(holding(X), holding(X)).same
+    a, b = holding(X)["raw"], holding(Y)["raw"]
+    assert list(diff({"raw": a}, {}).removed) == ["raw"]
+    assert list(diff({"raw": None}, {"raw": a}).changed) == ["raw"]
+    assert list(diff({"raw": [0, a]}, {"raw": [0, b]}).changed) == ["raw"]
 
 
 def test_further_saves_are_not_passed_over():
     first = case("containers/legacy").read_bytes()
     second = case("containers/legacy_state_dict").read_bytes()
     assert list(ptfmt.diff(first + first, first + second).skipped) == ["further saves"]
+    assert list(ptfmt.diff(first, first + second).skipped) == ["further saves"]
 
 
 def test_unfilled_tensors_are_skipped(tmp_path):
