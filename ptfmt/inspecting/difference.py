@@ -136,14 +136,13 @@ def _notes_on(side: Checkpoint, key: str | None) -> list[str]:
 
 
 def _has_data(pair: Pair, has_keys: bool) -> bool:
-    """A link does not count against an export, which cannot hold one."""
-    return any(
-        _is_array(value)
-        or is_embedded(value)
-        or _is_live(value)
-        or (has_keys and type(value) is Link)
-        for value in (leaf.value for leaf in (pair.old, pair.new) if leaf is not None)
-    )
+    sides = [leaf for leaf in (pair.old, pair.new) if leaf is not None]
+    if any(test(leaf.value) for leaf in sides for test in (_is_array, is_embedded, _is_live)):
+        return True
+    links = [leaf for leaf in sides if type(leaf.value) is Link]
+    if len(links) == 1:  # An export holds no links, and one back to an owner adds no data.
+        return has_keys and not links[0].path.startswith(links[0].value.path)
+    return bool(links)
 
 
 def _has_live(side: Checkpoint) -> bool:

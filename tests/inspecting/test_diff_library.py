@@ -133,6 +133,8 @@ def test_a_second_name_for_an_object_counts_unless_an_export_lacks_it(cli):
     Path("a.pkl").write_bytes(pickle.dumps({"a": shared, "b": shared}))
     cli("convert", "a.pkl", "o.npz")
     cli("diff", "a.pkl", "o.npz")
+    shared.owner = shared
+    assert diff({"a": shared}, {"a": {"w": X}}).same
 
 
 class TwoTables:
@@ -240,6 +242,7 @@ def test_a_checkpoint_in_a_field():
     assert list(diff({"raw": [0, a]}, {"raw": [0, b]}).changed) == ["raw"]
 
 
+@pytest.mark.filterwarnings("ignore:.*only the first save")
 def test_further_saves_are_not_passed_over():
     first = case("containers/legacy").read_bytes()
     second = case("containers/legacy_state_dict").read_bytes()
