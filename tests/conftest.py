@@ -49,18 +49,31 @@ def pytest_runtest_setup(item):
 def _lacked_ml_dtypes(failure):
     """Many tests make a bfloat16 array in passing. `test_missing_packages` holds the rest."""
     lack = r"needs ml_dtypes|No module named 'ml_dtypes'|data type '(b?float|complex32)\w*' not"
-    return failure is not None and re.search(lack, str(failure.value)) is not None
+    return re.search(lack, str(failure)) is not None
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item, call):
     report = yield
-    if report.failed and not HAS_ML_DTYPES and _lacked_ml_dtypes(call.excinfo):
+    if (
+        report.failed
+        and not HAS_ML_DTYPES
+        and _lacked_ml_dtypes(call.excinfo and call.excinfo.value)
+    ):
         report.outcome = "skipped"
         report.longrepr = str(item.path), item.location[1], "Skipped: needs ml_dtypes"
     if report.skipped and item.config.getoption("--no-skips"):
         report.outcome = "failed"
         report.longrepr = f"skipped under --no-skips: {report.longrepr}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    report = yield
+    if report.failed and not HAS_ML_DTYPES and _lacked_ml_dtypes(report.longrepr):
+        report.outcome = "skipped"
+        report.longrepr = str(collector.path), 0, "Skipped: needs ml_dtypes"
     return report
 
 

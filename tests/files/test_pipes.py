@@ -39,7 +39,9 @@ def test_a_stream_is_spooled(data, mmap):
     check_once(Trickle(data), mmap)
 
 
-@pytest.mark.parametrize("by_name", [False, True] if os.name == "posix" and os.path.isdir("/dev/fd") else [False])
+@pytest.mark.parametrize(
+    "by_name", [False, True] if os.name == "posix" and os.path.isdir("/dev/fd") else [False]
+)
 @threads
 def test_a_pipe(by_name):
     reading, writing = os.pipe()
