@@ -35,6 +35,7 @@ def training_state():
         "weights": weights,
         "kinds": {kind: ramp(2, 3, dtype=kind) for kind in kinds},
         "sparse": ptfmt.SparseTensor(indices, np.float32([1, 2, 3]), (2, 3), "csr"),
+        "jagged": ptfmt.JaggedTensor.from_arrays([ramp(2, 3), ramp(1, 3)]),
         "plain": {"step": 1 << 40, "lr": 0.1, "note": "naïve\r\n", "ranks": (0, 1), "best": None},
     }
 

@@ -149,9 +149,13 @@ def as_index(value: Any, name: str, *, keep_int32: bool = False) -> Part:
 def as_numbers(value: Any, name: str) -> Array:
     """An array as it is, or the array for a list of numbers."""
     try:
-        return np.array(value) if isinstance(value, (list, tuple, range)) else plain_array(value)
+        if not isinstance(value, (list, tuple, range)):
+            return plain_array(value)
+        array = np.array(value)
     except ValueError:
         raise UnsupportedError(f"{name} must be an array or an even list of numbers") from None
+    # numpy gives Python's integers 32 bits on some platforms, where torch always gives 64.
+    return array.astype(np.int64, copy=False) if array.dtype == np.dtype(int) else array
 
 
 def beside(main: Part, part: Part) -> Part:

@@ -97,7 +97,7 @@ class JaggedTensor(RaggedTensor):
                     f"the arrays may differ only along their axis {ragged_idx - 1}, but differ "
                     f"along axis {axis}; a ptfmt.NestedTensor can hold them"
                 )
-        offsets = np.cumsum([0, *shapes[:, ragged_idx - 1].tolist()])
+        offsets = np.cumsum([0, *shapes[:, ragged_idx - 1].tolist()], dtype=np.int64)
         return cls(np.concatenate(items, ragged_idx - 1), offsets, None, ragged_idx, **options)
 
     @property

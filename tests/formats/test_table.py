@@ -24,6 +24,7 @@ def test_every_row_names_code_that_exists(row):
         assert callable(table.imported(name))
 
 
+@pytest.mark.needs("ml_dtypes")
 def test_a_plain_checkpoint_imports_no_other_format():
     code = "import sys, ptfmt; ptfmt.load('examples/model.pt'); print(*sys.modules)"
     imported = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split()

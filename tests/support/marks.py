@@ -22,7 +22,7 @@ def _works(attempt):
 def _leaves_holes(path):
     path.touch()
     os.truncate(path, 1 << 24)
-    return path.stat().st_blocks * 512 < 1 << 23
+    return path.stat().st_blocks * 512 < 1 << 20
 
 
 def _makes_links(path):

@@ -10,6 +10,7 @@ import ptfmt
 from ptfmt import QuantizedTensor
 from tests.support.arrays import ramp, repeated, same_bits
 from tests.support.cases import case, case_id, cases
+from tests.support.marks import wide_addresses
 from tests.support.saving import saved, torch_loaded, torch_saved
 from tests.support.tensors import array_of, both_ways, described_x
 
@@ -79,6 +80,7 @@ def test_constructor_refuses(arguments, dtype, cause):
         QuantizedTensor(*arguments, dtype=dtype)
 
 
+@wide_addresses
 def test_dequantizing_is_bounded():
     endless = ptfmt.load(saved(QuantizedTensor(repeated(1, 2**40, dtype="int8"), 1.0, 0)))
     with pytest.raises(ptfmt.LimitError, match="expansion_bytes"):

@@ -10,6 +10,7 @@ import ptfmt
 from ptfmt import SparseTensor
 from tests.support.arrays import ramp, repeated, same_bits
 from tests.support.cases import case
+from tests.support.marks import wide_addresses
 from tests.support.saving import saved, torch_loaded, torch_saved
 from tests.support.tensors import both_ways, opaque_call
 
@@ -153,6 +154,7 @@ def test_the_limits_of_the_file_stay_with_the_tensor():
     assert same_bits(sparse.to_dense(limits=ptfmt.Limits()), PATTERN)
 
 
+@wide_addresses
 def test_endless_indices_are_not_scanned():
     parts = repeated(0, 1, 2**40), repeated(1, 2**40, dtype="float32"), ptfmt.Size([2])
     spelled = opaque_call(
