@@ -128,12 +128,12 @@ def part_name(tensor: str, label: str) -> str:
 
 def _signs(named: Mapping[str, Any]) -> Iterator[tuple[str, tuple[bool, bool]]]:
     """The few tensors, and parts of tensors, whose stored values differ in sign."""
+    if set(map(type, named.values())) == {np.ndarray}:
+        return
     for name, tensor in named.items():
-        if isinstance(tensor, np.ndarray):
-            continue
         if isinstance(tensor, Tensor):
             if tensor._conj or tensor._neg:
                 yield name, (tensor._conj, tensor._neg)
-        else:
+        elif not isinstance(tensor, np.ndarray):
             parts = tensor._parts().items()
             yield from _signs({part_name(name, label): part for label, part in parts})

@@ -179,8 +179,10 @@ class ArchiveWriter:
 
 def _repays_overlap(sizes: Sequence[int], payloads: Sequence[Payload]) -> bool:
     """Whether writing takes long enough to be worth threads, and any order of reading will do."""
-    total = sum(size for size, p in zip(sizes, payloads, strict=False) if p is not None)
-    if total < max(_MIN_OVERLAPPED, _MIN_UNJOINED * len(payloads)):
+    least = max(_MIN_OVERLAPPED, _MIN_UNJOINED * len(payloads))
+    if sum(sizes) < least:
+        return False
+    if sum(size for size, p in zip(sizes, payloads, strict=False) if p is not None) < least:
         return False
     return all(payload._suits_threads for payload in payloads if type(payload) is Storage)
 
