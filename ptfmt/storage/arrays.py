@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import math
 from typing import Any
 
@@ -14,7 +13,12 @@ from ..text import quote
 from .boxes import Box, fill_range, slices_of
 from .view import View, c_strides
 
-_first_byte: Any = ctypes.c_char.from_buffer
+try:
+    import ctypes
+
+    _first_byte: Any = ctypes.c_char.from_buffer
+except ImportError:  # Python can be built without it.
+    _first_byte = None
 
 
 def plain_array(array: Any) -> Array:
@@ -51,7 +55,7 @@ def is_flat(array: Array) -> bool:
 
 def address_of(array: Array) -> int:
     """Where the array's first element lies in memory."""
-    if array.dtype.isbuiltin == 1:  # The ml_dtypes have no buffer.
+    if _first_byte is not None and array.dtype.isbuiltin == 1:  # The ml_dtypes have no buffer.
         try:
             return ctypes.addressof(_first_byte(array))  # numpy's own ways take four times as long.
         except (TypeError, ValueError):  # It is read-only, empty, or not in C order.
