@@ -134,14 +134,14 @@ case("many_tuple_chains", "steps", lambda: listed(b"", b"N" + b"\x85" * 200))
 case("many_copies_of_a_list", "ok", lambda: fill(b"(]", b"2", b"l"))
 case("many_copies_of_a_tensor", "steps", lambda: fill(b"(" + dense(), b"2", b"l"), operation="open")
 case("many_objects", "steps", lambda: listed(keep(FOREIGN), get(0) + b")R"))
-case("many_calls_of_calls", "steps", lambda: fill(FOREIGN, b")R"))
-case("many_items", "steps", lambda: fill(b"}", b"NNs"))
-case("many_quoted_strings", "steps", lambda: listed(b"", b"S''\n"))
+case("many_calls_of_calls", "depth", lambda: fill(FOREIGN, b")R"))
+case("many_items", "ok", lambda: fill(b"}", b"NNs"))
+case("many_quoted_strings", "ok", lambda: listed(b"", b"S''\n"))
 case("many_globals", "steps", lambda: listed(b"", b"c\n\n"))
-case("many_foreign_names", "steps", _many_names)
+case("many_foreign_names", "repeated_bytes", _many_names)
 
 # Depth
-case("deep_tuple", "steps", lambda: fill(b"N", b"\x85"))
+case("deep_tuple", "depth", lambda: fill(b"N", b"\x85"))
 case("deep_tuple_as_key", "depth", lambda: b"}N" + b"\x85" * 100_000 + b"Ns")
 case("deep_list", "depth", lambda: b"]" * 100_000 + b"a" * 99_999)
 case("deep_frozenset", "depth", lambda: b"(" * 100_000 + b"\x91" * 100_000)
@@ -157,7 +157,7 @@ case("doubled_tuple_as_shape", "CorruptError", lambda: dense(doubled(60)))
 case("doubled_tuple_of_tensors", "ok", lambda: doubled(24, dense()), operation="open")
 case(
     "long_name_over_many_tensors",
-    "steps",
+    "repeated_bytes",
     lambda: b"}" + value("x" * 500_000) + b"(" + dense() + b"2" * 100_000 + b"ls",
     operation="open",
 )
@@ -202,7 +202,7 @@ case(
 )
 case(
     "repeated_storage",
-    "steps",
+    "ok",
     lambda: listed(keep(storage()[:-1]), b"h\0Q"),
 )
 
@@ -216,6 +216,21 @@ case(
     "colliding_tuples",
     "key_collisions",
     lambda: call("builtins.set", list(itertools.product((-1, -2), repeat=12))),
+)
+case(
+    "number_among_colliding_keys",
+    "steps",
+    lambda: fill(
+        b"}(" + b"".join(value(MERSENNE * n) + b"N" for n in range(1, 500)), b"K\0N", b"u"
+    ),
+)
+case(
+    "copies_of_colliding_keys",
+    "steps",
+    lambda: listed(
+        keep(name("collections.Counter"), value(({MERSENNE * n: 0 for n in range(1000)},))),
+        b"h\0h\1R",
+    ),
 )
 case("crowded_dict", "steps", _crowded_dict)
 case(
@@ -305,7 +320,7 @@ case(
     ),
     ZERO,
 )
-case("many_scans_of_one_index", "steps", _many_scans_of_one_index, bytes(8 << 15))
+case("many_scans_of_one_index", "repeated_bytes", _many_scans_of_one_index, bytes(8 << 15))
 case("wrapped_in_wrappers", "CorruptError", _wrapped_in_wrappers)
 case(
     "repeated_nested_file",
@@ -434,9 +449,9 @@ _FILES = {
     ),
     "zip_in_zips": (lambda: _nested(lambda inner: zipped({"a.pt": inner}), 200), "nested_files"),
     "gzip_in_gzips": (lambda: _nested(gzip.compress, 200), "nested_files"),
-    "gzip_many_members": (lambda: fill(b"", gzip.compress(b"")), "steps"),
+    "gzip_many_members": (lambda: fill(b"", gzip.compress(b"")), "NotACheckpointError"),
     "bzip2_many_members": (lambda: fill(b"", bz2.compress(b"")), "steps"),
-    "xz_many_members": (lambda: fill(b"", lzma.compress(b"")), "steps"),
+    "xz_many_members": (lambda: fill(b"", lzma.compress(b"")), "NotACheckpointError"),
     "xz_dictionary": (_greedy_xz, "CorruptError"),
     "zip_lzma_dictionary": (_greedy_lzma_records, "ok"),
     "deflate_understated": (lambda: _understated(zipfile.ZIP_DEFLATED), "CorruptError"),

@@ -58,6 +58,7 @@ def check_attribute_name(name: Any) -> None:
 def _build_counter(context: BuildContext, args: Args) -> Counter[Any]:
     counts = expect(args, dict, optional=1)[0] or {}
     context.charge_copy(counts)
+    context.check_keys(counts)
     return Counter(counts)
 
 
@@ -242,6 +243,7 @@ def _build_instance(context: BuildContext, args: Args) -> Any:
         raise BadArguments(f"cannot put items into {quote(made)}")
     context.charge_copy(value)
     if type(value) is dict:
+        context.check_keys(value)
         made.dict_items = dict(value)
     else:
         made.list_items = list(value)
