@@ -7,6 +7,7 @@ A NaN stays a NaN. Its payload may differ, as it does between torch's own kernel
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -18,6 +19,7 @@ import numpy as np
 from ..dtypes import DTYPES, Array, Bytes, DType
 from ..errors import UnsupportedError
 from ..files.forks import lock_between_forks
+from ..files.transfer import PIECE, ranges
 from ..storage.boxes import Box, blocks, fill_range
 from ..storage.derived import DerivedStore
 from ..storage.gather import gather_into
@@ -44,6 +46,7 @@ _LARGEST = {
 }
 
 
+_BLOCK = 1 << 17  # elements; the several passes over them stay in the processor's cache
 _T = TypeVar("_T", bound=BaseTensor)
 _counting = lock_between_forks()
 
@@ -152,10 +155,14 @@ class _CastStore(DerivedStore):
     def derive(self, start: int, out: memoryview, check: Check | None) -> None:
         stored, width, itemsize = self.parts[0], self._source.itemsize, self._target.itemsize
         first, count = start // itemsize, len(out) // itemsize
-        if start % itemsize == len(out) % itemsize == 0 and 0 < count <= CHUNK:  # the usual read
-            bits = np.empty(count, self._source._raw)
-            stored._read_into(first * width, bits.view(np.uint8).data, check)
-            out[:] = self._round(bits).view(np.uint8).data
+        is_aligned = start % itemsize == len(out) % itemsize == 0
+        if is_aligned and count and (count <= CHUNK or self.piece == PIECE):  # the usual read
+            rounded = np.frombuffer(out, self._target._raw)
+            buffer = np.empty(min(count, CHUNK), self._source._raw)
+            for low, high in ranges(0, count, CHUNK):
+                bits = buffer[: high - low]
+                stored._read_into((first + low) * width, bits.view(np.uint8).data, check)
+                rounded[low:high] = self._round(bits)
             return
 
         def fill(box: Box, block: Array) -> None:
@@ -234,14 +241,18 @@ def _narrowed(values: Array, dtype: DType) -> Array:
 
 
 def _upper_halves(values: Array) -> Array:
-    bits = values.view(np.uint32)
-    rounded = bits >> 16
-    rounded &= 1  # so that a tie carries only from an odd half
-    rounded += 0x7FFF
-    rounded += bits
-    rounded >>= 16
-    halves: Array = rounded.astype(np.uint16)
-    halves[np.isnan(values)] = 0x7FC0
+    halves = np.empty(len(values), np.uint16)
+    for start in range(0, len(values), _BLOCK):
+        block, out = values[start : start + _BLOCK], halves[start : start + _BLOCK]
+        bits = block.view(np.uint32)
+        rounded = bits >> 16
+        rounded &= 1  # so that a tie carries only from an odd half
+        rounded += 0x7FFF
+        rounded += bits
+        rounded >>= 16
+        out[:] = rounded
+        if math.isnan(block.max()):
+            out[np.isnan(block)] = 0x7FC0
     return halves
 
 
