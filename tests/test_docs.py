@@ -6,6 +6,7 @@ comment on the line before a block changes that: `<!-- not run -->` or `<!-- nee
 
 import re
 import runpy
+import shlex
 import shutil
 import sys
 
@@ -67,6 +68,29 @@ def test_the_reference_covers_every_public_name():
 def test_the_readme_lists_every_page():
     readme = (ROOT / "README.md").read_text(encoding="utf-8")
     assert [p.name for p in ROOT.glob("docs/*.md") if f"(docs/{p.name}" not in readme] == []
+
+
+def readme_commands():
+    lines = re.findall(r"^ptfmt (.*)", (ROOT / "README.md").read_text(encoding="utf-8"), re.M)
+    return {words[0]: words for words in (shlex.split(line, comments=True) for line in lines)}
+
+
+@pytest.mark.parametrize(
+    "command, status, output",
+    [("diff", 1, "head.bias  changed"), ("stats", 0, ""), ("convert", 0, "edited.safetensors")],
+)
+def test_the_readmes_commands(cli, tmp_path, command, status, output):
+    shutil.copy(ROOT / "examples" / "model.pt", tmp_path)
+    _, first_block = BLOCK.search((ROOT / "README.md").read_text(encoding="utf-8")).groups()
+    exec(first_block, {})
+    assert output in cli(*readme_commands()[command], status=status).out
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(shutil.which("node") is None, reason="needs node")
+def test_the_readmes_conformance_run(cli, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    assert re.search(r"(\d\d+) of \1 cases pass", cli(*readme_commands()["conformance"]).out)
 
 
 def test_the_main_example(tmp_path, monkeypatch, capsys):

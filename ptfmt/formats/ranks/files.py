@@ -69,5 +69,5 @@ def unrecorded_cuts(bundle: Bundle, files: list[str]) -> NotACheckpointError:
         f"{quote_all(files, 50)} look like the files of ranks, but do not record how the tensors "
         "were cut, so only the model's code knows how to join them. Open each by adding its name "
         f"to the path, as in {quote(example)}, and join the tensors with ptfmt.lazy.concatenate: "
-        "docs/recipes.md has the recipe"
+        "docs/editing.md has the recipe"
     )
