@@ -29,6 +29,7 @@ from .reading import Contents, Reading
 MAGIC = b"\x93NUMPY"
 _USUAL_HEADER = 128
 _MAX_HEADER_BYTES = 10_000  # numpy's own limit
+_UNIX = 3
 _MAX_NAME_BYTES = 4000  # ptfmt's own limits let it read this much back.
 # numpy saves these two under codes that it cannot load again, and the others as bytes of no type.
 _FROM_ML_DTYPES = {"<f1": DTYPES["float8_e5m2"], "<c4": DTYPES["complex32"]}
@@ -166,6 +167,7 @@ class Writer:
             for name, dtype, shape in self._entries:
                 # A bare ZipInfo has a fixed date, so that the same tensors give the same file.
                 info = zipfile.ZipInfo(f"{name}.npy")
+                info.create_system = _UNIX  # On Windows it would name another system.
                 with archive.open(info, "w", force_zip64=True) as member:
                     header = {"descr": dtype.numpy.str, "fortran_order": False, "shape": shape}
                     np.lib.format.write_array_header_1_0(member, header)

@@ -3,9 +3,12 @@
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
+import ptfmt
 from tests.support.cases import ROOT
 from tests.support.marks import processes
 
@@ -94,3 +97,12 @@ def test_everything_works_with_only_the_calls_of(system, tmp_path):
     )
     for path in tmp_path.iterdir():
         path.unlink()
+
+
+def test_an_npz_does_not_tell_which_system_wrote_it(tmp_path, monkeypatch):
+    files = set()
+    for system in "linux", "win32":
+        monkeypatch.setattr("zipfile.sys", SimpleNamespace(**vars(sys) | {"platform": system}))
+        ptfmt.convert({"w": np.ones(3)}, tmp_path / "model.npz")
+        files.add((tmp_path / "model.npz").read_bytes())
+    assert len(files) == 1

@@ -15,7 +15,7 @@ def _works(attempt):
     with tempfile.TemporaryDirectory() as folder:
         try:
             return attempt(Path(folder, "probe"))
-        except (AttributeError, OSError):
+        except (AttributeError, NotImplementedError, OSError):
             return False
 
 

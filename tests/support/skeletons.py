@@ -19,7 +19,8 @@ DATA = {"w": W, "b": B, "step": 3}
 BLANK = {"w": ptfmt.empty(W.shape, W.dtype), "b": ptfmt.empty(B.shape, B.dtype), "step": 3}
 
 CHANGING_CALLS = (
-    *("open", "pwrite", "fsync", "fdatasync", "mkdir", "rename", "replace", "unlink", "rmdir"),
+    *("open", "fsync", "fdatasync", "mkdir", "rename", "replace", "unlink", "rmdir"),
+    "pwrite" if hasattr(os, "pwrite") else "write",
 )
 
 
