@@ -46,7 +46,7 @@ if TYPE_CHECKING:
     from .verification import Report, verify
     from .writing import Writer
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "BaseTensor",
