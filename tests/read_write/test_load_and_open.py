@@ -14,7 +14,7 @@ import pytest
 import ptfmt
 from tests.support.arrays import random_array, same_bits
 from tests.support.cases import VALID_CASES
-from tests.support.marks import threads
+from tests.support.marks import memory_maps, threads
 from tests.support.saving import saved
 
 STATE = {f"w{n}": random_array((n, 3), "float32", n) for n in range(1, 21)}
@@ -73,6 +73,7 @@ def test_arrays_are_plain_writable_aligned_and_separate(tmp_path, mmap, alignmen
     assert is_state(ptfmt.load(tmp_path / "a.pt"))
 
 
+@memory_maps
 def test_a_load_takes_the_data_and_little_more(tmp_path):
     state = [np.ones(size, np.uint8) for size in [20_000_000] + [30_000] * 300]
     ptfmt.save(state, tmp_path / "a.pt", alignment=16384)

@@ -40,6 +40,7 @@ sparse_files = _needs("sparse files", _works(_leaves_holes))
 symlinks = _needs("symbolic links", _works(_makes_links))
 posix = _needs("POSIX", os.name == "posix" and not _IS_PYODIDE)
 threads = _needs("threads", not _IS_PYODIDE)
+memory_maps = _needs("memory maps", not _IS_PYODIDE)
 processes = _needs("processes", not _IS_PYODIDE)
 wide_addresses = _needs("64-bit addresses", sys.maxsize > 1 << 32)
 
