@@ -33,7 +33,7 @@ Instruction = Callable[["Machine", int], int]
 
 _BURST = 1024
 _LOOKAHEAD = 16 * _BURST  # a burst's worth of fixed-size instructions
-_SMALL_PICKLE = 2 * KiB
+_SMALL_PICKLE = 2 * KiB  # no run of strings is looked for before this
 _OBJECT_BYTES = 64  # what an opcode costs in memory, on average, in a real checkpoint
 
 _BINPUT, _LONG_BINPUT = opcodes.BINPUT + opcodes.LONG_BINPUT
