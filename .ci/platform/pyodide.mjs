@@ -6,9 +6,10 @@ import { loadPyodide } from "pyodide";
 
 const here = fileURLToPath(new URL(".", import.meta.url));
 const disk = process.env.DISK_TMPDIR;
+const examples = process.env.PTFMT_EXAMPLES ?? "100";
 const pyodide = await loadPyodide({
   packageBaseUrl: `${here}no-packages/`, // Nothing is to be downloaded.
-  env: { HOME: "/home/pyodide", TMPDIR: disk ? "/disk" : "/tmp" },
+  env: { PTFMT_EXAMPLES: examples, HOME: "/home/pyodide", TMPDIR: disk ? "/disk" : "/tmp" },
 });
 const mounts = { "/site": `${here}site`, "/cwd": process.cwd(), ...(disk && { "/disk": disk }) };
 for (const [inside, outside] of Object.entries(mounts)) {

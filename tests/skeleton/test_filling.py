@@ -141,6 +141,7 @@ def test_rows_of_a_shard_written_one_by_one_are_one_entry(path):
         assert ck["w"].is_filled(np.s_[:, 2:5]) and not ck["w"].is_filled(np.s_[:, 2:6])
 
 
+@sparse_files
 def test_filling_takes_no_memory_for_the_tensor(tmp_path):
     ptfmt.create({"x": ptfmt.empty((1 << 20, 1 << 10), "float32")}, tmp_path / "model.pt")
     with ptfmt.open(tmp_path / "model.pt", "r+") as ck:
