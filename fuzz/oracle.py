@@ -19,7 +19,7 @@ _READERS = ("numpy", "raw", "unpack", "to_dense", "int_repr", "dequantize", "unb
 # From anywhere else, a handler would be hiding a fault.
 _TRANSLATED = {
     "IndexError": {"machine.py", "unpickler.py"},
-    "error": {"unpickler.py", "compression.py"},  # struct's and zlib's
+    "error": {"machine.py", "unpickler.py", "compression.py"},  # struct's and zlib's
     "TypeError": {"hashing.py", "npy.py", "numpy_values.py"},
     "ValueError": {
         "unpickler.py",
