@@ -59,6 +59,12 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors_of(target), f"{path}#{anchor}"
 
 
+def test_the_pages_that_the_code_names_exist():
+    code = "".join(path.read_text(encoding="utf-8") for path in ROOT.glob("ptfmt/**/*.py"))
+    named = re.findall(r"\b(?:docs|spec)/[\w-]+\.md", code)
+    assert named and [page for page in named if not (ROOT / page).exists()] == []
+
+
 def test_the_reference_covers_every_public_name():
     reference = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
     assert [name for name in ptfmt.__all__ if not re.search(rf"`{name}\b", reference)] == []
