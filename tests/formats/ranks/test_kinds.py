@@ -263,7 +263,7 @@ def test_safetensors_ranks_say_that_their_number_is_not_recorded(run, cli):
 )
 def test_ranks_that_do_not_record_their_cuts(pattern, tmp_path):
     save_all(tmp_path, {pattern.format(rank): {"w": WEIGHT} for rank in range(2)})
-    with pytest.raises(ptfmt.NotACheckpointError, match=r"lazy\.concatenate.*recipes"):
+    with pytest.raises(ptfmt.NotACheckpointError, match=r"lazy\.concatenate.*editing\.md"):
         ptfmt.open(tmp_path)
 
 
