@@ -20,8 +20,6 @@ def code_words(page):
 def test_the_api_reference_has_every_name_parameter_and_member(tmp_path):
     table = interface.describe_library(tmp_path)
     del table["cli.main"]
-    for name in ptfmt.lazy.__all__:
-        table[f"lazy.{name}"] = interface.describe_function(getattr(ptfmt.lazy, name))
     reference, limits = code_words("docs/api.md"), code_words("docs/security.md")
     missing = []
     for name, facts in table.items():

@@ -35,6 +35,7 @@ PROTOCOLS = (
 # The docs leave these constructors and members out, which makes them private.
 PRIVATE_CONSTRUCTORS = {"BaseTensor", "Checkpoint", "Layout", "Storage", "Tensor"}
 PRIVATE_CONSTRUCTORS |= {"Compatibility.problems[]", "Tensor.marks[]", "DTensor.placements[]"}
+PRIVATE_CONSTRUCTORS |= {"Difference", "Difference.changes[]"}
 PRIVATE_MEMBERS = {
     "Error": {"at", "inside"},
     "Limits": {"check"},
@@ -67,6 +68,8 @@ def describe_library(scratch):
                 table[name] = describe_function(value)
             else:
                 table[name] = {"kind": "attribute"}
+        for name in ptfmt.lazy.__all__:
+            table[f"lazy.{name}"] = describe_function(getattr(ptfmt.lazy, name))
         for name, part in parts_of(instances).items():
             table.update(describe_class(name, type(part), [part]))
     return table
@@ -87,6 +90,7 @@ def make_instances(scratch, stack):
         ptfmt.verify(path),
         ptfmt.check(path, torch_version="2.4"),
         ptfmt.convert(path, scratch / "converted.pt"),
+        ptfmt.diff({"w": values}, {"w": values + 1}),
         ptfmt.load(pickle.dumps({"args": argparse.Namespace(_hidden=1)}))["args"],
         ptfmt.Limits(),
         ptfmt.Size([2]),
@@ -114,6 +118,7 @@ def parts_of(instances):
         "Layout.records[]": by_class[ptfmt.Layout].records[0],
         "Layout.tensors[]": by_class[ptfmt.Layout].tensors["w"],
         "Compatibility.problems[]": by_class[ptfmt.Compatibility].problems[0],
+        "Difference.changes[]": by_class[ptfmt.Difference].changes[0],
         "Tensor.marks[]": by_class[ptfmt.Tensor].marks[0],
         "DTensor.placements[]": by_class[ptfmt.DTensor].placements[0],
     }
@@ -247,7 +252,7 @@ def describe_statuses(scratch):
     )
     # With no second tensor to keep, a salvage would fail outright.
     layout = ptfmt.save({"w": np.ones(4, np.float32), "kept": np.ones(2, np.int8)}, sound)
-    ptfmt.save({"w": np.zeros(4, np.float32)}, other)
+    ptfmt.save({"w": np.full(4, np.nan, np.float32)}, other)
     ptfmt.save({"set": {1}}, with_set)
     ptfmt.create({"w": ptfmt.empty((4,), "float32")}, blank)
     data = bytearray(sound.read_bytes())
@@ -264,6 +269,9 @@ def describe_statuses(scratch):
         "verify of an unfinished skeleton": ["verify", blank],
         "diff of equal files": ["diff", sound, sound],
         "diff of different files": ["diff", sound, other],
+        "diff that skips a tensor": ["diff", blank, blank],
+        "stats that finds no NaN": ["stats", sound, "--nonfinite"],
+        "stats that finds a NaN": ["stats", other, "--nonfinite"],
         "salvage that loses nothing": ["repack", sound, out, "--salvage", "--force"],
         "salvage that loses a tensor": ["repack", damaged, out, "--salvage", "--force"],
         "finalize of a sealed file": ["finalize", sound],
