@@ -1,21 +1,21 @@
-"""The file of one rank, opened by itself."""
+"""The file of one rank, opened by itself.
+
+Every `ls` asks whether its file is one, so what only such files need is imported late.
+"""
 
 from __future__ import annotations
 
 import re
 from typing import Any
 
-from ...containers.runs import SAFETENSORS_RANK
 from ...errors import CorruptError, UnsupportedError
 from ...files.opening import split_name
 from ...limits import Budget
-from ...tensors.dtensor import DTensor
-from ...tensors.wrapper import WrapperTensor
+from ...tensors.dense import Tensor
 from ...text import escape
 from ...tree.rebuild import substitute
 from ...tree.survey import Survey
 from ..reading import Contents
-from .pieces import is_distributed, is_sharded, pieces_of
 
 _BY_RANK = "a checkpoint that was saved by rank"
 LATER_SLICE = re.compile(r"(mp_rank_|consolidated\.)0*[1-9]\d*[^/]*(/[^/]+)?$")
@@ -24,6 +24,8 @@ _RANK_FOLDER = re.compile(r"rank[_-]?[\d_]+$")
 
 def with_whole_shards(survey: Survey, budget: Budget) -> Any:
     """The structure, or a copy in which each ShardedTensor of one shard has become that tensor."""
+    from .pieces import is_sharded, pieces_of
+
     replacements = {}
     for tensor in filter(is_sharded, survey.tensor_likes):
         try:
@@ -74,11 +76,16 @@ def _is_zero_part(tree: Any) -> bool:
 
 
 def _is_safetensors_part(name: str, contents: Contents) -> bool:
-    is_named = SAFETENSORS_RANK.fullmatch(split_name(name)[1]) is not None
-    return is_named and contents.format == "safetensors"
+    if contents.format != "safetensors":
+        return False
+    from ...containers.runs import SAFETENSORS_RANK
+
+    return SAFETENSORS_RANK.fullmatch(split_name(name)[1]) is not None
 
 
 def _has_fragments(survey: Survey) -> bool:
-    if {DTensor, WrapperTensor}.isdisjoint(map(type, survey.tensor_likes)):
-        return False  # This spares a call for each tensor.
+    if set(map(type, survey.tensor_likes)) <= {Tensor}:
+        return False
+    from .pieces import is_distributed
+
     return any(map(is_distributed, survey.tensor_likes))
