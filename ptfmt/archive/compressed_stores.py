@@ -79,6 +79,17 @@ class CompressedStore(Store):
             storage._is_sound, cursor = True, None
         check.cursors[storage] = None if cursor is None else (cursor, stop)
 
+    def read_small(self, storage: Storage, out: memoryview, thorough: bool) -> None:
+        """A cursor would take longer to set up than the record takes to unpack."""
+        if out:
+            packed = self.packed(storage)
+            try:
+                out[:] = b"".join(packed.pieces())
+            except Error as error:
+                raise self.error_at(storage, error) from None
+            storage._is_sound = True
+        self.check_readable(storage, 0)
+
     def finish(self, check: Check, storage: Storage) -> None:
         check.cursors.pop(storage, None)
         self.check_readable(storage, 0)
