@@ -1,5 +1,6 @@
 """Marks for tests that need more than ptfmt, seeded properties, and the shared fixtures."""
 
+import gc
 import importlib.util
 import json
 import os
@@ -31,6 +32,11 @@ def pytest_configure(config):
         suppress_health_check=list(HealthCheck),
     )
     settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """Many tests call the collector, which would go over thousands of test items each time."""
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

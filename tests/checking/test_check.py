@@ -92,6 +92,7 @@ def test_odd_arguments_that_torch_takes_pass(name, old, new):
     assert ptfmt.check(altered(name, old, new)).ok
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("release", ["2.6", "2.13", "2.16"])
 def test_the_commands_that_it_advises_cure_what_they_are_advised_for(capsys, tmp_path, release):
     tried = 0

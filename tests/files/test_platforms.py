@@ -87,6 +87,7 @@ SYSTEMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("system", SYSTEMS)
 @processes
 def test_everything_works_with_only_the_calls_of(system, tmp_path):

@@ -44,6 +44,7 @@ def test_every_dtype(name, width, mmap, tmp_path):
         assert saved(ck.tree, name=top) == little
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float64", "uint32", "complex64"])
 @pytest.mark.parametrize("form", ["stored", "deflated", "unzipped"])
 def test_slices_and_storages_larger_than_a_piece(dtype, form, tmp_path):

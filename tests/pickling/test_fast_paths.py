@@ -183,6 +183,7 @@ def test_runs_of_plain_values(kind, odd):
     assert outcome(file) == plain_outcome(file)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", PLAIN_RUNS)
 def test_runs_of_plain_values_are_taken_and_damage_ends_them(kind):
     pickled = pickle.dumps(PLAIN_RUNS[kind](WORDS), 2)

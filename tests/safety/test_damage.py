@@ -16,7 +16,7 @@ UNCHECKED = {"legacy", "tar", "pickle", "safetensors"}
 
 # The distributed checkpoint is swept as a folder, and an outer tar adds only padding to a zip.
 SWEPT = slow_unless(
-    ["zip", "legacy", "safetensors", "npz"],
+    ["zip"],
     [label for label in SAMPLES if label not in ("distributed", "outer_tar")],
 )
 

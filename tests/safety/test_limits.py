@@ -33,8 +33,7 @@ from .costly import COSTLY, MERSENNE, doubled
 
 SECONDS, MIB = 5, 512
 YARDSTICK_SECONDS = 0.2  # for a million of the simplest opcodes
-QUICK = [label for label, (_, outcome, _) in COSTLY.items() if outcome not in ("steps", "ok")]
-QUICK += ["memo_index", "list_in_itself", "expanded_view", "crowded_dict", "many_lists"]
+QUICK = ["memo_index", "list_in_itself", "expanded_view"]
 
 TEXT = checkpoint(value("x" * 1000))
 TWO_SHARDS = {

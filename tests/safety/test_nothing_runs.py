@@ -177,6 +177,7 @@ def watched(paths, folder):
     return json.loads(result.stdout)
 
 
+@pytest.mark.slow
 def test_no_hostile_file_or_case_causes_an_import_a_process_or_a_socket(tmp_path):
     files = {f"{a}-{b}": wrap(body) for a, wrap in DOORS.items() for b, body in NAMINGS.items()}
     for label, file in {**files, **SIDE_DOORS, **SAMPLES}.items():

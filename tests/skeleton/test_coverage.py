@@ -48,6 +48,7 @@ def test_regions_are_the_bytes_of_the_view(view):
     assert np.array_equal(flags_of_regions(regions_of(view, 0)), flags_of(view))
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(
     st.lists(st.tuples(views(), st.sampled_from([True, True, True, False])), max_size=10),

@@ -161,6 +161,7 @@ def test_a_lost_shard_is_one_index(path, lost):
         assert ck["t"].missing() == [lost]
 
 
+@pytest.mark.slow
 def test_countless_gaps_are_covered_by_a_short_list(path):
     ptfmt.create({"t": ptfmt.empty(2 * MAX_GAPS + 100, "int8")}, path)
     with ptfmt.open(path, "r+") as ck:

@@ -172,6 +172,7 @@ def fill_through_kept(row):
     KEPT[0]["w"][row] = W[row]
 
 
+@pytest.mark.slow
 @processes
 def test_a_handle_that_a_pools_initializer_opened_is_flushed_when_its_worker_ends(path):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), keep_open, [path]) as pool:

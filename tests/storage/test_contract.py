@@ -30,16 +30,15 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 KiB, MiB = 1 << 10, 1 << 20
 COLUMNS = 32
 ROW = 4 * COLUMNS
-# A batch and a piece. The slow ones are a remote batch, a span, a block to reorder or a remote
-# piece, and the most that a fill reads at once.
-QUICK = [128 * KiB, 1 * MiB]
-SLOW = [4 * MiB, 8 * MiB, 32 * MiB, 64 * MiB]
+# A batch. The slow ones are a piece, a remote batch, a span, a block to reorder or a remote piece,
+# and the most that a fill reads at once.
+QUICK = [128 * KiB]
+SLOW = [1 * MiB, 4 * MiB, 8 * MiB, 32 * MiB, 64 * MiB]
 SIZES = [
     pytest.param(limit + extra, marks=[pytest.mark.slow] if limit in SLOW else [])
     for limit in QUICK + SLOW
     for extra in (0, ROW)
 ]
-TWO_SPANS = pytest.param(8 * MiB + 2 * ROW, marks=pytest.mark.slow)  # even without its last row
 
 
 def values_of(nbytes):
@@ -289,7 +288,8 @@ def viewed(values, view):
     return np.lib.stride_tricks.as_strided(values.reshape(-1)[offset:], shape, strides)
 
 
-@pytest.mark.parametrize("nbytes", [128 * KiB, TWO_SPANS, *SIZES[-3::2]])
+@pytest.mark.slow
+@pytest.mark.parametrize("nbytes", [128 * KiB, 8 * MiB + 2 * ROW, *SIZES[-3::2]])
 @pytest.mark.parametrize("view", VIEWS)
 @pytest.mark.parametrize("store", ["pt", "deflated", "big-endian"])
 def test_a_view_is_checked_by_its_whole_storage(store, view, nbytes, tmp_path):
@@ -371,6 +371,7 @@ class Counting(io.BytesIO):
         return super().readinto(buffer)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("store", ["pt", "deflated", "big-endian", "npz big-endian"])
 @pytest.mark.parametrize("name", ["out.pt", "out.safetensors"])
 def test_checking_costs_no_second_read(store, name, tmp_path):
@@ -379,6 +380,7 @@ def test_checking_costs_no_second_read(store, name, tmp_path):
     assert 20 * MiB < file.count < 21 * MiB
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pack", [zipped, deflated])
 @pytest.mark.parametrize("name", ["out.pt", "out.safetensors"])
 @pytest.mark.parametrize("rows", [range(2000, 1000, -50), range(0, 40, 2)])

@@ -89,6 +89,7 @@ def assert_all_refuse(tensor, folder):
             pytest.fail(f"{name} did not notice")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mmap", [False, True])
 @pytest.mark.parametrize("nbytes", SIZES)
 @pytest.mark.parametrize("store", STORES)
