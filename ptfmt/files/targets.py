@@ -93,6 +93,8 @@ class Targets:
     def _writing_set(self, paths: Sequence[str], store: _Local | _Remote) -> Iterator[list[Place]]:
         options = self._options
         replacing = any(map(store.exists, paths))
+        if replacing and LOCKS_OPEN_FILES and not is_url(paths[0]):
+            _check_writable(paths)
         if replacing and is_url(paths[0]) and not address_of(paths[0], options).can_move():
             from .uploads import warn_of_replacing
 
@@ -127,6 +129,13 @@ def _check_shard_names(paths: Sequence[str]) -> None:
                 f"no index may name the shard {quote(name)}, which on Windows is a path to "
                 "another folder; choose a name with no backslash or drive letter"
             )
+
+
+def _check_writable(paths: Sequence[str]) -> None:
+    """Windows replaces no read-only file, and would say so only once the old index had gone."""
+    for path in paths:
+        if os.path.exists(path) and not os.access(path, os.W_OK):
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), display_name(path))
 
 
 def _beside(path: str, name: str) -> str:

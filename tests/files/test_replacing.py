@@ -196,6 +196,19 @@ def test_one_file_in_use_leaves_the_whole_set(held, tmp_path, pauses):
 
 
 @windows
+def test_a_read_only_shard_leaves_the_whole_set(tmp_path):
+    target = tmp_path / "model.safetensors"
+    files = ptfmt.convert(STATE, target, max_shard_size=100).files
+    doubled = {name: 2 * array for name, array in STATE.items()}
+    os.chmod(files[1], 0o444)
+    with pytest.raises(PermissionError) as caught:
+        ptfmt.convert(doubled, target, max_shard_size=100)
+    assert caught.value.filename == files[1]
+    assert_holds(ptfmt.load(files[-1]), STATE)
+    assert sorted(map(str, tmp_path.iterdir())) == sorted(files)
+
+
+@windows
 def test_sealing_waits_for_a_process_that_is_reading_the_journal(tmp_path, monkeypatch):
     path = tmp_path / "model.pt"
     ptfmt.create({"c": ptfmt.empty(3, "int8")}, path)
