@@ -14,6 +14,7 @@ from typing import Any
 
 from ..errors import CorruptError, UnsupportedError
 from ..limits import KiB, MiB
+from .crc import fastest_zlib
 from .source import Source
 from .transfer import PIECE, ranges
 
@@ -109,10 +110,7 @@ class _Zlib:
     unused_data = b""
 
     def __init__(self, window_bits: int) -> None:
-        try:
-            from zlib_ng import zlib_ng as zlib
-        except ImportError:
-            import zlib
+        zlib = fastest_zlib()
         self._decoder, self._failure = zlib.decompressobj(window_bits), zlib.error
 
     def decompress(self, chunk: bytes, max_length: int) -> bytes:

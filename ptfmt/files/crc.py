@@ -4,24 +4,31 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable
+from typing import Any
 
 _POLYNOMIAL = 0xEDB88320
 _ONE = 1 << 31  # polynomials are held with their bits reversed
 
 
 @functools.cache
-def crc_function() -> Callable[..., int]:
-    """The fastest `crc32(data, value=0)` at hand. Loops fetch it once."""
+def fastest_zlib() -> Any:
+    """It is looked for only once, since an import that fails searches the whole path each time."""
     try:
         from zlib_ng import zlib_ng as zlib
     except ImportError:
         import zlib
-    function: Callable[..., int] = zlib.crc32
+    return zlib
+
+
+def crc_function() -> Callable[..., int]:
+    """The fastest `crc32(data, value=0)` at hand. Loops fetch it once."""
+    function: Callable[..., int] = fastest_zlib().crc32
     return function
 
 
 def crc32(data: object, value: int = 0) -> int:
-    return crc_function()(data, value)
+    crc: int = fastest_zlib().crc32(data, value)
+    return crc
 
 
 def join_crcs(parts: Iterable[tuple[int, int]]) -> int:

@@ -33,7 +33,7 @@ from .costly import COSTLY, MERSENNE, doubled
 
 SECONDS, MIB = 5, 512
 YARDSTICK_SECONDS = 0.2  # for a million of the simplest opcodes
-QUICK = ["memo_index", "list_in_itself", "expanded_view"]
+QUICK = ["memo_index", "list_in_itself", "expanded_view", "gzip_many_members"]
 
 TEXT = checkpoint(value("x" * 1000))
 TWO_SHARDS = {
