@@ -85,7 +85,10 @@ def pytest_make_collect_report(collector):
 
 @pytest.fixture(scope="session")
 def torch():
-    return pytest.importorskip("torch")
+    module = pytest.importorskip("torch")
+    # Jagged tensors load only after this import, so without it the tests' order would matter.
+    importlib.import_module("torch._dynamo")
+    return module
 
 
 @pytest.fixture(scope="session")
