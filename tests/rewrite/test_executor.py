@@ -1,7 +1,9 @@
 """Shards that are written by threads, by processes and by a Dask cluster."""
 
+import contextlib
 import multiprocessing
 import os
+import time
 import uuid
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
@@ -28,10 +30,19 @@ def threads():
         yield pool
 
 
+@contextlib.contextmanager
+def in_a_lasting_folder(tmp_path_factory):
+    """Workers outlive the test that starts them, whose own folder is deleted when it passes."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path_factory.mktemp("workers"))
+        yield
+
+
 @pytest.fixture(scope="module")
-def processes():
+def processes(tmp_path_factory):
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
-        pool.submit(int).result()
+        with in_a_lasting_folder(tmp_path_factory):
+            list(pool.map(time.sleep, [0.1, 0.1]))  # Two tasks at once start both workers.
         yield pool
 
 
@@ -43,10 +54,9 @@ def client(tmp_path_factory):
     options = {"host": "127.0.0.1", "dashboard_address": None, "local_directory": folder}
     options["scheduler_kwargs"] = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
     options["env"] = {"AWS_EC2_METADATA_DISABLED": "true"}
-    with (
-        LocalCluster(n_workers=2, threads_per_worker=1, processes=True, **options) as cluster,
-        Client(cluster) as client,
-    ):
+    with in_a_lasting_folder(tmp_path_factory):
+        cluster = LocalCluster(n_workers=2, threads_per_worker=1, processes=True, **options)
+    with cluster, Client(cluster) as client:
         yield client
 
 
