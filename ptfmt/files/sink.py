@@ -100,8 +100,8 @@ class AtomicFileSink(Sink):
 
     def _create(self) -> None:
         old = _status_or_none(self._target)
-        if old is not None and not os.access(self._target, os.W_OK):
-            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), self.name)
+        if old is not None:
+            check_writable(self._target, self.name)
         if self._fsync is None:
             self._fsync = old is not None
         folder, base = os.path.split(self._target)
@@ -285,6 +285,12 @@ def sync_file(descriptor: int, *, times: bool = True) -> None:
         os.fsync(descriptor)
     else:
         os.fdatasync(descriptor)
+
+
+def check_writable(path: str, shown: str) -> None:
+    """Refuse to replace an existing file that is read-only. The error calls it `shown`."""
+    if not os.access(path, os.W_OK):
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), shown)
 
 
 def sync_folder(folder: str) -> None:

@@ -18,7 +18,7 @@ from ..text import quote
 from .folders import stays_inside
 from .opening import address_of, display_name, is_url, open_sink, path_of
 from .replacing import LOCKS_OPEN_FILES, Move, replace_files
-from .sink import Sink, sync_folder
+from .sink import Sink, check_writable, sync_folder
 
 
 def names_beside(path: str) -> list[str]:
@@ -94,7 +94,9 @@ class Targets:
         options = self._options
         replacing = any(map(store.exists, paths))
         if replacing and LOCKS_OPEN_FILES and not is_url(paths[0]):
-            _check_writable(paths)
+            # Windows replaces no read-only file, and would say so only once the index had gone.
+            for path in filter(store.exists, paths):
+                check_writable(path, display_name(path))
         if replacing and is_url(paths[0]) and not address_of(paths[0], options).can_move():
             from .uploads import warn_of_replacing
 
@@ -129,13 +131,6 @@ def _check_shard_names(paths: Sequence[str]) -> None:
                 f"no index may name the shard {quote(name)}, which on Windows is a path to "
                 "another folder; choose a name with no backslash or drive letter"
             )
-
-
-def _check_writable(paths: Sequence[str]) -> None:
-    """Windows replaces no read-only file, and would say so only once the old index had gone."""
-    for path in paths:
-        if os.path.exists(path) and not os.access(path, os.W_OK):
-            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), display_name(path))
 
 
 def _beside(path: str, name: str) -> str:
