@@ -36,13 +36,21 @@ def runs():
             yield pytest.param(whole, id=f"{page_name(page)} whole", marks=mark)
 
 
+def allowed_by_torch():
+    """An example that shortens this list breaks later loads, in a reader's program as in tests."""
+    torch = sys.modules.get("torch")
+    return set(torch.serialization.get_safe_globals()) if torch else set()
+
+
 @pytest.mark.parametrize("blocks", list(runs()))
 def test_code_runs(blocks, tmp_path, monkeypatch):
     shutil.copy(ROOT / "examples" / "model.pt", tmp_path)
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "__main__"}
+    allowed = allowed_by_torch()
     for code in blocks:
         exec(code, namespace)
+    assert allowed <= allowed_by_torch()
 
 
 def anchors_of(page):
