@@ -10,7 +10,8 @@ replacing the path all move them. Then two things decide:
   stands for every record. Of any other file there are only samples.
 
 Ranks that finalize one skeleton write the same bytes over each other's. So a write that leaves a
-zip's directory as it was is only counted, and each record's own CRC then decides.
+zip's directory as it was is only counted, and each record's own CRC then decides. What looks like a
+`touch` of a zip is counted too, since a write and a read in one tick of the clock look the same.
 
 A longer file may only have gained another save. That is believed if the noted stretches are as they
 were, and among them is all that says where the data lies.

@@ -50,7 +50,8 @@ class Source:
     piece = PIECE  # the best size for one read
     gap = 1 * KiB  # unwanted bytes that cost less to read than a second call does
     consumed = 0  # the length of the checkpoint at its start, in a format that others may follow
-    writes_seen = 0  # writes by others after which only a record's own CRC can vouch for it
+    writes_seen = 0  # possible writes by others, after which only a record's CRC can vouch for it
+    was_written = False  # whether one of them was sure to be a write, and not a `touch`
     closed = False
 
     def read(self, offset: int, size: int) -> bytes:
@@ -337,6 +338,9 @@ class FileSource(Source):
             self._was_rewritten |= status.st_mtime_ns != before.modified
         elif shows_a_write(status, before):
             self._was_rewritten |= not excerpt.lists_crcs
+            self.was_written = True
+            self.writes_seen += 1
+        elif excerpt.lists_crcs and status.st_mtime_ns != before.modified:
             self.writes_seen += 1
         if not self._was_rewritten:
             self._stamp = Stamp.of(status)
@@ -423,7 +427,7 @@ class FileSource(Source):
         if self._descriptor is not None:
             self.check_unchanged()  # After a `touch`, the copy must look for the new times.
         keys = "name", "path", "size", "_fingerprint", "_excerpt", "_expects_writes", "writes_seen"
-        return {key: getattr(self, key) for key in (*keys, "_layouts")}
+        return {key: getattr(self, key) for key in (*keys, "_layouts", "was_written")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _lock=threading.RLock())
@@ -480,7 +484,7 @@ class Window(Source):
 
     def check_unchanged(self) -> None:
         self._outer.check_unchanged()
-        if self._outer.writes_seen:
+        if self._outer.was_written:
             raise rewritten(self.name)
 
     def __reduce__(self) -> tuple[Any, ...]:

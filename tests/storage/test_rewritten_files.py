@@ -127,6 +127,17 @@ def test_one_changed_byte_is_noticed_and_a_later_touch_does_not_hide_it(store, t
         assert_all_refuse(checkpoint["w"], tmp_path)
 
 
+@pytest.mark.parametrize("nbytes", SIZES)
+def test_a_changed_byte_of_a_pt_is_noticed_though_the_times_are_those_of_a_touch(nbytes, tmp_path):
+    (path,) = write_old(pt(values_of(nbytes)), tmp_path / "in")
+    with ptfmt.open(path) as checkpoint:
+        with open(path, "r+b", buffering=0) as file:
+            file.seek(checkpoint["w"].file_offset + 3000)
+            file.write(b"!")
+        path.touch()
+        assert_all_refuse(checkpoint["w"], tmp_path)
+
+
 @pytest.mark.parametrize("verify", [True, False])
 def test_a_pt_may_be_written_over_with_the_same_bytes(verify, tmp_path):
     """Ranks that each call `finalize` do that."""
