@@ -48,12 +48,10 @@ def run(args: argparse.Namespace) -> int:
         result = convert(
             args.source,
             args.target,
-            key=args.key,
+            **options.naming(args),
             state_dict=args.state_dict,
             include=args.include,
             exclude=args.exclude,
-            strip_prefix=args.strip_prefix,
-            rename=args.rename,
             dequantize=args.dequantize,
             dtype=args.dtype,
             max_shard_size=args.max_shard_size,

@@ -129,6 +129,11 @@ def limits(args: argparse.Namespace) -> Limits:
     return Limits(**dict(args.limit))
 
 
+def naming(args: argparse.Namespace) -> dict[str, Any]:
+    """The flags of `add_naming`, as the keywords of `convert` and `diff`."""
+    return {"key": args.key, "strip_prefix": args.strip_prefix, "rename": args.rename}
+
+
 def open_checkpoint(path: str, args: argparse.Namespace, mode: str = "r") -> Checkpoint:
     return open_file(path, mode, verify=args.verify, limits=limits(args))
 
