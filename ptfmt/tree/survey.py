@@ -86,6 +86,14 @@ class Survey:
                     if type(child) is tuple:
                         holders.append(child)
                     steps += Steps.FLAT_CONTAINER
+                elif stack and (tensors := _tensors_in_record(child)):
+                    below, inside = measures[key] = 1, 1 + len(child)
+                    containers.append(child)
+                    holders.append(child)
+                    self.tensor_likes += tensors
+                    with_tensors.add(key)
+                    with_tensors.add(id(node))
+                    steps += Steps.CONTAINER
                 else:
                     measures[key] = _OPEN
                     stack.append((node, unvisited, height, size))
@@ -177,3 +185,19 @@ def _is_flat(node: Any) -> bool:
     if kind is set:
         return not node
     return (kind is list or kind is tuple) and SCALARS.issuperset(map(type, node))
+
+
+def _tensors_in_record(node: Any) -> list[Any] | None:
+    """Those of a dict that has only scalars besides, as a sample or an optimizer's entry has."""
+    if type(node) is not dict:
+        return None
+    tensors = []
+    for key, value in node.items():
+        kind = type(value)
+        if type(key) not in SCALARS:
+            return None
+        if kind is np.ndarray or (kind is Tensor and not value._attrs and value._class is None):
+            tensors.append(value)
+        elif kind not in SCALARS:
+            return None
+    return tensors
