@@ -13,7 +13,7 @@ import numpy as np
 from ..dtypes import Array, Bytes
 from ..errors import Error
 from ..files.changes import rewritten
-from ..files.crc import crc32
+from ..files.crc import crc32, crc_function
 from ..files.source import Source, Window
 from ..files.transfer import Job, Meter, run_jobs
 from ..limits import Limits, MiB
@@ -90,6 +90,17 @@ class SourceStore(Store):
         """No other storage lies beneath this one, so there is no account to keep."""
         self._read_and_compare(storage, out)
         self.check_readable(storage, 0)
+
+    def stream(self, storage: Storage) -> Iterator[memoryview]:
+        """Threads take turns at whatever Python does for each piece, so that is kept short."""
+        recorded, crc32, crc = self.checksum(storage), crc_function(), 0
+        for piece in self.pieces(storage, 0, storage.nbytes, None):
+            if recorded is not None:
+                crc = crc32(piece, crc)
+            yield piece
+        self.check_readable(storage, 0)
+        if recorded is not None:
+            self._compare(storage, crc, recorded)
 
     def _read_and_compare(self, storage: Storage, out: memoryview) -> None:
         self.read_into(storage, 0, out)

@@ -157,9 +157,7 @@ class Storage:
             self._read_at_once(out, thorough=True)
             yield out
             return
-        check = Check(self)
-        yield from self._store.pieces(self, 0, self.nbytes, check)
-        check.finish(self)
+        yield from self._store.stream(self)
 
     def _copy(self, write: Callable[[int, memoryview], object]) -> Copy:
         """Jobs that call `write(offset, piece)` for all the bytes between them."""
@@ -470,6 +468,12 @@ class Store:
         check = Check(storage, thorough=thorough)
         self.read_under(check, storage, 0, out)
         self.finish(check, storage)
+
+    def stream(self, storage: Storage) -> Iterator[memoryview]:
+        """A whole pass over a storage, in order."""
+        check = Check(storage)
+        yield from self.pieces(storage, 0, storage.nbytes, check)
+        check.finish(storage)
 
     def finish(self, check: Check, storage: Storage) -> None:
         """Read what a pass left out, and raise if the storage is damaged."""
