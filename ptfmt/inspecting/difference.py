@@ -194,7 +194,7 @@ def _compare(
             found.skipped[name] = _UNFILLED
             continue
         if change is None and has_keys and _keys_differ(old, new):
-            change = Change(name, "changed", escape(f"obj{old.path} -> obj{new.path}"))
+            change = Change(name, "changed", escape(_change_of_keys(old, new)))
         if change is not None:
             found.changes.append(change)
         elif id(old.value) in unfilled or id(new.value) in unfilled:
@@ -210,6 +210,14 @@ def _keys_differ(old: Leaf, new: Leaf) -> bool:
     """Whether one name stands for two keys, as 1 and "1". A flattened name stands for any."""
     is_flattened = any("." in leaf.name and leaf.path == f"[{leaf.name!r}]" for leaf in (old, new))
     return old.keys != new.keys and old.name == new.name and not is_flattened
+
+
+def _change_of_keys(old: Leaf, new: Leaf) -> str:
+    if old.path != new.path:
+        return f"obj{old.path} -> obj{new.path}"
+    # A list's index and a dict's integer key are spelt alike.
+    steps = ["an index", "a dict key"]
+    return " -> ".join(steps if len(old.keys) < len(new.keys) else reversed(steps))
 
 
 def _are_alike(old: Leaf, new: Leaf) -> bool:

@@ -10,14 +10,15 @@ from __future__ import annotations
 import itertools
 from collections import Counter
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..checkpoint import Checkpoint, fresh_budget, limits_of
-from ..errors import RequestError, located
+from ..errors import LimitError, RequestError, located
 from ..rewrite.losses import metadata_of
 from ..rewrite.renaming import Renamer, old_names
 from ..rewrite.selection import part_at
 from ..tensors.tensor_like import as_tensor, is_tensor_like
+from ..tree.names import has_too_many_paths
 from ..tree.paths import Leaf, leaves, unsaid
 from ..tree.survey import Survey
 
@@ -69,9 +70,7 @@ def _readings(
         except RequestError:  # The key does not fit this side.
             continue
         with located(file=checkpoint._name):
-            survey, budget = Survey(root, limits_of(checkpoint)), fresh_budget(checkpoint)
-            found = leaves(survey, budget, values=values)
-            listed = unsaid(found, survey, budget)
+            found, listed = _leaves_of(root, checkpoint, values)
         found = [_with_tensor(leaf, checkpoint) for leaf in found]
         if values and part is None:
             metadata = metadata_of(checkpoint.details)
@@ -85,6 +84,25 @@ def _readings(
             if used:
                 yield reading._replace(names=renamed, used=used)
             yield reading
+        # An export may still have the key, as the start of its names. A side that has no tensor
+        # under the key is no such export, and taking it whole would hide that the part is gone.
+        if not any(is_tensor_like(leaf.value) for leaf in found):
+            return
+
+
+def _leaves_of(
+    root: Any, checkpoint: Checkpoint, values: bool
+) -> tuple[list[Leaf], dict[str, Leaf]]:
+    """A part's leaves, and those of them whose listed names do not say where they are."""
+    survey, budget = Survey(root, limits_of(checkpoint)), fresh_budget(checkpoint)
+    # There may be too many paths to go through, as when every sample shares one table.
+    each_once = has_too_many_paths(survey, budget)
+    try:
+        found = leaves(survey, budget, values=values, each_once=each_once)
+    except LimitError:  # Paths cost more than names do, and plain values have paths too.
+        budget = fresh_budget(checkpoint)
+        found = leaves(survey, budget, values=values, each_once=True)
+    return found, unsaid(found, survey, budget)
 
 
 def _as_listed(found: list[Leaf], listed: dict[str, Leaf]) -> list[Leaf]:

@@ -44,7 +44,7 @@ def name_tensors(
     such as callbacks all point at each other. So is every shared container, if there are too many
     paths to list. What a module holds beyond its state_dict comes after all of that.
     """
-    each_once = _has_too_many_paths(survey, budget)
+    each_once = has_too_many_paths(survey, budget)
     root = survey.root
     named: dict[str, Any] = {"": root} if isinstance(root, kinds) else {}
     repeats: dict[str, int] = {}
@@ -115,7 +115,7 @@ def _is_entered_once(node: Any) -> bool:
     return type(node) is Opaque and not is_module(node)
 
 
-def _has_too_many_paths(survey: Survey, budget: Budget) -> bool:
+def has_too_many_paths(survey: Survey, budget: Budget) -> bool:
     """Whether shared containers, named under every path, would use up the budget."""
     if survey.repeats < _FEW_REPEATS:
         return False

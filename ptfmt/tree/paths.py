@@ -82,9 +82,14 @@ def items_of(value: Any) -> Collection[Any]:
     return value if type(value) in (list, tuple, *SETS) else [value]
 
 
-def leaves(survey: Survey, budget: Budget, *, values: bool = False) -> list[Leaf]:
-    """Every tensor-like, pickled array and link; and with `values`, all the plain values too."""
-    walk = _Walk(survey, budget, values)
+def leaves(
+    survey: Survey, budget: Budget, *, values: bool = False, each_once: bool = False
+) -> list[Leaf]:
+    """Every tensor-like, pickled array and link; and with `values`, all the plain values too.
+
+    With `each_once`, every path to a shared container but the first ends in a link.
+    """
+    walk = _Walk(survey, budget, values, each_once)
     task = walk.arrive(Leaf("", "", survey.root), len(survey.containers))
     if task is not None:
         run_task(task)
@@ -120,15 +125,16 @@ def unsaid(found: list[Leaf], survey: Survey, budget: Budget) -> dict[str, Leaf]
 
 
 class _Walk:
-    def __init__(self, survey: Survey, budget: Budget, values: bool) -> None:
+    def __init__(self, survey: Survey, budget: Budget, values: bool, each_once: bool) -> None:
         self.found: list[Leaf] = []
         self._survey = survey
         self._budget = budget
         self._values = values
+        self._each_once = each_once
         self._speller = Speller(budget)
         self._with_data = _with_data(survey)
         self._first: dict[int, str] = {}  # by id, the path at which a container was first entered
-        self._once: set[int] = set()  # objects that are not entered a second time
+        self._once: set[int] = set()  # containers that are not entered a second time
         self._links = 0
 
     def arrive(self, leaf: Leaf, rank: int) -> Task | None:
@@ -194,7 +200,7 @@ class _Walk:
                 yield task
         # Objects such as callbacks all point at each other, so going in again would never end.
         is_tangled = id(node) in self._survey.with_tensors or self._links > links
-        if type(node) is Opaque and is_tangled and not is_module(node):
+        if self._each_once or (type(node) is Opaque and is_tangled and not is_module(node)):
             self._once.add(id(node))
 
     def _step(self, edge: Edge) -> str:

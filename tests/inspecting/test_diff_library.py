@@ -357,3 +357,33 @@ def test_plain_values_do_not_sway_how_a_prefix_is_stripped():
 def test_a_tree_with_an_array_that_hides_its_contents(array):
     with pytest.raises(ptfmt.UnsupportedError, match="mask"):
         ptfmt.diff({"x": array}, {"x": array})
+
+
+@pytest.mark.parametrize("gone", [None, {}, [], {"decay": 0.9}])
+def test_a_part_that_has_lost_its_tensors_is_not_replaced_by_the_whole(gone):
+    found = diff({"ema": {"w": X}, "w": Y}, {"ema": gone, "w": X}, key="ema")
+    assert list(found.removed) == ["w"]
+
+
+def test_an_index_that_became_a_key_says_so():
+    assert diff([X], {0: X}).changed["0"].detail == "an index -> a dict key"
+    assert diff({0: X}, [X]).changed["0"].detail == "a dict key -> an index"
+
+
+@pytest.mark.parametrize("values", [False, True])
+def test_samples_that_share_a_table_are_compared_past_the_limit_on_paths(values):
+    def samples(last, tables=1):
+        shared = [{**{f"k{n}": X for n in range(49)}, "last": last} for _ in range(tables)]
+        return [{"id": n, "stats": shared[n % tables]} for n in range(200)]
+
+    options = {"values": values, "limits": ptfmt.Limits(repeated_bytes=0)}
+    assert diff(samples(X), samples(X), **options).same
+    assert list(diff(samples(X), samples(Y), **options).changed) == ["0.stats.last"]
+    assert "3.stats" in diff(samples(X), samples(X, tables=2), **options).changed
+
+
+@pytest.mark.slow
+def test_ten_thousand_such_samples_need_no_higher_limit():
+    table = {f"k{n}": np.zeros(1) for n in range(50)}
+    samples = [{"id": n, "stats": table} for n in range(10_000)]
+    assert diff(samples, samples).same
