@@ -6,13 +6,13 @@ import functools
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from .errors import MissingPackageError, UnsupportedError
 from .text import escape, quote
 
-Array = NDArray[Any]
-Bytes = NDArray[np.uint8]
+# These spell out `NDArray`, since importing numpy.typing would add to every start.
+Array = np.ndarray[tuple[Any, ...], np.dtype[Any]]
+Bytes = np.ndarray[tuple[Any, ...], np.dtype[np.uint8]]
 
 
 class _Row(NamedTuple):

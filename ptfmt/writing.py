@@ -9,7 +9,8 @@ from collections.abc import Iterable
 from types import TracebackType
 from typing import Any, NoReturn
 
-from .archive.planner import CLOSING, PICKLE, Plan, default_name, leading_records
+from .archive.planner import CLOSING, Plan, default_name, leading_records
+from .archive.records import PICKLE
 from .archive.writer import ArchiveWriter, Payload
 from .bridge import from_torch
 from .errors import Error, UnsupportedError, located

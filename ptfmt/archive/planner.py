@@ -17,10 +17,17 @@ from collections.abc import Iterable, Sequence
 from ..errors import UnsupportedError
 from ..text import quote
 from . import records
-from .records import DESCRIPTOR, DESCRIPTOR64, EXTRA, LOCAL, LONGEST_FIELD, SATURATED
+from .records import (
+    DESCRIPTOR,
+    DESCRIPTOR64,
+    EXTRA,
+    LOCAL,
+    LONGEST_FIELD,
+    PICKLE,
+    SATURATED,
+    SERIALIZATION_ID,
+)
 
-PICKLE = "data.pkl"
-SERIALIZATION_ID = ".data/serialization_id"
 ID_LENGTH = 40
 VERSION = ("version", b"3\n")
 CLOSING = {VERSION[0]: len(VERSION[1]), SERIALIZATION_ID: ID_LENGTH}

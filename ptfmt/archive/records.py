@@ -11,6 +11,9 @@ from typing import Any
 
 import numpy as np
 
+PICKLE = "data.pkl"
+SERIALIZATION_ID = ".data/serialization_id"
+
 LOCAL_SIGNATURE = b"PK\x03\x04"
 DESCRIPTOR_SIGNATURE = b"PK\x07\x08"
 CENTRAL_SIGNATURE = b"PK\x01\x02"

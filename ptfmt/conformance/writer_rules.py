@@ -11,9 +11,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ..archive.planner import PICKLE, Plan
+from ..archive.planner import Plan
 from ..archive.reader import Archive
-from ..archive.records import DESCRIPTOR_SIGNATURE, HAS_DESCRIPTOR, LOCAL, LOCAL_SIGNATURE, STORED
+from ..archive.records import (
+    DESCRIPTOR_SIGNATURE,
+    HAS_DESCRIPTOR,
+    LOCAL,
+    LOCAL_SIGNATURE,
+    PICKLE,
+    STORED,
+)
 from ..checking import check
 from ..dtypes import DType
 from ..errors import Error

@@ -15,8 +15,8 @@ from functools import partial
 from typing import Any
 
 from ..archive.directory import MisplacedDirectory, MissingDirectory
-from ..archive.planner import PICKLE, SERIALIZATION_ID
 from ..archive.reader import Archive
+from ..archive.records import PICKLE, SERIALIZATION_ID
 from ..containers.bundle import Bundle, Likeness
 from ..containers.zip import ZipBundle
 from ..errors import CorruptError, Error, NotACheckpointError, UnsupportedError, located

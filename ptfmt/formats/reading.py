@@ -86,7 +86,7 @@ class ShardIndex(NamedTuple):
     read: Callable[[str], tuple[str, Contents]]  # It gives a shard's full name and contents.
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Contents:
     """What a file holds: the saved structure, with lazy tensors in place."""
 

@@ -13,8 +13,7 @@ import re
 from collections.abc import Callable, Container
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ..archive.planner import PICKLE
-from ..archive.records import LOCAL_SIGNATURE
+from ..archive.records import LOCAL_SIGNATURE, PICKLE
 from ..containers.bundle import Bundle
 from ..containers.downloads import as_text
 from ..containers.zip import ZipBundle

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..archive.planner import PICKLE
+from ..archive.records import PICKLE
 from ..containers.bundle import Bundle
 from ..containers.zip import ZipBundle
 from ..pickling.read.unpickler import unpickle

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from ..archive.planner import ID_LENGTH, PICKLE, SERIALIZATION_ID
+from ..archive.planner import ID_LENGTH
 from ..archive.reader import Archive
-from ..archive.records import STORED
+from ..archive.records import PICKLE, SERIALIZATION_ID, STORED
 from ..archive.stores import RecordStore
 from ..checkpoint import Fills, OpenFile
 from ..dtypes import UINT8

@@ -7,7 +7,8 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from ..archive.planner import PICKLE, default_name
+from ..archive.planner import default_name
+from ..archive.records import PICKLE
 from ..errors import RequestError, located
 from ..files.crc import crc32
 from ..files.in_place import SharedFile, claim_space, has_content, local_path

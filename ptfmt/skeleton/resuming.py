@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from ..archive.planner import PICKLE
 from ..archive.reader import Archive
+from ..archive.records import PICKLE
 from ..checkpoint import OpenFile
 from ..dtypes import Array
 from ..errors import RequestError

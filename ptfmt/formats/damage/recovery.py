@@ -16,8 +16,7 @@ from typing import NamedTuple
 
 from ...archive import records
 from ...archive.directory import fold, zip64_values
-from ...archive.planner import PICKLE
-from ...archive.records import DESCRIPTOR, DESCRIPTOR64, LOCAL, SATURATED
+from ...archive.records import DESCRIPTOR, DESCRIPTOR64, LOCAL, PICKLE, SATURATED
 from ...containers.bundle import Bundle
 from ...dtypes import DType
 from ...errors import CorruptError

@@ -5,8 +5,8 @@ from __future__ import annotations
 from contextlib import closing
 
 from ...archive.directory import MissingDirectory
-from ...archive.planner import CLOSING, PICKLE, Plan, leading_records
-from ...archive.records import LOCAL, STORED
+from ...archive.planner import CLOSING, Plan, leading_records
+from ...archive.records import LOCAL, PICKLE, STORED
 from ...containers.downloads import FETCH_AGAIN, shortfall
 from ...dtypes import DType
 from ...errors import Error

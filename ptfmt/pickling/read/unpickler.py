@@ -16,7 +16,7 @@ from typing import Any
 
 from ...errors import CorruptError, UnsupportedError
 from ...files.source import Source
-from ...limits import Steps
+from ...limits import KiB, Steps
 from ...opaque import Global, Making, Opaque
 from ...text import quote
 from ...values import DICTS
@@ -29,10 +29,10 @@ from . import shortcuts
 from .context import Context
 from .machine import Instruction, Machine, Stop, decode_text
 from .persistent import StorageTable
-from .tensor_runs import TensorRuns
 
 _U8, _I32, _U32, _U64 = (Struct(f"<{code}") for code in "BiIQ")
 _DIGITS_PER_BYTE = 3  # 2.41, rounded up
+_FEW_TENSORS = 1 * KiB  # of pickle; torch writes no run of tensors in less
 _FEW_ITEMS = 8  # these are set faster one by one
 _SET_BYTES = 216  # an empty set is by far the largest object that one byte can ask for
 
@@ -51,7 +51,8 @@ def unpickle(
     """
     machine = Machine(data, start, context, storages)
     if fast:
-        add_fast_paths(machine, storages if isinstance(data, bytes) else None)
+        may_have_runs = isinstance(data, bytes) and len(data) > _FEW_TENSORS
+        add_fast_paths(machine, storages if may_have_runs else None)
     return machine.run(INSTRUCTIONS)
 
 
@@ -59,6 +60,8 @@ def add_fast_paths(machine: Machine, storages: StorageTable | None) -> None:
     machine.read_numbers = shortcuts.read_numbers
     machine.read_strings = shortcuts.StringRuns().read
     if storages is not None:
+        from .tensor_runs import TensorRuns  # A tiny file is read before this could be imported.
+
         machine.skip_ahead = TensorRuns(machine, storages).skip
 
 
