@@ -15,6 +15,9 @@ from hypothesis import HealthCheck, settings
 from ptfmt.cli import main
 from tests.support.marks import HAS_ML_DTYPES
 
+# Many tests start a Python, where numpy's idle threads would double the cost of importing it.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="count a skipped test as a failure")

@@ -31,6 +31,7 @@ def places(answer):
     return [(problem.kind, problem.name) for problem in answer.problems]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES, ids=name_of)
 def test_it_agrees_with_what_torch_did(case):
     answer = ptfmt.check(case.path, torch_version=case.torch["release"])

@@ -15,6 +15,7 @@ from tests.support.arrays import ML_NAMES
 from tests.support.conformance import BY_NAME, CASES, conformance, name_of, python, selecting
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES, ids=name_of)
 def test_ptfmt_passes(case):
     if case.matches("conj_complex32") and "complex32" not in ML_NAMES:

@@ -26,6 +26,7 @@ def cut_and_indexed(draw):
     return ramp(*shape, dtype=np.int16), cuts, (*index[: draw(st.integers(0, 3))], None)
 
 
+@pytest.mark.slow
 @given(cut_and_indexed(), st.integers(0, 250), st.integers(0, 250))
 def test_any_part_of_any_grid(case, start, length):
     array, cuts, index = case

@@ -187,6 +187,7 @@ def test_a_bad_tar_is_refused(changes, cause):
         ptfmt.load(tar(**changes))
 
 
+@pytest.mark.slow
 def test_damage_never_escapes():
     assert_no_cut_or_flip_escapes(legacy([form[0] for form in OLD_FORMS.values()], STORAGES))
     assert_no_cut_or_flip_escapes(tar().rstrip(b"\0"))

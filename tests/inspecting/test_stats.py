@@ -42,6 +42,7 @@ DTYPES = ["float64", "float32", "float16", "complex64", "int64", "uint32", "int1
 DTYPES += [ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2fnuz]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [0, 1, 511, 512, 2**16 + 1, 2**17 - 1, 2**17, 2**19 + 3])
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_random_bits_of_every_width(cli, dtype, size):

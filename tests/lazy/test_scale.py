@@ -87,6 +87,7 @@ def fill(t, path):
     ptfmt.finalize(path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["save", "cast", "fill", "out.safetensors", "out.npz"])
 @pytest.mark.parametrize("shape", [(2000, 1500), (40000, 75)])
 def test_transposing_reads_the_matrix_once_in_long_runs(tmp_path, monkeypatch, way, shape):

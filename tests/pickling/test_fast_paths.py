@@ -102,6 +102,7 @@ def test_bytes_that_only_look_like_tensors_or_puts():
         assert list(table) == list(named)
 
 
+@pytest.mark.slow
 @given(states())
 def test_templates(state):
     with mock.patch.object(emitter, "_is_plain", return_value=False):

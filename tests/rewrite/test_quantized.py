@@ -86,6 +86,7 @@ def test_ties_are_kept(cli):
     assert np.shares_memory(first, tied) and other.tolist() == [0, 2, 4, 6]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["quint8", "quint4x2"])
 def test_it_streams(cli, dtype):
     integers = np.ones((1 << 12, 1 << 13), np.uint8)

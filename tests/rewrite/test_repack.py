@@ -163,6 +163,7 @@ def salvaged(cli, data):
     return "".join(loaded)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "trailer"), [("m.pt", 16), ("m.safetensors", 0)])
 def test_salvage_of_a_file_cut_anywhere(cli, name, trailer):
     ptfmt.convert(saved_at("source.pt", ARRAYS), name)

@@ -28,6 +28,7 @@ def seeds(target):
     return list(TARGETS[target].seeds())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
 @settings(max_examples=settings.default.max_examples // 4)
 @given(st.integers(0, 999), st.lists(edits, max_size=3))

@@ -74,6 +74,7 @@ def test_a_shared_part_has_a_name_for_each_path_while_the_budget_allows():
             assert checkpoint.tree[299]["shared"]["k7"] is checkpoint["0.shared.k7"]
 
 
+@pytest.mark.slow
 def test_no_number_of_paths_is_refused():
     limits = ptfmt.Limits(repeated_bytes=1 << 20, steps=150_000)
     part = statistics(50, np.zeros)

@@ -89,6 +89,7 @@ def test_the_cost_of_column_shards_does_not_depend_on_their_rows():
     assert found.count(whole) == whole.nbytes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_counts_are_exact_among_many_patches(seed):
     random, shape = np.random.default_rng(seed), [(40, 50), (10, 12, 14)][seed % 2]

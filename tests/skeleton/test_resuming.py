@@ -57,6 +57,7 @@ def test_a_skeleton_without_a_journal_gets_one(path):
         ptfmt.load(path)
 
 
+@pytest.mark.slow
 @forks
 def test_a_create_killed_at_any_step_is_resumed(tmp_path):
     for step in itertools.count():
@@ -127,6 +128,7 @@ def test_a_file_of_another_kind_is_kept(path):
     assert path.read_text() == "some notes"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12))
 def test_missing_picks_each_unfilled_element_once(path, seed):
     random = np.random.default_rng(seed)

@@ -233,6 +233,8 @@ def assert_all_arrive(ways, source, folder, values):
         found = way(source, folder)
         assert found.dtype == (np.float64 if name.startswith("widen") else np.float32), name
         assert np.array_equal(found, values), name
+        for path in folder.glob("out.*"):
+            path.unlink()  # To replace it, the next way would wait for the disk.
 
 
 def assert_all_refuse(ways, source, folder):

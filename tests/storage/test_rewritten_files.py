@@ -181,6 +181,7 @@ HARMLESS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("nbytes", SIZES)
 @pytest.mark.parametrize("store", STORES)
 def test_what_leaves_the_bytes_alone_is_no_error(store, nbytes, tmp_path):

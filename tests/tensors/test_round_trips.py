@@ -132,6 +132,7 @@ print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_an_edit_streams_tensors_larger_than_its_memory(tmp_path):
     large = np.broadcast_to(ramp(1024), (80 * 1024, 1024))  # 320 MiB once saved
