@@ -3,8 +3,9 @@
     git worktree add ../before COMMIT
     python benchmarks/versions.py ../before [--rounds N] [WORD ...]
 
-Each version runs in a process of its own, and the two take turns. A time is the least of the
-rounds, since noise only ever adds. With words, only the rows that contain one are run.
+Each version runs in a process of its own, and the two take turns. The ratio is the median of
+the rounds' own ratios, since a machine's speed drifts less within a round than between them. A
+time is the least of the rounds. With words, only the rows that contain one are run.
 """
 
 from __future__ import annotations
@@ -121,9 +122,9 @@ def main() -> None:
             for name, code in WORK.items():
                 if any(word in name for word in args.words):
                     turns = [(timed(old, code), timed(new, code)) for _ in range(args.rounds)]
-                    before, after = np.min(turns, axis=0)
-                    times = [f"{1000 * seconds:,.0f} ms" for seconds in (before, after)]
-                    rows.append([name, f"{before / after:.2f}x", *times])
+                    ratio = np.median([before / after for before, after in turns])
+                    times = [f"{1000 * seconds:,.0f} ms" for seconds in np.min(turns, axis=0)]
+                    rows.append([name, f"{ratio:.2f}x", *times])
     print_table(["Work", "other / this", "other", "this"], rows)
 
 
