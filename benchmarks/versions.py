@@ -46,15 +46,15 @@ WORK = {
     "load safetensors": "ptfmt.load('many.safetensors')",
     "skeleton of many": "ptfmt.save(loaded('many.pt'), 'out.pt', skip_data=True)",
     "fill rows": "fill_rows()",
-    "new process, one tensor": 'run(\'import ptfmt; ptfmt.open("tiny.pt")["a"].numpy()\')',
-    "new process, ls": 'run(\'import ptfmt.cli; ptfmt.cli.main(["ls", "tiny.pt"])\')',
+    "new process, one tensor": """run('-c', 'import ptfmt; ptfmt.open("tiny.pt")["a"].numpy()')""",
+    "new process, ls": "run('-m', 'ptfmt', 'ls', 'tiny.pt')",
 }
 
 WORKER = """
 import functools, gc, glob, os, subprocess, sys, time, numpy as np, ptfmt
 loaded = functools.lru_cache(1)(ptfmt.load)
-def run(code):
-    subprocess.run([sys.executable, "-c", code], check=True, stdout=subprocess.DEVNULL)
+def run(*words):
+    subprocess.run([sys.executable, *words], check=True, stdout=subprocess.DEVNULL)
 def fill_rows():
     ptfmt.create({"w": ptfmt.empty((4096, 8192), "float32")}, "out.pt")
     row = np.ones(8192, np.float32)
