@@ -25,8 +25,8 @@ from .files.transfer import Progress
 from .formats.detect import read, recover
 from .formats.reading import Contents, Reading
 from .limits import Limits
+from .opaque import SHARDED_TENSOR
 from .tensors.base import BaseTensor
-from .tensors.wrapper import SHARDED_TENSOR
 from .text import escape, quote, quote_all
 from .tree.materialize import materialize
 from .values import Device

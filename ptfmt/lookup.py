@@ -10,9 +10,9 @@ from .checkpoint import Checkpoint, fresh_budget, limits_of, opened_of, survey_o
 from .errors import RequestError, located
 from .formats.embedded import embedded_bytes
 from .formats.ranks.parts import with_whole_shards
+from .opaque import SHARDED_TENSOR
 from .tensors.base import BaseTensor
 from .tensors.tensor_like import TENSOR_LIKE, as_tensor
-from .tensors.wrapper import SHARDED_TENSOR
 from .text import quote, suggestion
 from .tree.children import INDEX, compartments, is_container, members
 from .tree.names import name_tensors

@@ -57,6 +57,7 @@ _TRACED = (
     Global("torch.fx.graph_module", "reduce_package_graph_module"),
 )
 COMPILED = Global("torch._dynamo.eval_frame", "OptimizedModule")
+SHARDED_TENSOR = "torch.distributed._shard.sharded_tensor.api.ShardedTensor"
 _NOTHING = object()
 _KEYS_IN_REPR = 6
 _MAX_ATTRIBUTE_LENGTH = 256

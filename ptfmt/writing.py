@@ -14,7 +14,7 @@ from .archive.records import PICKLE
 from .archive.writer import ArchiveWriter, Payload
 from .bridge import from_torch
 from .errors import Error, UnsupportedError, located
-from .files.in_place import process_id
+from .files.forks import process_id
 from .files.opening import Output, display_name, open_sink, path_of
 from .files.sink import Sink
 from .pickling.write.appending import GrowingDict

@@ -15,7 +15,6 @@ from ..dtypes import DType
 from ..errors import CorruptError
 from ..files.source import Source
 from ..pickling.read.persistent import StorageTable
-from ..storage.derived import swapped
 from ..storage.sources import ExtentStore
 from ..storage.storage import Storage
 from ..text import quote
@@ -115,6 +114,8 @@ class Bundle:
         """A member's storage with its numbers turned round, if the `byteorder` member asks it."""
         if not self._is_big_endian:
             return storage
+        from ..storage.derived import swapped  # Few files are big-endian.
+
         self.swapped = True
         return swapped(storage, storage.dtype._swap_width if storage.dtype else 1)
 

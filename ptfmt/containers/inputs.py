@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from ..files.forks import call_after_fork
-from ..files.in_place import process_id
+from ..files.forks import call_after_fork, process_id
 from ..files.opening import move_past, open_source, position_of
 from ..files.source import Source, closed_error
 from ..limits import Budget

@@ -11,6 +11,8 @@ import threading
 import weakref
 from typing import Protocol
 
+process_id = os.getpid
+
 
 class _Inheritable(Protocol):
     def after_fork(self) -> None: ...

@@ -20,7 +20,6 @@ from .sink import is_replaceable, sync_file, write_fully
 from .source import FileSource, open_descriptor
 from .transfer import PIECE, ranges
 
-process_id = os.getpid
 _NO_ALLOCATION = (errno.EINVAL, errno.EOPNOTSUPP, errno.ENOSYS)
 
 

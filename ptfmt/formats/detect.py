@@ -32,7 +32,6 @@ from ..files.opening import (
 from ..files.source import Source
 from ..limits import Steps
 from . import table
-from .byte_order import settle_widths
 from .reading import Contents, Reading, TrailingBytes
 from .table import HEAD, Form, Format, format_of_bundle, format_of_head, imported, recognise
 
@@ -326,6 +325,8 @@ def _read_checkpoint(bundle: Bundle, format: Format, reading: Reading) -> Conten
         contents.records = bundle.records
         contents.root = bundle.root
     if bundle.swapped:
+        from .byte_order import settle_widths  # Few files are big-endian.
+
         settle_widths(contents.tree, reading.limits)
     return contents
 

@@ -12,14 +12,13 @@ from ..files.targets import Targets
 from ..files.transfer import Meter, Progress
 from ..limits import Budget
 from ..marking import strip_marks as remove_marks
-from ..opaque import Opaque
+from ..opaque import SHARDED_TENSOR, Opaque
 from ..pickling.globals.known import DIM_RANGE, ELLIPSIS, FROZENSET, RANGE, SAFE, SLICE
 from ..storage.storage import Storage
 from ..tensors.base import BaseTensor, kind_of
 from ..tensors.dense import Tensor, dense_parts, tensor
 from ..tensors.jagged import JaggedTensor
 from ..tensors.tensor_like import is_numeric_array
-from ..tensors.wrapper import SHARDED_TENSOR
 from ..text import matches, quote_all
 from ..tree.names import name_tensors
 from ..tree.rebuild import DROP, rebuild

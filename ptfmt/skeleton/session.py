@@ -19,8 +19,8 @@ import numpy as np
 
 from ..dtypes import Array
 from ..errors import FINALIZE, Advice, Error, UnsupportedError
-from ..files.forks import call_after_fork
-from ..files.in_place import SharedFile, process_id, written_anew
+from ..files.forks import call_after_fork, process_id
+from ..files.in_place import SharedFile, written_anew
 from ..files.journal_folder import JournalFolder
 from ..files.transfer import SPAN
 from ..limits import KiB

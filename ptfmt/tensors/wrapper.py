@@ -11,8 +11,6 @@ from ..storage.view import Shape, View, as_shape, contiguous_view
 from ..values import Device
 from .base import BaseTensor
 
-SHARDED_TENSOR = "torch.distributed._shard.sharded_tensor.api.ShardedTensor"
-
 
 class WrapperTensor(BaseTensor):
     """A wrapper subclass, such as torchao's: a dtype and shape, with no data of its own.

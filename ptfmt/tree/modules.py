@@ -11,7 +11,6 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ..opaque import COMPILED, MODULE_TABLES, Global, Opaque
-from ..tensors.quantized import QuantizedTensor
 from ..tensors.tensor_like import is_tensor_like
 from ..values import DICTS, SETS
 
@@ -121,6 +120,8 @@ def _from_declaration(node: Opaque, fields: Mapping[Any, Any]) -> Module:
 
 def _from_tuple(node: Opaque, state: tuple[Any, ...]) -> Module | None:
     """A convolution is known by its state, which the classes derived from it have too."""
+    from ..tensors.quantized import QuantizedTensor  # Every load imports this module.
+
     names: tuple[str, ...]
     saved: tuple[str, ...]
     if len(state) in (14, 15) and type(state[9]) is str and type(state[10]) is QuantizedTensor:

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 from ...containers.bundle import Bundle
 from ...errors import CorruptError, UnsupportedError
 from ...limits import Budget, Steps
-from ...opaque import Opaque
+from ...opaque import SHARDED_TENSOR, Opaque
 from ...storage.storage import Storage
 from ...storage.view import Shape, View, checked_counts
 from ...tensors.chunks import Chunk, ChunkStore, given
 from ...tensors.dense import Tensor
 from ...tensors.dtensor import DTensor
-from ...tensors.wrapper import SHARDED_TENSOR, WrapperTensor
+from ...tensors.wrapper import WrapperTensor
 from ...text import quote
 
 
