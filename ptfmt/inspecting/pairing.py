@@ -100,6 +100,8 @@ def _leaves_of(
     try:
         found = leaves(survey, budget, values=values, each_once=each_once)
     except LimitError:  # Paths cost more than names do, and plain values have paths too.
+        if each_once:
+            raise
         budget = fresh_budget(checkpoint)
         found = leaves(survey, budget, values=values, each_once=True)
     return found, unsaid(found, survey, budget)
