@@ -13,7 +13,7 @@ import numpy as np
 from ..dtypes import Array, Bytes
 from ..errors import Error
 from ..files.changes import rewritten
-from ..files.crc import crc32, crc_function
+from ..files.crc import crc32
 from ..files.source import Source, Window
 from ..files.transfer import Job, Meter, run_jobs
 from ..limits import Limits, MiB
@@ -93,7 +93,8 @@ class SourceStore(Store):
 
     def stream(self, storage: Storage) -> Iterator[memoryview]:
         """Threads take turns at whatever Python does for each piece, so that is kept short."""
-        recorded, crc32, crc = self.checksum(storage), crc_function(), 0
+        recorded = self.checksum(storage)
+        crc = 0
         for piece in self.pieces(storage, 0, storage.nbytes, None):
             if recorded is not None:
                 crc = crc32(piece, crc)
