@@ -89,7 +89,7 @@ def pytest_make_collect_report(collector):
 @pytest.fixture(scope="session")
 def torch():
     module = pytest.importorskip("torch")
-    # Jagged tensors load only after this import, so without it the tests' order would matter.
+    # torch allows _DimRange only after this import, so without it the tests' order would matter.
     importlib.import_module("torch._dynamo")
     return module
 
