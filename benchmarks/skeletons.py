@@ -17,7 +17,7 @@ import numpy as np
 from harness import MiB, describe_machine, interleave, print_table, run_python
 
 import ptfmt
-from ptfmt.files.crc import crc_function
+from ptfmt._io.crc import crc_function
 
 # 20,000 of these in bfloat16 are a little over 1 TiB.
 SHAPE = (4096, 6720)

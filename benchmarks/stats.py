@@ -20,7 +20,7 @@ from pathlib import Path
 import torch
 from harness import MiB, describe_machine, interleave, print_table, run_child
 
-from ptfmt.cli import main as ptfmt_main
+from ptfmt._cli import main as ptfmt_main
 
 
 def write(path: Path, count: int, nbytes: int, dtype: torch.dtype) -> str:

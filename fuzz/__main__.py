@@ -85,7 +85,7 @@ def _fuzz(corpus, target, seconds):
 
 
 def _known_names():
-    from ptfmt.pickling.globals.registry import all_families
+    from ptfmt._pickling.globals.registry import all_families
 
     builders = all_families().builders
     names = (f"c{name.module}\n{name.qualname}\n".encode() for name in builders)

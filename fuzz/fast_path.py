@@ -6,11 +6,11 @@ from collections import OrderedDict
 import numpy as np
 
 import ptfmt
-from ptfmt.formats.reading import Reading
-from ptfmt.pickling.read.machine import Machine, Skipped
-from ptfmt.pickling.read.persistent import StorageTable
-from ptfmt.pickling.read.unpickler import INSTRUCTIONS, add_fast_paths
-from ptfmt.storage.storage import Store
+from ptfmt._formats.reading import Reading
+from ptfmt._pickling.read.machine import Machine, Skipped
+from ptfmt._pickling.read.persistent import StorageTable
+from ptfmt._pickling.read.unpickler import INSTRUCTIONS, add_fast_paths
+from ptfmt._storage.storage import Store
 from tests.support.archives import unzipped
 
 from .oracle import LIMITS, check_refusal

@@ -6,9 +6,9 @@ The names in `__all__` are the public interface. Every module but `lazy` is priv
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from .checkpoint import Checkpoint
-from .dtypes import DType
-from .errors import (
+from ._checkpoint import Checkpoint
+from ._dtypes import DType
+from ._errors import (
     CorruptError,
     Error,
     LimitError,
@@ -17,34 +17,34 @@ from .errors import (
     UnsealedWarning,
     UnsupportedError,
 )
-from .limits import Limits
-from .loading import load, open
-from .opaque import Opaque
-from .storage.storage import Storage
-from .tensors.base import BaseTensor
-from .tensors.dense import Tensor, empty, tensor
-from .values import Device, QScheme, Size, TensorLayout
+from ._limits import Limits
+from ._load import load, open
+from ._opaque import Opaque
+from ._storage.storage import Storage
+from ._tensors.base import BaseTensor
+from ._tensors.dense import Tensor, empty, tensor
+from ._values import Device, QScheme, Size, TensorLayout
 
 if TYPE_CHECKING:
     from . import lazy
-    from .bridge.outgoing import to_torch
-    from .checking import Compatibility, check
-    from .inspecting.difference import Difference, diff
-    from .layout import Layout
-    from .marking import dynamic_shapes, strip_marks
-    from .rewrite.conversion import Conversion, convert
-    from .saving import plan, save
-    from .skeleton.creating import create
-    from .skeleton.finalizing import finalize
-    from .skeleton.unsealing import unseal
-    from .tensors.dtensor import DTensor
-    from .tensors.jagged import JaggedTensor
-    from .tensors.nested import NestedTensor
-    from .tensors.quantized import QuantizedTensor
-    from .tensors.sparse import SparseTensor
-    from .tensors.wrapper import WrapperTensor
-    from .verification import Report, verify
-    from .writing import Writer
+    from ._bridge.outgoing import to_torch
+    from ._convert.conversion import Conversion, convert
+    from ._inspect.difference import Difference, diff
+    from ._layout import Layout
+    from ._marks import dynamic_shapes, strip_marks
+    from ._save import plan, save
+    from ._skeleton.creating import create
+    from ._skeleton.finalizing import finalize
+    from ._skeleton.unsealing import unseal
+    from ._tensors.dtensor import DTensor
+    from ._tensors.jagged import JaggedTensor
+    from ._tensors.nested import NestedTensor
+    from ._tensors.quantized import QuantizedTensor
+    from ._tensors.sparse import SparseTensor
+    from ._tensors.wrapper import WrapperTensor
+    from ._torch_check import Compatibility, check
+    from ._verify import Report, verify
+    from ._writer import Writer
 
 __version__ = "0.2.0"
 
@@ -100,24 +100,24 @@ __all__ = [
 
 # Imported on first use, so that `import ptfmt` stays light.
 _LAZY = {
-    "bridge.outgoing": ["to_torch"],
-    "checking": ["Compatibility", "check"],
-    "inspecting.difference": ["Difference", "diff"],
-    "skeleton.creating": ["create"],
-    "skeleton.finalizing": ["finalize"],
-    "skeleton.unsealing": ["unseal"],
-    "layout": ["Layout"],
-    "marking": ["dynamic_shapes", "strip_marks"],
-    "tensors.dtensor": ["DTensor"],
-    "tensors.jagged": ["JaggedTensor"],
-    "tensors.nested": ["NestedTensor"],
-    "tensors.quantized": ["QuantizedTensor"],
-    "tensors.sparse": ["SparseTensor"],
-    "tensors.wrapper": ["WrapperTensor"],
-    "rewrite.conversion": ["Conversion", "convert"],
-    "saving": ["plan", "save"],
-    "verification": ["Report", "verify"],
-    "writing": ["Writer"],
+    "_bridge.outgoing": ["to_torch"],
+    "_torch_check": ["Compatibility", "check"],
+    "_inspect.difference": ["Difference", "diff"],
+    "_skeleton.creating": ["create"],
+    "_skeleton.finalizing": ["finalize"],
+    "_skeleton.unsealing": ["unseal"],
+    "_layout": ["Layout"],
+    "_marks": ["dynamic_shapes", "strip_marks"],
+    "_tensors.dtensor": ["DTensor"],
+    "_tensors.jagged": ["JaggedTensor"],
+    "_tensors.nested": ["NestedTensor"],
+    "_tensors.quantized": ["QuantizedTensor"],
+    "_tensors.sparse": ["SparseTensor"],
+    "_tensors.wrapper": ["WrapperTensor"],
+    "_convert.conversion": ["Conversion", "convert"],
+    "_save": ["plan", "save"],
+    "_verify": ["Report", "verify"],
+    "_writer": ["Writer"],
 }
 
 

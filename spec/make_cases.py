@@ -14,8 +14,8 @@ import torch
 from observing import RELEASE, observe
 from recipes import containers, invalid, kinds, objects, other_libraries, tensors, values, zip64
 
-from ptfmt.conformance.description import VERSION, to_text
-from ptfmt.conformance.torch_process import Torch
+from ptfmt._conformance.description import VERSION, to_text
+from ptfmt._conformance.torch_process import Torch
 
 RECIPES = {
     "valid/dense": lambda: [*tensors.dense(), *zip64.valid()],

@@ -1,6 +1,6 @@
 """The `torch` field of a case's JSON."""
 
-from ptfmt.conformance.comparison import difference
+from ptfmt._conformance.comparison import difference
 
 RELEASE = "2.13.0"
 

@@ -10,12 +10,12 @@ from collections import Counter
 from typing import NamedTuple
 
 import ptfmt
-from ptfmt.checking.rules import release_number
-from ptfmt.conformance.cases import find_cases
-from ptfmt.conformance.report import by_tier, tally
-from ptfmt.conformance.runner import run_torch
-from ptfmt.conformance.torch_process import NoTorchError, Torch
-from ptfmt.conformance.verdicts import Suite
+from ptfmt._conformance.cases import find_cases
+from ptfmt._conformance.report import by_tier, tally
+from ptfmt._conformance.runner import run_torch
+from ptfmt._conformance.torch_process import NoTorchError, Torch
+from ptfmt._conformance.verdicts import Suite
+from ptfmt._torch_check.release_rules import release_number
 
 OLDEST_FOR_THE_KIT = 2, 6  # Older releases are only compared with `ptfmt.check`.
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import pytest
 from hypothesis import HealthCheck, settings
 
-from ptfmt.cli import main
+from ptfmt._cli import main
 from tests.support.marks import HAS_ML_DTYPES
 
 # Many tests start a Python, where numpy's idle threads would double the cost of importing it.

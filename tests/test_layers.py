@@ -90,9 +90,9 @@ def circle_in(graph):
 
 
 def test_lazy_imports_are_seen(graph):
-    assert "ptfmt.pickling.globals.composites" in graph["ptfmt.pickling.globals.registry"]
-    assert "ptfmt.archive.compressed_stores" in graph["ptfmt.archive.storages"]
-    assert circle_in(graph | {"ptfmt.errors": {"ptfmt.loading"}}) is not None
+    assert "ptfmt._pickling.globals.composites" in graph["ptfmt._pickling.globals.registry"]
+    assert "ptfmt._zip.compressed_stores" in graph["ptfmt._zip.storages"]
+    assert circle_in(graph | {"ptfmt._errors": {"ptfmt._load"}}) is not None
 
 
 def test_imports_point_down(graph):
@@ -124,7 +124,7 @@ def test_only_the_storage_layer_knows_which_store_a_storage_has():
     """A module that defines a store elsewhere may read its own slots, and nothing more."""
     found = []
     for path in MODULES:
-        if parts_of(path)[0] == "storage":
+        if parts_of(path)[0] == "_storage":
             continue
         nodes = nodes_of(path)
         classes = [node for node in nodes if isinstance(node, ast.ClassDef)]
@@ -146,7 +146,7 @@ def test_only_files_touches_the_operating_system():
     on_strings |= {"split", "splitext"}
     found = []
     for path in MODULES:
-        if parts_of(path)[0] not in ("files", "cli", "conformance"):
+        if parts_of(path)[0] not in ("_io", "_cli", "_conformance"):
             found += [(path.name, name[0]) for name in imported_by(path) if name[0] in system]
             found += [
                 (path.name, ast.unparse(node))
@@ -160,7 +160,7 @@ def test_only_files_touches_the_operating_system():
 
 def test_only_the_conformance_kit_and_to_torch_import_torch():
     users = {parts_of(p) for p in MODULES if any(n[0] == "torch" for n in imported_by(p))}
-    assert {parts for parts in users if parts[0] != "conformance"} == {("bridge", "outgoing")}
+    assert {parts for parts in users if parts[0] != "_conformance"} == {("_bridge", "outgoing")}
 
 
 @pytest.mark.parametrize(

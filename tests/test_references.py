@@ -5,7 +5,7 @@ import re
 import pytest
 
 import ptfmt
-from ptfmt.cli import COMMANDS
+from ptfmt._cli import COMMANDS
 from tests.released import interface
 from tests.support.cases import ROOT
 

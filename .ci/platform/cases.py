@@ -7,8 +7,8 @@ from collections import Counter
 
 import numpy as np
 
-from ptfmt.conformance.cases import find_cases
-from ptfmt.conformance.runner import run_ptfmt
+from ptfmt._conformance.cases import find_cases
+from ptfmt._conformance.runner import run_ptfmt
 
 has_ml_dtypes = importlib.util.find_spec("ml_dtypes") is not None
 bits = sys.maxsize.bit_length() + 1

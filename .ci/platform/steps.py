@@ -12,7 +12,7 @@ import numpy as np
 
 import ptfmt
 from ptfmt import lazy
-from ptfmt.cli import main
+from ptfmt._cli import main
 
 
 def command(line):

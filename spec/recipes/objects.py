@@ -12,7 +12,7 @@ from torch import nn
 from torch._dynamo import decorators
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from ptfmt.conformance import example_classes as example
+from ptfmt._conformance import example_classes as example
 
 from .tensors import one
 from .tools import New, derived, filled, ramp, respelled, save, saved

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ptfmt.conformance.torch_describer import TorchDescriber
+from ptfmt._conformance.torch_describer import TorchDescriber
 
 
 @dataclass

@@ -4,7 +4,7 @@ import math
 
 from hypothesis import strategies as st
 
-from ptfmt.dtypes import DTYPES
+from ptfmt._dtypes import DTYPES
 
 DENSE_NAMES = [n for n, d in DTYPES.items() if d.kind not in ("quantized", "placeholder")]
 

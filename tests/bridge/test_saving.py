@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ptfmt
-from ptfmt.bridge import from_torch
+from ptfmt._bridge import from_torch
 from tests.support.saving import saved, to_torch, torch_saved
 from tests.support.strategies import FULL_MEMO, structures
 

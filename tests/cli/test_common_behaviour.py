@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ptfmt.cli import COMMANDS
+from ptfmt._cli import COMMANDS
 from tests.support.arrays import arange
 from tests.support.cases import ROOT, VALID_CASES, case
 from tests.support.saving import saved_at
@@ -22,7 +22,7 @@ posix = pytest.mark.skipif(os.name != "posix", reason="needs a pseudo-terminal")
 
 
 def start(*words, code="", environment=(), **streams):
-    program = f"import sys, ptfmt.cli\n{code}\nsys.exit(ptfmt.cli.main())"
+    program = f"import sys, ptfmt._cli\n{code}\nsys.exit(ptfmt._cli.main())"
     variables = {key: value for key, value in os.environ.items() if "COLOR" not in key}
     variables |= {"PYTHONPATH": str(ROOT), "TERM": "xterm", "COLUMNS": "120", "PYTHONUTF8": "1"}
     command = [sys.executable, "-c", program, *map(str, words)]
@@ -149,7 +149,7 @@ def test_a_terminal(tmp_path, command):
 @posix
 def test_long_work_draws_a_bar_on_standard_error(tmp_path):
     path = saved_at(tmp_path / "m.pt", {"w": arange(2**20)})
-    impatient = "ptfmt.cli.output._PROGRESS_DELAY = 0"
+    impatient = "ptfmt._cli.output._PROGRESS_DELAY = 0"
     shown = on_terminal("convert", path, tmp_path / "o.npz", stream="stderr", code=impatient)
     assert "converting" in shown and "MiB" in shown and re.search(r"\d:\d\d:\d\d", shown)
     assert "measuring" in on_terminal("stats", path, stream="stderr", code=impatient)
@@ -157,7 +157,7 @@ def test_long_work_draws_a_bar_on_standard_error(tmp_path):
 
 @pytest.mark.slow
 def test_one_large_strided_tensor_is_streamed(cli, monkeypatch):
-    monkeypatch.setattr("ptfmt.storage.gather._BLOCK", 2**21)
+    monkeypatch.setattr("ptfmt._storage.gather._BLOCK", 2**21)
     values = np.arange(2**23, dtype=np.float64).reshape(2**4, 2**19)
     saved_at("m.pt", {"w": values.T})
     for words in (

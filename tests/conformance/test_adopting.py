@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from ptfmt.conformance.comparison import difference
+from ptfmt._conformance.comparison import difference
 from tests.support.conformance import BY_NAME, CASES, conformance, python, selecting, toy, verdicts
 
 VECTOR, COO = "valid/dense/vector", "valid/sparse/coo"

@@ -9,9 +9,9 @@ import zipfile
 
 import pytest
 
-from ptfmt.checking.rules import RELEASES
-from ptfmt.conformance.cases import TIERS, cases_folder
-from ptfmt.conformance.runner import departures
+from ptfmt._conformance.cases import TIERS, cases_folder
+from ptfmt._conformance.runner import departures
+from ptfmt._torch_check.release_rules import RELEASES
 from tests.support.cases import ROOT
 from tests.support.conformance import CASES, VALID
 
@@ -55,7 +55,7 @@ def test_no_file_embeds_a_local_path():
 # The `torch` field is copied: test_torch.py compares it with a torch that is already running.
 _REMAKE = """
 import pathlib, sys, make_cases
-from ptfmt.conformance.cases import Case, cases_folder
+from ptfmt._conformance.cases import Case, cases_folder
 root = pathlib.Path(sys.argv[1])
 make_cases.make(root, lambda path, _: Case(cases_folder() / path.relative_to(root)).torch)
 """
@@ -88,4 +88,4 @@ def test_the_cases_run_from_a_wheel(tmp_path):
     assert len(listed) == len(CASES)
     assert all(path.startswith(str(site.resolve())) for path in listed)
     assert json.loads(run("--tier", "meta", "--json"))["passed"]
-    assert (site / "ptfmt" / "conformance" / "departures.json").is_file()
+    assert (site / "ptfmt" / "_conformance" / "departures.json").is_file()

@@ -5,8 +5,8 @@ import hashlib
 
 import pytest
 
-from ptfmt.conformance.cases import TIERS
-from ptfmt.conformance.comparison import MalformedError, difference
+from ptfmt._conformance.cases import TIERS
+from ptfmt._conformance.comparison import MalformedError, difference
 from tests.support.conformance import BY_NAME, VALID
 
 

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import ptfmt
-from ptfmt.cli import main
-from ptfmt.conformance.runner import run_ptfmt
+from ptfmt._cli import main
+from ptfmt._conformance.runner import run_ptfmt
 from tests.support.archives import with_pickle
 from tests.support.arrays import ML_NAMES
 from tests.support.conformance import BY_NAME, CASES, conformance, name_of, python, selecting

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from ptfmt.conformance.writer_rules import OPCODES
+from ptfmt._conformance.writer_rules import OPCODES
 from tests.support.cases import ROOT
 from tests.support.conformance import CASES
 

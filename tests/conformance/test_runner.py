@@ -6,10 +6,10 @@ from xml.etree import ElementTree
 
 import pytest
 
-from ptfmt.cli import main
-from ptfmt.conformance import programs
-from ptfmt.conformance.runner import run_reader
-from ptfmt.conformance.verdicts import Refused
+from ptfmt._cli import main
+from ptfmt._conformance import programs
+from ptfmt._conformance.runner import run_reader
+from ptfmt._conformance.verdicts import Refused
 from tests.support.cases import ROOT
 from tests.support.conformance import BY_NAME, VALID, conformance, python, selecting, toy, verdicts
 

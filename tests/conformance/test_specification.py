@@ -5,17 +5,17 @@ import re
 import struct
 import zipfile
 
-from ptfmt.checking import rules
-from ptfmt.conformance.cases import TIERS
-from ptfmt.dtypes import DTYPES
-from ptfmt.opaque import Global
-from ptfmt.pickling.globals import known, registry
-from ptfmt.values import TensorLayout
+from ptfmt._conformance.cases import TIERS
+from ptfmt._dtypes import DTYPES
+from ptfmt._opaque import Global
+from ptfmt._pickling.globals import known, registry
+from ptfmt._torch_check import release_rules
+from ptfmt._values import TensorLayout
 from tests.support.cases import ROOT
 from tests.support.conformance import BY_NAME, VALID
 
 PAGES = {path.name: path.read_text("utf-8") for path in (ROOT / "spec").glob("*.md")}
-REFERENCE = rules.release_number(rules.REFERENCE)
+REFERENCE = release_rules.release_number(release_rules.REFERENCE)
 
 
 def tables(page, *headings):
@@ -72,7 +72,7 @@ def test_every_call_that_ptfmt_follows_is_specified():
 
 def test_the_safe_column_is_what_check_goes_by():
     for name, safe in listed_globals().items():
-        rule = rules.rule_in_force(str(name), REFERENCE)
+        rule = release_rules.rule_in_force(str(name), REFERENCE)
         assert safe == (
             "no" if not rule else f"after `import {rule.module}`" if rule.module else "yes"
         )
@@ -82,7 +82,9 @@ def test_the_opcode_tables():
     safe, others = tables("pickle.md", "Opcode", "Byte", "Operand")
     true_codes = {opcode.name: f"`{ord(opcode.code):02X}`" for opcode in pickletools.opcodes}
     assert {name: byte for name, byte, *_ in safe + others}.items() <= true_codes.items()
-    assert {row[0] for row in safe} == {n for n in true_codes if rules.rule_in_force(n, REFERENCE)}
+    assert {row[0] for row in safe} == {
+        n for n in true_codes if release_rules.rule_in_force(n, REFERENCE)
+    }
     assert f"These {len(safe)} are all" in PAGES["pickle.md"]
 
 

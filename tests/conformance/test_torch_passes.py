@@ -11,11 +11,11 @@ import numpy as np
 import pytest
 
 import ptfmt
-from ptfmt.checking import rules
-from ptfmt.conformance import runner
-from ptfmt.conformance.comparison import difference
-from ptfmt.conformance.ptfmt_describer import describe_checkpoint
-from ptfmt.conformance.torch_process import Torch
+from ptfmt._conformance import runner
+from ptfmt._conformance.comparison import difference
+from ptfmt._conformance.ptfmt_describer import describe_checkpoint
+from ptfmt._conformance.torch_process import Torch
+from ptfmt._torch_check import release_rules
 from tests.support.alterations import ODD_ARGUMENTS, WRONG_ARGUMENTS, altered
 from tests.support.cases import ROOT
 from tests.support.conformance import BY_NAME, CASES, VALID, conformance, selecting
@@ -112,7 +112,7 @@ def test_the_matrix_script_counts_and_fails_on_a_surprise(oracle, capsys, monkey
 
 
 def test_the_command_fails_on_a_departure_that_is_not_listed(oracle, capsys, monkeypatch):
-    monkeypatch.setattr("ptfmt.cli.conformance.Torch", lambda python, timeout: nullcontext(oracle))
+    monkeypatch.setattr("ptfmt._cli.conformance.Torch", lambda python, timeout: nullcontext(oracle))
     monkeypatch.setattr(runner, "departures", lambda release: [])
     name = "invalid/containers/storage_crc"
     status, entries = conformance(capsys, "--torch", *selecting(name))
@@ -130,7 +130,7 @@ def test_a_torch_that_hangs_fails_that_file_only(oracle, monkeypatch, tmp_path):
 # Each cure runs against the allow-list that `import torch` leaves.
 _TRY_CURES = """
 import json, sys, warnings, torch
-import ptfmt.conformance.example_classes
+import ptfmt._conformance.example_classes
 from torch import serialization, _weights_only_unpickler
 warnings.simplefilter("ignore")
 usual = serialization.get_safe_globals()
@@ -151,8 +151,12 @@ def test_the_cures_cure_and_the_table_is_torchs_allow_list(oracle):
     assert len(cures) > 10
     command = [sys.executable, "-c", _TRY_CURES]
     allowed = subprocess.check_output(command, input=json.dumps(cures).encode(), cwd=ROOT)
-    release = rules.release_number(oracle.release)
-    in_force = {need: rules.rule_in_force(need, release) for need in rules.RULE_FOR if "." in need}
+    release = release_rules.release_number(oracle.release)
+    in_force = {
+        need: release_rules.rule_in_force(need, release)
+        for need in release_rules.RULE_FOR
+        if "." in need
+    }
     assert {need for need, rule in in_force.items() if rule and not rule.module} == set(
         json.loads(allowed)
     )

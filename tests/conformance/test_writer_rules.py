@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from ptfmt.conformance.runner import run_writer
+from ptfmt._conformance.runner import run_writer
 from tests.support.archives import edit_pickle, unzipped, zipped
 from tests.support.conformance import BY_NAME, conformance, python, selecting, verdicts
 from tests.support.damage import flipped

@@ -119,7 +119,7 @@ assert before == (vars(zipfile), zipfile.ZipExtFile.__init__)
 
 
 def test_deflate64_without_a_package_says_what_to_install(monkeypatch):
-    monkeypatch.setattr("ptfmt.files.deflate64._extension", lambda: None)
+    monkeypatch.setattr("ptfmt._io.deflate64._extension", lambda: None)
     monkeypatch.setitem(sys.modules, "inflate64", None)
     # A stream that zlib would take: it must not be asked.
     entries = [(e[0], 9, zlib.compress(e[2])[2:-4], *e[3:]) for e in stored_entries()]

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ptfmt
-from ptfmt.tensors.chunks import ChunkStore
+from ptfmt._tensors.chunks import ChunkStore
 from tests.support.archives import unzip, zipped
 from tests.support.arrays import ramp, same
 from tests.support.distributed import KINDS, QUARTERS, WHOLE, files, grid

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 import ptfmt
-from ptfmt.formats import table
-from ptfmt.formats.reading import Reading
+from ptfmt._formats import table
+from ptfmt._formats.reading import Reading
 
 ROOT = Path(__file__).parents[2]
 
@@ -29,8 +29,8 @@ def test_a_plain_checkpoint_imports_no_other_format():
     code = "import sys, ptfmt; ptfmt.load('examples/model.pt'); print(*sys.modules)"
     imported = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split()
     names = {name for row in table.FORMATS for name in (row.reader, row.writer, row.recovery)}
-    modules = {"ptfmt.formats." + name.partition(":")[0] for name in names if name}
-    assert modules.intersection(imported) == {"ptfmt.formats.torch_zip"}
+    modules = {"ptfmt._formats." + name.partition(":")[0] for name in names if name}
+    assert modules.intersection(imported) == {"ptfmt._formats.torch_zip"}
 
 
 def test_a_dropped_reading_lets_go_without_the_collector():

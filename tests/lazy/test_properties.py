@@ -116,12 +116,12 @@ def compositions(draw):
 def tiny_limits():
     """Small tensors then go through every path that large ones do, tiles included."""
     return [
-        mock.patch("ptfmt.lazy.store.CHUNK", 3),
-        mock.patch("ptfmt.lazy.store._MIN_BLOCK", 1),
-        mock.patch("ptfmt.storage.gather.PIECE", 0),
-        mock.patch("ptfmt.storage.gather._BLOCK", 256),
-        mock.patch("ptfmt.storage.transposing._MIN_TILE_ROW", 2),
-        mock.patch("ptfmt.storage.transposing._SIDE", 2),
+        mock.patch("ptfmt._lazy.store.CHUNK", 3),
+        mock.patch("ptfmt._lazy.store._MIN_BLOCK", 1),
+        mock.patch("ptfmt._storage.gather.PIECE", 0),
+        mock.patch("ptfmt._storage.gather._BLOCK", 256),
+        mock.patch("ptfmt._storage.tiles._MIN_TILE_ROW", 2),
+        mock.patch("ptfmt._storage.tiles._SIDE", 2),
     ]
 
 

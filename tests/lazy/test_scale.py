@@ -92,9 +92,9 @@ def fill(t, path):
 @pytest.mark.parametrize("shape", [(2000, 1500), (40000, 75)])
 def test_transposing_reads_the_matrix_once_in_long_runs(tmp_path, monkeypatch, way, shape):
     # On threads, short runs may come out of order, and are then read once more for their CRC.
-    monkeypatch.setattr("ptfmt.files.transfer._MAX_THREADS", 1)
-    monkeypatch.setattr("ptfmt.storage.gather._BLOCK", 2 * MiB)
-    monkeypatch.setattr("ptfmt.skeleton.assignment._MAX_READ", 2 * MiB)
+    monkeypatch.setattr("ptfmt._io.threads._MAX_THREADS", 1)
+    monkeypatch.setattr("ptfmt._storage.gather._BLOCK", 2 * MiB)
+    monkeypatch.setattr("ptfmt._skeleton.assignment._MAX_READ", 2 * MiB)
     values, target = arange(*shape), tmp_path / (way if "." in way else "out.pt")
     file = Counting(saved({"w": values.T if "." in way else values}))
     if "." in way:
@@ -111,8 +111,8 @@ def test_transposing_reads_the_matrix_once_in_long_runs(tmp_path, monkeypatch, w
 
 
 def test_memory_does_not_grow_with_the_tensor(tmp_path, monkeypatch):
-    monkeypatch.setattr("ptfmt.files.transfer._MAX_THREADS", 1)
-    monkeypatch.setattr("ptfmt.storage.gather._BLOCK", 4 * MiB)
+    monkeypatch.setattr("ptfmt._io.threads._MAX_THREADS", 1)
+    monkeypatch.setattr("ptfmt._storage.gather._BLOCK", 4 * MiB)
     rows = np.arange(4096, dtype=np.float32)[:, None]
     matrix = lazy.elementwise(np.subtract, rows, 2 * rows.T)
     t = lazy.reshape(lazy.transpose(matrix), -1)

@@ -12,9 +12,9 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import ptfmt
-from ptfmt.pickling.read import unpickler
-from ptfmt.pickling.read.machine import Machine
-from ptfmt.pickling.write import emitter
+from ptfmt._pickling.read import unpickler
+from ptfmt._pickling.read.machine import Machine
+from ptfmt._pickling.write import emitter
 from tests.support.archives import edit_pickle, zipped
 from tests.support.arrays import random_array
 from tests.support.marks import slow_unless
@@ -70,7 +70,7 @@ def test_the_fast_paths_are_taken():
     with mock.patch.object(emitter, "storage_class", wraps=emitter.storage_class) as slow:
         file = saved(state)
     assert 0 < slow.call_count < 50
-    with mock.patch("ptfmt.pickling.globals.tensors.check_fits") as slow:
+    with mock.patch("ptfmt._pickling.globals.tensors.check_fits") as slow:
         assert len(ptfmt.open(file)) == 3000
     assert 0 < slow.call_count < 50
 
@@ -80,7 +80,7 @@ def test_the_fast_paths_are_taken():
 )
 def test_tensors_between_other_values_take_the_fast_path(wrap):
     file = saved({n: wrap(np.ones(n % 7)) for n in range(1000)})
-    with mock.patch("ptfmt.pickling.globals.tensors.check_fits") as slow:
+    with mock.patch("ptfmt._pickling.globals.tensors.check_fits") as slow:
         assert len(ptfmt.open(file)) == 1000
     assert 0 < slow.call_count < 50
 

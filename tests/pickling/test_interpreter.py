@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ptfmt
-from ptfmt.limits import Budget
-from ptfmt.pickling.read import hashing
+from ptfmt._limits import Budget
+from ptfmt._pickling.read import hashing
 from tests.support.archives import zipped
 from tests.support.opcodes import (
     CANARY,

@@ -15,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ptfmt
-from ptfmt.files.crc import join_crcs
+from ptfmt._io.crc import join_crcs
 from tests.support.arrays import ml_cases, ml_type, random_array, same_bits
 from tests.support.saving import saved
 from tests.support.strategies import FULL_MEMO

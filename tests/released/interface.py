@@ -19,7 +19,7 @@ from unittest import mock
 import numpy as np
 
 import ptfmt
-from ptfmt.cli import main
+from ptfmt._cli import main
 
 from .releases import output_of, run
 

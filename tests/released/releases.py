@@ -4,7 +4,7 @@ import contextlib
 import io
 from pathlib import Path
 
-from ptfmt.cli import main
+from ptfmt._cli import main
 
 HERE = Path(__file__).parent
 RELEASES = sorted(path.parent for path in HERE.glob("*/interface.json"))

@@ -12,8 +12,8 @@ import ptfmt
 from fuzz import fast_path
 from fuzz.oracle import use
 from fuzz.targets import TARGETS
-from ptfmt.pickling.globals import known, registry
-from ptfmt.pickling.read.tensor_runs import TensorRuns
+from ptfmt._pickling.globals import known, registry
+from ptfmt._pickling.read.tensor_runs import TensorRuns
 from tests.support import capped
 from tests.support.cases import CASES
 from tests.support.samples import MODEL
@@ -71,14 +71,14 @@ def test_the_comparison_would_notice_a_fast_path_that_is_wrong():
 def test_no_parser_catches_everything():
     """A handler for any exception must pass it on, or faults would pass for refusals."""
     folders = (
-        "archive",
-        "containers",
-        "formats",
-        "pickling",
-        "skeleton",
-        "storage",
-        "tensors",
-        "tree",
+        "_zip",
+        "_containers",
+        "_formats",
+        "_pickling",
+        "_skeleton",
+        "_storage",
+        "_tensors",
+        "_tree",
     )
     for folder in folders:
         paths = list((capped.ROOT / "ptfmt" / folder).rglob("*.py"))

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import ptfmt
 from fuzz.oracle import LIMITS, may_refuse
-from ptfmt.pickling.read.context import Context
+from ptfmt._pickling.read.context import Context
 from tests.support.cases import CASES
 from tests.support.opcodes import SIX_FLOATS, call, checkpoint, dense, storage, tuple_of, value
 

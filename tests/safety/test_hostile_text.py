@@ -3,7 +3,7 @@
 import pytest
 
 import ptfmt
-from ptfmt.cli import main
+from ptfmt._cli import main
 from tests.support.archives import zipped
 from tests.support.opcodes import (
     CANARY,

@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ptfmt import DType
-from ptfmt.skeleton import coverage, regions
-from ptfmt.skeleton.coverage import Coverage
-from ptfmt.skeleton.regions import joined, regions_of
-from ptfmt.storage.view import View, contiguous_view, select
+from ptfmt._skeleton import coverage, regions
+from ptfmt._skeleton.coverage import Coverage
+from ptfmt._skeleton.regions import joined, regions_of
+from ptfmt._storage.view import View, contiguous_view, select
 
 SIZE = 2 * 120
 INT16 = DType("int16")
@@ -114,7 +114,7 @@ def test_counts_are_exact_among_many_patches(seed):
 )
 def test_answers_are_exact_among_patches_of_many_strides(monkeypatch, seed, count, few):
     monkeypatch.setattr(coverage, "_FEW", few)
-    monkeypatch.setattr("ptfmt.skeleton.index._FEW", few // 2)
+    monkeypatch.setattr("ptfmt._skeleton.index._FEW", few // 2)
     random, found, flags = np.random.default_rng(seed), Coverage(), np.zeros(2520, bool)
     shapes = [(2520,), (40, 63), (4, 630), (360, 7), (10, 12, 21), (3, 4, 5, 42)]
 

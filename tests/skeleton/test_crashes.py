@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ptfmt
-from ptfmt.skeleton.journal import format_log, parse_header, parse_log
+from ptfmt._skeleton.journal import format_log, parse_header, parse_log
 from tests.support.marks import posix
 from tests.support.processes import forks, in_child, status_of
 from tests.support.skeletons import (

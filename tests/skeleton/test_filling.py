@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ptfmt
-from ptfmt.skeleton import assignment
+from ptfmt._skeleton import assignment
 from tests.support.arrays import ml_cases, random_array
 from tests.support.cases import VALID_CASES
 from tests.support.marks import sparse_files, symlinks

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import ptfmt
-from ptfmt.files.crc import join_crcs
+from ptfmt._io.crc import join_crcs
 from tests.support.marks import posix, sparse_files
 from tests.support.processes import forks
 from tests.support.skeletons import (

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import ptfmt
-from ptfmt.skeleton.gaps import MAX_GAPS
+from ptfmt._skeleton.gaps import MAX_GAPS
 from tests.support.processes import forks
 from tests.support.skeletons import (
     BLANK,

@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ptfmt
-from ptfmt.skeleton import session
-from ptfmt.skeleton.scatter import start_of_run
-from ptfmt.storage.view import contiguous_view
+from ptfmt._skeleton import session
+from ptfmt._skeleton.scatter import start_of_run
+from ptfmt._storage.view import contiguous_view
 
 ROWS = np.arange(1, 65, dtype=np.int32).reshape(8, 8)
 bounds = st.none() | st.integers(-5, 5)

@@ -14,9 +14,9 @@ import pytest
 from numpy import s_
 
 import ptfmt
-from ptfmt.skeleton import gaps
-from ptfmt.skeleton.journal import Change, History
-from ptfmt.skeleton.regions import Region
+from ptfmt._skeleton import gaps
+from ptfmt._skeleton.journal import Change, History
+from ptfmt._skeleton.regions import Region
 
 
 def columns(n):

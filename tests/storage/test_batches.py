@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import ptfmt
-from ptfmt.files.source import FileSource
-from ptfmt.files.transfer import PIECE, SPAN
-from ptfmt.storage.storage import SMALL
+from ptfmt._io.source import FileSource
+from ptfmt._io.threads import PIECE, SPAN
+from ptfmt._storage.storage import SMALL
 from tests.support.archives import put, unzipped, zipped
 from tests.support.arrays import same_bits
 from tests.support.damage import flip, flipped
@@ -61,7 +61,7 @@ def test_many_big_endian_tensors(count):
 @pytest.mark.parametrize("width", [3, 2048])
 @pytest.mark.parametrize("kind", ["path", "member", "object"])
 def test_columns(tmp_path, monkeypatch, kind, width):
-    monkeypatch.setattr("ptfmt.storage.gather._MAX_ROWS", 16)
+    monkeypatch.setattr("ptfmt._storage.gather._MAX_ROWS", 16)
     matrix = np.arange(50 * 4000, dtype=np.float32).reshape(50, 4000)
     data = saved({"w": matrix})
     inputs = {

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import ptfmt
-from ptfmt.archive import writer
-from ptfmt.files.crc import crc_function
-from ptfmt.storage import partial_crc
+from ptfmt._io.crc import crc_function
+from ptfmt._storage import partial_crc
+from ptfmt._zip import writer
 
 KiB, MiB = 1 << 10, 1 << 20
 

@@ -15,9 +15,9 @@ import numpy as np
 import pytest
 
 import ptfmt
-from ptfmt.cli import main
-from ptfmt.dtypes import DType
-from ptfmt.tensors.rounding import Rounder
+from ptfmt._cli import main
+from ptfmt._dtypes import DType
+from ptfmt._tensors.rounding import Rounder
 from tests.support import distributed, pickles
 from tests.support.archives import put, tarred, unzip, unzipped, zipped
 from tests.support.arrays import same

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import ptfmt
-from ptfmt.files.forks import lock_between_forks
+from ptfmt._io.forks import lock_between_forks
 from tests.support.archives import put, unzipped, zipped
 from tests.support.faults import intercepted
 from tests.support.processes import forks, in_child, status_of

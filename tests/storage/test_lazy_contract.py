@@ -65,7 +65,7 @@ def test_every_size(nbytes, tmp_path):
 
 @pytest.mark.parametrize("store", CHECKED | UNCHECKED)
 def test_every_store_as_an_operand(store, tmp_path, monkeypatch):
-    monkeypatch.setattr("ptfmt.lazy.store.CHUNK", 1 << 14)  # The operand is then read as tiles.
+    monkeypatch.setattr("ptfmt._lazy.store.CHUNK", 1 << 14)  # The operand is then read as tiles.
     assert_contract(store, "chain", 1 * MiB + ROW, WAYS[:1], tmp_path)
 
 

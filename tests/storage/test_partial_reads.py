@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import basic_indices
 
 import ptfmt
-from ptfmt.storage.storage import ArrayStore
+from ptfmt._storage.storage import ArrayStore
 from tests.support.arrays import same_bits
 from tests.support.saving import saved
 from tests.support.streams import CountingFile

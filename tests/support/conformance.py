@@ -4,8 +4,8 @@ import json
 import shlex
 import sys
 
-from ptfmt.cli import main
-from ptfmt.conformance.cases import find_cases
+from ptfmt._cli import main
+from ptfmt._conformance.cases import find_cases
 
 from .cases import ROOT
 

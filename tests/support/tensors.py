@@ -5,7 +5,7 @@ import json
 import numpy as np
 
 import ptfmt
-from ptfmt.opaque import Global, Opaque
+from ptfmt._opaque import Global, Opaque
 
 from .arrays import numpy_dtype
 

@@ -6,7 +6,7 @@ import io
 import pytest
 
 import ptfmt
-from ptfmt.pickling.globals import known
+from ptfmt._pickling.globals import known
 from tests.support.archives import edit_pickle
 from tests.support.arrays import ramp
 from tests.support.saving import saved

@@ -170,7 +170,7 @@ def test_dtensor_against_torch(torch, last_of_four, mesh_shape, dims, names):
 
 @pytest.mark.torch
 def test_new_attributes_and_subclasses_have_torchs_bytes(torch):
-    from ptfmt.conformance.example_classes import Tagged
+    from ptfmt._conformance.example_classes import Tagged
 
     array = ramp(2)
     parameter = torch.nn.Parameter(torch.from_numpy(array))

@@ -6,8 +6,8 @@ from collections import OrderedDict
 import pytest
 
 import ptfmt
-from ptfmt.limits import Budget
-from ptfmt.tree.state_dicts import with_state_dicts
+from ptfmt._limits import Budget
+from ptfmt._tree.state_dicts import with_state_dicts
 from tests.support.pickles import dumps, record
 
 pytestmark = pytest.mark.filterwarnings("ignore")

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import ptfmt
-from ptfmt.storage.storage import Storage
+from ptfmt._storage.storage import Storage
 from tests.support.archives import zipped
 
 from .conftest import EXPECTED, digest, digests, members

@@ -1,0 +1,133 @@
+"""Where the values of a torch tensor belong in the whole, which for a DTensor is this rank's part.
+
+It is worked out from the mesh and the placements alone, so no rank waits for another.
+"""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any, NamedTuple
+
+from .._errors import NoDataError, UnsupportedError
+from .._tensors.base import BaseTensor
+from .._tensors.dense import Tensor
+from .._text import quote
+from . import loaded_torch
+from .incoming import Importer, is_dtensor, is_fake, subclass_refusal
+from .translating import torch_errors
+
+Runs = list[range]
+"""The indices along one axis that a rank has, in the order in which it has them."""
+
+
+class Shard(NamedTuple):
+    box: tuple[slice, ...]  # an index into the whole
+    values: Tensor
+
+
+def plain_values(tensor: Any) -> BaseTensor:
+    """The values of a torch tensor that is not a DTensor, with no copy."""
+    torch = loaded_torch()
+    with torch_errors():
+        if is_fake(tensor) or tensor.is_meta:
+            raise NoDataError("the values are a meta or fake tensor, which has no data")
+        if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+            if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+                raise subclass_refusal(tensor)
+            tensor = torch.Tensor.as_subclass(tensor, torch.Tensor)
+        return Importer(torch)._values(tensor)
+
+
+def shards_of(tensor: Any) -> list[Shard]:
+    """The boxes of a torch tensor that this process has. An ordinary tensor is one box."""
+    if not is_dtensor(tensor):
+        return [Shard((), _dense(tensor))]
+    with torch_errors():
+        axes = _axes_of(tensor)
+        if axes is None:
+            return []
+        with loaded_torch().no_grad():
+            local = tensor.to_local()
+        if type(local).__name__ == "AsyncCollectiveTensor":  # what redistribute() leaves
+            local = local.wait()
+    values = _dense(local)
+    shape = tuple(sum(map(len, runs)) for runs in axes)
+    if 0 in shape and not values.size:  # torch gives an empty shard various shapes.
+        return []
+    if values.shape != shape:
+        raise UnsupportedError(
+            f"this rank's shard has the shape {quote(values.shape)}, but the DTensor's placements "
+            f"give it {quote(shape)}; assign its .to_local() to the slice where it belongs"
+        )
+    shards = []
+    for pairs in itertools.product(*map(_slices, axes)):
+        in_whole = tuple(pair[0] for pair in pairs)
+        in_local = tuple(pair[1] for pair in pairs)
+        shards.append(Shard(in_whole, values._with_view(values._view.part(in_local))))
+    return shards
+
+
+def _dense(tensor: Any) -> Tensor:
+    values = plain_values(tensor)
+    if not isinstance(values, Tensor):
+        way = "dequantize()" if tensor.is_quantized else "to_dense()"
+        raise UnsupportedError(f"it is dense, but the values are not; pass their .{way}")
+    return values
+
+
+def _axes_of(dtensor: Any) -> list[Runs] | None:
+    """This rank's indices along each axis, or None if the rank is not in the mesh."""
+    mesh, placements = dtensor.device_mesh, dtensor.placements
+    if any(placement.is_partial() for placement in placements):
+        raise UnsupportedError(
+            "the DTensor is partial, so no rank has its values yet; pass it through "
+            ".redistribute() to a Shard or Replicate placement first"
+        )
+    coordinate = mesh.get_coordinate()
+    if coordinate is None:
+        return None
+    axes = [[range(size)] for size in dtensor.shape]
+    for mesh_dim in _sharding_order(dtensor):
+        placement = placements[mesh_dim]
+        if placement.is_replicate():
+            continue
+        if type(placement).__name__ not in ("Shard", "_StridedShard"):
+            raise UnsupportedError(
+                f"the placement {quote(repr(placement))} is not known; assign the DTensor's "
+                ".to_local() to the slice where it belongs"
+            )
+        # A strided shard, which FSDP makes over tensor parallelism, has a chunk of each piece.
+        count = getattr(placement, "split_factor", 1)
+        pieces = [_chunk(axes[placement.dim], count, number) for number in range(count)]
+        chunks = [_chunk(piece, mesh.size(mesh_dim), coordinate[mesh_dim]) for piece in pieces]
+        axes[placement.dim] = list(itertools.chain.from_iterable(chunks))
+    return axes
+
+
+def _sharding_order(dtensor: Any) -> list[int]:
+    """The mesh's dimensions in the order in which they cut the tensor, by default left to right."""
+    entries = getattr(dtensor._spec, "shard_order", None) or ()
+    given = [mesh_dim for entry in entries for mesh_dim in entry.mesh_dims]
+    return given + [dim for dim in range(len(dtensor.placements)) if dim not in given]
+
+
+def _chunk(runs: Runs, count: int, number: int) -> Runs:
+    """One of `count` chunks, cut as by `torch.chunk`: the last ones may be short or empty."""
+    length = -(-sum(map(len, runs)) // count)
+    start, stop = number * length, (number + 1) * length
+    chunk = []
+    for run in runs:
+        part = run[max(start, 0) : max(stop, 0)]
+        if part:
+            chunk.append(part)
+        start, stop = start - len(run), stop - len(run)
+    return chunk
+
+
+def _slices(runs: Runs) -> list[tuple[slice, slice]]:
+    """Each run as a slice of the whole, and as a slice of the local tensor."""
+    pairs, done = [], 0
+    for run in runs:
+        pairs.append((slice(run.start, run.stop), slice(done, done + len(run))))
+        done += len(run)
+    return pairs

@@ -1,0 +1,78 @@
+"""Convert a checkpoint to .pt, .safetensors or .npz, as DST's extension says.
+
+Whatever the target cannot hold is reported, and a tensor that it cannot hold is an error.
+
+examples:
+  ptfmt convert model.pt model.safetensors
+  ptfmt convert last.ckpt out/model.safetensors --key state_dict --strip-prefix model. \\
+      --dtype bfloat16 --max-shard-size 5GB
+  ptfmt convert compiled.ckpt model.safetensors --key state_dict --rename '_orig_mod[.]' ''
+"""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import warnings
+
+from .._convert.conversion import convert
+from .._dtype_names import dtype_named
+from .._dtypes import DType
+from .._errors import Error, UnsealedWarning
+from .._tensors.rounding import Rounder
+from .._text import format_bytes
+from . import options, output
+from .failures import SUCCESS
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    options.add_file(parser, "source", "SRC")
+    add("target", metavar="DST", help="a name that ends in .pt, .safetensors or .npz")
+    options.add_naming(parser)
+    add("--state-dict", action="store_true", help="take each pickled module as its state_dict")
+    for flag, action in (("--include", "take only"), ("--exclude", "leave out")):
+        add(flag, action="append", default=[], metavar="GLOB", help=f"{action} the names that fit")
+    add("--dequantize", action="store_true", help="turn torch's quantized tensors into float32")
+    add("--dtype", type=_float_dtype, help="round the floats to this, as torch does")
+    add("--max-shard-size", type=options.size, metavar="SIZE", help="write shards and an index")
+    add("--drop-tied", action="store_true", help="write tied weights to safetensors only once")
+    options.add_force(parser)
+    options.add_json(parser)
+    options.add_reading(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    warnings.simplefilter("ignore", UnsealedWarning)  # it is refused instead
+    with output.progress("converting") as progress:
+        result = convert(
+            args.source,
+            args.target,
+            **options.naming(args),
+            state_dict=args.state_dict,
+            include=args.include,
+            exclude=args.exclude,
+            dequantize=args.dequantize,
+            dtype=args.dtype,
+            max_shard_size=args.max_shard_size,
+            drop_tied=args.drop_tied,
+            overwrite=args.force,
+            verify=args.verify,
+            limits=options.limits(args),
+            progress=progress,
+        )
+    if args.json:
+        output.print_json(dataclasses.asdict(result))
+    else:
+        amount = f"{output.counted(result.tensors, 'tensor')}, {format_bytes(result.nbytes)}"
+        if len(result.files) > 1:  # the last file is the index
+            amount += f" in {output.counted(len(result.files) - 1, 'shard')}"
+        output.line(f"wrote {result.files[-1]}: {amount}")
+    return SUCCESS
+
+
+def _float_dtype(text: str) -> DType:
+    try:
+        return Rounder(dtype_named(text)).dtype
+    except Error as error:
+        raise argparse.ArgumentTypeError(str(error)) from None

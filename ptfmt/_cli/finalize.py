@@ -1,0 +1,54 @@
+"""Seal a filled skeleton with its checksums, which makes it an ordinary checkpoint.
+
+While anything is unfilled, the file is left as it is and the exit status is 1.
+
+example:
+  ptfmt finalize model.pt
+"""
+
+from __future__ import annotations
+
+import argparse
+import warnings
+
+from .._errors import NoDataError, UnsealedWarning
+from .._load import open as open_file
+from .._skeleton.finalizing import finalize
+from . import options, output
+from .failures import PROBLEM_FOUND, SUCCESS, explain
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE", help="a skeleton")
+    parser.add_argument(
+        "--assume-filled",
+        action="store_true",
+        help="take the bytes as they are, for a file that was filled through its offsets",
+    )
+    options.add_json(parser)
+    options.add_limit(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    warnings.simplefilter("ignore", UnsealedWarning)
+    limits = options.limits(args)
+    try:
+        with output.progress("sealing") as progress:
+            did_seal = finalize(
+                args.file, assume_filled=args.assume_filled, progress=progress, limits=limits
+            )
+    except NoDataError as error:
+        output.note(explain(error))
+        if args.json:
+            with open_file(args.file, limits=limits) as skeleton:
+                output.print_json({"file": args.file, "ok": False, "missing": skeleton.missing()})
+        return PROBLEM_FOUND
+    if args.json:
+        output.print_json(
+            {"file": args.file, "ok": True, "missing": [], "already_sealed": not did_seal}
+        )
+    elif did_seal:
+        output.line(f"sealed {args.file}")
+    else:
+        output.line(f"{args.file} was already sealed, and is left as it is")
+    return SUCCESS

@@ -1,0 +1,146 @@
+"""Arguments that several commands share."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import re
+from typing import Any
+
+from .._checkpoint import Checkpoint
+from .._formats.table import format_of_name
+from .._limits import Limits
+from .._load import open as open_file
+from .._text import parse_bytes, quote
+from .failures import UsageError
+
+
+def size(text: str) -> int:
+    found = parse_bytes(text)
+    if found is None:
+        raise argparse.ArgumentTypeError(f"{quote(text)} is not a size such as 500MB or 2GiB")
+    return found
+
+
+def count(text: str) -> int:
+    if not re.fullmatch(r"[1-9][0-9]{0,8}", text):
+        raise argparse.ArgumentTypeError(f"{quote(text)} is not a whole number of 1 or more")
+    return int(text)
+
+
+def add_file(parser: argparse.ArgumentParser, name: str = "file", shown: str = "FILE") -> None:
+    parser.add_argument(name, metavar=shown, help="a checkpoint in any format: a path or a URL")
+
+
+def add_glob(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("glob", metavar="GLOB", nargs="?", help="only names that fit this pattern")
+
+
+def add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON instead of text")
+
+
+def add_limit(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--limit",
+        action="append",
+        default=[],
+        type=_limit,
+        metavar="NAME=N",
+        help="change a bound on what a file may demand, as in expansion_bytes=64GiB",
+    )
+
+
+def add_reading(parser: argparse.ArgumentParser) -> None:
+    """The flags that `open_checkpoint` needs."""
+    add_limit(parser)
+    parser.add_argument(
+        "--no-verify",
+        dest="verify",
+        action="store_false",
+        help="take the bytes as they are, even if their checksums are wrong",
+    )
+
+
+class _Append(argparse.Action):
+    """Like "append", for a flag whose default is the empty string."""
+
+    def __call__(
+        self, parser: Any, namespace: argparse.Namespace, value: Any, flag: str | None = None
+    ) -> None:
+        setattr(namespace, self.dest, [*getattr(namespace, self.dest), value])
+
+
+def add_naming(parser: argparse.ArgumentParser) -> None:
+    """The flags that pick a part of a checkpoint, and change its names."""
+    add = parser.add_argument
+    add("--key", metavar="NAME", help="take only this part of the structure, such as state_dict")
+    add(
+        "--strip-prefix",
+        action=_Append,
+        default="",
+        metavar="TEXT",
+        help="remove this from the start of names; it can be repeated",
+    )
+    add(
+        "--rename",
+        action="append",
+        default=[],
+        nargs=2,
+        metavar=("REGEX", "REPLACEMENT"),
+        help="replace every match in the names; it can be repeated",
+    )
+
+
+def add_force(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--force", action="store_true", help="replace an output that exists")
+
+
+def add_saving(parser: argparse.ArgumentParser) -> None:
+    """The flags of the commands that save a .pt file from the structure of another."""
+    parser.add_argument(
+        "--drop-foreign",
+        action="store_true",
+        help="reduce objects of foreign classes to plain data, so that weights_only=True loads it",
+    )
+    parser.add_argument(
+        "--allow-global",
+        action="append",
+        default=[],
+        metavar="GLOB",
+        help="keep the objects of a foreign class that you trust, such as argparse.Namespace",
+    )
+    parser.add_argument(
+        "--alignment",
+        type=count,
+        default=64,
+        metavar="N",
+        help="begin each tensor's data at a multiple of N bytes (default: %(default)s)",
+    )
+
+
+def check_pt_name(path: str) -> None:
+    found = format_of_name(path)
+    if found is not None and found[0].name != "zip":
+        raise UsageError("this command writes a .pt file; 'ptfmt convert' writes other formats")
+
+
+def limits(args: argparse.Namespace) -> Limits:
+    return Limits(**dict(args.limit))
+
+
+def naming(args: argparse.Namespace) -> dict[str, Any]:
+    """The flags of `add_naming`, as the keywords of `convert` and `diff`."""
+    return {"key": args.key, "strip_prefix": args.strip_prefix, "rename": args.rename}
+
+
+def open_checkpoint(path: str, args: argparse.Namespace, mode: str = "r") -> Checkpoint:
+    return open_file(path, mode, verify=args.verify, limits=limits(args))
+
+
+def _limit(text: str) -> tuple[str, int]:
+    name, _, value = text.partition("=")
+    names = [field.name for field in dataclasses.fields(Limits)]
+    if name not in names:
+        raise argparse.ArgumentTypeError(f"{quote(name)} is not one of {', '.join(names)}")
+    return name, size(value)

@@ -1,0 +1,88 @@
+"""Write a checkpoint again as a current .pt file: aligned, checksummed, and with views compacted.
+
+--salvage keeps the tensors that are whole in a truncated or damaged file, and names the rest.
+The exit status is then 1 if any was lost.
+
+examples:
+  ptfmt repack old.ckpt clean.pt --drop-foreign --strip-marks
+  ptfmt repack half-downloaded.pt rescued.pt --salvage
+"""
+
+from __future__ import annotations
+
+import argparse
+import warnings
+
+from .._convert.losses import Losses
+from .._convert.pt_output import refuse_unfinished
+from .._convert.repacking import Salvage, as_saved, repack, salvage
+from .._errors import UnsealedWarning
+from .._io.targets import Targets
+from .._load import open_damaged
+from .._text import format_bytes
+from . import options, output
+from .failures import PROBLEM_FOUND, SUCCESS, UsageError
+from .verify import problem_json, problem_line
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    options.add_file(parser, "source", "SRC")
+    parser.add_argument("target", metavar="DST", help="the .pt file to write")
+    parser.add_argument("--salvage", action="store_true", help="leave out what is damaged")
+    parser.add_argument("--strip-marks", action="store_true", help="remove dynamic-shape marks")
+    options.add_saving(parser)
+    options.add_force(parser)
+    options.add_json(parser)
+    options.add_reading(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.salvage and not args.verify:
+        raise UsageError("--salvage goes by the checksums, so it cannot have --no-verify")
+    options.check_pt_name(args.target)
+    warnings.simplefilter("ignore", UnsealedWarning)  # it is refused, or salvaged, instead
+    targets, losses = Targets(args.force), Losses()
+    targets.check(args.target)
+    if args.salvage:
+        checkpoint = open_damaged(args.source, options.limits(args))
+    else:
+        checkpoint = options.open_checkpoint(args.source, args)
+    with checkpoint:
+        if args.salvage:
+            with output.progress("checking") as progress:
+                kept = salvage(checkpoint, progress)
+        else:
+            refuse_unfinished(checkpoint)
+            kept = Salvage(as_saved(checkpoint, args.allow_global), [], [])
+        with output.progress("writing") as progress:
+            nbytes, freed = repack(
+                checkpoint,
+                kept.survey,
+                args.target,
+                targets,
+                losses,
+                strip_marks=args.strip_marks,
+                drop_foreign=args.drop_foreign,
+                allow_globals=args.allow_global,
+                alignment=args.alignment,
+                progress=progress,
+            )
+    if kept.unverified:
+        unchecked = output.counted(len(kept.unverified), "tensor")
+        losses.other.append(f"{unchecked} had no checksum, so damage to them would not show")
+    notes = list(losses.sentences())
+    output.warn(notes)
+    if args.json:
+        lost = list(map(problem_json, kept.lost))
+        sizes = {"nbytes": nbytes, "freed_bytes": freed}
+        output.print_json({"file": args.target, **sizes, "lost": lost, "notes": notes})
+    else:
+        for problem in kept.lost:
+            output.line(f"lost {problem_line(problem)}")
+        facts = [f"{format_bytes(nbytes)} of data"]
+        if freed:
+            facts.append(f"{format_bytes(freed)} freed from views")
+        if args.salvage:
+            facts.append(f"{output.counted(len(kept.lost), 'tensor')} lost")
+        output.line(f"wrote {args.target}: {', '.join(facts)}")
+    return PROBLEM_FOUND if kept.lost else SUCCESS

@@ -1,0 +1,149 @@
+"""Write a checkpoint whose space is reserved but not filled, from a JSON spec or --like another.
+
+A spec: {"dims": {"vocab": 32000},
+         "tensors": {"embed.weight": {"shape": ["vocab", 4096], "dtype": "bfloat16"}}}
+
+examples:
+  ptfmt skeleton spec.json model.pt --dim vocab=50000 --layout offsets.json
+  ptfmt skeleton --like small.pt model.pt
+  ptfmt skeleton --like meta.pt model.pt --device cpu
+"""
+
+from __future__ import annotations
+
+import argparse
+import re
+import sys
+import warnings
+from contextlib import ExitStack, closing
+from os.path import realpath
+from typing import Any
+
+from .._checkpoint import survey_of
+from .._convert.losses import Losses
+from .._convert.repacking import savable
+from .._errors import Error, UnsealedWarning, located
+from .._io.opening import open_sink, open_source
+from .._io.targets import Targets
+from .._layout import Layout
+from .._skeleton.creating import create, reserve
+from .._skeleton.specs import read_spec
+from .._storage.storage import device_tag
+from .._tensors.dense import empty
+from .._text import format_bytes, quote, quote_all
+from . import options, output
+from .failures import SUCCESS, UsageError
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("spec", metavar="SPEC", nargs="?", help="a JSON file of shapes and dtypes")
+    add("target", metavar="OUT", help="the .pt file to write")
+    add("--like", metavar="FILE", help="take the structure of this checkpoint instead of a spec")
+    add("--device", type=_device, help="with --like, tag every tensor so, meta ones included")
+    add(
+        "--dim",
+        action="append",
+        default=[],
+        type=_binding,
+        metavar="NAME=N",
+        help="bind or override a named size",
+    )
+    add(
+        "--layout",
+        nargs="?",
+        const="-",
+        metavar="FILE",
+        help="write the offsets as JSON, to standard output if no file is given",
+    )
+    add("--preallocate", action="store_true", help="claim the disk space now")
+    options.add_saving(parser)
+    options.add_force(parser)
+    options.add_json(parser)
+    options.add_reading(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    if bool(args.spec) == bool(args.like):
+        raise UsageError("give either SPEC and OUT, or --like FILE and OUT")
+    if args.like is not None and args.dim:
+        raise UsageError("only a spec has named sizes, so --like takes no --dim")
+    if args.like is None and args.device is not None:
+        raise UsageError('--device goes with --like; in a spec, give each tensor a "device"')
+    to_file = args.layout not in (None, "-")
+    over_target = to_file and realpath(args.layout) == realpath(args.target)
+    if over_target or (args.layout == "-" and args.json):
+        raise UsageError("give --layout a file of its own")
+    options.check_pt_name(args.target)
+    targets = Targets(args.force)
+    targets.check(args.target)
+    if to_file:
+        targets.check(args.layout)
+    with ExitStack() as stack:
+        allowed: list[str] = []
+        if args.spec:
+            tree = _from_spec(args)
+        else:
+            tree, allowed = _from_checkpoint(args, stack)
+        # Opened first, so that a layout that cannot be written stops the skeleton too.
+        sink = stack.enter_context(open_sink(args.layout)) if to_file else None
+        layout = create(
+            tree,
+            args.target,
+            preallocate=args.preallocate,
+            alignment=args.alignment,
+            allow_globals=allowed,
+        )
+        if sink is not None:
+            sink.write_at(0, layout.to_json().encode() + b"\n")
+    _report(layout, args)
+    return SUCCESS
+
+
+def _from_spec(args: argparse.Namespace) -> Any:
+    with located(file=args.spec), closing(open_source(args.spec)) as source:
+        options.limits(args).check("index_bytes", source.size, "the spec")
+        return read_spec(source.read(0, source.size), dict(args.dim))
+
+
+def _from_checkpoint(args: argparse.Namespace, stack: ExitStack) -> tuple[Any, list[str]]:
+    warnings.simplefilter("ignore", UnsealedWarning)  # its data is not used
+    checkpoint = stack.enter_context(options.open_checkpoint(args.like, args))
+    losses = Losses()
+    survey = survey_of(checkpoint)
+    survey, allowed = savable(checkpoint, survey, args.allow_global, args.drop_foreign, losses)
+    output.warn(losses.sentences())
+    reserve(survey, args.device)
+    meta = [name for name, tensor in checkpoint.items() if tensor.device == "meta"]
+    if meta:
+        output.warn([f"no space is reserved for meta tensors ({quote_all(meta)}); pass --device"])
+    return survey.root, allowed
+
+
+def _report(layout: Layout, args: argparse.Namespace) -> None:
+    if args.layout == "-":
+        sys.stdout.write(layout.to_json() + "\n")
+    elif args.json:
+        output.print_json(
+            {"file": args.target, "tensors": len(layout.tensors), "size": layout.size}
+        )
+    else:
+        count = output.counted(len(layout.tensors), "tensor")
+        output.line(f"wrote {args.target}: {count} to fill, {format_bytes(layout.size)}")
+
+
+def _device(text: str) -> str:
+    try:
+        tag = empty(0, "uint8", device=text).storage.device
+    except Error as error:
+        raise argparse.ArgumentTypeError(error.cause) from None
+    if tag == "meta" or tag != device_tag(text):
+        raise argparse.ArgumentTypeError(f"{quote(text)} has no storages; give cpu or cuda:0")
+    return tag
+
+
+def _binding(text: str) -> tuple[str, int]:
+    match = re.fullmatch(r"(.+)=\s*([0-9][0-9_]{0,20})\s*", text)
+    if match is None:
+        raise argparse.ArgumentTypeError(f"{quote(text)} is not a binding such as vocab=50000")
+    return match[1].strip(), int(match[2].replace("_", ""))

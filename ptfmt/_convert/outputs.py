@@ -1,0 +1,108 @@
+"""Writing the planned files of a conversion: in turn, or each as a task for an executor."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Protocol
+
+from .._io.sink import Sink
+from .._io.targets import Place, Targets, make_folder_of, new_token
+from .._io.threads import Meter, Progress
+from .._tensors.rounding import Tally
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor, Future
+
+
+class Output(Protocol):
+    """One file, planned. It can be pickled if its tensors can."""
+
+    path: str
+    nbytes: int
+
+    def write(self, sink: Sink, meter: Meter) -> None: ...
+
+
+class Index:
+    """The file that lists the shards. Its bytes are not counted as data."""
+
+    nbytes = 0
+
+    def __init__(self, path: str, text: bytes) -> None:
+        self.path = path
+        self._text = text
+
+    def write(self, sink: Sink, meter: Meter) -> None:
+        sink.write_at(0, self._text)
+
+
+def write_files(
+    outputs: Sequence[Output],
+    index: Index | None,
+    tally: Tally,
+    *,
+    executor: Executor | None,
+    overwrite: bool,
+    progress: Progress | None,
+    storage_options: dict[str, Any] | None,
+) -> list[str]:
+    """Gives the paths. `tally` is the one in which the outputs' tensors count as they round."""
+    files = [*outputs] if index is None else [*outputs, index]
+    paths = [file.path for file in files]
+    meter = Meter(progress, sum(output.nbytes for output in outputs))
+    targets = Targets(overwrite, storage_options)
+    make_folder_of(paths[0])
+    with targets.writing(paths, by_workers=executor is not None) as places:
+        pairs = zip(outputs, places, strict=False)
+        if executor is None:
+            for output, place in pairs:
+                with place.open() as sink:
+                    output.write(sink, meter)
+        else:
+            for counted in _run([_Task(*pair, tally) for pair in pairs], executor, meter):
+                tally.merge(counted)
+        if index is not None:
+            with places[-1].open() as sink:
+                index.write(sink, meter)
+    return paths
+
+
+class _Task:
+    """It is pickled in one piece, so that a worker's tensors count in the worker's tally."""
+
+    def __init__(self, output: Output, place: Place, tally: Tally) -> None:
+        self.output = output
+        self._place = place
+        self._tally = tally
+        self._token = new_token()  # Dask would answer an equal task with the result that it has.
+
+    def write_shard(self) -> Tally:
+        with self._place.open() as sink:
+            self.output.write(sink, Meter())
+        return self._tally
+
+
+def _run(tasks: list[_Task], executor: Executor, meter: Meter) -> list[Tally]:
+    """Run them all, or raise the first failure. Either way, none is still writing afterwards."""
+    from concurrent.futures import as_completed
+
+    sizes: dict[Future[Tally], int] = {}
+    try:
+        for task in tasks:
+            sizes[executor.submit(task.write_shard)] = task.output.nbytes
+        for future in as_completed(sizes):
+            future.result()
+            meter.advance(sizes[future])
+    except BaseException:
+        _stop(list(sizes))
+        raise
+    return [future.result() for future in sizes]
+
+
+def _stop(futures: list[Future[Tally]]) -> None:
+    from concurrent.futures import wait
+
+    # Dask's futures never say that they are running, and cancelling one does not stop its writes.
+    if any(future.running() for future in futures):
+        futures = [future for future in futures if not future.cancel()]
+    wait([future for future in futures if not future.done()])

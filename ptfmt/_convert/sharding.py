@@ -1,0 +1,81 @@
+"""Sharing tensors out among files, named and indexed as Hugging Face does it."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from numbers import Integral
+
+from .._errors import RequestError
+from .._io.targets import names_beside
+from .._tensors.base import BaseTensor
+from .._tensors.ties import sharing, ties
+from .._text import parse_bytes, quote
+
+INDEX = ".index.json"
+_MODEL_NAMES = ("model", "pytorch_model", "diffusion_pytorch_model")
+Group = dict[str, BaseTensor]
+
+
+def checked_size(size: object) -> int:
+    count = parse_bytes(str(size)) if isinstance(size, (str, Integral)) else None
+    if not count:
+        raise RequestError(f"a shard's size must be a count of bytes, not {quote(size)}")
+    return count
+
+
+def split(tensors: Mapping[str, BaseTensor], max_bytes: int, *, tie: bool) -> list[Group]:
+    """Groups of at most `max_bytes` bytes of data, in order. A larger tensor is a group by itself.
+
+    With `tie`, tied tensors go together and count once.
+    """
+    tied = ties(tensors) if tie else {}
+    groups: list[Group] = [{}]
+    homes: dict[str, Group] = {}
+    size = 0
+    for name, tensor in tensors.items():
+        if name not in tied:
+            nbytes = tensor.nbytes
+            if groups[-1] and size + nbytes > max_bytes:
+                groups.append({})
+                size = 0
+            size += nbytes
+            homes[name] = groups[-1]
+        homes[tied.get(name, name)][name] = tensor
+    return groups
+
+
+def parted(groups: list[Group]) -> list[str]:
+    """The tensors that share a storage with one in an earlier group."""
+    homes = {name: group for group in groups for name in group}
+    shared = sharing({name: group[name] for name, group in homes.items()})
+    return [name for name, first in shared.items() if homes[name] is not homes[first]]
+
+
+def paths(path: str, extension: str, count: int) -> list[str]:
+    stem = path.removesuffix(extension)
+    return [f"{stem}-{number:05d}-of-{count:05d}{extension}" for number in range(1, count + 1)]
+
+
+def rivals(path: str, extension: str, written: list[str]) -> list[str]:
+    """Other files that go by the name `path`, whole or in shards. A loader may prefer them."""
+    stem, ending = map(re.escape, (os.path.basename(path).removesuffix(extension), extension))
+    form = re.compile(rf"{stem}(-\d{{5}}-of-\d{{5}}{ending}|{ending}({re.escape(INDEX)})?)")
+    return sorted({*filter(form.fullmatch, names_beside(path))} - {*map(os.path.basename, written)})
+
+
+def variant_index(path: str, extension: str) -> str | None:
+    """Where transformers looks for the index, if `path` names a variant, such as fp16."""
+    model, _, variant = os.path.basename(path).removesuffix(extension).partition(".")
+    if variant and model in _MODEL_NAMES:
+        return f"{model}{extension}.index.{variant}.json"
+    return None
+
+
+def index(groups: list[Group], paths: list[str], nbytes: int) -> bytes:
+    files = zip(groups, map(os.path.basename, paths), strict=True)
+    weight_map = {name: file for group, file in files for name in group}
+    document = {"metadata": {"total_size": nbytes}, "weight_map": weight_map}
+    return json.dumps(document, indent=2).encode() + b"\n"

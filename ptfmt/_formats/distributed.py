@@ -1,0 +1,399 @@
+"""The folders of `torch.distributed.checkpoint`.
+
+`.metadata` is a pickle that says how each tensor was cut into chunks, and where in the `.distcp`
+files each chunk and each other value lies. Every one of those is a whole checkpoint, unless
+safetensors was chosen as the format: then all the chunks in a file share one, at its end.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+from .._containers.bundle import Bundle
+from .._containers.downloads import cut_short, refuse_pointer
+from .._containers.folder import Folder
+from .._dtypes import DType
+from .._errors import CorruptError, Error, NotACheckpointError, UnsupportedError
+from .._io.source import Window
+from .._limits import Budget, Steps
+from .._opaque import Opaque
+from .._pickling.globals.family import ITEM_COST
+from .._pickling.read.context import Context
+from .._pickling.read.unpickler import unpickle
+from .._storage.storage import Storage
+from .._storage.view import Shape, View, checked_counts, contiguous_view
+from .._tensors.chunks import Chunk, ChunkStore
+from .._tensors.dense import Tensor
+from .._text import quote, quote_all
+from .ranks.agreement import disagreement, name_at_rank, same_value
+from .ranks.files import check_last_ranks, check_present
+from .ranks.pieces import is_inside
+from .reading import Contents, Reading
+
+_T = TypeVar("_T")
+_METADATA = ".metadata"
+_MAX_LIST_LENGTH = 1 << 20
+_ZIP_END = b"PK\5\6"
+
+
+class _Location(NamedTuple):
+    file: str
+    offset: int
+    length: int
+
+
+@dataclass
+class _Index:
+    """What the metadata says. Ranks that saved without talking to each other wrote one each."""
+
+    views: dict[str, View | None] = field(default_factory=dict)  # None for other values
+    # Offsets are keys as text, whose hashes a file cannot choose.
+    chunks: dict[str, dict[str, tuple[Shape, Shape]]] = field(default_factory=dict)
+    locations: dict[tuple[str, str], _Location] = field(default_factory=dict)
+    paths: dict[str, Any] = field(default_factory=dict)
+    shared: dict[tuple[str, int], Any] = field(default_factory=dict)  # by file and offset
+
+    def location(self, name: str, offsets: Shape | None = None) -> _Location:
+        if (name, str(offsets)) not in self.locations:
+            raise CorruptError("the metadata does not say where all of it is stored")
+        return self.locations[name, str(offsets)]
+
+
+def read_distributed(bundle: Bundle, reading: Reading) -> Contents:
+    if isinstance(bundle, Folder) and not bundle.remote:
+        # Held from now on, they survive being replaced, and the budget grows with their size.
+        for name in _matching(bundle, r"[^/]+\.distcp"):
+            bundle.source(name)
+    ranks = {rank: _read_index(bundle, name, reading) for rank, name in _indexes(bundle).items()}
+    held = _check_files(bundle, ranks.values())
+    indexes_of: dict[str, dict[int, _Index]] = {}
+    paths: dict[str, Any] = {}
+    for rank, index in ranks.items():
+        paths.update(index.paths)
+        for name in index.views:
+            indexes_of.setdefault(name, {})[rank] = index
+    values, differing, readable = {}, [], 0
+    for name, indexes in indexes_of.items():
+        try:
+            if all(index.views[name] is None for index in indexes.values()):
+                versions = _values_by_rank(bundle, reading, indexes, name)
+            else:
+                if _METADATA not in bundle:
+                    _check_shares(indexes, name, len(ranks))
+                stores = _stores_by_rank(bundle, reading, indexes, name)
+                versions = {rank: _tensor(store) for rank, store in stores.items()}
+                readable += sum(store.whole.nbytes for store in stores.values() if store.is_covered)
+        except Error as error:
+            raise error.at(tensor=name) from None
+        values[name] = versions[max(versions)]
+        if len(versions) > 1:
+            differing.append(name)
+            for rank, version in versions.items():
+                own_name = name_at_rank(name, rank)
+                if own_name in indexes_of:
+                    raise CorruptError(f"the ranks have two values called {quote(own_name)}")
+                values[own_name] = version
+                paths[own_name] = _path_at_rank(paths.get(name), name, rank)
+    # torch stores every element, but a chunk could repeat its own bytes or another's.
+    reading.budget.repeat(max(0, readable - held), "assembling the tensors")
+    contents = Contents(_unflatten(values, paths, reading.budget), "distributed")
+    if differing:
+        example = name_at_rank(differing[0], min(indexes_of[differing[0]]))
+        contents.warnings.append(disagreement(differing, example, "last"))
+    return contents
+
+
+def _indexes(bundle: Bundle) -> dict[int, str]:
+    """The files of metadata, by rank."""
+    if _METADATA in bundle:
+        return {0: _METADATA}
+    names = {int(name[2:-9]): name for name in _matching(bundle, r"__\d{1,9}\.metadata")}
+    writers = [int(name.split("_")[2]) for name in _matching(bundle, r"__\d{1,9}_\d+\.distcp")]
+    check_present(names, range(max([0, *names, *writers]) + 1), " a __N.metadata")
+    return dict(sorted(names.items()))
+
+
+def _read_index(bundle: Bundle, name: str, reading: Reading) -> _Index:
+    # The classes in it belong to the format, and none reaches the result: they are not foreign.
+    context = Context(reading.budget, weights_only=False, lossless=False)
+    index = _Index()
+    try:
+        _add(index, unpickle(bundle.read(name, "pickle_bytes"), context)[0], context)
+    except Error as error:
+        raise error.inside(name) from None
+    return index
+
+
+def _check_shares(indexes: dict[int, _Index], name: str, ranks: int) -> None:
+    """Ranks that each wrote their own metadata do not say how many they are, but shapes show it."""
+    view, *others = (index.views[name] for index in indexes.values())
+    if view is None or any(other != view for other in others):
+        return
+    seen: set[str] = set()  # A replica adds nothing.
+    shares = []
+    for index in indexes.values():
+        chunks = index.chunks[name]
+        shares.append(sum(math.prod(sizes) for at, (_, sizes) in chunks.items() if at not in seen))
+        seen.update(chunks)
+    check_last_ranks(ranks, view.size, shares)
+
+
+def _values_by_rank(
+    bundle: Bundle, reading: Reading, indexes: dict[int, _Index], name: str
+) -> dict[int, Any]:
+    """What the ranks have under one name, by rank: one value if they agree, or else all."""
+    last = max(indexes)
+    values = {
+        rank: _value(bundle, reading, index.location(name)) for rank, index in indexes.items()
+    }
+    agree = all(same_value(values[last], value, reading.budget) for value in values.values())
+    return {last: values[last]} if agree else values
+
+
+def _stores_by_rank(
+    bundle: Bundle, reading: Reading, indexes: dict[int, _Index], name: str
+) -> dict[int, ChunkStore]:
+    """The same for a tensor, of which the ranks may have several copies between them.
+
+    The first rank to have a chunk gives it to the first copy, and the next to the second. A copy
+    goes by the last rank that has a part in it.
+    """
+    views = {rank: index.views[name] for rank, index in indexes.items()}
+    copies: dict[tuple[str, int], dict[str, Chunk]] = {}
+    ends: dict[tuple[str, int], int] = {}
+    counts: Counter[str] = Counter()
+    for rank, index in indexes.items():
+        view = views[rank]
+        if view is None:
+            raise CorruptError("only some of the ranks have it as a tensor")
+        form = f"{view.dtype.name} {view.shape}"
+        copies.setdefault((form, 0), {})
+        ends.setdefault((form, 0), rank)
+        for chunk in _chunks(bundle, reading, index, name, view):
+            place = f"{form} {chunk.offsets} {chunk.sizes}"
+            copies.setdefault((form, counts[place]), {})[place] = chunk
+            ends[form, counts[place]] = rank
+            counts[place] += 1
+    first, *others = copies.values()
+    agree = len({form for form, _ in copies}) == 1
+    if agree and all(_repeats(copy, first, reading.budget) for copy in others):
+        ends = {next(iter(copies)): max(indexes)}
+    stores = {}
+    for key, rank in ends.items():
+        view = views[rank]
+        assert view is not None
+        chunks = list(copies[key].values())
+        stores[rank] = ChunkStore(view, chunks, bundle.name, reading.limits, remote=bundle.remote)
+    if len(stores) < len(ends):
+        raise CorruptError("the ranks' chunks of it overlap, and differ")
+    return stores
+
+
+def _tensor(store: ChunkStore) -> Tensor:
+    view = store.whole
+    return Tensor(Storage(store, 0, view.nbytes, view.dtype), view)
+
+
+def _repeats(copy: dict[str, Chunk], first: dict[str, Chunk], budget: Budget) -> bool:
+    """Whether each chunk of `copy` has the values of the one at its place in `first`."""
+    try:
+        return all(same_value(first[at].open(), chunk.open(), budget) for at, chunk in copy.items())
+    except (CorruptError, NotACheckpointError):
+        return False  # The damage is reported when that rank's copy is read.
+
+
+def _path_at_rank(path: Any, name: str, rank: int) -> tuple[Any, ...]:
+    if _spells(path, name) and type(path[-1]) is str:
+        return (*path[:-1], name_at_rank(path[-1], rank))
+    return (name_at_rank(name, rank),)
+
+
+def _matching(bundle: Bundle, pattern: str) -> list[str]:
+    return [name for name in bundle.names() if re.fullmatch(pattern, name)]
+
+
+def _add(index: _Index, metadata: Any, context: Context) -> None:
+    def counts(owner: Any, key: str) -> Shape:
+        found = checked_counts(_fields(owner).get(key), key, context.limits)
+        context.budget.work(Steps.CHUNK_SHAPE + 2 * len(found), "reading the metadata")
+        return found
+
+    for name, entry in _part(metadata, "state_dict_metadata", dict).items():
+        if type(name) is not str:
+            raise CorruptError(f"{quote(name)} is not the name of a value")
+        view = None
+        if "size" in _fields(entry):
+            view = contiguous_view(_dtype(entry), counts(entry, "size"), context.limits)
+            chunks = index.chunks.setdefault(name, {})
+            for chunk in _part(entry, "chunks", list):
+                offsets, sizes = counts(chunk, "offsets"), counts(chunk, "sizes")
+                if 0 in sizes:
+                    continue
+                _, known_sizes = chunks.setdefault(str(offsets), (offsets, sizes))
+                if known_sizes != sizes:
+                    raise CorruptError("two of its chunks begin at one place", tensor=name)
+        index.views[name] = view
+    for key, place in _part(metadata, "storage_data", dict).items():
+        transforms = _fields(place).get("transform_descriptors")
+        if isinstance(transforms, (list, tuple)) and transforms:
+            raise UnsupportedError(
+                "it was saved through a stream extension, such as zstd compression",
+                advice="load it with torch and save it again without one",
+            )
+        offsets_or_none = None if _fields(key).get("offset") is None else counts(key, "offset")
+        index.locations[_part(key, "fqn", str), str(offsets_or_none)] = _Location(
+            _part(place, "relative_path", str),
+            _part(place, "offset", int),
+            _part(place, "length", int),
+        )
+    paths = _fields(metadata).get("planner_data")
+    index.paths.update(paths if type(paths) is dict else {})
+
+
+def _fields(value: Any) -> Any:
+    if type(value) is not Opaque:
+        raise CorruptError(f"the metadata has {quote(value)} in place of one of torch's records")
+    return value._fields()
+
+
+def _part(owner: Any, key: str, kind: type[_T]) -> _T:
+    value = _fields(owner).get(key)
+    if not isinstance(value, kind):
+        raise CorruptError(f"the metadata has {quote(value)} as {key}, not a {kind.__name__}")
+    return value
+
+
+def _dtype(entry: Any) -> DType:
+    match _part(entry, "properties", Opaque).state:
+        case (DType() as dtype, *_) | {"dtype": DType() as dtype} if dtype.kind != "quantized":
+            return dtype
+    raise UnsupportedError("the metadata gives a tensor a dtype that ptfmt cannot assemble")
+
+
+def _check_files(bundle: Bundle, indexes: Iterable[_Index]) -> int:
+    """Name every missing file at once, and give the size of all together."""
+    files = dict.fromkeys(place.file for index in indexes for place in index.locations.values())
+    bundle.inputs.limits.check("shards", len(files), "the number of files")
+    missing = [name for name in files if name not in bundle]
+    if missing:
+        raise CorruptError(
+            f"{len(missing):,} of its {len(files):,} files are missing: {quote_all(missing)}. "
+            "Each rank writes its own, so gather them into this folder"
+        )
+    return sum(map(bundle.size, files))
+
+
+def _window(bundle: Bundle, location: _Location) -> Window:
+    if not 0 <= location.offset < 1 << 63 or not 0 <= location.length < 1 << 63:
+        raise CorruptError("the metadata gives it a place that no file has")
+    source = bundle.source(location.file)
+    end = location.offset + location.length
+    if end > source.size:
+        refuse_pointer(source)
+        raise cut_short(source.size, end, "at least ").at(file=source.name)
+    return Window(source, location.offset, location.length)
+
+
+def _open_chunk(bundle: Bundle, reading: Reading, location: _Location) -> Any:
+    return reading.read_nested(_window(bundle, location))
+
+
+def _open_shared_chunk(
+    bundle: Bundle, reading: Reading, index: _Index, location: _Location, name: str
+) -> Any:
+    file, offset, _ = location
+    with reading.lock:
+        if (file, offset) not in index.shared:
+            rest = location._replace(length=bundle.size(file) - offset)
+            reading.budget.repeat(max(0, rest.length), "reading nested checkpoints")
+            index.shared[file, offset] = _open_chunk(bundle, reading, rest)
+    tensors = index.shared[file, offset]
+    return tensors.get(name) if type(tensors) is dict else None
+
+
+def _value(bundle: Bundle, reading: Reading, location: _Location) -> Any:
+    window = _window(bundle, location)
+    reading.budget.repeat(window.size, "reading nested checkpoints")
+    try:
+        return reading.read_nested(window)
+    except NotACheckpointError:  # a custom planner can store any bytes
+        reading.limits.check("pickle_bytes", window.size, "a value")
+        data = window.read(0, window.size)
+    if data.startswith(_ZIP_END, -22) or not data.strip(b"\0"):
+        raise CorruptError(
+            f"its bytes in {quote(location.file)} are damaged", advice="fetch the file again"
+        )
+    return data
+
+
+def _chunks(bundle: Bundle, reading: Reading, index: _Index, name: str, view: View) -> list[Chunk]:
+    chunks = []
+    for offsets, sizes in index.chunks[name].values():
+        if not is_inside(offsets, sizes, view.shape):
+            raise CorruptError(f"its chunk at {quote(offsets)} lies outside {quote(view.shape)}")
+        location = index.location(name, offsets)
+        opener = partial(_open_chunk, bundle, reading, location)
+        if location.length == math.prod(sizes) * view.dtype.itemsize:  # no room for a header
+            opener = partial(_open_shared_chunk, bundle, reading, index, location, name)
+        chunks.append(Chunk(offsets, sizes, opener))
+    return chunks
+
+
+# Putting values that were saved under dotted names back into the structure they came from
+
+
+class _Branch(dict[Any, Any]):
+    """A level that the paths imply, as distinct from a saved value that happens to be a dict."""
+
+
+def _unflatten(values: dict[str, Any], paths: dict[str, Any], budget: Budget) -> dict[str, Any]:
+    """`paths` has the keys and list indices that each name was joined from.
+
+    Names never change: if the paths do not spell them, or make no tree, the values stay flat.
+    """
+    root = _Branch()
+    branches: list[tuple[_Branch, Any]] = []  # each by its owner and key, owners first
+    for name, value in values.items():
+        path = paths.get(name, (name,))
+        if not _spells(path, name):
+            return values
+        node = root
+        for key in path[:-1]:
+            if key not in node:
+                node[key] = _Branch()
+                branches.append((node, key))
+            node = node[key]
+            if type(node) is not _Branch:
+                return values
+        if path[-1] in node:
+            return values
+        node[path[-1]] = value
+    for owner, key in reversed(branches):
+        owner[key] = _finished(owner[key], budget)
+    return dict(root)
+
+
+def _spells(path: Any, name: str) -> bool:
+    """A path can repeat a long key, so it is measured before it is joined."""
+    if type(path) not in (tuple, list) or len(path) > len(name) + 1 or not all(map(_is_key, path)):
+        return False
+    keys = list(map(str, path))
+    return sum(map(len, keys)) + len(keys) == len(name) + 1 and ".".join(keys) == name
+
+
+def _is_key(key: Any) -> bool:
+    return type(key) is str or (type(key) is int and 0 <= key < _MAX_LIST_LENGTH)
+
+
+def _finished(branch: _Branch, budget: Budget) -> dict[Any, Any] | list[Any]:
+    """torch turns a dict's keys into strings, so integers are the indices of a list."""
+    if set(map(type, branch)) != {int}:
+        return dict(branch)
+    budget.repeat(ITEM_COST * max(branch), "rebuilding lists")
+    return [branch.get(index) for index in range(max(branch) + 1)]

@@ -1,0 +1,30 @@
+"""Recognising a checkpoint that lies in a field of another, as skorch and Megatron keep them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .._opaque import Global, Opaque
+from . import table
+from .table import HEAD, Form, format_of_head
+
+_BYTES_IO = (Global("_io", "BytesIO"), Global("io", "BytesIO"))
+_FIRST_RECORDS = (b"/data.pkl", b"/data/0", b".npy")  # torch.save, TorchScript and numpy
+_MAKERS = (b"_rebuild_tensor", b"_reconstruct", b"_frombuffer")  # of tensors, and of arrays
+
+
+def embedded_bytes(value: Any) -> bytes | bytearray | None:
+    """The bytes that `value` is, or that a BytesIO holds, if they begin as a checkpoint does."""
+    if type(value) is Opaque and value._global in _BYTES_IO and type(value.state) is tuple:
+        value = next(iter(value.state), None)
+    if type(value) is not bytes and type(value) is not bytearray:
+        return None
+    head = bytes(value[:HEAD])
+    format = format_of_head(head)
+    if format is table.ZIP_ARCHIVE:
+        is_checkpoint = any(name in head for name in _FIRST_RECORDS)
+    elif format is table.PLAIN_PICKLE:
+        is_checkpoint = any(name in value for name in _MAKERS)
+    else:
+        is_checkpoint = format is not None and format.form is Form.FILE
+    return value if is_checkpoint else None

@@ -1,0 +1,91 @@
+"""The file of one rank, opened by itself.
+
+Every `ls` asks whether its file is one, so what only such files need is imported late.
+"""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from ..._errors import CorruptError, UnsupportedError
+from ..._io.opening import split_name
+from ..._limits import Budget
+from ..._tensors.dense import Tensor
+from ..._text import escape
+from ..._tree.rebuild import substitute
+from ..._tree.survey import Survey
+from ..reading import Contents
+
+_BY_RANK = "a checkpoint that was saved by rank"
+LATER_SLICE = re.compile(r"(mp_rank_|consolidated\.)0*[1-9]\d*[^/]*(/[^/]+)?$")
+_RANK_FOLDER = re.compile(r"rank[_-]?[\d_]+$")
+
+
+def with_whole_shards(survey: Survey, budget: Budget) -> Any:
+    """The structure, or a copy in which each ShardedTensor of one shard has become that tensor."""
+    from .pieces import is_sharded, pieces_of
+
+    replacements = {}
+    for tensor in filter(is_sharded, survey.tensor_likes):
+        try:
+            pieces = pieces_of(tensor, budget)
+        except (CorruptError, UnsupportedError):
+            continue  # It can still be looked at as it was saved.
+        if len(pieces) == 1 and not any(pieces[0].offsets):
+            shard = pieces[0].tensor
+            if (shard.shape, shard._dtype) == (tensor.shape, tensor._dtype):
+                replacements[id(tensor)] = shard
+    return substitute(survey, replacements) if replacements else survey.root
+
+
+def remarks_on_part(name: str, contents: Contents, survey: Survey) -> list[str]:
+    """Say so if a file is only a part of a checkpoint."""
+    if contents.format in ("ranks", "deepspeed", "distributed"):
+        return []
+    if _is_zero_part(contents.tree):
+        what = "a DeepSpeed ZeRO checkpoint"
+    elif _is_safetensors_part(name, contents) or _has_fragments(survey):
+        what = _BY_RANK
+    elif LATER_SLICE.search(name):
+        return [f"by its name, this file is one rank's part of the model in {_folder(name)}"]
+    else:
+        return []
+    return [part_advice(name, what)]
+
+
+def part_advice(name: str, what: str = _BY_RANK) -> str:
+    return f"this file is one part of {what}; for the whole, open the folder {_folder(name)}"
+
+
+def _folder(name: str) -> str:
+    """The folder of all the ranks, in quotes. It is never cut short, so that it can be pasted."""
+    folder = split_name(name)[0]
+    if _RANK_FOLDER.search(folder.rstrip("/")):
+        folder = split_name(folder.rstrip("/"))[0]
+    return f"'{escape(folder, None)}'"
+
+
+def _is_zero_part(tree: Any) -> bool:
+    if type(tree) is not dict:
+        return False
+    optimizer = tree.get("optimizer_state_dict")
+    if isinstance(optimizer, dict) and "zero_stage" in optimizer:
+        return True
+    return "buffer_names" in tree and tree.get("param_shapes") is not None
+
+
+def _is_safetensors_part(name: str, contents: Contents) -> bool:
+    if contents.format != "safetensors":
+        return False
+    from ..._containers.training_folders import SAFETENSORS_RANK
+
+    return SAFETENSORS_RANK.fullmatch(split_name(name)[1]) is not None
+
+
+def _has_fragments(survey: Survey) -> bool:
+    if set(map(type, survey.tensor_likes)) <= {Tensor}:
+        return False
+    from .pieces import is_distributed
+
+    return any(map(is_distributed, survey.tensor_likes))

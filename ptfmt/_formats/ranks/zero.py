@@ -1,0 +1,344 @@
+"""DeepSpeed's ZeRO checkpoints, with the names and values that its own consolidation gives.
+
+The trained weights are the optimizer's float32 copies, of which each rank has a flat partition for
+each group of parameters. The model's file has the names and shapes, the buffers and what is frozen.
+In stages 1 and 2 a group is laid out whole and then cut. In stage 3 each parameter is padded and
+cut by itself, and a rank's partitions hold its share of one parameter after another.
+"""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import math
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from ..._containers.bundle import Bundle
+from ..._containers.training_folders import FileSet
+from ..._dtypes import DTYPES
+from ..._errors import CorruptError, UnsupportedError, located
+from ..._limits import Budget, Steps
+from ..._opaque import Opaque
+from ..._storage.view import Shape, checked_counts, contiguous_view
+from ..._tensors.base import BaseTensor
+from ..._tensors.dense import Tensor
+from ..._tensors.rounding import Rounder
+from ..._tensors.ties import tie_of
+from ..._text import quote, quote_all
+from ..._tree.children import is_empty
+from ..reading import Contents, Reading
+from .files import check_present, read_rank, unrecorded_cuts
+from .pieces import Piece, assemble
+
+_T = TypeVar("_T")
+_NAME = re.compile(
+    r"(?:\w*zero_pp_rank_(?P<rank>\d{1,9})_?)?mp_rank_(?P<slice>\d{1,9})_"
+    r"(?P<role>model|optim)_states\.pt"
+)
+
+
+def read_zero(bundle: Bundle, found: FileSet, reading: Reading) -> Contents:
+    model_files, optimizer_files = _files_by_rank(bundle, found)
+    with _ignoring_foreign(reading):
+        optimizers = _read_optimizers(bundle, optimizer_files, model_files, reading)
+        stage = _stage(optimizers[0])
+        check_present(model_files, [0], " its *_model_states.pt")
+        models = [_read_table(bundle, model_files[0], reading)]
+        if stage == 3 and not is_empty(models[0].get("frozen_param_shapes")):
+            check_present(model_files, range(len(optimizers)), " a *_model_states.pt")
+            models += [
+                _read_table(bundle, model_files[rank], reading)
+                for rank in range(1, len(optimizers))
+            ]
+    model = models[0]
+    if type(model.get("mp_world_size")) is int and model["mp_world_size"] > 1:
+        raise unrecorded_cuts(bundle, found.files)
+    if not is_empty(model.get("autoep_layers")) or not is_empty(model.get("ds_autoep_layers")):
+        raise _experts()
+
+    weights = _buffers(model) | _frozen(bundle, models, stage)
+    groups = _parameter_groups(model, optimizers[0], reading)
+    if stage == 3:
+        weights.update(_cut_by_parameter(bundle, groups, optimizers))
+    else:
+        weights.update(_cut_by_group(bundle, groups, optimizers))
+    for name, original in _shared(model, weights):
+        if original in weights:
+            weights[name] = weights[original]
+
+    details = {"zero_stage": stage, "world_size": len(optimizers), "files": found.files}
+    contents = Contents(weights, "deepspeed", details=details)
+    left_out = [name for name in _module(model) if name not in weights]
+    if left_out:
+        contents.warnings.append(
+            f"the model also has {quote_all(left_out)}, which DeepSpeed recorded as neither "
+            f"parameters nor buffers; what there is of them is in {quote(model_files[0])}"
+        )
+    return contents
+
+
+def _files_by_rank(bundle: Bundle, found: FileSet) -> tuple[dict[int, str], dict[int, str]]:
+    """The files of the model, and those of the optimizer."""
+    roles: dict[str, dict[int, str]] = {"model": {}, "optim": {}}
+    for name in found.files:
+        base = name.rpartition("/")[2]
+        if "expert" in base or base.startswith("expp_"):
+            raise _experts()
+        match = _NAME.fullmatch(base)
+        if match is None or int(match["slice"]):  # The model was cut as well, by its own code.
+            raise unrecorded_cuts(bundle, found.files)
+        other = roles[match["role"]].setdefault(int(match["rank"] or 0), name)
+        if other != name:
+            raise CorruptError(f"{quote(other)} and {quote(name)} are from different saves")
+    return roles["model"], roles["optim"]
+
+
+def _experts() -> UnsupportedError:
+    return UnsupportedError(
+        "this DeepSpeed checkpoint has experts that are spread over ranks",
+        advice="open each file by adding its name to the path",
+    )
+
+
+@contextmanager
+def _ignoring_foreign(reading: Reading) -> Iterator[None]:
+    """DeepSpeed's classes belong to the format, and none reaches the result."""
+    context = reading.context
+    weights_only, foreign = context.weights_only, context.foreign
+    context.weights_only, context.foreign = False, {}
+    try:
+        yield
+    finally:
+        context.weights_only, context.foreign = weights_only, foreign
+
+
+def _read_table(bundle: Bundle, name: str, reading: Reading) -> dict[Any, Any]:
+    tree = read_rank(bundle, name, reading).tree
+    if not isinstance(tree, dict):
+        raise CorruptError(f"{quote(name)} holds {quote(tree)}, and not DeepSpeed's state")
+    return tree
+
+
+def _entry(table: dict[Any, Any], key: str, kind: type[_T]) -> _T:
+    value = table.get(key)
+    if not isinstance(value, kind):
+        raise CorruptError(f"DeepSpeed's {quote(key)} is {quote(value)}, not a {kind.__name__}")
+    return value
+
+
+def _read_optimizers(
+    bundle: Bundle, files: dict[int, str], model_files: dict[int, str], reading: Reading
+) -> list[dict[Any, Any]]:
+    """The optimizer's state for each rank, in order."""
+    what = " a *_optim_states.pt, which has the trained weights"
+    if not files:
+        check_present(files, range(max(model_files) + 1), what)
+    states = {}
+    for rank, name in sorted(files.items()):
+        with located(file=bundle.source(name, pin=False).name):
+            table = _read_table(bundle, name, reading)
+            # Early versions kept the shapes here, and not in the model's file.
+            shapes = {"param_shapes": table.get("param_shapes")}
+            states[rank] = _entry(table, "optimizer_state_dict", dict) | shapes
+    forms = {(_stage(state), _world_size(state)) for state in states.values()}
+    world_size = max(size for _, size in forms)
+    if len(forms) > 1 or max(states) >= world_size:
+        raise CorruptError(
+            "its ranks disagree about their number or the ZeRO stage, so they are from "
+            "different saves"
+        )
+    check_present(states, range(world_size), what)
+    return list(states.values())
+
+
+def _stage(optimizer: dict[Any, Any]) -> int:
+    stage = optimizer.get("zero_stage")
+    if type(stage) is Opaque and len(stage.args) == 1:  # It is a member of an enum.
+        stage = stage.args[0]
+    if type(stage) is not int or stage not in (1, 2, 3):
+        problem = f"the ZeRO stage is {quote(stage)}, and not 1, 2 or 3"
+        if stage is None and "single_partition_of_fp32_groups" in optimizer:
+            problem = (
+                "its optimizer records no ZeRO stage, as with DeepSpeed's BF16 optimizer, so "
+                "DeepSpeed does not consolidate it either"
+            )
+        advice = "for the weights as the model had them, open its *_model_states.pt"
+        raise UnsupportedError(problem, advice=advice)
+    return stage
+
+
+def _world_size(optimizer: dict[Any, Any]) -> int:
+    counts = optimizer.get("partition_count")
+    if type(counts) is not list:
+        counts = [counts]
+    sizes = {checked_counts([count], "number of partitions")[0] for count in counts}
+    if len(sizes) != 1:
+        raise _experts()
+    return sizes.pop()
+
+
+def _module(model: dict[Any, Any]) -> dict[str, BaseTensor]:
+    module = model.get("module")
+    if not isinstance(module, dict):
+        return {}
+    return {k: v for k, v in module.items() if type(k) is str and isinstance(v, BaseTensor)}
+
+
+def _buffers(model: dict[Any, Any]) -> dict[str, Any]:
+    names = {name for name in _entry(model, "buffer_names", list) if type(name) is str}
+    to_float32 = Rounder(DTYPES["float32"]).cast
+    return {name: to_float32(t) for name, t in _module(model).items() if name in names}
+
+
+def _shapes(table: Any, budget: Budget) -> dict[str, Shape]:
+    if not isinstance(table, dict) or not {str}.issuperset(map(type, table)):
+        raise CorruptError(f"DeepSpeed's table of shapes is {quote(table)}")
+    budget.work(Steps.RANK_PARAMETER * (1 + len(table)), "listing the parameters")
+    return {name: checked_counts(shape, "shape", budget.limits) for name, shape in table.items()}
+
+
+def _parameter_groups(
+    model: dict[Any, Any], optimizer: dict[Any, Any], reading: Reading
+) -> list[dict[str, Shape]]:
+    groups = model.get("param_shapes", optimizer["param_shapes"])
+    if type(groups) is not list:
+        groups = [groups]
+    return [_shapes(group, reading.budget) for group in groups]
+
+
+def _frozen(bundle: Bundle, models: list[dict[Any, Any]], stage: int) -> dict[str, Tensor]:
+    """These keep the dtype that they were trained in, since the optimizer has no copy of them."""
+    if is_empty(models[0].get("frozen_param_shapes")):
+        return {}
+    tables = [_entry(model, "frozen_param_fragments", dict) for model in models]
+    frozen = {}
+    for name, shape in _shapes(models[0]["frozen_param_shapes"], bundle.inputs.budget).items():
+        with located(tensor=name):
+            fragments = [_entry(table, name, Tensor) for table in tables]
+            if stage == 3:
+                size = _share(shape, len(models))
+                if any(fragment.shape != (size,) for fragment in fragments):
+                    raise CorruptError(f"each rank should have {size:,} of its elements")
+                frozen[name] = _joined(bundle, shape, fragments, fragments[0])
+            elif fragments[0].shape == shape:
+                frozen[name] = fragments[0]
+            else:
+                raise CorruptError(f"it should be {quote(shape)}, not {quote(fragments[0].shape)}")
+    return frozen
+
+
+def _shared(model: dict[Any, Any], weights: dict[str, Any]) -> list[tuple[str, str]]:
+    """The names of tied parameters, each with the name under which its values are kept."""
+    shared = model.get("shared_params")
+    if shared is None:  # Early versions left it to be seen from the storages.
+        module = _module(model)
+        kept = {tie_of(t): name for name, t in module.items() if name in weights and t.size}
+        others = {name: tie_of(t) for name, t in module.items() if name not in weights}
+        return [(name, kept[tie]) for name, tie in others.items() if tie in kept]
+    pairs = list(shared.items()) if isinstance(shared, dict) else shared
+    if type(pairs) is not list or not all(map(_is_pair_of_names, pairs)):
+        raise CorruptError(f"DeepSpeed's table of tied parameters is {quote(shared)}")
+    return pairs
+
+
+def _is_pair_of_names(pair: Any) -> bool:
+    return type(pair) in (list, tuple) and len(pair) == 2 and set(map(type, pair)) == {str}
+
+
+class _Flat:
+    """Flat tensors, read as if they were laid end to end."""
+
+    def __init__(self, parts: Sequence[Any]) -> None:
+        if not parts or any(type(part) is not Tensor or part.ndim != 1 for part in parts):
+            raise CorruptError(f"DeepSpeed's partitions are {quote(parts)}, not flat tensors")
+        self.parts = parts
+        self._starts = list(itertools.accumulate((part.size for part in parts), initial=0))
+        self.size = self._starts.pop()
+
+    def stretch(self, start: int, size: int) -> Iterator[Tensor]:
+        stop = start + size
+        first = bisect.bisect_right(self._starts, start) - 1
+        for number in range(first, bisect.bisect_left(self._starts, stop)):
+            base = self._starts[number]
+            yield _sliced(self.parts[number], max(start - base, 0), stop - base)
+
+
+def _sliced(flat: Tensor, start: int, stop: int) -> Tensor:
+    return flat._with_view(flat._view.part(slice(start, stop)))
+
+
+def _share(shape: Shape, world_size: int) -> int:
+    return -(-math.prod(shape) // world_size)
+
+
+def _joined(bundle: Bundle, shape: Shape, stretches: Sequence[Tensor], like: Tensor) -> Tensor:
+    """A tensor of the first elements of the stretches. What is left of them is padding."""
+    view = contiguous_view(like._dtype, shape, bundle.inputs.limits)
+    pieces, offset = [], 0
+    for stretch in stretches:
+        pieces.append(Piece((offset,), _sliced(stretch, 0, view.size - offset)))
+        offset += pieces[-1].tensor.size
+    return Tensor(assemble(bundle, contiguous_view(view.dtype, (view.size,)), pieces), view)
+
+
+def _mismatch(needed: int, held: int) -> CorruptError:
+    return CorruptError(
+        f"the parameters take {needed:,} elements, but the partitions have {held:,}",
+        advice="check that all the files are from one save",
+    )
+
+
+def _cut_by_group(
+    bundle: Bundle, groups: list[dict[str, Shape]], optimizers: list[dict[Any, Any]]
+) -> Iterator[tuple[str, Tensor]]:
+    partitions = [_entry(state, "single_partition_of_fp32_groups", list) for state in optimizers]
+    if any(len(of_rank) != len(groups) for of_rank in partitions):
+        raise CorruptError(f"not every rank has a partition for each of {len(groups):,} groups")
+    alignment = 2 * len(optimizers)  # A group is padded to a multiple of this.
+    for number, shapes in enumerate(groups):
+        flat = _Flat([of_rank[number] for of_rank in partitions])
+        paddings = _paddings(optimizers[0], number, len(shapes))
+        needed = sum(map(math.prod, shapes.values())) + sum(paddings)
+        is_short = flat.size < needed - sum(paddings[-1:])
+        if is_short or -(-needed // alignment) != -(-flat.size // alignment):
+            raise _mismatch(needed, flat.size)
+        offset = 0
+        for (name, shape), padding in zip(shapes.items(), paddings, strict=True):
+            with located(tensor=name):
+                stretches = list(flat.stretch(offset, math.prod(shape)))
+                tensor = _joined(bundle, shape, stretches, flat.parts[0])
+            yield name, tensor
+            offset += tensor.size + padding
+
+
+def _paddings(optimizer: dict[Any, Any], group: int, count: int) -> list[int]:
+    """How many unused elements follow each parameter of a group."""
+    table = optimizer.get("param_alignment_paddings")
+    if table is None:
+        return [0] * count
+    paddings = table[group] if type(table) is list and group < len(table) else None
+    if type(paddings) is not list or len(paddings) != count:
+        raise CorruptError(f"a group of {count:,} parameters has the paddings {quote(paddings)}")
+    return [checked_counts([padding], "padding")[0] for padding in paddings]
+
+
+def _cut_by_parameter(
+    bundle: Bundle, groups: list[dict[str, Shape]], optimizers: list[dict[Any, Any]]
+) -> Iterator[tuple[str, Tensor]]:
+    flats = [_Flat(_entry(state, "fp32_flat_groups", list)) for state in optimizers]
+    shapes = {name: shape for group in groups for name, shape in group.items()}
+    needed = sum(_share(shape, len(flats)) for shape in shapes.values())
+    for flat in flats:
+        if flat.size != needed:
+            raise _mismatch(needed, flat.size)
+    offset = 0
+    for name, shape in shapes.items():
+        size = _share(shape, len(flats))
+        stretches = [stretch for flat in flats for stretch in flat.stretch(offset, size)]
+        with located(tensor=name):
+            tensor = _joined(bundle, shape, stretches, flats[0].parts[0])
+        yield name, tensor
+        offset += size

@@ -1,0 +1,130 @@
+"""What a format's reader is given, and what it gives back."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from .._containers.inputs import Inputs
+from .._errors import UnsupportedError
+from .._io.source import BytesSource, Source
+from .._limits import Budget, KiB, Limits
+from .._opaque import Global, Opaque
+from .._pickling.read.context import Context
+from .._storage.storage import Storage
+from .._zip.reader import Archive
+from .._zip.storages import RecordStorages
+
+_NESTING_COST = 8 * KiB  # the bytes that could be copied in the time that the smallest file takes
+
+
+class Reading(Inputs):
+    """One call of `load` or `open`: its inputs, and the context that all its pickles share.
+
+    `reads_all` says that the caller will go on to read every tensor, so that a checksum which
+    covers a whole nested file is worth checking as that is opened.
+    """
+
+    def __init__(
+        self,
+        *,
+        lossless: bool = True,
+        reads_all: bool = False,
+        weights_only: bool = False,
+        mmap: bool = False,
+        verify: bool = True,
+        limits: Limits | None = None,
+        storage_options: dict[str, Any] | None = None,
+    ) -> None:
+        super().__init__(Budget(limits), mmap=mmap, verify=verify, storage_options=storage_options)
+        self.reads_all = reads_all
+        self.context: Context = _NestingContext(self, weights_only=weights_only, lossless=lossless)
+        self.foreign = self.context.foreign
+        # `detect`, which lies above the readers, sets this for those that meet nested files.
+        self.read_source: Callable[[Source, Reading], Contents] = _refuse_nesting
+
+    def note_foreign(self, name: Global) -> None:
+        self.context.note_foreign(name)
+
+    def read_nested(self, data: bytes | Source) -> Any:
+        """The structure saved in a checkpoint inside this one, read under the same budget."""
+        with self.nested():
+            if isinstance(data, bytes):
+                self.budget.repeat(len(data) + _NESTING_COST, "reading nested checkpoints")
+                data = self.hold(BytesSource(data, "a checkpoint inside the pickle"))
+                data.placed = False
+            return self.read_source(data, self).whole().tree
+
+
+class _NestingContext(Context):
+    """Lets a pickle hold whole checkpoints."""
+
+    def __init__(self, reading: Reading, *, weights_only: bool, lossless: bool) -> None:
+        super().__init__(reading.budget, weights_only=weights_only, lossless=lossless)
+        # A cycle would keep the files of a dropped checkpoint open until the next collection.
+        self._reading = weakref.ref(reading)
+
+    def read_nested(self, data: bytes) -> Any:
+        reading = self._reading()
+        return super().read_nested(data) if reading is None else reading.read_nested(data)
+
+
+def _refuse_nesting(source: Source, reading: Reading) -> Contents:
+    raise UnsupportedError("a checkpoint cannot be nested here")
+
+
+class TrailingBytes(UnsupportedError):
+    """A reader found more after the end of what it reads. That may be further saves."""
+
+
+class ShardIndex(NamedTuple):
+    """What stands for the tensors of a sharded model until its files are opened."""
+
+    files: dict[str, str]  # It gives the shard for each name, in the index's order.
+    read: Callable[[str], tuple[str, Contents]]  # It gives a shard's full name and contents.
+
+
+@dataclass(eq=False, repr=False)
+class Contents:
+    """What a file holds: the saved structure, with lazy tensors in place."""
+
+    tree: Any
+    format: str
+
+    # Only for the zip format, whose files can be skeletons.
+    records: RecordStorages | None = None
+    # The index of each storage's record, if some record has no CRC.
+    storages: dict[Storage, int] = field(default_factory=dict)
+    unsealed: bool = False  # its pickle has a CRC, but some storage has none
+
+    # What the format records besides the structure, as plain values: `Checkpoint.details`.
+    details: dict[str, Any] = field(default_factory=dict, kw_only=True)
+
+    # What a user should be told of the file, in sentences, though it does not keep it from opening.
+    remarks: list[str] = field(default_factory=list, kw_only=True)
+
+    # Whether more saves follow this one, or in a remote file, bytes that may be such.
+    has_later_saves: bool = field(default=False, kw_only=True)
+
+    # Early TorchScript has dicts for modules. This has each as a module too, by the dict's id.
+    modules: dict[int, Opaque] = field(default_factory=dict, kw_only=True)
+
+    root: str = field(default="", kw_only=True)  # the folder of `archive` that it is in
+
+    # Unlike remarks, these are given to a program too, since it may get what it does not expect.
+    warnings: list[str] = field(default_factory=list, kw_only=True)
+
+    # A sharded model has this in place of a tree.
+    shards: ShardIndex | None = field(default=None, kw_only=True)
+
+    @property
+    def archive(self) -> Archive | None:
+        return None if self.records is None else self.records.archive
+
+    def whole(self) -> Contents:
+        """For a file that is part of another, and so cannot be an index of yet more files."""
+        if self.shards is not None:
+            raise UnsupportedError("a sharded model cannot be part of another checkpoint")
+        return self

@@ -1,0 +1,92 @@
+"""The index of a sharded model, which says in which file each tensor is."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from .._containers.bundle import Bundle
+from .._errors import CorruptError, NotACheckpointError, located
+from .._io.folders import stays_inside
+from .._io.source import Source
+from .._io.threads import run_jobs
+from .._limits import Steps
+from .._text import quote, quote_all
+from .damage.diagnosis import other_json
+from .json_text import parse_json
+from .reading import Contents, Reading, ShardIndex
+
+
+def read_index(source: Source, folder: Bundle | None, reading: Reading) -> Contents:
+    """Check that every shard is in `folder`, but open none."""
+    index = _parse_index(source, reading)
+    files = index["weight_map"]
+    if folder is None:
+        raise NotACheckpointError(
+            "this is the index of a sharded model",
+            advice="open it by its path or URL, so that the shards beside it can be found",
+        )
+    shards = sorted(set(files.values()))
+    reading.limits.check("shards", len(shards), "the number of shards")
+    for shard in shards:
+        if "/" in shard or not stays_inside(shard):
+            raise CorruptError(f"the index names the shard {quote(shard)}, not a file beside it")
+    missing = _missing(shards, folder)
+    if missing:
+        verb = "is" if len(missing) == 1 else "are"
+        raise CorruptError(
+            f"{len(missing):,} of its {len(shards):,} shards {verb} missing: "
+            f"{quote_all(missing, len(missing))}. Fetch what is missing into its folder"
+        )
+    metadata = index.get("metadata")
+    details = {"metadata": metadata if type(metadata) is dict else {}, "weight_map": dict(files)}
+    read_shard = partial(_read_shard, folder, reading)
+    return Contents(None, "sharded", shards=ShardIndex(files, read_shard), details=details)
+
+
+def shard_names(source: Source, reading: Reading) -> set[str] | None:
+    """The files that an index lists, or None if this is some other JSON."""
+    try:
+        return set(_parse_index(source, reading)["weight_map"].values())
+    except NotACheckpointError:
+        return None
+
+
+def _read_shard(folder: Bundle, reading: Reading, file: str) -> tuple[str, Contents]:
+    with reading.nested():
+        source = folder.source(file, pin=False)
+        reading.budget.work(Steps.FILE, "opening shards")
+        with located(file=source.name):
+            return source.name, reading.read_source(source, reading).whole()
+
+
+def _parse_index(source: Source, reading: Reading) -> dict[str, Any]:
+    """It raises `NotACheckpointError` for any other JSON."""
+    reading.limits.check("index_bytes", source.size, "this JSON file")
+    text = source.read(0, source.size)
+    try:
+        index = parse_json(text, "the index", reading.budget)
+    except CorruptError:
+        if b"weight_map" in text.replace(b"\0", b""):
+            raise
+        index = None
+    if type(index) is not dict or "weight_map" not in index:
+        raise other_json(index)
+    files = index["weight_map"]
+    if type(files) is not dict or not all(type(file) is str for file in files.values()):
+        raise CorruptError("the index's weight_map must give a file name for each tensor")
+    return index
+
+
+def _missing(shards: list[str], folder: Bundle) -> list[str]:
+    missing: list[str] = []
+
+    def look_for(shard: str) -> int:
+        if shard not in folder:
+            missing.append(shard)
+        return 0
+
+    jobs: list[Callable[[], int]] = [partial(look_for, shard) for shard in shards]
+    run_jobs(jobs, parallel=folder.remote)
+    return sorted(missing)

@@ -1,0 +1,220 @@
+"""The statistics of many tensors. Each kind is measured by the values that it stands for."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from .._checkpoint import Checkpoint, fresh_budget, limits_of, opened_of, survey_of
+from .._convert.dequantizing import as_floats
+from .._io.threads import Meter, Progress
+from .._limits import Budget, MiB
+from .._lookup import bulk_data_in
+from .._storage.view import View
+from .._tensors.base import BaseTensor
+from .._tensors.composite import PART_COST, Part, in_blocks, read, window
+from .._tensors.dense import Tensor, dense_parts, tensor
+from .._tensors.jagged import JaggedTensor
+from .._tensors.nested import NestedTensor
+from .._tensors.quantized import QuantizedTensor
+from .._tensors.sparse import COO, SparseTensor
+from .._tensors.streaming import check_expansion
+from .._tensors.tensor_like import as_tensor
+from .._tensors.wrapper import WrapperTensor
+from .._text import matches
+from .._tree.paths import is_pickled_array, leaves
+from .measuring import distinct, scan
+from .moments import Moments, has_values
+from .statistics import Statistics
+
+UNFILLED = "not known to be filled"
+WRAPPER = "its data is in the tensors inside it"
+_MAX_COALESCED = 24 * MiB  # of indices and values; adding up repeats takes a few times that
+
+
+@dataclass
+class Row:
+    """`found` is None for a tensor that has no values to measure, and then `note` says why."""
+
+    name: str
+    tensor: BaseTensor
+    note: str | None = None
+    found: Statistics | None = None
+    pieces: list[Tensor] = field(default_factory=list)  # between them, they have its values
+    zeros: int = 0  # values that are in no piece
+
+
+def choose(checkpoint: Checkpoint, glob: str | None) -> dict[str, BaseTensor]:
+    """The tensors, arrays and bare storages whose names fit, with those inside a wrapper."""
+    every: Mapping[str, BaseTensor] = checkpoint
+    if opened_of(checkpoint).contents.shards is None:
+        every = bulk_data_in(survey_of(checkpoint), checkpoint)
+    chosen = {}
+    wrapper = None  # A tensor's attributes are listed right after it.
+    for name in every:
+        is_inside = wrapper is not None and name.startswith(wrapper)
+        if glob is None or is_inside or matches(name, [glob]):
+            chosen[name] = every[name]
+            if not is_inside:
+                wrapper = name + "." if isinstance(every[name], WrapperTensor) else None
+    return chosen
+
+
+def other_arrays(checkpoint: Checkpoint, glob: str | None) -> list[str]:
+    """The names of the pickled arrays that no tensor can stand for, such as masked ones."""
+
+    def is_other(value: Any) -> bool:
+        is_array = isinstance(value, np.ndarray) and as_tensor(value) is None
+        return is_array or is_pickled_array(value)
+
+    if opened_of(checkpoint).contents.shards is not None:
+        return []
+    survey = survey_of(checkpoint)
+    if not any(map(is_other, [*survey.tensor_likes, *survey.containers])):
+        return []
+    names = (leaf.name for leaf in leaves(survey, fresh_budget(checkpoint)) if is_other(leaf.value))
+    return [name for name in names if glob is None or matches(name, [glob])]
+
+
+def tabulate(
+    checkpoint: Checkpoint, tensors: Mapping[str, BaseTensor], progress: Progress | None = None
+) -> list[Row]:
+    budget = fresh_budget(checkpoint)
+    unfilled = {id(checkpoint[name]) for name in checkpoint.missing()}
+    rows = [Row(name, value) for name, value in tensors.items()]
+    measured = []
+    for row in rows:
+        row.note = UNFILLED if id(row.tensor) in unfilled else _why_no_values(row.tensor)
+        if row.note is None:
+            with row.tensor._named_in_errors():
+                _find_pieces(row, budget)
+            measured.append(row)
+    pieces = [piece for row in measured for piece in row.pieces]
+    check_expansion(map(distinct, pieces), limits_of(checkpoint), "the data to measure")
+    results = iter(scan(pieces, Meter(progress, sum(piece.nbytes for piece in pieces))))
+    for row in measured:
+        whole = Moments()
+        for _ in row.pieces:
+            whole.add(next(results))
+        if row.zeros:
+            zero = 0.0 if row.tensor._dtype.kind in ("float", "complex") else 0
+            whole.add(Moments(finite=1, zeros=1, low=zero, high=zero), row.zeros)
+        row.found = Statistics.of(whole)
+    return rows
+
+
+def _why_no_values(whole: BaseTensor) -> str | None:
+    if isinstance(whole, WrapperTensor):
+        return WRAPPER
+    if any(part.storage._is_empty for part in dense_parts(whole)):
+        return "no data"
+    if not (isinstance(whole, QuantizedTensor) or has_values(whole._dtype)):
+        return "bits with no values"
+    return None
+
+
+def _find_pieces(row: Row, budget: Budget) -> None:
+    whole = row.tensor
+    whole._validate(budget)
+    if whole._dtype.kind == "complex":
+        row.note = "magnitudes"
+    if isinstance(whole, Tensor):
+        row.pieces = [whole]
+    elif isinstance(whole, QuantizedTensor):
+        row.pieces = [as_floats(whole)]
+    elif isinstance(whole, SparseTensor):
+        values = _entries(whole)
+        if values is None:
+            row.note = "stored entries only, as it is too large to coalesce"
+        else:
+            row.zeros = whole.size - values.size
+        row.pieces = [_lazy(whole.values if values is None else values, whole)]
+    elif isinstance(whole, JaggedTensor):
+        row.pieces = _charged(_jagged_runs(whole), budget)
+    elif isinstance(whole, NestedTensor):
+        row.pieces = _charged(_nested_runs(whole), budget)
+
+
+def _lazy(part: Part, whole: BaseTensor) -> Tensor:
+    piece = part._copy() if isinstance(part, Tensor) else tensor(part)
+    piece._name, piece._file = whole._name, whole._file
+    return piece
+
+
+def _charged(pieces: Iterator[Tensor], budget: Budget) -> list[Tensor]:
+    kept = []
+    for piece in pieces:
+        budget.repeat(PART_COST // 8, "listing the items")
+        kept.append(piece)
+    return kept
+
+
+def _entries(sparse: SparseTensor) -> Part | None:
+    """Its values, with those at one position added up. None if that would take too much memory."""
+    if sparse.layout != COO or sparse.is_coalesced or sparse.nnz < 2 or not sparse.size:
+        return sparse.values
+    if len(sparse.indices) and _is_ascending(sparse):
+        return sparse.values
+    if sparse.nbytes > _MAX_COALESCED or not sparse._dtype._has_numpy:
+        return None
+    index = sparse._index()
+    positions = np.ravel_multi_index(index, sparse.shape[: len(sparse.indices)] or (1,))
+    places, owners = np.unique(positions, return_inverse=True)
+    values = read(sparse.values)
+    sums = np.zeros((len(places), *values.shape[1:]), values.dtype)
+    with np.errstate(all="ignore"):
+        np.add.at(sums, owners, values)
+    return sums
+
+
+def _is_ascending(sparse: SparseTensor) -> bool:
+    rows = [window(sparse.indices, dim) for dim in range(len(sparse.indices))]
+    last = -1
+    for index in in_blocks(*rows):
+        positions = np.ravel_multi_index(tuple(index), sparse.shape[: len(rows)])
+        if (np.diff(positions, prepend=last) <= 0).any():
+            return False
+        last = int(positions[-1])
+    return True
+
+
+def _joined(spans: Iterator[tuple[int, int]]) -> Iterator[slice]:
+    """(start, length) pairs as slices, with neighbours made one."""
+    start = stop = 0
+    for at, length in spans:
+        if at != stop and length:
+            yield slice(start, stop)
+            start = stop = at
+        stop += length
+    yield slice(start, stop)
+
+
+def _jagged_runs(jagged: JaggedTensor) -> Iterator[Tensor]:
+    """What lies between the items is left out."""
+    values, before = _lazy(jagged.values, jagged), (slice(None),) * jagged._axis
+    starts = window(jagged.offsets, np.s_[:-1])
+    ends = window(jagged.offsets, np.s_[1:]) if jagged.lengths is None else jagged.lengths
+
+    def spans() -> Iterator[tuple[int, int]]:
+        for start, end in in_blocks(starts, ends):
+            lengths = end - start if jagged.lengths is None else end
+            yield from zip(start.tolist(), lengths.tolist(), strict=True)
+
+    for run in _joined(spans()):
+        yield values._with_view(values._view.part((*before, run)))
+
+
+def _nested_runs(nested: NestedTensor) -> Iterator[Tensor]:
+    buffer = _lazy(nested.buffer, nested)
+
+    def views() -> Iterator[View]:
+        for block in in_blocks(nested.offsets, nested.sizes, nested.strides):
+            for offset, shape, stride in zip(*(part.tolist() for part in block), strict=True):
+                yield View(buffer._dtype, tuple(shape), tuple(stride), offset)
+
+    for run in _joined((view.offset, view.size) for view in views() if view.is_contiguous):
+        yield buffer._with_view(buffer._view.part(run))
+    yield from (buffer._with_view(view) for view in views() if not view.is_contiguous)

@@ -1,0 +1,192 @@
+"""The ways to make a box of a lazy tensor from parts of its operands.
+
+A rule reads nothing itself. It yields each part that it wants and is sent the values, so that
+`LazyStore` can run a chain of any length without recursion.
+"""
+
+from __future__ import annotations
+
+import operator
+from bisect import bisect_right
+from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
+from functools import partial
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._dtypes import Array, DType
+from .._storage.boxes import Box, blocks, overlap, shape_of, slices_of
+from .._storage.storage import Storage
+from .._storage.tiles import copy_into
+from .._storage.view import View, length_of
+from .callbacks import block_dtype, call, function_key
+from .casting import cast
+
+_CAST_BLOCK = 1 << 16  # elements: the temporary arrays of a cast then stay in the cache
+
+
+class Operand(NamedTuple):
+    """All that decides the values of a dense tensor."""
+
+    storage: Storage
+    view: View
+    conj: bool = False
+    neg: bool = False
+
+
+class Request(NamedTuple):
+    """Asks for the bits of a box of an operand: in `out`, or else in a new array."""
+
+    operand: int
+    box: Box
+    out: Array | None = None
+
+
+Steps = Generator[Request, Array, Array]
+
+
+class Rule:
+    key: Hashable  # equal for rules that make the same of the same operands
+    is_pointwise = False  # whether it holds a block of each operand, so that boxes must be small
+    is_repeatable = True  # whether the same operands always give the same values
+
+    def needs(self, box: Box, count: int) -> Iterator[tuple[int, Box]]:
+        """The boxes of its `count` operands that `box` is made from."""
+        return ((number, box) for number in range(count))
+
+    def steps(self, box: Box, out: Array | None, dtype: DType, order: Sequence[int]) -> Steps:
+        """Give the bits of `box`: in `out`, or else in a new array.
+
+        `order` lists the operands in the order that takes the least memory.
+        """
+        raise NotImplementedError
+
+
+class Copy(Rule):
+    """The elements of one operand, whose view does the indexing, transposing or reshaping."""
+
+    key = "copy"
+
+    def steps(self, box: Box, out: Array | None, dtype: DType, order: Sequence[int]) -> Steps:
+        return (yield Request(0, box, out))
+
+
+class Join(Rule):
+    """The operands one after another along `axis`, where they have these sizes."""
+
+    def __init__(self, axis: int, sizes: Sequence[int]) -> None:
+        self.key = "join", axis
+        self._axis = axis
+        self._edges = [0, *accumulate(sizes)]
+
+    def needs(self, box: Box, count: int) -> Iterator[tuple[int, Box]]:
+        return ((number, part) for number, part, _ in self._parts(box))
+
+    def steps(self, box: Box, out: Array | None, dtype: DType, order: Sequence[int]) -> Steps:
+        if out is None:
+            out = np.empty(shape_of(box), dtype._raw)
+        before = (slice(None),) * self._axis
+        for number, part, place in self._parts(box):
+            yield Request(number, part, out[(*before, place)])
+        return out
+
+    def _parts(self, box: Box) -> Iterator[tuple[int, Box, slice]]:
+        axis, edges = self._axis, self._edges
+        left = box[axis]
+        while left:
+            number = bisect_right(edges, left[0]) - 1
+            place, inside = overlap(box[axis], edges[number], edges[number + 1] - edges[number])
+            yield number, (*box[:axis], inside, *box[axis + 1 :]), place
+            left = left[length_of(inside) :]
+
+
+class Cast(Rule):
+    """One operand of dtype `source`, in the tensor's own."""
+
+    key = "cast"
+    is_pointwise = True
+
+    def __init__(self, source: DType) -> None:
+        self._source = source
+
+    def steps(self, box: Box, out: Array | None, dtype: DType, order: Sequence[int]) -> Steps:
+        bits = yield Request(0, box)
+        out = np.empty(bits.shape, dtype._raw) if out is None else out
+        for index in blocks(bits.shape, _CAST_BLOCK):
+            out[index] = cast(bits[index], self._source, dtype)
+        return out
+
+
+class Apply(Rule):
+    """`fn` of matching blocks. Each of `arguments` is a number, or the next operand's dtype."""
+
+    is_pointwise = True
+
+    def __init__(self, fn: Callable[..., Any], arguments: Sequence[Any]) -> None:
+        self._fn = fn
+        self._arguments = arguments
+        self.is_repeatable = isinstance(fn, np.ufunc) and vars(np).get(fn.__name__) is fn
+        self._places = [at for at, item in enumerate(arguments) if isinstance(item, DType)]
+
+    @property
+    def key(self) -> Hashable:  # type: ignore[override]
+        return "apply", function_key(self._fn), tuple(map(_argument_key, self._arguments))
+
+    def steps(self, box: Box, out: Array | None, dtype: DType, order: Sequence[int]) -> Steps:
+        # numpy turns what it computes from 0-d arrays into scalars, with other rules for dtypes.
+        shape = shape_of(box) or (1,)
+        arguments = list(self._arguments)
+        for number in order:
+            at = self._places[number]
+            bits = yield Request(number, box)
+            arguments[at] = bits.view(block_dtype(arguments[at])).reshape(shape)
+        return copied(call(self._fn, arguments, shape, dtype).reshape(shape_of(box)), out)
+
+
+def _argument_key(item: Any) -> tuple[type, object]:
+    """Numbers that are equal may yet give different results, as 0.0 and -0.0 do."""
+    if isinstance(item, (DType, int)):
+        return type(item), item
+    return type(item), np.asarray(item).tobytes()
+
+
+class Generate(Rule):
+    """What `fn` gives for the slices of each box.
+
+    With no operand there is no tie to keep, just as two calls of `torch.zeros` share no memory.
+    """
+
+    is_repeatable = False
+
+    def __init__(self, fn: Callable[[tuple[slice, ...]], Any]) -> None:
+        self._fn = fn
+
+    @property
+    def key(self) -> Hashable:  # type: ignore[override]
+        return "generate", id(self)
+
+    def steps(self, box: Box, out: Array | None, dtype: DType, order: Sequence[int]) -> Steps:
+        yield from ()
+        exact = tuple(range(axis[0], axis[-1] + 1, axis.step) for axis in box)
+        return copied(call(self._fn, [slices_of(exact)], shape_of(box), dtype), out)
+
+
+class Slice(Generate):
+    """The boxes of another library's array. Tensors of the same array are tied."""
+
+    def __init__(self, array: Any, take: Callable[[Any, Any], Any] = operator.getitem) -> None:
+        super().__init__(partial(take, array))
+        self._array = array
+
+    @property
+    def key(self) -> Hashable:  # type: ignore[override]
+        return "slice", id(self._array)
+
+
+def copied(values: Array, out: Array | None) -> Array:
+    """`values` in `out`, or else in a new array."""
+    if out is None:
+        return values.copy()
+    copy_into(out, values)
+    return out

@@ -1,0 +1,317 @@
+"""`load` and `open`, and the one way of opening a file or a sharded model that lies under them."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing
+from typing import TYPE_CHECKING, Any
+
+from ._checkpoint import Checkpoint, Fills, Opened, OpenFile
+from ._errors import (
+    ASSUME_FILLED,
+    CREATE,
+    FILL_MODE,
+    FINALIZE,
+    Advice,
+    CorruptError,
+    Error,
+    UnsealedWarning,
+    UnsupportedError,
+    located,
+)
+from ._formats.detect import read, recover
+from ._formats.reading import Contents, Reading
+from ._io.opening import Input, display_name
+from ._io.threads import Progress
+from ._limits import Limits
+from ._opaque import SHARDED_TENSOR
+from ._tensors.base import BaseTensor
+from ._text import escape, quote, quote_all
+from ._tree.materialize import materialize
+from ._values import Device
+
+if TYPE_CHECKING:
+    from ._formats.reading import ShardIndex
+
+
+def load(
+    f: Input,
+    map_location: str | Device | None = None,
+    *,
+    weights_only: bool = False,
+    mmap: bool = False,
+    verify: bool = True,
+    limits: Limits | None = None,
+    progress: Progress | None = None,
+    storage_options: dict[str, Any] | None = None,
+) -> Any:
+    """Read a checkpoint whole, with numpy arrays in the place of its dense tensors.
+
+    `f` is a path, a folder, a URL, bytes or a binary file object. Nothing that the file names is
+    imported or run: an object of a foreign class becomes an `Opaque`, or with `weights_only=True`
+    is refused. `mmap=True` maps the data copy-on-write instead of reading it. `verify` checks
+    the CRC of each storage that is read; mapped ones are not checked.
+    """
+    _check_map_location(map_location)
+    reading = Reading(
+        lossless=False,
+        reads_all=not mmap,
+        weights_only=weights_only,
+        mmap=mmap,
+        verify=verify,
+        limits=limits,
+        storage_options=storage_options,
+    )
+    try:
+        opened = open_input(f, reading)
+        with closing(opened.fills):
+            file = opened.whole()
+            # The indices of an unfilled sparse tensor are zeros, which need not make sense.
+            sealed = not file.contents.unsealed
+            return materialize(file.survey(), reading.budget, progress, mmap=mmap, validate=sealed)
+    except Error as error:
+        raise error.at(file=display_name(f)) from None
+    finally:
+        reading.close()
+
+
+def open(
+    f: Input,
+    mode: str = "r",
+    *,
+    map_location: str | Device | None = None,
+    weights_only: bool = False,
+    mmap: bool = False,
+    verify: bool = True,
+    limits: Limits | None = None,
+    progress: Progress | None = None,
+    storage_options: dict[str, Any] | None = None,
+) -> Checkpoint:
+    """Open a checkpoint as a mapping from names to lazy tensors, reading no tensor's data.
+
+    The keywords are those of `load`; `progress` is never called, as opening moves no bulk data.
+    With `mmap=True` the tensors' arrays are views of one private map: a change to one shows in
+    later reads, but `save` streams a lazy tensor from its file, so put the array in the tree.
+    Mode "r+" opens a skeleton so that its tensors can be assigned to.
+    """
+    _check_map_location(map_location)
+    if mode not in ("r", "r+"):
+        raise UnsupportedError(f"mode must be 'r' or 'r+', not {quote(mode)}")
+    reading = Reading(
+        weights_only=weights_only,
+        mmap=mmap,
+        verify=verify,
+        limits=limits,
+        storage_options=storage_options,
+    )
+    opened = None
+    try:
+        opened = open_input(f, reading, writable=mode == "r+")
+        return Checkpoint(opened)
+    except BaseException as error:
+        with closing(reading):
+            if opened is not None:
+                opened.fills.close()
+        if isinstance(error, Error):
+            error.at(file=display_name(f))
+        raise
+
+
+def _check_map_location(map_location: object) -> None:
+    if map_location is not None and str(map_location) != "cpu":
+        raise UnsupportedError(
+            f"map_location must be None or 'cpu', not {quote(map_location)}: arrays are always "
+            "in memory. For shapes and offsets without data, use ptfmt.open"
+        )
+
+
+def open_damaged(path: str, limits: Limits | None) -> Checkpoint:
+    """Open a checkpoint even if it is cut short. Reading a tensor that is gone raises."""
+    try:
+        return open(path, limits=limits)
+    except CorruptError as error:
+        refusal = error
+    name = display_name(path)
+    reading = Reading(limits=limits)
+    try:
+        source = reading.open(path)
+        if not source.size:  # or the first attempt would not have found damage
+            raise UnsupportedError(
+                "a pipe cannot be read twice; save it to a file first", file=name
+            )
+        contents = recover(source, reading)
+        if contents is None:
+            raise refusal
+        # What was recovered is read as it lies, so no journal is looked for.
+        return Checkpoint(OpenFile(name, contents, reading))
+    except BaseException as error:
+        reading.close()
+        if isinstance(error, CorruptError):
+            cause = f"nothing can be salvaged, as its structure is not whole: {refusal.cause}"
+            raise CorruptError(cause, file=name, place=refusal.place) from None
+        if isinstance(error, IsADirectoryError):
+            raise refusal from None
+        raise error from None
+
+
+def open_input(f: Input, reading: Reading, *, writable: bool = False, warn: bool = True) -> Opened:
+    """Read the structure of `f`. The caller closes the result's `fills`, and then `reading`."""
+    name = display_name(f)
+    contents = read(f, reading)
+    if contents.shards is not None:
+        if writable:
+            raise UnsupportedError("mode 'r+' takes one file; open each shard by itself")
+        return Shards(name, contents, contents.shards, reading, warn=warn)
+    file = OpenFile(name, contents, reading)
+    if SHARDED_TENSOR in reading.foreign and not writable:
+        from ._formats.ranks.partial_file import with_whole_shards
+
+        file.read_as(with_whole_shards(file.survey(), reading.budget))
+    _prepare(file, writable=writable, warn=warn)
+    for warning in contents.warnings:  # No report has these, so `warn` does not hold them back.
+        # The frames are this one, the public function, and its caller.
+        warnings.warn(f"{escape(name)}: {warning}", stacklevel=3)
+    return file
+
+
+def _prepare(file: OpenFile, *, writable: bool, warn: bool) -> None:
+    """Check a file's structure, and if it is a skeleton, attach what is known of its fills."""
+    file.survey()  # This comes first, so that a file that is refused never gets a journal.
+    if not (writable or file.lacks_crcs()):
+        return
+    if file.archive is None:
+        raise UnsupportedError(
+            "only a skeleton, in one local .pt file, can be filled",
+            advice=Advice.naming("make one with {} and fill it with {}", CREATE, FILL_MODE),
+        )
+    from ._skeleton.attaching import attach_fills  # an ordinary file needs none of the journal
+
+    attach_fills(file, writable=writable)
+    if warn and file.contents.unsealed and not file.fills.journalled:
+        # The frames are this one, `open_input`, `load` or `open`, and its caller.
+        warnings.warn(_unsealed_warning(file.name), stacklevel=4)
+
+
+def _unsealed_warning(name: str) -> UnsealedWarning:
+    problem = f"{escape(name)} is a skeleton that was never finalized: unfilled parts read as zeros"
+    advice = Advice.naming("If it is wholly filled, run {} with {}", FINALIZE, ASSUME_FILLED)
+    warning = UnsealedWarning(f"{problem}. {advice.python}")
+    warning._command_text = f"{problem}. {advice.command}"
+    return warning
+
+
+class Shards(Mapping[str, BaseTensor]):
+    """The tensors that an index names. A shard is opened when one of its tensors is asked for."""
+
+    def __init__(
+        self, name: str, contents: Contents, index: ShardIndex, reading: Reading, *, warn: bool
+    ) -> None:
+        self.name = name
+        self.contents = contents
+        self.reading = reading
+        self.open_files: dict[str, OpenFile] = {}
+        self._index = index
+        self._warn = warn
+        self._whole: OpenFile | None = None
+
+    @property
+    def fills(self) -> Fills:
+        return _ShardFills(self)
+
+    def tensors(self) -> Mapping[str, BaseTensor]:
+        return self
+
+    def whole(self) -> OpenFile:
+        if self._whole is None:
+            tree = {}
+            for name, shard in self._index.files.items():
+                tree[name] = _tensor_in(self.file(shard), name)
+            self._whole = OpenFile(self.name, Contents(tree, self.contents.format), self.reading)
+        return self._whole
+
+    def __getitem__(self, name: str) -> BaseTensor:
+        return _tensor_in(self.file(self._index.files[name]), name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._index.files
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._index.files)
+
+    def __len__(self) -> int:
+        return len(self._index.files)
+
+    def names_by_shard(self) -> dict[str, list[str]]:
+        """The tensors that the index expects in each shard."""
+        names: dict[str, list[str]] = {}
+        for name, shard in self._index.files.items():
+            names.setdefault(shard, []).append(name)
+        return names
+
+    def every_file(self) -> list[OpenFile]:
+        return [self.file(shard) for shard in self.names_by_shard()]
+
+    def file(self, shard: str) -> OpenFile:
+        with self.reading.lock:
+            if shard not in self.open_files:
+                self.open_files[shard] = self._open(shard)
+            return self.open_files[shard]
+
+    def _open(self, shard: str) -> OpenFile:
+        name, contents = self._index.read(shard)
+        file = OpenFile(name, contents, self.reading)
+        with located(file=name):
+            if self._warn:
+                self._warn_of_unlisted(file)
+            _prepare(file, writable=False, warn=self._warn)
+        return file
+
+    def _warn_of_unlisted(self, file: OpenFile) -> None:
+        unlisted = [name for name in file.tensors() if name not in self]
+        if unlisted:
+            # The frames are this one, `_open`, `file`, `__getitem__` or `whole`, the public
+            # function, and its caller.
+            warnings.warn(
+                f"{escape(file.name)} also holds {quote_all(unlisted)}, which the index does not "
+                "list; to read those, open that shard by itself",
+                stacklevel=6,
+            )
+
+
+def _tensor_in(shard: OpenFile, name: str) -> BaseTensor:
+    tensor = shard.tensors().get(name)
+    if tensor is None:
+        raise not_in_shard(name, shard.name)
+    return tensor
+
+
+def not_in_shard(tensor: str, shard: str) -> CorruptError:
+    return CorruptError(
+        "the index puts it in this shard, which has no such tensor; the two may be from "
+        "different versions of the model, so fetch them again",
+        file=shard,
+        tensor=tensor,
+    )
+
+
+class _ShardFills(Fills):
+    """Any shard may be a skeleton."""
+
+    def __init__(self, shards: Shards) -> None:
+        self._shards = shards
+
+    def missing(self, tensors: Mapping[str, BaseTensor]) -> list[str]:
+        unfilled = set()
+        for file in self._shards.every_file():
+            unfilled.update(file.fills.missing(file.tensors()))
+        return [name for name in tensors if name in unfilled]
+
+    def filled_bytes(self) -> tuple[int, int]:
+        counts = [file.fills.filled_bytes() for file in self._shards.every_file()]
+        return sum(filled for filled, _ in counts), sum(reserved for _, reserved in counts)
+
+    def close(self) -> None:
+        with ExitStack() as stack:
+            for file in self._shards.open_files.values():
+                stack.callback(file.fills.close)

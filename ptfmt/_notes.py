@@ -1,0 +1,53 @@
+"""What `ls`, `info` and `convert` tell the user of a file, beside what was asked."""
+
+from __future__ import annotations
+
+from ._checkpoint import Checkpoint, OpenFile, fresh_budget, opened_of, survey_of
+from ._formats.ranks.partial_file import remarks_on_part
+from ._lookup import embedded_checkpoints
+from ._storage.storage import Storage
+from ._text import quote, quote_all
+from ._tree.names import name_tensors
+
+
+def remarks(checkpoint: Checkpoint, key: str | None = None) -> list[str]:
+    """Sentences on what the file holds, or lacks, that its list of tensors does not show.
+
+    With `key`, fields outside the part that it names are not spoken of.
+    """
+    opened = opened_of(checkpoint)
+    sentences = list(opened.contents.remarks)
+    if isinstance(opened, OpenFile):
+        sentences += remarks_on_part(opened.name, opened.contents, opened.survey())
+    prefix = "" if key is None else key + "."
+    fields = [name for name in embedded_checkpoints(checkpoint) if name.startswith(prefix)]
+    if fields:
+        sentences.append(_embedded_text(fields))
+    storages = [name for name in _bare_storages(checkpoint) if name.startswith(prefix)]
+    if storages:
+        sentences.append(
+            "data that is in no tensor has no known shape, so it is not listed, and converts as "
+            f"a vector: {quote_all(storages)}"
+        )
+    return sentences
+
+
+def _bare_storages(checkpoint: Checkpoint) -> list[str]:
+    """A tensor that is made by a function that ptfmt does not know leaves one of these."""
+    if opened_of(checkpoint).contents.shards is not None:
+        return []
+    survey = survey_of(checkpoint)
+    if Storage not in map(type, survey.tensor_likes):
+        return []
+    return list(name_tensors(survey, fresh_budget(checkpoint), Storage))
+
+
+def _embedded_text(fields: list[str]) -> str:
+    advice = f"'ptfmt convert' reads it with --key {quote(fields[0])}"
+    if len(fields) == 1:
+        field = quote(fields[0])
+        return f"{field} holds a checkpoint as bytes, whose tensors are not listed; {advice}"
+    return (
+        f"{len(fields):,} fields each hold a checkpoint as bytes, whose tensors are not listed: "
+        f"{quote_all(fields)}; for the first, {advice}"
+    )

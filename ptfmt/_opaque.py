@@ -1,0 +1,398 @@
+"""Objects of foreign classes, held as inert data, and how they read as plain values.
+
+A tensor's subclass is an Opaque too, so nothing here knows about tensors.
+"""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from ._errors import UnsupportedError
+from ._text import escape, quote
+from ._values import DICTS, SETS
+
+Making = Literal["reference", "call", "new"]
+
+MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+"""Where an `nn.Module` keeps its members, in the order of its `state_dict`."""
+
+
+class Global(NamedTuple):
+    """The name of a class, function or constant. It is only ever compared, never imported."""
+
+    module: str
+    qualname: str
+
+    def __str__(self) -> str:
+        return f"{self.module}.{self.qualname}"
+
+    @staticmethod
+    def named(name: object) -> Global:
+        if isinstance(name, str) and "." in name and all(map(str.isidentifier, name.split("."))):
+            return Global(*name.rsplit(".", 1))
+        raise UnsupportedError(f"{quote(name)} is not a name such as 'package.module.Class'")
+
+
+GETATTR = Global("builtins", "getattr")
+
+# Packages whose classes only wrap a container or a value, and the fields that can hold it.
+_WRAPPED_IN = {
+    "omegaconf": ("_content", "_val", "content", "val"),  # the last two before omegaconf 2
+    "ml_collections": ("_fields",),
+    "collections": ("data",),  # UserDict and UserList
+}
+# The arguments of these are a factory and a greatest length, not what they hold.
+_EMPTY_WITHOUT_ITEMS: dict[Global, type[dict[Any, Any] | list[Any]]] = {
+    Global("collections", "defaultdict"): dict,
+    Global("collections", "deque"): list,
+}
+# Modules that are pickled as a call: on their fields, and on the module that was compiled.
+_TRACED = (
+    Global("torch.fx.graph_module", "reduce_graph_module"),
+    Global("torch.fx.graph_module", "reduce_package_graph_module"),
+)
+COMPILED = Global("torch._dynamo.eval_frame", "OptimizedModule")
+SHARDED_TENSOR = "torch.distributed._shard.sharded_tensor.api.ShardedTensor"
+_NOTHING = object()
+_KEYS_IN_REPR = 6
+_MAX_ATTRIBUTE_LENGTH = 256
+_MAX_PATH_PARTS = 64
+_MAX_PATH_LENGTH = 4096
+
+
+class Declaration(NamedTuple):
+    """What the code in a TorchScript archive says of a class. Early code lists no buffers."""
+
+    is_module: bool
+    parameters: frozenset[str]
+    buffers: frozenset[str] | None
+
+
+class Opaque:
+    """An object of a class that ptfmt does not know, or such a class or function itself.
+
+    `name` is the class or function, `args` and `kwargs` are what it would have been called with,
+    `state` is what would have been set on the result, and `list_items` and `dict_items` are
+    what would have been put into it.
+
+    What it holds reads as attributes and as items, so `args.lr` and `cfg["model"]["depth"]`
+    work, and can be assigned to. A field called `name`, `args` or `state` is only an item.
+    """
+
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] | None = None
+    state: Any = None
+    list_items: list[Any] | None = None
+    dict_items: dict[Any, Any] | None = None
+
+    _making: Making = "reference"
+    _callee: Opaque | None = None  # what was called to make this
+    _has_state: bool = False  # None is a state too
+    _origins: Origins | None = None  # of the numpy values in the same file
+    _declaration: Declaration | None = None  # of a class of TorchScript's
+
+    _global: Global
+
+    def __init__(self, name: str | Global) -> None:
+        """A reference to the class or function with that dotted name."""
+        vars(self)["_global"] = name if isinstance(name, Global) else Global.named(name)
+
+    @property
+    def name(self) -> str:
+        # Protocol 2 spells a nested class as getattr(Outer, "Inner").
+        inner: list[str] = []
+        owner = self._callee if self._callee is not None and self._callee._is_lookup else self
+        while owner._is_lookup and owner is not self:
+            inner.append(owner.args[1])
+            owner = owner.args[0]
+        return ".".join([str(owner._global), *reversed(inner)])
+
+    def to_plain(self) -> Any:
+        """A copy of what this holds as dicts, lists and plain values, all the way down.
+
+        An enum gives its value, a path its text and a class its name. Tensors are not copied,
+        and an object with no such reading stays an `Opaque`.
+        """
+        return _to_plain(self)
+
+    def _called(self, making: Making, args: tuple[Any, ...]) -> Opaque:
+        # A file can ask for this with every fourth byte, so it avoids the slow `__setattr__`.
+        result = object.__new__(Opaque)
+        assign = object.__setattr__
+        assign(result, "_global", self._global)
+        assign(result, "_making", making)
+        assign(result, "_callee", self)
+        assign(result, "args", args)
+        return result
+
+    @property
+    def _is_lookup(self) -> bool:
+        """Whether this stands for an attribute of another Opaque."""
+        if self._global != GETATTR or self._callee is None or self._callee._callee is not None:
+            return False
+        if len(self.args) != 2 or tuple(map(type, self.args)) != (Opaque, str):
+            return False
+        return len(self.args[1]) <= _MAX_ATTRIBUTE_LENGTH
+
+    def _fields(self) -> Mapping[Any, Any]:
+        """The attributes that the state stands for, if it has one of the usual shapes."""
+        state = self.state
+        if isinstance(state, dict):
+            return state
+        slotted = type(state) is tuple and len(state) == 2 and isinstance(state[1], dict)
+        if slotted and (state[0] is None or isinstance(state[0], dict)):
+            return ChainMap(state[1], state[0] or {})
+        if not self._has_fields_in_args:
+            return {}
+        return {"_orig_mod": self.args[0]} if self._global == COMPILED else self.args[0]
+
+    @property
+    def _has_fields_in_args(self) -> bool:
+        """Whether the first argument stands for the state."""
+        if self.state is not None or not self.args:
+            return False
+        return self._global == COMPILED or (self._global in _TRACED and type(self.args[0]) is dict)
+
+    def _wrapped(self) -> Any:
+        fields = self._fields()
+        for field in _WRAPPED_IN.get(self._global.module.partition(".")[0], ()):
+            if field in fields:
+                return fields[field]
+        state = self.state
+        if self._global.qualname == "_reconstruct" and type(state) is tuple and len(state) == 5:
+            return state[4] if type(state[4]) is list else _NOTHING  # numpy's array of objects
+        return _NOTHING
+
+    def _contents(self) -> Mapping[Any, Any] | Sequence[Any]:
+        """What iterating goes over: the items if there are any, or the fields, or the arguments."""
+        for items in (self.dict_items, self.list_items, self._wrapped()):
+            if isinstance(items, (dict, list)):
+                return items
+        if self._global in _EMPTY_WITHOUT_ITEMS:
+            given = [arg for arg in self.args[:1] if type(arg) is list]  # a deque of Python 2
+            return given[0] if given else _EMPTY_WITHOUT_ITEMS[self._global]()
+        return self._fields() or self.args or {}
+
+    def _tables(self) -> Iterator[Mapping[Any, Any]]:
+        """Everywhere that a name is looked up, first place first."""
+        contents, fields = self._contents(), self._fields()
+        for table in (contents, fields, *map(fields.get, MODULE_TABLES)):
+            if isinstance(table, Mapping):
+                yield table
+
+    def __getattr__(self, name: str) -> Any:
+        # Special names are how numpy, copy and IPython probe an object: a file must not answer.
+        if name.startswith(("__", "_repr_", "_ipython_")) or name == "_global":
+            raise AttributeError(name)
+        for table in self._tables():
+            if name in table:
+                return unwrapped(table[name])
+        # These come last, so that they hide no field.
+        if name in ("keys", "values", "items", "get") and isinstance(self._contents(), Mapping):
+            return getattr({key: self[key] for key in self}, name)
+        raise AttributeError(f"this {escape(self.name)} has no attribute {name!r}")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """What reads as an attribute is assigned as one, or the change would not be saved."""
+        if name in _OWN_FIELDS:
+            vars(self)[name] = value
+        elif hasattr(Opaque, name):
+            raise AttributeError(f"a field called {name!r} is assigned only as an item")
+        else:
+            self[name] = value
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if self._wrapped() is not _NOTHING:
+            raise UnsupportedError(
+                f"a {escape(self.name)} keeps its values in objects of its own; "
+                "change its .state, or use .to_plain()"
+            )
+        if self.list_items is not None and not isinstance(key, str):
+            self.list_items[key] = value
+            return
+        tables: list[Any] = [table for table in self._tables() if key in table]
+        if not tables and self.dict_items is not None:
+            tables = [self.dict_items]
+        elif not tables and self._fields() and isinstance(key, str):
+            tables = [self._fields()]
+        if not tables:
+            raise UnsupportedError(
+                f"this {escape(self.name)} has no table of fields; change its .args or .state"
+            )
+        for table in tables:  # a dict whose items read as attributes has them twice
+            table[key] = value
+
+    def __getitem__(self, key: Any) -> Any:
+        contents = self._contents()
+        if isinstance(key, slice) and not isinstance(contents, Mapping):
+            return list(map(unwrapped, contents[key]))
+        if isinstance(key, str):
+            for table in self._tables():
+                if key in table:
+                    return unwrapped(table[key])
+            raise KeyError(key)
+        return unwrapped(contents[key])
+
+    def __contains__(self, key: Any) -> bool:
+        contents = self._contents()
+        return key in (contents if isinstance(contents, Mapping) else map(unwrapped, contents))
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(unwrapped, self._contents())
+
+    def __len__(self) -> int:
+        return len(self._contents())
+
+    def __bool__(self) -> bool:
+        return True  # as for any object whose class says nothing else
+
+    def __dir__(self) -> list[str]:
+        names = (key for table in self._tables() for key in table if type(key) is str)
+        return [*super().__dir__(), *filter(str.isidentifier, names)]
+
+    def __repr__(self) -> str:
+        if self._making == "reference":
+            return f"<Opaque reference to {escape(self.name)}>"
+        contents = self._contents()
+        shown = [quote(unwrapped(item)) for item in islice(contents, _KEYS_IN_REPR)]
+        if len(contents) > _KEYS_IN_REPR:
+            shown.append("...")
+        opening, closing = "{}" if isinstance(contents, Mapping) else "()"
+        inside = f" {opening}{', '.join(shown)}{closing}" if shown else ""
+        return f"<Opaque {escape(self.name)}{inside}>"
+
+
+_OWN_FIELDS = frozenset(Opaque.__annotations__)
+
+CONTAINERS = DICTS | SETS | {list, tuple, Opaque}
+
+
+def unwrapped(value: Any) -> Any:
+    """The value that a leaf of a config stands for. Anything else is given back."""
+    if type(value) is Opaque:
+        inner = value._wrapped()
+        is_leaf = "_val" in value._fields() or "val" in value._fields()
+        if inner is not _NOTHING and (is_leaf or not isinstance(inner, (dict, list))):
+            return inner
+    return value
+
+
+def _to_plain(root: Any) -> Any:
+    """A copy of `root` without Opaques. Sharing and cycles are kept, and depth costs no stack."""
+    copies: dict[int, Any] = {}
+    unfilled: list[tuple[Any, Any]] = []
+
+    def convert(value: Any) -> Any:
+        value = unwrapped(value)
+        if id(value) not in copies:
+            plain = plain_contents(value) if type(value) is Opaque else value
+            copy = _empty_copy(plain)
+            if copy is not plain:
+                unfilled.append((plain, copy))
+            copies[id(value)] = copy
+        return copies[id(value)]
+
+    result = convert(root)
+    while unfilled:
+        source, copy = unfilled.pop()
+        if type(copy) is list:
+            copy += map(convert, source)
+            continue
+        for key, value in source.items():
+            label = simple_value(key)
+            if label in source or label in copy:  # another key reads the same
+                label = key
+            copy[label] = convert(value)
+    return result
+
+
+def simple_value(value: Any) -> Any:
+    """The text or number that an enum, a path or the like stands for, or else `value` itself."""
+    if type(value) is not Opaque:
+        return value
+    args = value.args
+    if value._making == "reference":
+        return value.name
+    if value._is_lookup and args[0]._making == "reference":  # an enum, in some Pythons
+        return args[1]
+    if value.state is not None or value.list_items or value.dict_items:
+        return value
+    if value._global.module in ("pathlib", "pathlib._local") and _is_path(args):
+        from pathlib import PurePosixPath, PureWindowsPath  # It is slow to import.
+
+        flavour = PureWindowsPath if "Windows" in value._global.qualname else PurePosixPath
+        return str(flavour(*args))
+    if len(args) == 1 and (type(args[0]) is str or _is_small_number(args[0])):
+        return args[0]
+    return value
+
+
+def _is_path(parts: tuple[Any, ...]) -> bool:
+    is_text = len(parts) <= _MAX_PATH_PARTS and all(type(part) is str for part in parts)
+    return is_text and sum(map(len, parts)) <= _MAX_PATH_LENGTH
+
+
+def _is_small_number(value: Any) -> bool:
+    """Large integers could be chosen to collide as keys."""
+    return type(value) is float or (type(value) is int and value.bit_length() < 64)
+
+
+def plain_contents(value: Opaque) -> Any:
+    """The simple value, table or sequence that an object stands for, or else the object."""
+    simple = simple_value(value)
+    if simple is not value:
+        return simple
+    contents = value._contents()
+    if contents is value.args:  # a named tuple's fields, or else what some function was given
+        return contents if value._making == "new" and value.state is None else value
+    if contents or value.state is None or value._fields():
+        return contents
+    return value  # its state has none of the usual shapes, and would be lost
+
+
+def _empty_copy(value: Any) -> Any:
+    """The dict or list to fill in the place of `value`, or `value` if it stays as it is."""
+    if type(value) in DICTS or (type(value) is not Opaque and isinstance(value, Mapping)):
+        return {}
+    holds_more = type(value) is tuple and not CONTAINERS.isdisjoint(map(type, value))
+    return [] if type(value) is list or holds_more else value
+
+
+_Origin = tuple[Any, Global, tuple[Any, ...], Any]  # a value, and the call and state that made it
+
+
+class Origins:
+    """How a file's numpy values were pickled, kept for the foreign objects that hold them.
+
+    On its own, an array is saved as a tensor and a numpy scalar as a number. Inside a foreign
+    object they belong to that object's class, which would break on anything else. So there they
+    are written as they came.
+    """
+
+    def __init__(self, entries: list[_Origin] | None = None) -> None:
+        # An entry holds its value, so that the id is not given to another.
+        self._entries = {id(entry[0]): entry for entry in entries or ()}
+
+    def add(self, value: Any, maker: Global, args: tuple[Any, ...], state: Any = None) -> None:
+        """An array's state ends with its dtype and order: the data is left out."""
+        self._entries.setdefault(id(value), (value, maker, args, state))
+
+    def form_of(self, value: Any) -> Opaque | None:
+        """What to pickle in the place of `value`, if it was read from this file."""
+        if id(value) not in self._entries:
+            return None
+        _, maker, args, state = self._entries[id(value)]
+        if isinstance(value, np.ndarray):
+            dtype, is_fortran = state[-2:]
+            state += (value.astype(dtype, copy=False).tobytes("F" if is_fortran else "C"),)
+        form = Opaque(maker)._called("call", args)
+        form.state = state
+        return form
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Origins, (list(self._entries.values()),)

@@ -1,0 +1,188 @@
+"""`save` and `plan`."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from ._bridge import from_torch
+from ._checkpoint import Checkpoint
+from ._errors import Error, LimitError, UnsupportedError
+from ._formats.table import format_of_name
+from ._io.opening import Output, display_name, open_sink, path_of
+from ._io.sink import Sink
+from ._io.threads import Meter, Progress
+from ._layout import Layout, Places, part_name
+from ._limits import Budget
+from ._pickling.write.emitter import Emitter
+from ._pickling.write.keys import StorageKeys
+from ._storage.storage import Storage
+from ._tensors.base import BaseTensor
+from ._tensors.dense import storages_of
+from ._text import escape
+from ._tree.names import name_tensors
+from ._tree.survey import Survey
+from ._zip.planner import CLOSING, DEFAULT_NAME, Plan, default_name, leading_records
+from ._zip.writer import ArchiveWriter, Payload
+
+_STRUCTURES = (dict, list, tuple, np.ndarray, BaseTensor)
+
+
+def save(
+    obj: Any,
+    f: Output,
+    *,
+    skip_data: bool = False,
+    name: str | None = None,
+    alignment: int = 64,
+    allow_globals: Iterable[str] = (),
+    fsync: bool | None = None,
+    progress: Progress | None = None,
+    storage_options: dict[str, Any] | None = None,
+) -> Layout:
+    """Write `obj` as `torch.save` would, from torch's tensors, ptfmt's, or arrays.
+
+    Whatever `torch.load(weights_only=True)` would refuse raises before a byte is written, unless
+    its global is in `allow_globals`. A path is replaced atomically; `fsync=None` syncs only if
+    there was a file to lose. `skip_data=True` reserves each storage's space and reads no data.
+    `name` is the archive's top folder.
+    """
+    if isinstance(f, _STRUCTURES) and path_of(obj) is not None:
+        raise UnsupportedError("the object comes first and the file second: save(obj, path)")
+    shown = display_name(f)
+    try:
+        name = default_name(path_of(f)) if name is None else name
+        draft = Draft(obj, name, alignment, allow_globals, allow_reserved=skip_data)
+        warn_of_extension(shown)
+        with open_sink(f, fsync, storage_options) as sink:
+            draft.write(sink, progress, skip_data=skip_data)
+    except Error as error:
+        raise error.at(file=shown) from None
+    return draft.layout
+
+
+def plan(
+    obj: Any, *, name: str = DEFAULT_NAME, alignment: int = 64, allow_globals: Iterable[str] = ()
+) -> Layout:
+    """The layout that `save` would give `obj`, with no I/O.
+
+    `name` moves every offset, so it must be the one that the file is saved with. By default,
+    that is the file's name without its extension, or "archive" for a file object.
+    """
+    return Draft(obj, name, alignment, allow_globals, allow_reserved=True).layout
+
+
+class Draft:
+    """An object that has been pickled and laid out, and so can no longer be refused."""
+
+    def __init__(
+        self,
+        obj: Any,
+        name: str,
+        alignment: int,
+        allow_globals: Iterable[str],
+        *,
+        allow_reserved: bool,
+        reserve_meta: bool = False,
+    ) -> None:
+        if isinstance(obj, Checkpoint):
+            raise UnsupportedError("save a checkpoint's .tree, or dict() of it for flat names")
+        self.plan = Plan(name, alignment)
+        self.keys = StorageKeys(allow_reserved=allow_reserved)
+        try:
+            survey = Survey(obj, unfold=False)
+            obj = from_torch(obj, survey, allow_reserved=allow_reserved, reserve_meta=reserve_meta)
+            if obj is not survey.root:
+                survey = Survey(obj, unfold=False)
+            pickle = Emitter(self.keys, allowed_names(allow_globals)).dump(obj)
+            budget = Budget(input_bytes=len(pickle))
+            self._named = name_tensors(survey, budget, (BaseTensor, np.ndarray))
+        except LimitError as error:  # `save` takes no `limits=`, so it must not advise one.
+            advice = "nest the containers less deeply, or refer to the same ones less often"
+            raise LimitError(error._problem, advice=advice) from None
+        self.leading = leading_records(pickle, self.plan.alignment)
+        storages = [f"data/{key}" for key in range(len(self.keys.sizes))]
+        self.plan.add(
+            [*self.leading, *storages, *CLOSING],
+            [*map(len, self.leading.values()), *self.keys.sizes, *CLOSING.values()],
+        )
+        places = _places(self._named, self.keys)
+        self.layout = Layout(self.plan, len(self.leading), places, self._named)
+
+    def write(self, sink: Sink, progress: Progress | None, *, skip_data: bool) -> None:
+        """Write the archive. A storage that has no data gets reserved space."""
+        storages: list[Payload] = list(self.keys.payloads)
+        if skip_data:
+            storages = [None] * len(storages)
+        elif self.keys.any_without_data:
+            storages = [None if type(p) is Storage and not p.has_data else p for p in storages]
+        payloads = [*self.leading.values(), *storages]
+        meter = None
+        if progress is not None:
+            sizes = zip(self.plan.sizes, payloads, strict=False)
+            meter = Meter(progress, sum(size for size, payload in sizes if payload is not None))
+        sink.expect(self.plan.size)
+        writer = ArchiveWriter(sink, self.plan, meter)
+        try:
+            writer.write(payloads)
+        except Error as error:
+            raise error.at(tensor=self._name_at_fault(error)) from None
+        writer.finish()
+
+    def _name_at_fault(self, error: Error) -> str | None:
+        for name, tensor in self._named.items():
+            if any(storage._identity == error._storage for storage in storages_of(tensor)):
+                return name
+        return None
+
+
+def warn_of_extension(name: str) -> None:
+    """Warn the caller's caller if a .pt is about to get the name of another format."""
+    found = format_of_name(name)
+    if found is not None and found[0].writer:
+        kind = found[0].name
+        warnings.warn(
+            f"{escape(name)} is written in torch's zip format whatever its name, so readers of "
+            f"{kind} will refuse it; to write {kind}, use ptfmt.convert",
+            stacklevel=3,
+        )
+
+
+def allowed_names(allow_globals: Iterable[str]) -> frozenset[str]:
+    if type(allow_globals) is tuple and not allow_globals:  # the default
+        return frozenset()
+    is_single = isinstance(allow_globals, str) or not isinstance(allow_globals, Iterable)
+    names: list[Any] = [allow_globals] if is_single else list(allow_globals)
+    if not all(isinstance(name, str) for name in names):
+        raise UnsupportedError("allow_globals takes dotted names, such as 'argparse.Namespace'")
+    return frozenset(names)
+
+
+def _places(named: dict[str, Any], keys: StorageKeys) -> Places:
+    """Those of each dense tensor, and of each part of the other kinds."""
+    ids = list(map(id, named.values()))
+    try:
+        return _places_of(list(named), ids, keys)
+    except KeyError:  # Some are not dense.
+        dense = _dense_ids(named, keys)
+        return _places_of(list(dense), list(dense.values()), keys)
+
+
+def _places_of(names: list[str], ids: list[int], keys: StorageKeys) -> Places:
+    return Places(names, [keys.key_of[at] for at in ids], [keys.view_of[at] for at in ids])
+
+
+def _dense_ids(named: dict[str, Any], keys: StorageKeys) -> dict[str, int]:
+    dense = {}
+    for name, tensor in named.items():
+        if id(tensor) in keys.key_of:
+            dense[name] = id(tensor)
+        if not isinstance(tensor, BaseTensor):
+            continue
+        for label, part in tensor._parts().items():
+            if id(part) in keys.key_of:
+                dense.setdefault(part_name(name, label), id(part))
+    return dense

@@ -1,0 +1,45 @@
+"""Noticing a change to the structure of a skeleton, which filling never writes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from .._io.crc import crc32
+from .._tensors.base import BaseTensor
+from .._tree.children import SCALARS, children, is_container
+from .._tree.survey import Survey
+
+
+class Snapshot:
+    """What each node of a structure held at one moment."""
+
+    def __init__(self, survey: Survey) -> None:
+        self._root = survey.root
+        self._nodes = [*survey.containers, *survey.tensor_likes]
+        self._contents = [_contents(node) for node in self._nodes]
+
+    def differs_from(self, root: Any) -> bool:
+        pairs = zip(self._contents, map(_contents, self._nodes), strict=True)
+        return root is not self._root or not all(_are_same(*pair) for pair in pairs)
+
+
+def _contents(node: Any) -> list[Any]:
+    if isinstance(node, np.ndarray):  # one that lies in the pickle
+        return [crc32(node.tobytes())]
+    contents: list[Any] = []
+    if isinstance(node, BaseTensor):
+        contents += [node.requires_grad, node.is_parameter, node.subclass]
+    elif not is_container(node):
+        return contents
+    for edge in children(node):
+        contents += [edge.key, bytes(edge.value) if type(edge.value) is bytearray else edge.value]
+    return contents
+
+
+def _are_same(old: list[Any], new: list[Any]) -> bool:
+    return len(old) == len(new) and all(
+        a is b or (type(a) is type(b) and type(a) in SCALARS and a == b)
+        for a, b in zip(old, new, strict=True)
+    )

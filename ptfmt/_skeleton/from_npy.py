@@ -1,0 +1,95 @@
+"""Filling a skeleton's tensor from a .npy file."""
+
+from __future__ import annotations
+
+from contextlib import closing
+from functools import partial
+from typing import Any
+
+from .._checkpoint import Checkpoint, limits_of
+from .._dtypes import DType
+from .._errors import NotACheckpointError, RequestError, located
+from .._formats import npy
+from .._formats.reading import Reading
+from .._io.source import Source
+from .._lookup import unknown_name
+from .._storage.file_stores import SourceStore
+from .._storage.storage import Storage
+from .._storage.view import c_strides
+from .._tensors.base import kind_of
+from .._tensors.dense import Tensor
+from .._tensors.rounding import Rounder
+from .._text import quote, quote_all
+
+
+def fill(
+    skeleton: Checkpoint, name: str, path: str, index: Any, *, rounding: bool
+) -> Rounder | None:
+    """Write the array in a .npy file into a tensor, or the part of it that `index` picks."""
+    whole = _dense_tensor(skeleton, name)
+    try:
+        target = whole._with_view(whole._view.part(index))
+    except (IndexError, ValueError) as error:
+        raise RequestError(str(error), file=skeleton._name, tensor=name) from None
+    with closing(Reading(limits=limits_of(skeleton))) as reading:
+        values = _read_array(path, target._dtype, reading)
+        if values.shape != target.shape:
+            raise RequestError(
+                f"its shape is {quote(values.shape)}, but {quote(target.shape)} is to be filled; "
+                "--at picks a part of the tensor",
+                file=path,
+            )
+        if values._dtype is target._dtype:
+            target[...] = values
+            return None
+        floats = values._dtype.kind == target._dtype.kind == "float"
+        if not (floats and rounding):
+            problem = f"it holds {values.torch_dtype}, but {quote(name)} is {target.torch_dtype}"
+            advice = "pass --round to round it" if floats else "save it again with .astype()"
+            raise RequestError(f"{problem}; {advice}", file=path)
+        rounder = Rounder(target._dtype)
+        values._name = name
+        target[...] = rounder.cast(values)
+        return rounder
+
+
+def _dense_tensor(skeleton: Checkpoint, name: str) -> Tensor:
+    """A tensor, or a part of one under the name that its layout gives it."""
+    owner, _, label = name.rpartition(".")
+    found = skeleton.get(name)
+    if found is None and owner in skeleton:
+        found = skeleton[owner]._parts().get(label)
+    if found is None:
+        raise unknown_name(name, skeleton, skeleton)
+    if not isinstance(found, Tensor):
+        parts = quote_all(f"{name}.{part}" for part in found._parts())
+        cause = f"a {kind_of(found)} tensor is filled part by part: {parts}"
+        raise RequestError(cause, file=skeleton._name, tensor=name)
+    return found
+
+
+def _read_array(path: str, wanted: DType, reading: Reading) -> Tensor:
+    with located(file=path):
+        source = reading.open(path)
+        if source.read(0, min(source.size, len(npy.MAGIC))) != npy.MAGIC:
+            raise NotACheckpointError("this is not a .npy file; make one with numpy.save")
+        header = npy.read_header(partial(source.read, 0), source.size)
+        if header.dtype.kind == "V" and _is_saved_as_void(wanted, header.dtype.itemsize):
+            return _untyped(source, header, wanted, reading)
+        values = npy.read_npy(source, reading)
+        if not isinstance(values, Tensor):
+            raise RequestError(f"it holds {header.dtype}, not {wanted.name}")
+    return values
+
+
+def _is_saved_as_void(dtype: DType, itemsize: int) -> bool:
+    """numpy saves bfloat16 and its like as bytes of no type."""
+    is_numpys_own = dtype._has_numpy and dtype._ml_dtypes is None
+    return dtype.itemsize == itemsize and not is_numpys_own
+
+
+def _untyped(source: Source, header: npy.Header, dtype: DType, reading: Reading) -> Tensor:
+    start = len(header.raw)
+    storage = Storage(SourceStore(source, reading.limits), start, source.size - start)
+    stride = c_strides(header.shape[::-1])[::-1] if header.fortran_order else None
+    return Tensor.from_storage(storage, dtype, header.shape, stride)

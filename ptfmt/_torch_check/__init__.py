@@ -1,0 +1,136 @@
+"""`check`: would `torch.load(weights_only=True)` take this file?
+
+One dry run of torch's loader lists what the file needs, and `rules` says which releases meet each
+need. Nothing is imported from torch, or from anything that the file names.
+"""
+
+from __future__ import annotations
+
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+from .._errors import Error, LimitError
+from .._io.opening import Input, display_name, open_source, path_of
+from .._limits import Budget, Limits
+from .._load import open as open_checkpoint
+from .._text import escape
+from . import advice, container, release_rules
+from .container import SourceFile
+from .findings import Fault, Findings
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    """One reason why torch would raise.
+
+    `kind` is "format", "record", "opcode", "global" or "value". `cure` is a line of Python to run
+    before `torch.load` if `cured_by_code` is true, and advice in words if not.
+    """
+
+    kind: str
+    name: str
+    cause: str
+    cure: str
+    cured_by_code: bool = False
+
+    def __str__(self) -> str:
+        return escape(f"{self.kind} {escape(self.name)}: {self.cause}. Cure: {self.cure}", None)
+
+
+@dataclass(frozen=True)
+class Compatibility:
+    """What `check` found. `releases` are those of the compared ones that load the file as it is."""
+
+    torch_version: str
+    problems: tuple[Obstacle, ...]
+    releases: tuple[str, ...]
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+    @property
+    def since(self) -> str | None:
+        """The first release that loads the file as it is. A later one may not: see `releases`."""
+        return self.releases[0] if self.releases else None
+
+    @property
+    def cure(self) -> str | None:
+        """Python that makes torch load the file, or None if no code is enough.
+
+        It lets the file call what it names, so read it before you run it.
+        """
+        if not all(problem.cured_by_code for problem in self.problems):
+            return None
+        return "\n".join(dict.fromkeys(problem.cure for problem in self.problems))
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        verb = "loads" if self.ok else "refuses"
+        lines = [f"torch {escape(self.torch_version)} {verb} this with weights_only=True"]
+        return "\n".join(lines + [f"  {problem}" for problem in self.problems])
+
+
+def check(
+    f: Input,
+    *,
+    torch_version: str = release_rules.REFERENCE,
+    limits: Limits | None = None,
+    storage_options: dict[str, Any] | None = None,
+) -> Compatibility:
+    """Whether that release of torch would load `f` with `weights_only=True`, and if not, why.
+
+    The answer is for a process that has imported only `torch`, and passes `map_location="cpu"`.
+    It says what torch does, not whether the file is sound or safe: torch checks no CRC.
+    """
+    release = release_rules.checked_release(torch_version)
+    findings = Findings(Budget(limits))
+    try:
+        with closing(open_source(f, storage_options)) as source:
+            findings.budget.input_bytes = source.size
+            if not container.scan(source, findings):
+                _diagnose(f if path_of(f) else SourceFile(source), findings, storage_options)
+            elif _has_safetensors_name(f):
+                findings.need("format", release_rules.MISNAMED)
+    except IsADirectoryError:
+        cure = "give it a file in the folder, or make one with `ptfmt convert`"
+        findings.faults.append(Fault("format", "a folder", "torch.load reads only a file", cure))
+    except Error as error:
+        raise error.at(file=display_name(f)) from None
+
+    def obstacles(release: release_rules.Release) -> tuple[Obstacle, ...]:
+        return tuple(Obstacle(*fields) for fields in advice.obstacles(findings, release))
+
+    loading = (
+        name for name in release_rules.RELEASES if not obstacles(release_rules.release_number(name))
+    )
+    return Compatibility(torch_version, obstacles(release), tuple(loading))
+
+
+def _has_safetensors_name(f: Input) -> bool:
+    """torch tells formats by their content, but for this one."""
+    return (path_of(f) or "").endswith(".safetensors")
+
+
+def _diagnose(f: Input, findings: Findings, options: dict[str, Any] | None) -> None:
+    """Say what a file is, when it is in none of torch's formats."""
+    try:
+        with open_checkpoint(f, limits=findings.budget.limits, storage_options=options) as opened:
+            found = opened.format
+            findings.has_foreign = found != "sharded" and bool(opened.foreign_globals)
+    except LimitError:
+        raise
+    except Error as error:
+        cure = error._advice.python if error._advice else "get another copy"
+        findings.faults.append(Fault("format", "unknown", error._problem, cure))
+        return
+    if found == "safetensors" and _has_safetensors_name(f):
+        findings.need("format", release_rules.SAFETENSORS)
+    elif found in ("zip", "legacy", "tar", "torchscript"):
+        findings.faults.append(Fault("format", "a wrapper", "torch.load does not unpack it"))
+    else:
+        cure = "make a .pt of it with `ptfmt convert`"
+        findings.faults.append(Fault("format", found, "torch.load does not read it", cure))
