@@ -32,6 +32,7 @@ def option(name: str) -> tuple[str, str]:
 CREATE = "ptfmt.create", "'ptfmt skeleton'"
 FINALIZE = "ptfmt.finalize", "'ptfmt finalize'"
 ASSUME_FILLED = "assume_filled=True", "--assume-filled"
+ASSUME_COMPLETE = "assume_complete=True", "--assume-complete"
 FILL_MODE = "mode 'r+'", "'ptfmt fill'"
 
 

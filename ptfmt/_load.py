@@ -42,6 +42,7 @@ def load(
     weights_only: bool = False,
     mmap: bool = False,
     verify: bool = True,
+    assume_complete: bool = False,
     limits: Limits | None = None,
     progress: Progress | None = None,
     storage_options: dict[str, Any] | None = None,
@@ -60,6 +61,7 @@ def load(
         weights_only=weights_only,
         mmap=mmap,
         verify=verify,
+        assume_complete=assume_complete,
         limits=limits,
         storage_options=storage_options,
     )
@@ -84,6 +86,7 @@ def open(
     weights_only: bool = False,
     mmap: bool = False,
     verify: bool = True,
+    assume_complete: bool = False,
     limits: Limits | None = None,
     progress: Progress | None = None,
     storage_options: dict[str, Any] | None = None,
@@ -102,6 +105,7 @@ def open(
         weights_only=weights_only,
         mmap=mmap,
         verify=verify,
+        assume_complete=assume_complete,
         limits=limits,
         storage_options=storage_options,
     )

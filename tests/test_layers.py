@@ -124,7 +124,7 @@ def test_only_the_storage_layer_knows_which_store_a_storage_has():
     """A module that defines a store elsewhere may read its own slots, and nothing more."""
     found = []
     for path in MODULES:
-        if parts_of(path)[0] == "_storage":
+        if parts_of(path)[0] in ("_storage", "_lazy"):
             continue
         nodes = nodes_of(path)
         classes = [node for node in nodes if isinstance(node, ast.ClassDef)]

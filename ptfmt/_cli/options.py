@@ -60,6 +60,15 @@ def add_reading(parser: argparse.ArgumentParser) -> None:
         action="store_false",
         help="take the bytes as they are, even if their checksums are wrong",
     )
+    add_assume_complete(parser)
+
+
+def add_assume_complete(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--assume-complete",
+        action="store_true",
+        help="read an input that may be incomplete, where nothing in it can tell",
+    )
 
 
 class _Append(argparse.Action):
@@ -135,7 +144,9 @@ def naming(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def open_checkpoint(path: str, args: argparse.Namespace, mode: str = "r") -> Checkpoint:
-    return open_file(path, mode, verify=args.verify, limits=limits(args))
+    return open_file(
+        path, mode, verify=args.verify, assume_complete=args.assume_complete, limits=limits(args)
+    )
 
 
 def _limit(text: str) -> tuple[str, int]:

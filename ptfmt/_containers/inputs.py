@@ -17,13 +17,20 @@ class Inputs:
     """This is all that a container needs of a `Reading`."""
 
     def __init__(
-        self, budget: Budget, *, mmap: bool, verify: bool, storage_options: dict[str, Any] | None
+        self,
+        budget: Budget,
+        *,
+        mmap: bool,
+        verify: bool,
+        assume_complete: bool,
+        storage_options: dict[str, Any] | None,
     ) -> None:
         self.budget = budget
         self.limits = budget.limits
         self.mmap = mmap
         self.verify = verify
         self.storage_options = storage_options
+        self.assume_complete = assume_complete
         self.lock = threading.RLock()  # Whatever goes on reading after `open` returns holds it.
         self.in_turn = False  # whether the caller's file object is left at any save that follows
         self._depth = 0

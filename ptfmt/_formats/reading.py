@@ -35,10 +35,17 @@ class Reading(Inputs):
         weights_only: bool = False,
         mmap: bool = False,
         verify: bool = True,
+        assume_complete: bool = False,
         limits: Limits | None = None,
         storage_options: dict[str, Any] | None = None,
     ) -> None:
-        super().__init__(Budget(limits), mmap=mmap, verify=verify, storage_options=storage_options)
+        super().__init__(
+            Budget(limits),
+            mmap=mmap,
+            verify=verify,
+            assume_complete=assume_complete,
+            storage_options=storage_options,
+        )
         self.reads_all = reads_all
         self.context: Context = _NestingContext(self, weights_only=weights_only, lossless=lossless)
         self.foreign = self.context.foreign

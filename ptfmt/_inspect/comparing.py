@@ -12,11 +12,11 @@ from .._dtypes import Array
 from .._errors import UnsupportedError
 from .._formats.embedded import embedded_bytes
 from .._io.threads import Meter, ranges
+from .._lazy.casting import widened
 from .._limits import Budget
 from .._tensors.base import BaseTensor, kind_of
 from .._tensors.dense import Tensor, tensor
 from .._tensors.dtensor import DTensor
-from .._tensors.rounding import widened
 from .._tensors.streaming import chunks
 from .._tensors.wrapper import WrapperTensor
 from .._text import escape

@@ -12,7 +12,7 @@ import numpy as np
 
 from .._dtypes import Array, DType
 from .._io.threads import ranges
-from .._tensors.rounding import widened
+from .._lazy.casting import widened
 
 _STEP = 1 << 16  # values measured at a time, so that their float64 copies stay in the cache
 _MIN_PER_PATTERN = 2  # values for each possible bit pattern, from which counting patterns pays

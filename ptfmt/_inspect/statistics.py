@@ -11,8 +11,8 @@ import numpy as np
 
 from .._dtypes import Array
 from .._io.threads import Meter, Progress
+from .._lazy.casting import widened
 from .._tensors.dense import Tensor
-from .._tensors.rounding import widened
 from .._tensors.streaming import chunks
 from .measuring import in_storage_order, scan
 from .moments import Moments, exponent_of, finite, reals, scaled

@@ -1,11 +1,17 @@
-"""Changing any dtype to any other, with the results that torch 2.13 gives on x86."""
+"""Changing any dtype to any other, with the results that torch 2.13 gives on x86.
+
+Floats round to the nearest value, ties to even, with torch's habits on top: float64 goes through
+float32, so it is rounded twice, and float8_e4m3fn saturates where ml_dtypes gives NaN. A NaN stays
+a NaN. Its payload may differ, as it does between torch's own kernels.
+"""
 
 from __future__ import annotations
+
+import math
 
 import numpy as np
 
 from .._dtypes import DTYPES, Array, DType
-from .._tensors.rounding import _narrowed, widened
 
 _COMPONENTS = {
     "complex128": "float64",
@@ -13,6 +19,8 @@ _COMPONENTS = {
     "complex32": "float16",
     "bcomplex32": "bfloat16",
 }
+_LARGEST_E4M3 = 448.0
+_BLOCK = 1 << 17  # elements; the several passes over them stay in the processor's cache
 _VECTORIZED = ("float64", "float32", "bfloat16", "complex128", "complex64")
 
 
@@ -25,11 +33,11 @@ def cast(bits: Array, source: DType, target: DType) -> Array:
         elif target.kind == "complex":
             component = DTYPES[_COMPONENTS[target.name]]
             result = np.zeros((len(values), 2), component._raw)
-            result[:, 0] = _narrowed(values.real, component).view(component._raw)
+            result[:, 0] = narrowed(values.real, component).view(component._raw)
             if source.kind == "complex":
-                result[:, 1] = _narrowed(values.imag, component).view(component._raw)
+                result[:, 1] = narrowed(values.imag, component).view(component._raw)
         elif target.kind == "float":
-            result = _narrowed(values.real, target)
+            result = narrowed(values.real, target)
         elif target.name == "uint32" and source.name in _VECTORIZED:
             result = _truncated_in_halves(values.real)
         elif source.kind in ("float", "complex"):
@@ -64,3 +72,54 @@ def _truncated(values: Array, target: DType) -> Array:
         high = values >= limit
         result[high] = np.where(values[high] < 2 * limit, values[high], 0).astype(np.uint64)
     return result
+
+
+def widened(bits: Array, dtype: DType) -> Array:
+    """The same values, exactly, in a dtype that numpy itself can compute with."""
+    if dtype.name == "bfloat16":  # spares the import of ml_dtypes
+        return np.left_shift(bits, 16, dtype=np.uint32).view(np.float32)
+    if dtype.kind == "complex" and dtype.itemsize == 4:
+        half = DTYPES["bfloat16" if dtype.name == "bcomplex32" else "float16"]
+        return widened(bits.view(np.uint16), half).view(np.complex64)
+    values = bits.view(dtype.numpy)
+    if dtype.kind == "float" and dtype.itemsize < 4:
+        with np.errstate(invalid="ignore"):
+            return values.astype(np.float32)
+    return values
+
+
+def narrowed(values: Array, dtype: DType) -> Array:
+    if dtype.name == "float64":
+        return values.astype(np.float64)
+    values = values.astype(np.float32, copy=False)
+    if dtype.name == "bfloat16":  # importing ml_dtypes takes as long as rounding a gigabyte
+        return _upper_halves(values)
+    if dtype.name == "float8_e8m0fnu":
+        return _exponents(values.view(np.uint32))
+    if dtype.name == "float8_e4m3fn":
+        values = np.clip(values, -_LARGEST_E4M3, _LARGEST_E4M3)
+    return values.astype(dtype.numpy, copy=False)
+
+
+def _upper_halves(values: Array) -> Array:
+    halves = np.empty(len(values), np.uint16)
+    for start in range(0, len(values), _BLOCK):
+        block, out = values[start : start + _BLOCK], halves[start : start + _BLOCK]
+        bits = block.view(np.uint32)
+        rounded = bits >> 16
+        rounded &= 1  # so that a tie carries only from an odd half
+        rounded += 0x7FFF
+        rounded += bits
+        rounded >>= 16
+        out[:] = rounded
+        if math.isnan(block.max()):
+            out[np.isnan(block)] = 0x7FC0
+    return halves
+
+
+def _exponents(bits: Array) -> Array:
+    """The nearest power of two, ties upward. torch drops the sign, and takes zero to the least."""
+    size = bits & np.uint32(0x7FFFFFFF)
+    half = np.uint32(0x3FFFFF) + (size >= 0x800000)  # below the least normal, a tie goes down
+    rounded: Array = np.minimum((size + half) >> 23, 0xFF)
+    return rounded.astype(np.uint8)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import TypeVar
 
@@ -10,11 +10,17 @@ import numpy as np
 
 from .._dtypes import UINT8, Array, Bytes, DType
 from .._errors import Error
-from .._io.threads import SPAN
-from .._storage.boxes import Box, box_of, fill_range, shape_of, slices_of
+from .._io.threads import PIECE, SPAN, ranges
+from .._storage.boxes import Box, blocks, box_of, fill_range, shape_of, slices_of
 from .._storage.gather import Walk, gather_into
 from .._storage.storage import SMALL, Check, Storage, Store
 from .._storage.view import View, c_strides
+from .casting import narrowed, widened
+from .signs import resolve_signs
+
+CHUNK = 1 << 18
+Watcher = Callable[[Array, Array], None]
+"""Is shown each block of a cast, on any thread: the values, and the bits that they became."""
 
 _ALIGNMENT = 16  # enough for every dtype
 _S = TypeVar("_S", bound="DerivedStore")
@@ -149,6 +155,14 @@ def copy_of(storage: Storage, view: View) -> Storage:
     return _ViewStore(storage, view).as_storage(view.nbytes, storage.dtype)
 
 
+def cast_of(
+    storage: Storage, source: DType, target: DType, *, negate: bool, watch: Watcher | None
+) -> Storage:
+    """A storage of `source` floats as one of `target` floats. Nothing is read until it is."""
+    nbytes = storage.nbytes // source.itemsize * target.itemsize
+    return _CastStore(storage, source, target, negate, watch).as_storage(nbytes, target)
+
+
 def after_header(storage: Storage, header: bytes, dtype: DType | None) -> Storage:
     """The rest of a storage whose first bytes were read already, and found to be `header`."""
     store = _SliceStore(storage, len(header), header)
@@ -264,3 +278,67 @@ class _SwappedStore(DerivedStore):
         if self.width > 1:
             count = len(numbers) // self.width
             np.frombuffer(numbers, f"u{self.width}", count).byteswap(inplace=True)
+
+
+class _CastStore(DerivedStore):
+    """Another storage with each of its floats rounded, or widened."""
+
+    computed = True
+
+    def __init__(
+        self,
+        stored: Storage,
+        source: DType,
+        target: DType,
+        negate: bool,
+        report: Watcher | None,
+    ) -> None:
+        super().__init__([stored])
+        self.recipe = "cast", source, target, negate
+        self._source, self._target, self._negate = source, target, negate
+        self._report = report
+        self.original = stored
+
+    def derive(self, start: int, out: memoryview, check: Check | None) -> None:
+        stored, width, itemsize = self.parts[0], self._source.itemsize, self._target.itemsize
+        first, count = start // itemsize, len(out) // itemsize
+        is_aligned = start % itemsize == len(out) % itemsize == 0
+        if is_aligned and count and (count <= CHUNK or self.piece == PIECE):  # the usual read
+            rounded = np.frombuffer(out, self._target._raw)
+            buffer = np.empty(min(count, CHUNK), self._source._raw)
+            for low, high in ranges(0, count, CHUNK):
+                bits = buffer[: high - low]
+                stored._read_into((first + low) * width, bits.view(np.uint8).data, check)
+                rounded[low:high] = self._round(bits)
+            return
+
+        def fill(box: Box, block: Array) -> None:
+            self.derive_view(View(self._target, block.shape, (1,), box[0].start), block, check)
+
+        fill_range((stored.nbytes // width,), self._target._raw, start, out, fill)
+
+    def translate(self, data: Bytes) -> Bytes:
+        bits = np.frombuffer(data, self._source._raw, len(data) // self._source.itemsize)
+        return self._round(bits).view(np.uint8)
+
+    def derive_view(self, view: View, out: Array, check: Check | None) -> bool:
+        if view.dtype.itemsize != self._target.itemsize:
+            return False
+        view = view._replace(dtype=self._source)
+        for index in blocks(view.shape, self.piece // self._source.itemsize):
+            target = out[index]
+            bits = np.empty(target.shape, self._source._raw)
+            gather_into(self.parts[0], view.part(index), bits, check)
+            for chunk in blocks(target.shape, CHUNK):
+                target[chunk] = self._round(bits[chunk].reshape(-1)).reshape(target[chunk].shape)
+        return True
+
+    def _round(self, bits: Array) -> Array:
+        if self._negate:
+            bits = resolve_signs(bits.view(self._source.numpy), False, True).view(bits.dtype)
+        values = widened(bits, self._source)
+        with np.errstate(all="ignore"):
+            rounded = narrowed(values, self._target).view(self._target._raw)
+        if self._report is not None:
+            self._report(values, rounded)
+        return rounded

@@ -22,9 +22,8 @@ from .._storage.gather import Walk, gather_into, in_storage_order, tile_reader
 from .._storage.storage import Check, Storage, Store
 from .._storage.tiles import is_reordered
 from .._storage.view import Shape, View, select
-from .._tensors.streaming import CHUNK
 from .._trampoline import Task, run_task
-from .derived import ComputedStore
+from .derived import CHUNK, ComputedStore
 from .rules import Operand, Request, Rule, copied
 from .signs import apply_signs
 

@@ -35,6 +35,24 @@ class Chunk(NamedTuple):
     open: Callable[[], Any]  # gives its tensor, and is called only when that is needed
 
 
+def join_chunks(
+    whole: View, chunks: Sequence[Chunk], file: str | None, limits: Limits, *, remote: bool
+) -> Storage:
+    """A storage of `whole` in C order. Reading it raises unless the chunks cover it just once."""
+    store = ChunkStore(whole, chunks, file, limits, remote=remote)
+    return Storage(store, 0, whole.nbytes, whole.dtype)
+
+
+def join_tensors(
+    whole: View, pieces: Sequence[tuple[Shape, Tensor]], file: str | None, limits: Limits
+) -> Storage:
+    """`join_chunks`, for tensors that are at hand, each after its offsets."""
+    chunks = [Chunk(offsets, tensor.shape, partial(given, tensor)) for offsets, tensor in pieces]
+    parts = [tensor.storage for _, tensor in pieces]
+    store = ChunkStore(whole, chunks, file, limits, remote=False, parts=parts)
+    return Storage(store, 0, whole.nbytes, whole.dtype)
+
+
 class ChunkStore(ComputedStore):
     """Its parts are the storages of the chunks, each of which is opened only when it is needed."""
 
@@ -52,10 +70,11 @@ class ChunkStore(ComputedStore):
     ) -> None:
         """`parts` has the storages of chunks that are open already, which say how to read them."""
         super().__init__(whole.dtype, whole.shape, parts)
-        self.file, self.limits, self.remote = file, limits, remote
+        self.file, self.limits = file, limits
+        self.remote |= remote
         self._chunks = sorted((c for c in chunks if 0 not in c.sizes), key=lambda c: c.offsets)
         self._opened: dict[int, Tensor] = {}
-        self.is_covered = _tiles(whole.shape, self._chunks)
+        self.is_covered = covers_exactly_once(whole.shape, self._chunks)
         corners = [(chunk.offsets, chunk.sizes) for chunk in self._chunks]
         table = np.array(corners, np.int64).reshape(len(corners), 2, len(whole.shape))
         self._lows, self._highs = table[:, 0], table[:, 0] + table[:, 1]
@@ -139,7 +158,7 @@ def _overlap(axis: range, offset: int, size: int) -> tuple[slice, slice]:
     return slice(first, last), slice(part.start - offset, part.stop - offset, part.step)
 
 
-def _tiles(shape: Shape, chunks: Sequence[Chunk]) -> bool:
+def covers_exactly_once(shape: Shape, chunks: Sequence[Chunk]) -> bool:
     """Whether the chunks cover `shape` exactly once, in linear time.
 
     Give each coordinate of each axis a random number, and each box the product of the differences

@@ -1,37 +1,25 @@
-"""Changing one float dtype to another, with the results that torch 2.13 gives on x86.
-
-That is rounding to the nearest value, ties to even, with torch's habits on top: float64 goes
-through float32, so it is rounded twice, and float8_e4m3fn saturates where ml_dtypes gives NaN.
-A NaN stays a NaN. Its payload may differ, as it does between torch's own kernels.
-"""
+"""Rounding the floats of tensors, and counting the values that this ruins."""
 
 from __future__ import annotations
 
-import math
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar, cast
 
 import numpy as np
 
-from .._dtypes import DTYPES, Array, Bytes, DType
+from .._dtypes import Array, DType
 from .._errors import UnsupportedError
 from .._io.forks import lock_between_forks
-from .._io.threads import PIECE, ranges
-from .._lazy.derived import DerivedStore
-from .._lazy.signs import resolve_signs
-from .._storage.boxes import Box, blocks, fill_range
-from .._storage.gather import gather_into
-from .._storage.storage import Check, Storage
+from .._lazy.derived import cast_of
+from .._storage.storage import Storage
 from .._storage.view import View
 from .._text import quote, quote_all
 from .base import BaseTensor
 from .composite import dtype_of
 from .dense import Tensor
 from .dense import tensor as wrap
-from .streaming import CHUNK
 
 _LARGEST = {
     "float64": 1.7976931348623157e308,
@@ -46,7 +34,6 @@ _LARGEST = {
 }
 
 
-_BLOCK = 1 << 17  # elements; the several passes over them stay in the processor's cache
 _T = TypeVar("_T", bound=BaseTensor)
 _counting = lock_between_forks()
 
@@ -127,80 +114,21 @@ class Rounder:
         if old._is_empty:
             twin.storage = Storage._without_data(nbytes, self.dtype, old.device)
         else:
-            report = partial(self.tally.add, name)
-            store = _CastStore(old, source, self.dtype, tensor._neg, report)
-            twin.storage = store.as_storage(nbytes, self.dtype)
+            watch = partial(_count, self.tally, name, self.dtype)
+            twin.storage = cast_of(old, source, self.dtype, negate=tensor._neg, watch=watch)
         return twin
 
 
-class _CastStore(DerivedStore):
-    """Another storage with each of its floats rounded, or widened."""
-
-    computed = True
-
-    def __init__(
-        self,
-        stored: Storage,
-        source: DType,
-        target: DType,
-        negate: bool,
-        report: Callable[[int, int], None],
-    ) -> None:
-        super().__init__([stored])
-        self.recipe = "cast", source, target, negate
-        self._source, self._target, self._negate = source, target, negate
-        self._report = report
-        self.original = stored
-
-    def derive(self, start: int, out: memoryview, check: Check | None) -> None:
-        stored, width, itemsize = self.parts[0], self._source.itemsize, self._target.itemsize
-        first, count = start // itemsize, len(out) // itemsize
-        is_aligned = start % itemsize == len(out) % itemsize == 0
-        if is_aligned and count and (count <= CHUNK or self.piece == PIECE):  # the usual read
-            rounded = np.frombuffer(out, self._target._raw)
-            buffer = np.empty(min(count, CHUNK), self._source._raw)
-            for low, high in ranges(0, count, CHUNK):
-                bits = buffer[: high - low]
-                stored._read_into((first + low) * width, bits.view(np.uint8).data, check)
-                rounded[low:high] = self._round(bits)
-            return
-
-        def fill(box: Box, block: Array) -> None:
-            self.derive_view(View(self._target, block.shape, (1,), box[0].start), block, check)
-
-        fill_range((stored.nbytes // width,), self._target._raw, start, out, fill)
-
-    def translate(self, data: Bytes) -> Bytes:
-        bits = np.frombuffer(data, self._source._raw, len(data) // self._source.itemsize)
-        return self._round(bits).view(np.uint8)
-
-    def derive_view(self, view: View, out: Array, check: Check | None) -> bool:
-        if view.dtype.itemsize != self._target.itemsize:
-            return False
-        view = view._replace(dtype=self._source)
-        for index in blocks(view.shape, self.piece // self._source.itemsize):
-            target = out[index]
-            bits = np.empty(target.shape, self._source._raw)
-            gather_into(self.parts[0], view.part(index), bits, check)
-            for chunk in blocks(target.shape, CHUNK):
-                target[chunk] = self._round(bits[chunk].reshape(-1)).reshape(target[chunk].shape)
-        return True
-
-    def _round(self, bits: Array) -> Array:
-        if self._negate:
-            bits = resolve_signs(bits.view(self._source.numpy), False, True).view(bits.dtype)
-        values, largest = widened(bits, self._source), _LARGEST[self._target.name]
-        overflows = 0
-        with np.errstate(all="ignore"):
-            # This is written so that a NaN takes the careful path too.
-            if not -largest <= float(values.min()) <= float(values.max()) <= largest:
-                beyond = np.isfinite(values) & (np.abs(values.astype(np.float64)) > largest)
-                overflows = int(np.count_nonzero(beyond))
-            rounded = _narrowed(values, self._target).view(self._target._raw)
-            flushed = _count_flushed(values, rounded, self._target)
-        if overflows or flushed:
-            self._report(overflows, flushed)
-        return rounded
+def _count(tally: Tally, name: str, target: DType, values: Array, rounded: Array) -> None:
+    largest, overflows = _LARGEST[target.name], 0
+    with np.errstate(all="ignore"):
+        # This is written so that a NaN takes the careful path too.
+        if not -largest <= float(values.min()) <= float(values.max()) <= largest:
+            beyond = np.isfinite(values) & (np.abs(values.astype(np.float64)) > largest)
+            overflows = int(np.count_nonzero(beyond))
+        flushed = _count_flushed(values, rounded, target)
+    if overflows or flushed:
+        tally.add(name, overflows, flushed)
 
 
 def _count_flushed(values: Array, rounded: Array, dtype: DType) -> int:
@@ -211,54 +139,3 @@ def _count_flushed(values: Array, rounded: Array, dtype: DType) -> int:
     magnitudes = rounded if dtype.name.endswith("fnuz") else rounded + rounded
     zeros = rounded.size - int(np.count_nonzero(magnitudes))
     return zeros - int(np.count_nonzero(values == 0)) if zeros else 0
-
-
-def widened(bits: Array, dtype: DType) -> Array:
-    """The same values, exactly, in a dtype that numpy itself can compute with."""
-    if dtype.name == "bfloat16":  # spares the import of ml_dtypes
-        return np.left_shift(bits, 16, dtype=np.uint32).view(np.float32)
-    if dtype.kind == "complex" and dtype.itemsize == 4:
-        half = DTYPES["bfloat16" if dtype.name == "bcomplex32" else "float16"]
-        return widened(bits.view(np.uint16), half).view(np.complex64)
-    values = bits.view(dtype.numpy)
-    if dtype.kind == "float" and dtype.itemsize < 4:
-        with np.errstate(invalid="ignore"):
-            return values.astype(np.float32)
-    return values
-
-
-def _narrowed(values: Array, dtype: DType) -> Array:
-    if dtype.name == "float64":
-        return values.astype(np.float64)
-    values = values.astype(np.float32, copy=False)
-    if dtype.name == "bfloat16":  # importing ml_dtypes takes as long as rounding a gigabyte
-        return _upper_halves(values)
-    if dtype.name == "float8_e8m0fnu":
-        return _exponents(values.view(np.uint32))
-    if dtype.name == "float8_e4m3fn":
-        values = np.clip(values, -_LARGEST[dtype.name], _LARGEST[dtype.name])
-    return values.astype(dtype.numpy, copy=False)
-
-
-def _upper_halves(values: Array) -> Array:
-    halves = np.empty(len(values), np.uint16)
-    for start in range(0, len(values), _BLOCK):
-        block, out = values[start : start + _BLOCK], halves[start : start + _BLOCK]
-        bits = block.view(np.uint32)
-        rounded = bits >> 16
-        rounded &= 1  # so that a tie carries only from an odd half
-        rounded += 0x7FFF
-        rounded += bits
-        rounded >>= 16
-        out[:] = rounded
-        if math.isnan(block.max()):
-            out[np.isnan(block)] = 0x7FC0
-    return halves
-
-
-def _exponents(bits: Array) -> Array:
-    """The nearest power of two, ties upward. torch drops the sign, and takes zero to the least."""
-    size = bits & np.uint32(0x7FFFFFFF)
-    half = np.uint32(0x3FFFFF) + (size >= 0x800000)  # below the least normal, a tie goes down
-    rounded: Array = np.minimum((size + half) >> 23, 0xFF)
-    return rounded.astype(np.uint8)
