@@ -87,13 +87,15 @@ def open(
     mmap: bool = False,
     verify: bool = True,
     assume_complete: bool = False,
+    shared: bool = False,
     limits: Limits | None = None,
     progress: Progress | None = None,
     storage_options: dict[str, Any] | None = None,
 ) -> Checkpoint:
     """Open a checkpoint as a mapping from names to lazy tensors, reading no tensor's data.
 
-    The keywords are those of `load`; `progress` is never called, as opening moves no bulk data.
+    The keywords are those of `load`; `progress` hears of the check that precedes a first slice.
+    `shared=True` lets any pickler send a tensor as its path or URL, credentials included.
     With `mmap=True` the tensors' arrays are views of one private map: a change to one shows in
     later reads, but `save` streams a lazy tensor from its file, so put the array in the tree.
     Mode "r+" opens a skeleton so that its tensors can be assigned to.
@@ -106,7 +108,9 @@ def open(
         mmap=mmap,
         verify=verify,
         assume_complete=assume_complete,
+        shared=shared,
         limits=limits,
+        progress=progress,
         storage_options=storage_options,
     )
     opened = None

@@ -10,6 +10,7 @@ from typing import Any
 from .._io.forks import call_after_fork, process_id
 from .._io.opening import move_past, open_source, position_of
 from .._io.source import Source, closed_error
+from .._io.threads import Progress
 from .._limits import Budget
 
 
@@ -23,6 +24,8 @@ class Inputs:
         mmap: bool,
         verify: bool,
         assume_complete: bool,
+        shared: bool,
+        progress: Progress | None,
         storage_options: dict[str, Any] | None,
     ) -> None:
         self.budget = budget
@@ -31,6 +34,8 @@ class Inputs:
         self.verify = verify
         self.storage_options = storage_options
         self.assume_complete = assume_complete
+        self.shared = shared
+        self.progress = progress
         self.lock = threading.RLock()  # Whatever goes on reading after `open` returns holds it.
         self.in_turn = False  # whether the caller's file object is left at any save that follows
         self._depth = 0

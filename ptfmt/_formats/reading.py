@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from .._containers.inputs import Inputs
 from .._errors import UnsupportedError
 from .._io.source import BytesSource, Source
+from .._io.threads import Progress
 from .._limits import Budget, KiB, Limits
 from .._opaque import Global, Opaque
 from .._pickling.read.context import Context
@@ -24,7 +25,8 @@ class Reading(Inputs):
     """One call of `load` or `open`: its inputs, and the context that all its pickles share.
 
     `reads_all` says that the caller will go on to read every tensor, so that a checksum which
-    covers a whole nested file is worth checking as that is opened.
+    covers a whole nested file is worth checking as that is opened. `shared` lets any pickler send
+    the tensors as references to their file. `progress` hears of the check before a partial read.
     """
 
     def __init__(
@@ -36,7 +38,9 @@ class Reading(Inputs):
         mmap: bool = False,
         verify: bool = True,
         assume_complete: bool = False,
+        shared: bool = False,
         limits: Limits | None = None,
+        progress: Progress | None = None,
         storage_options: dict[str, Any] | None = None,
     ) -> None:
         super().__init__(
@@ -44,6 +48,8 @@ class Reading(Inputs):
             mmap=mmap,
             verify=verify,
             assume_complete=assume_complete,
+            shared=shared,
+            progress=progress,
             storage_options=storage_options,
         )
         self.reads_all = reads_all
