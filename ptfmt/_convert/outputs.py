@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 from .._io.sink import Sink
@@ -12,6 +12,8 @@ from .._tensors.rounding import Tally
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor, Future
+
+    from .._checkpoint import Checkpoint
 
 
 class Output(Protocol):
@@ -41,16 +43,22 @@ def write_files(
     index: Index | None,
     tally: Tally,
     *,
-    executor: Executor | None,
-    overwrite: bool,
-    progress: Progress | None,
-    storage_options: dict[str, Any] | None,
+    source: Checkpoint | None = None,
+    overwrite: bool | None,
+    before_replacing: Callable[[], None] | None = None,
+    executor: Executor | None = None,
+    progress: Progress | None = None,
+    storage_options: dict[str, Any] | None = None,
 ) -> list[str]:
-    """Gives the paths. `tally` is the one in which the outputs' tensors count as they round."""
+    """Write one file, or shards and their index. Gives the paths, without secrets.
+
+    `tally` is the one in which the outputs' tensors count as they round. `before_replacing` runs
+    once all is written and counted; if it raises, the old target stays.
+    """
     files = [*outputs] if index is None else [*outputs, index]
     paths = [file.path for file in files]
     meter = Meter(progress, sum(output.nbytes for output in outputs))
-    targets = Targets(overwrite, storage_options)
+    targets = Targets(overwrite is not False, storage_options)
     make_folder_of(paths[0])
     with targets.writing(paths, by_workers=executor is not None) as places:
         pairs = zip(outputs, places, strict=False)
@@ -58,9 +66,13 @@ def write_files(
             for output, place in pairs:
                 with place.open() as sink:
                     output.write(sink, meter)
+                    if index is None and before_replacing is not None:
+                        before_replacing()
         else:
             for counted in _run([_Task(*pair, tally) for pair in pairs], executor, meter):
                 tally.merge(counted)
+        if before_replacing is not None and (index is not None or executor is not None):
+            before_replacing()
         if index is not None:
             with places[-1].open() as sink:
                 index.write(sink, meter)
