@@ -38,6 +38,7 @@ class Inputs:
         self.progress = progress
         self.lock = threading.RLock()  # Whatever goes on reading after `open` returns holds it.
         self.in_turn = False  # whether the caller's file object is left at any save that follows
+        self.paths: list[str] = []  # of every file that has been opened as input
         self._depth = 0
         self._closed = False
         self._resources = ExitStack()
@@ -59,6 +60,7 @@ class Inputs:
     def admit(self, source: Source) -> Source:
         """Hold a source whose bytes count as input."""
         self.budget.input_bytes += source.size
+        self.paths.append(source.path or source.name)
         return self.hold(source)
 
     def hold(self, source: Source) -> Source:

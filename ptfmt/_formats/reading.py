@@ -7,11 +7,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from .._containers.bundle import Bundle
 from .._containers.inputs import Inputs
-from .._errors import UnsupportedError
+from .._errors import UnsupportedError, located
 from .._io.source import BytesSource, Source
 from .._io.threads import Progress
-from .._limits import Budget, KiB, Limits
+from .._limits import Budget, KiB, Limits, Steps
 from .._opaque import Global, Opaque
 from .._pickling.read.context import Context
 from .._storage.storage import Storage
@@ -69,6 +70,14 @@ class Reading(Inputs):
                 data = self.hold(BytesSource(data, "a checkpoint inside the pickle"))
                 data.placed = False
             return self.read_source(data, self).whole().tree
+
+    def read_member(self, bundle: Bundle, name: str) -> Contents:
+        """One file of a checkpoint that has several, such as a shard or a rank."""
+        with self.nested():
+            source = bundle.source(name, pin=False)
+            self.budget.work(Steps.FILE, "opening the checkpoint's files")
+            with located(file=source.name):
+                return self.read_source(source, self).whole()
 
 
 class _NestingContext(Context):
