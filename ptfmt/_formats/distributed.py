@@ -26,9 +26,8 @@ from .._opaque import Opaque
 from .._pickling.globals.family import ITEM_COST
 from .._pickling.read.context import Context
 from .._pickling.read.unpickler import unpickle
-from .._storage.storage import Storage
 from .._storage.view import Shape, View, checked_counts, contiguous_view
-from .._tensors.chunks import Chunk, ChunkStore
+from .._tensors.chunks import Chunk, covers_exactly_once, join_chunks
 from .._tensors.dense import Tensor
 from .._text import quote, quote_all
 from .ranks.agreement import disagreement, name_at_rank, same_value
@@ -87,8 +86,8 @@ def read_distributed(bundle: Bundle, reading: Reading) -> Contents:
                 if _METADATA not in bundle:
                     _check_shares(indexes, name, len(ranks))
                 stores = _stores_by_rank(bundle, reading, indexes, name)
-                versions = {rank: _tensor(store) for rank, store in stores.items()}
-                readable += sum(store.whole.nbytes for store in stores.values() if store.is_covered)
+                versions = {rank: tensor for rank, (tensor, _) in stores.items()}
+                readable += sum(tensor.nbytes for tensor, covered in stores.values() if covered)
         except Error as error:
             raise error.at(tensor=name) from None
         values[name] = versions[max(versions)]
@@ -158,7 +157,7 @@ def _values_by_rank(
 
 def _stores_by_rank(
     bundle: Bundle, reading: Reading, indexes: dict[int, _Index], name: str
-) -> dict[int, ChunkStore]:
+) -> dict[int, tuple[Tensor, bool]]:
     """The same for a tensor, of which the ranks may have several copies between them.
 
     The first rank to have a chunk gives it to the first copy, and the next to the second. A copy
@@ -189,15 +188,11 @@ def _stores_by_rank(
         view = views[rank]
         assert view is not None
         chunks = list(copies[key].values())
-        stores[rank] = ChunkStore(view, chunks, bundle.name, reading.limits, remote=bundle.remote)
+        storage = join_chunks(view, chunks, bundle.name, reading.limits, remote=bundle.remote)
+        stores[rank] = Tensor(storage, view), covers_exactly_once(view.shape, chunks)
     if len(stores) < len(ends):
         raise CorruptError("the ranks' chunks of it overlap, and differ")
     return stores
-
-
-def _tensor(store: ChunkStore) -> Tensor:
-    view = store.whole
-    return Tensor(Storage(store, 0, view.nbytes, view.dtype), view)
 
 
 def _repeats(copy: dict[str, Chunk], first: dict[str, Chunk], budget: Budget) -> bool:

@@ -8,7 +8,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ptfmt
-from ptfmt._tensors.chunks import ChunkStore
 from tests.support.archives import unzip, zipped
 from tests.support.arrays import ramp, same
 from tests.support.distributed import KINDS, QUARTERS, WHOLE, files, grid
@@ -64,9 +63,7 @@ def test_the_structure_comes_back_and_can_be_saved(tmp_path):
         assert same(pickle.loads(pickle.dumps(checkpoint["model.1.fc.w"]))[1:], WHOLE[1:])
 
 
-@pytest.mark.parametrize("piece", [20, 1 << 20])
-def test_a_flipped_bit_is_found_however_it_is_read(tmp_path, monkeypatch, piece):
-    monkeypatch.setattr(ChunkStore, "piece", piece)
+def test_a_flipped_bit_is_found_however_it_is_read(tmp_path):
     contents = files(WHOLE.shape, QUARTERS)
     assert list(ptfmt.verify(unzip(contents, tmp_path)).verified) == ["w"]
     contents["__3_0.distcp"] = contents["__3_0.distcp"].replace(WHOLE[3, 4:].tobytes(), bytes(8))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 from ..._containers.bundle import Bundle
@@ -14,7 +13,7 @@ from ..._limits import Budget, Steps
 from ..._opaque import SHARDED_TENSOR, Opaque
 from ..._storage.storage import Storage
 from ..._storage.view import Shape, View, checked_counts
-from ..._tensors.chunks import Chunk, ChunkStore, given
+from ..._tensors.chunks import Chunk, covers_exactly_once, join_tensors
 from ..._tensors.dense import Tensor
 from ..._tensors.dtensor import DTensor
 from ..._tensors.wrapper import WrapperTensor
@@ -59,10 +58,8 @@ def assemble(bundle: Bundle, whole: View, pieces: Sequence[Piece]) -> Storage:
             raise CorruptError(f"it is {whole.dtype.name}, but a part is {tensor.torch_dtype}")
         if not is_inside(offsets, tensor.shape, whole.shape):
             raise CorruptError(f"its part at {quote(offsets)} lies outside {quote(whole.shape)}")
-    chunks = [Chunk(offsets, tensor.shape, partial(given, tensor)) for offsets, tensor in pieces]
-    parts = [tensor.storage for _, tensor in pieces]
-    store = ChunkStore(whole, chunks, bundle.name, budget.limits, remote=bundle.remote, parts=parts)
-    if not store.is_covered:
+    chunks = [Chunk(offsets, t.shape, t._copy) for offsets, t in pieces if t.size]
+    if not covers_exactly_once(whole.shape, chunks):
         held = sum(tensor.size for _, tensor in pieces)
         fault = "leave a gap in" if held < whole.size else "overlap in"
         raise CorruptError(
@@ -70,7 +67,7 @@ def assemble(bundle: Bundle, whole: View, pieces: Sequence[Piece]) -> Storage:
             f"elements for its {whole.size:,}",
             advice="check that the folder has every file of one save, and none of another",
         )
-    return Storage(store, 0, whole.nbytes, whole.dtype if whole.dtype._storage_class else None)
+    return join_tensors(whole, pieces, bundle.name, budget.limits)
 
 
 def is_inside(offsets: Shape, sizes: Shape, shape: Shape) -> bool:

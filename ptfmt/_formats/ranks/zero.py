@@ -20,12 +20,12 @@ from ..._containers.bundle import Bundle
 from ..._containers.training_folders import FileSet
 from ..._dtypes import DTYPES
 from ..._errors import CorruptError, UnsupportedError, located
+from ..._lazy.derived import cast_of
 from ..._limits import Budget, Steps
 from ..._opaque import Opaque
 from ..._storage.view import Shape, checked_counts, contiguous_view
 from ..._tensors.base import BaseTensor
 from ..._tensors.dense import Tensor
-from ..._tensors.rounding import Rounder
 from ..._tensors.ties import tie_of
 from ..._text import quote, quote_all
 from ..._tree.children import is_empty
@@ -189,8 +189,16 @@ def _module(model: dict[Any, Any]) -> dict[str, BaseTensor]:
 
 def _buffers(model: dict[Any, Any]) -> dict[str, Any]:
     names = {name for name in _entry(model, "buffer_names", list) if type(name) is str}
-    to_float32 = Rounder(DTYPES["float32"]).cast
-    return {name: to_float32(t) for name, t in _module(model).items() if name in names}
+    return {name: _as_float32(t) for name, t in _module(model).items() if name in names}
+
+
+def _as_float32(tensor: BaseTensor) -> BaseTensor:
+    """DeepSpeed gives buffers of floats in float32, like the trained weights."""
+    source, target = tensor._dtype, DTYPES["float32"]
+    if not isinstance(tensor, Tensor) or source.kind != "float" or source is target:
+        return tensor
+    storage = cast_of(tensor.storage, source, target, negate=tensor._neg, watch=None)
+    return Tensor(storage, tensor._view._replace(dtype=target))
 
 
 def _shapes(table: Any, budget: Budget) -> dict[str, Shape]:
