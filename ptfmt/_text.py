@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
-from fnmatch import fnmatchcase
+from collections.abc import Callable, Iterable
+from fnmatch import translate
+from functools import lru_cache
 
 _UNITS = ("KiB", "MiB", "GiB", "TiB", "PiB", "EiB")
 _SIZE = r"(\d{1,30})(?:\.(\d{1,9}))? ?(?:([KMGTP])(I?))?B?"
@@ -78,5 +79,21 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:
-    """Whether a name fits a shell pattern, or is that very text: names may hold brackets."""
-    return any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)
+    """Whether a dotted name fits one of the shell patterns, or lies under a name that does.
+
+    A pattern is also taken as plain text, since names may hold brackets.
+    """
+    return any(_matcher(pattern)(name) for pattern in patterns)
+
+
+@lru_cache(maxsize=1024)
+def _matcher(pattern: str) -> Callable[[str], object]:
+    as_text = re.escape(pattern) + r"(?:\.|\Z)"
+    return re.compile("|".join([as_text, translate(pattern), translate(pattern + ".*")])).match
+
+
+def shell_word(text: str) -> str:
+    """A name or a path as one word of a suggested command, which is safe to paste into a shell."""
+    import shlex
+
+    return shlex.quote(escape(text, None))
