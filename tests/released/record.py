@@ -1,4 +1,4 @@
-"""Record a release: its interface, and small files that it wrote.
+"""Record a release: small files that it wrote.
 
 Run this once for each release, from the repository's root, and commit the new folder:
 
@@ -18,7 +18,7 @@ from pathlib import Path
 
 import ptfmt
 
-from . import interface, recipes
+from . import recipes
 from .releases import HERE, output_of
 
 
@@ -42,14 +42,6 @@ def blank_model():
 
 def write_text(path, text):
     path.write_bytes(text.rstrip("\n").encode() + b"\n")
-
-
-def write_interface(folder):
-    with tempfile.TemporaryDirectory() as scratch:
-        table = interface.describe(Path(scratch))
-    # One entry a line lets two releases be compared with diff.
-    lines = [f" {json.dumps(name)}: {json.dumps(facts)}" for name, facts in table.items()]
-    write_text(folder / "interface.json", "{\n" + ",\n".join(lines) + "\n}")
 
 
 def write_checkpoints(folder):
@@ -110,7 +102,6 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         draft = Path(scratch, "draft")
         draft.mkdir()
-        write_interface(draft)
         write_checkpoints(draft)
         write_shards(draft)
         write_skeleton(draft)

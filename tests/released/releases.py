@@ -7,7 +7,7 @@ from pathlib import Path
 from ptfmt._cli import main
 
 HERE = Path(__file__).parent
-RELEASES = sorted(path.parent for path in HERE.glob("*/interface.json"))
+RELEASES = sorted(path.parent for path in HERE.glob("*/checkpoint.pt"))
 
 
 def run(*words):

@@ -14,9 +14,13 @@ import ptfmt
 
 from . import recipes
 from .record import blank_model, checkpoint_tree
-from .releases import output_of, run
+from .releases import RELEASES, output_of, run
 
-pytestmark = pytest.mark.filterwarnings("error::ptfmt.UnsealedWarning")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+
+def test_the_first_release_is_recorded():
+    assert "0.1.0" in [release.name for release in RELEASES]
 
 
 def assert_same(actual, expected):
