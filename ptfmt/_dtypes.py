@@ -1,14 +1,15 @@
-"""The one table of torch's dtypes, for reading and for writing."""
+"""The one table of torch's dtypes, for reading and for writing, and the names that they go by."""
 
 from __future__ import annotations
 
 import functools
+import re
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ._errors import MissingPackageError, UnsupportedError
-from ._text import escape, quote
+from ._text import escape, quote, suggestion
 
 # These spell out `NDArray`, since importing numpy.typing would add to every start.
 Array = np.ndarray[tuple[Any, ...], np.dtype[Any]]
@@ -61,6 +62,9 @@ _TABLE = {
 
 class DType:
     """A torch dtype, as a value. There is one object for each, so `DType("int8")` finds it.
+
+    It takes any usual name, such as "bf16" or "torch.half". A name in a pickle must be torch's
+    own, so is looked up in `DTYPES` instead.
 
     `kind` is "float", "complex", "integer" or "bool" for those that numpy can hold, and
     "packed", "quantized" or "placeholder" for the rest.
@@ -120,6 +124,56 @@ def _define(name: str, row: _Row) -> DType:
 DTYPES = {name: _define(name, row) for name, row in _TABLE.items()}
 UINT8 = DTYPES["uint8"]
 
+# safetensors' names.
+DTYPE_CODES = {
+    code: DTYPES[name]
+    for code, name in {
+        "F64": "float64",
+        "F32": "float32",
+        "F16": "float16",
+        "BF16": "bfloat16",
+        **{f"I{bits}": f"int{bits}" for bits in (64, 32, 16, 8)},
+        **{f"U{bits}": f"uint{bits}" for bits in (64, 32, 16, 8)},
+        "BOOL": "bool",
+        "C64": "complex64",
+        "F8_E8M0": "float8_e8m0fnu",
+        "F8_E4M3": "float8_e4m3fn",
+        "F8_E4M3FNUZ": "float8_e4m3fnuz",
+        "F8_E5M2": "float8_e5m2",
+        "F8_E5M2FNUZ": "float8_e5m2fnuz",
+        "F4": "float4_e2m1fn_x2",  # its shape counts single values, where torch's counts pairs
+    }.items()
+}
+
+_ALIASES = {
+    **{code.lower(): dtype.name for code, dtype in DTYPE_CODES.items() if code != "F4"},
+    **{f"fp{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    "fp8_e4m3": "float8_e4m3fn",
+    "fp8_e4m3fn": "float8_e4m3fn",
+    "fp8_e5m2": "float8_e5m2",
+    "half": "float16",
+    "double": "float64",
+    "short": "int16",
+    "long": "int64",
+    "bool_": "bool",
+    "chalf": "complex32",
+    "cdouble": "complex128",
+    "torch.float": "float32",
+    "torch.int": "int32",
+    "torch.bit": "uint1",
+    "torch.cfloat": "complex64",
+}
+
+# What each means to numpy, and to torch or safetensors.
+_AMBIGUOUS = {
+    "float": ("float64", "float32"),
+    "int": ("int64", "int32"),
+    "complex": ("complex128", "complex64"),
+    "cfloat": ("complex128", "complex64"),
+    "i8": ("int64", "int8"),
+    "u8": ("uint64", "uint8"),
+}
+
 
 def from_ml_dtypes(name: str, release: str) -> np.dtype[Any]:
     try:
@@ -134,18 +188,25 @@ def from_ml_dtypes(name: str, release: str) -> np.dtype[Any]:
     return found
 
 
-def _from_name(name: str) -> DType:
-    bare = name.removeprefix("torch.")
-    if bare in DTYPES:
-        return DTYPES[bare]
-    if bare in ("float", "int", "complex"):
+def _from_name(text: str) -> DType:
+    exact = DTYPES.get(text) or DTYPES.get(text.removeprefix("torch."))
+    if exact is not None:
+        return exact
+    if text in ("I8", "U8"):  # numpy's codes, which count bytes, are in lower case.
+        return DTYPE_CODES[text]
+    name = text.strip().lower()
+    if name not in _ALIASES:
+        name = re.sub(r"^(torch|np|numpy|jnp|ml_dtypes)\.", "", name)
+    if name in _AMBIGUOUS:
+        numpys, others = _AMBIGUOUS[name]
         raise UnsupportedError(
-            f"the dtype {quote(name)} means one thing to numpy and another to torch; "
-            f"give its width, as in '{bare}{64 if bare == 'complex' else 32}'"
+            f"the dtype {quote(text)} means one thing to numpy and another elsewhere; "
+            f"give its width in bits, as in '{others}' or '{numpys}'"
         )
-    raise UnsupportedError(
-        f"{quote(name)} is not a dtype; use torch's own name, such as 'float32' or 'bfloat16'"
-    )
+    found = DTYPES.get(_ALIASES.get(name, name))
+    if found is None:
+        raise UnsupportedError(f"{quote(text)} is not a dtype; {suggestion(name, DTYPES)}")
+    return found
 
 
 def is_torchs(value: object, kind: str) -> bool:

@@ -14,7 +14,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from .._dtype_names import dtype_named
+from .._dtypes import DType
 from .._errors import CorruptError, Error, RequestError, UnsupportedError, located
 from .._tensors.dense import Tensor, empty
 from .._text import quote, suggestion
@@ -106,7 +106,7 @@ class _Builder:
                 raise CorruptError(f"expected a list such as [3, 4], not {_shown(entry['shape'])}")
         shape = [self._size(size, f"{place}.shape[{n}]") for n, size in enumerate(entry["shape"])]
         with located(place=f"{place}.dtype"):
-            dtype = dtype_named(_text(entry["dtype"]))
+            dtype = DType(_text(entry["dtype"]))
         with located(place=f"{place}.device"):
             device = _text(entry.get("device", "cpu")).strip().lower()
         flags = {field: entry.get(field, False) for field in ("parameter", "requires_grad")}
