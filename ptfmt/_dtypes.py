@@ -97,6 +97,10 @@ class DType:
     def _has_numpy(self) -> bool:
         return self.kind in ("float", "complex", "integer", "bool")
 
+    @property
+    def _is_differentiable(self) -> bool:
+        return self.kind in ("float", "complex") or self.name == "float4_e2m1fn_x2"
+
     @functools.cached_property
     def _raw(self) -> np.dtype[Any]:
         """A numpy dtype of the same size that gives the bits no meaning."""

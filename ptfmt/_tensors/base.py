@@ -222,7 +222,7 @@ class BaseTensor:
 
 
 def check_differentiable(dtype: DType) -> None:
-    if dtype.kind not in ("float", "complex") and dtype.name != "float4_e2m1fn_x2":
+    if not dtype._is_differentiable:
         raise CorruptError(f"torch allows requires_grad on floats only, not on {dtype.name}")
 
 

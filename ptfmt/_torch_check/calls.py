@@ -143,18 +143,21 @@ class Calls:
     def _tensor_v3(self, storage: Any, *arguments: Any) -> Tensor:
         offset, size, stride, grad, _, dtype, *flags = arguments
         tensor = self._typed_view(_dtype(dtype), storage, offset, size, stride)
+        # torch sets this flag before the storage, which autograd forbids.
+        require(grad is not True, f"torch cannot rebuild {_dtype(dtype).name} that requires grad")
         return self._flagged(tensor, grad, *flags)
 
     def _flagged(self, tensor: Tensor, grad: Any, flags: Any = None) -> Tensor:
         require(isinstance(tensor, Tensor), "it is not given a tensor")
         require(type(grad) is bool, "requires_grad is not a boolean")
         kind = tensor.dtype and tensor.dtype.kind
-        require(not grad or kind in (None, "float", "complex", "packed"), "integers require grad")
+        if grad and tensor.dtype is not None:
+            require(tensor.dtype._is_differentiable, "integers require grad")
         if flags:
             self._findings.need("value", release_rules.FLAGS)
             require(_has_only_string_keys(flags), "its flags are not a dict of names")
             require("conj" not in flags.fields or kind == "complex", "a real tensor is conjugated")
-        return tensor
+        return tensor if grad == tensor.requires_grad else replace(tensor, requires_grad=grad)
 
     def _parameter(self, data: Any, grad: Any, hooks: Any) -> Tensor:
         return self._flagged(data, grad)
@@ -225,6 +228,7 @@ class Calls:
             valid = partial(self._coo_is_valid, indices, shape[:rank])
         else:
             compressed, plain, values, size = parts
+            _require_no_complex_grad(values)
             shape, batch = self._integers(size), len(compressed.shape) - 1
             block = values.shape[batch + 1 : batch + 3] if "_bs" in layout.name else (1, 1)
             grid = [n // max(b, 1) for n, b in zip(shape[batch : batch + 2], block, strict=True)]
@@ -258,6 +262,7 @@ class Calls:
 
     def _nested(self, buffer: Any, sizes: Any, strides: Any, offsets: Any) -> Tensor:
         require(len(buffer.shape) == 1, "its buffer is not a vector")
+        _require_no_complex_grad(buffer)
         require(sizes.shape == strides.shape, "its sizes and strides differ in shape")
         require(not sizes.shape or sizes.shape[:1] == offsets.shape, "it lacks offsets")
         room = buffer.storage.nbytes // buffer.dtype.itemsize
@@ -324,6 +329,11 @@ def _construct(*arguments: Any) -> Tensor:
     data = len(arguments) == 1 and isinstance(arguments[0], list | tuple | Storage | Tensor)
     require(sizes or data, _WRONG_ARGUMENTS)
     return Tensor()
+
+
+def _require_no_complex_grad(values: Any) -> None:
+    is_complex = values.dtype is not None and values.dtype.kind == "complex"
+    require(not (is_complex and values.requires_grad), "its complex values require grad")
 
 
 def _dtype(value: Any) -> DType:

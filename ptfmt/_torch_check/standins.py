@@ -67,6 +67,7 @@ class Tensor:
     offset: int = 0
     storage: Storage | None = None
     attrs: dict[str, Any] = field(default_factory=dict)
+    requires_grad: bool = False
 
 
 class UnhashableTuple(tuple[Any, ...]):

@@ -62,6 +62,15 @@ def _with_flag(part: Part, requires_grad: bool) -> Part | Call:
     return dense_call(part, requires_grad)
 
 
+def _check_not_complex(source: CompositeTensor, requires_grad: bool) -> None:
+    """torch rebuilds some kinds with a function that has no derivative for complex numbers."""
+    if requires_grad and source._dtype.kind == "complex":
+        raise UnsupportedError(
+            f"torch cannot load a {source.torch_dtype} {type(source).__name__} that requires grad; "
+            "set its .requires_grad to False, or its .is_parameter to True"
+        )
+
+
 @FAMILY.builds(known.SPARSE_TENSOR, known.SPARSE_CSR_TENSOR)
 def _build_sparse(context: BuildContext, args: Args) -> SparseTensor:
     requires_grad = False
@@ -92,6 +101,8 @@ def _build_sparse(context: BuildContext, args: Args) -> SparseTensor:
 @FAMILY.reduces_tensor(SparseTensor)
 def _reduce_sparse(source: SparseTensor, requires_grad: bool) -> Call:
     check_for_saving(source)
+    if source.layout != COO:
+        _check_not_complex(source, requires_grad)
     data = *source._index_parts(), _with_flag(source.values, requires_grad), Size(source.shape)
     flag = (bool(source.is_coalesced),) if source.layout == COO else ()
     return Call(known.SPARSE_TENSOR, (TensorLayout(source.layout), (*data, *flag)))
@@ -175,6 +186,7 @@ def _build_nested(context: BuildContext, args: Args) -> NestedTensor:
 @FAMILY.reduces_tensor(NestedTensor)
 def _reduce_nested(source: NestedTensor, requires_grad: bool) -> Call:
     check_for_saving(source)
+    _check_not_complex(source, requires_grad)
     buffer = _with_flag(source.buffer, requires_grad)
     return Call(known.NESTED_TENSOR, (buffer, *source._index_parts()))
 

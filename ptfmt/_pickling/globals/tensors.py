@@ -272,11 +272,19 @@ def _reduce_dense(source: Tensor, requires_grad: bool) -> Call:
         signs[fresh("neg")] = True
     if source._conj:
         signs[fresh("conj")] = True
-    if source._host_copy_of is None:
+    if source._host_copy_of is None and not flag_comes_later(view.dtype, requires_grad):
         return _dense_call(source, view, requires_grad, signs)
-    on_host = _dense_call(source, view, False, signs)
-    device = fresh(source._host_copy_of)
-    return Call(known.DEVICE_TENSOR, (on_host, view.dtype, device, requires_grad))
+    return _device_call(source, view, requires_grad, signs, source.device)
+
+
+def flag_comes_later(dtype: DType, requires_grad: bool) -> bool:
+    """Whether a second call must set `requires_grad`, as for a float8 tensor.
+
+    torch's `_rebuild_tensor_v3` sets the flag and then the storage, which autograd forbids, so
+    torch cannot load what it writes itself. The call for another device sets the flag last, and
+    copies nothing when the tensor is there already.
+    """
+    return requires_grad and dtype._storage_class is None
 
 
 def reduce_array(array: Array) -> Call:
@@ -287,7 +295,17 @@ def dense_call(dense: Tensor | Array, requires_grad: bool) -> Call:
     """The call for the values of a dense tensor or an array, with no wrappers."""
     if isinstance(dense, Tensor):
         return _reduce_dense(dense, requires_grad)
-    return _dense_call(dense, lay_out(plain_array(dense))[0], requires_grad, {})
+    view = lay_out(plain_array(dense))[0]
+    if flag_comes_later(view.dtype, requires_grad):
+        return _device_call(dense, view, requires_grad, {}, "cpu")
+    return _dense_call(dense, view, requires_grad, {})
+
+
+def _device_call(
+    dense: Tensor | Array, view: View, requires_grad: bool, signs: dict[str, bool], device: str
+) -> Call:
+    on_host = _dense_call(dense, view, False, signs)
+    return Call(known.DEVICE_TENSOR, (on_host, view.dtype, fresh(device), requires_grad))
 
 
 def _dense_call(
