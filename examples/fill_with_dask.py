@@ -21,7 +21,7 @@ def main():
             da.store(weight, ck["weight"], lock=False)
         ptfmt.finalize(PATH)
 
-        with ptfmt.open(PATH) as ck:
+        with ptfmt.open(PATH, shared=True) as ck:  # Its tensors may be pickled for the workers.
             stored = da.from_array(ck["weight"], chunks=(250, 1000))
             print("read back equal:", (stored == weight).all().compute())
 
