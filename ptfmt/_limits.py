@@ -13,7 +13,6 @@ KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
 class Steps:
     """What each kind of work costs against `Limits.steps`. A step is about 0.2 microseconds."""
 
-    # So much is done in one step.
     BYTES_IN_ONE = 8  # of small objects that are made one by one: see `Budget.repeat`
     ITEMS_IN_ONE = 8  # that are hashed or compared in C
     CHARACTERS_IN_ONE = 1024  # that are compared, or bits of an integer
@@ -127,6 +126,12 @@ class Budget:
         self.longest_pickle = 0  # more than the input if that is compressed
         self._spent: dict[str, int] = {}
 
+    def renewed(self) -> Budget:
+        """The budget for a later call on the same input."""
+        budget = Budget(self.limits, self.input_bytes)
+        budget.longest_pickle = self.longest_pickle
+        return budget
+
     def spend(self, field: str, amount: int, what: str) -> None:
         """Add `amount` to the running total for `field`, or raise `LimitError`."""
         total = self._spent.get(field, 0) + amount
@@ -156,13 +161,10 @@ class Budget:
         """Account for bytes about to be made that the input does not hold."""
         self.spend("expansion_bytes", nbytes, what)
 
-    def can_repeat(self, nbytes: int) -> bool:
-        """Whether `repeat` would take so much more."""
+    def allows_repeating(self, nbytes: int) -> bool:
+        """Whether `repeat` may take so much in all."""
         amounts = {"repeated_bytes": nbytes, "steps": nbytes // Steps.BYTES_IN_ONE}
-        return all(
-            self._spent.get(field, 0) + amount <= self._allowance(field)
-            for field, amount in amounts.items()
-        )
+        return all(amount <= self._allowance(field) for field, amount in amounts.items())
 
     def repeat(self, nbytes: int, what: str) -> None:
         """Account for work that a two-byte reference can ask for again and again."""

@@ -2,28 +2,38 @@
 
 from __future__ import annotations
 
-from ._checkpoint import Checkpoint, OpenFile, fresh_budget, opened_of, survey_of
+from ._checkpoint import Checkpoint, OpenFile, opened_of, survey_of
 from ._formats.ranks.partial_file import remarks_on_part
-from ._lookup import embedded_checkpoints
+from ._limits import Budget
+from ._lookup import budget_of, embedded_checkpoints
 from ._storage.storage import Storage
-from ._text import quote, quote_all
+from ._text import quote, quote_all, shell_word
 from ._tree.names import name_tensors
 
 
-def remarks(checkpoint: Checkpoint, key: str | None = None) -> list[str]:
-    """Sentences on what the file holds, or lacks, that its list of tensors does not show.
-
-    With `key`, fields outside the part that it names are not spoken of.
-    """
+def file_remarks(checkpoint: Checkpoint) -> list[str]:
+    """Sentences on the file as a whole."""
     opened = opened_of(checkpoint)
     sentences = list(opened.contents.remarks)
     if isinstance(opened, OpenFile):
         sentences += remarks_on_part(opened.name, opened.contents, opened.survey())
+    return sentences
+
+
+def remarks(
+    checkpoint: Checkpoint, key: str | None = None, budget: Budget | None = None
+) -> list[str]:
+    """Sentences on what the file holds, or lacks, that its list of tensors does not show.
+
+    With `key`, fields outside the part that it names are not spoken of.
+    """
+    budget = budget or budget_of(checkpoint).renewed()
+    sentences = file_remarks(checkpoint)
     prefix = "" if key is None else key + "."
-    fields = [name for name in embedded_checkpoints(checkpoint) if name.startswith(prefix)]
+    fields = [name for name in embedded_checkpoints(checkpoint, budget) if name.startswith(prefix)]
     if fields:
         sentences.append(_embedded_text(fields))
-    storages = [name for name in _bare_storages(checkpoint) if name.startswith(prefix)]
+    storages = [name for name in _bare_storages(checkpoint, budget) if name.startswith(prefix)]
     if storages:
         sentences.append(
             "data that is in no tensor has no known shape, so it is not listed, and converts as "
@@ -32,18 +42,18 @@ def remarks(checkpoint: Checkpoint, key: str | None = None) -> list[str]:
     return sentences
 
 
-def _bare_storages(checkpoint: Checkpoint) -> list[str]:
+def _bare_storages(checkpoint: Checkpoint, budget: Budget) -> list[str]:
     """A tensor that is made by a function that ptfmt does not know leaves one of these."""
     if opened_of(checkpoint).contents.shards is not None:
         return []
     survey = survey_of(checkpoint)
     if Storage not in map(type, survey.tensor_likes):
         return []
-    return list(name_tensors(survey, fresh_budget(checkpoint), Storage))
+    return list(name_tensors(survey, budget, Storage))
 
 
 def _embedded_text(fields: list[str]) -> str:
-    advice = f"'ptfmt convert' reads it with --key {quote(fields[0])}"
+    advice = f"'ptfmt convert' reads it with --key {shell_word(fields[0])}"
     if len(fields) == 1:
         field = quote(fields[0])
         return f"{field} holds a checkpoint as bytes, whose tensors are not listed; {advice}"

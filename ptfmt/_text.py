@@ -10,8 +10,14 @@ from functools import lru_cache
 _UNITS = ("KiB", "MiB", "GiB", "TiB", "PiB", "EiB")
 _SIZE = r"(\d{1,30})(?:\.(\d{1,9}))? ?(?:([KMGTP])(I?))?B?"
 
+# The most of a value that a message shows.
+_MAX_CHARACTERS = 200
+_MAX_BYTES = 40
+_MAX_BITS = 128
+_MAX_ITEMS = 16
 
-def escape(text: str, limit: int | None = 200) -> str:
+
+def escape(text: str, limit: int | None = _MAX_CHARACTERS) -> str:
     """Spell out control, bidi and surrogate characters, and shorten to about `limit`."""
     if limit is not None and len(text) > limit:
         text = f"{text[: limit // 2]}...{text[-(limit // 2) :]}"
@@ -25,14 +31,29 @@ def quote(value: object) -> str:
     if isinstance(value, str):
         return f"'{escape(value)}'"
     if isinstance(value, bytes):
-        return repr(value[:40]) + ("..." if len(value) > 40 else "")
-    if isinstance(value, int) and value.bit_length() > 128:
+        return repr(value[:_MAX_BYTES]) + ("..." if len(value) > _MAX_BYTES else "")
+    if isinstance(value, int) and value.bit_length() > _MAX_BITS:
         return f"an integer of {value.bit_length()} bits"
     if value is None or isinstance(value, (int, float, complex)):
         return repr(value)
-    if isinstance(value, tuple) and len(value) <= 16 and all(type(n) is int for n in value):
+    if isinstance(value, tuple) and _is_like_a_shape(value):
         return f"({', '.join(map(quote, value))}{',' if len(value) == 1 else ''})"
     return f"a value of type {escape(type(value).__name__)}"
+
+
+def _is_like_a_shape(items: tuple[object, ...]) -> bool:
+    return len(items) <= _MAX_ITEMS and all(type(item) is int for item in items)
+
+
+def is_quoted_whole(value: object) -> bool:
+    """Whether `quote` leaves nothing of a value out."""
+    if isinstance(value, (str, bytes)):
+        return len(value) <= (_MAX_CHARACTERS if isinstance(value, str) else _MAX_BYTES)
+    if isinstance(value, int):
+        return value.bit_length() <= _MAX_BITS
+    if isinstance(value, tuple):
+        return _is_like_a_shape(value) and all(map(is_quoted_whole, value))
+    return value is None or isinstance(value, (float, complex))
 
 
 def quote_all(values: Iterable[object], limit: int = 10) -> str:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from .._opaque import Global, Opaque
+from .._tree.children import INDEX, compartments
+from .._tree.survey import Survey
 from . import table
 from .table import HEAD, Form, format_of_head
 
@@ -28,3 +30,14 @@ def embedded_bytes(value: Any) -> bytes | bytearray | None:
     else:
         is_checkpoint = format is not None and format.form is Form.FILE
     return value if is_checkpoint else None
+
+
+def may_embed(survey: Survey) -> bool:
+    """Whether any value is a checkpoint's bytes. This is much faster than naming the values."""
+    for node in [[survey.root], *survey.containers]:
+        for kind, members in compartments(node):
+            values = members if kind is INDEX else members.values()
+            has_bytes = not {bytes, bytearray}.isdisjoint(map(type, values))
+            if has_bytes and any(embedded_bytes(value) is not None for value in values):
+                return True
+    return False

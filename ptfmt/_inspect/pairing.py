@@ -18,9 +18,9 @@ from .._convert.renaming import Renamer, old_names
 from .._convert.selection import part_at
 from .._errors import LimitError, RequestError, located
 from .._tensors.tensor_like import as_tensor, is_tensor_like
-from .._tree.names import has_too_many_paths
 from .._tree.paths import Leaf, leaves, unsaid
 from .._tree.survey import Survey
+from .._tree.walk import has_too_many_paths
 
 
 class Pair(NamedTuple):

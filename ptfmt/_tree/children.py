@@ -17,7 +17,7 @@ from .._dtypes import DType
 from .._opaque import CONTAINERS, Opaque, simple_value, unwrapped
 from .._tensors.base import BaseTensor
 from .._tensors.tensor_like import is_tensor_like
-from .._text import quote
+from .._text import is_quoted_whole, quote
 from .._values import DICTS, SETS, Device, set_order
 from .modules import module_of
 
@@ -52,6 +52,9 @@ class Edge(NamedTuple):
     def label(self) -> str:
         """The step as a part of a dotted name."""
         return "key" if self.kind is KEY else label_text(self.key)
+
+
+_new_edge = tuple.__new__  # three times as fast as calling `Edge`
 
 
 def is_container(value: Any) -> bool:
@@ -126,7 +129,7 @@ def _table_edges(kind: EdgeKind, table: Mapping[Any, Any]) -> Iterator[Edge]:
     for key, value in table.items():
         if type(key) is not str:
             yield Edge(KEY, key, key)
-        yield Edge(kind, key, value)
+        yield _new_edge(Edge, (kind, key, value))
 
 
 def _object_edges(node: Opaque) -> Iterator[Edge]:
@@ -187,14 +190,20 @@ def members(node: Any) -> Iterator[tuple[str, Any]]:
     """(label, value) for what a container holds, without the machinery of objects and configs."""
     if type(node) is Opaque and isinstance(node._wrapped(), (dict, list)):
         node = node._wrapped()
-    is_object = type(node) is Opaque or isinstance(node, BaseTensor)
     for edge in children(node):
-        if edge.kind is KEY or edge.kind is CLASS:
-            continue
-        label = edge.label
-        is_private = edge.kind is INTERNAL or (is_object and label.startswith("_"))
-        if not (is_private and is_empty(edge.value)):
-            yield label, unwrapped(edge.value)
+        if not is_machinery(node, *edge):
+            yield edge.label, unwrapped(edge.value)
+
+
+def is_machinery(node: Any, kind: EdgeKind, key: Any, value: Any) -> bool:
+    """Whether an edge leads to a dict's key, a class, or a private field that is empty."""
+    if kind is ITEM or kind is INDEX:
+        return False
+    if kind is KEY or kind is CLASS:
+        return True
+    is_field = isinstance(node, (Opaque, BaseTensor))
+    is_private = kind is INTERNAL or (is_field and label_text(key).startswith("_"))
+    return is_private and is_empty(value)
 
 
 def is_empty(value: Any) -> bool:
@@ -221,3 +230,13 @@ def label_text(key: Any) -> str:
         if all(type(part) is int for part in key[: _MAX_TUPLE_IN_LABEL + 1]):
             return quote(key)
     return f"<{type(key).__name__}>"
+
+
+def is_spelt_out(key: Any) -> bool:
+    """Whether `label_text` says all of a key. It only names or shortens a long or nested one."""
+    key = simple_value(key)
+    if isinstance(key, (str, float, complex, Device, DType, np.number)) or key is None:
+        return True
+    if type(key) is tuple and len(key) <= _MAX_TUPLE_IN_LABEL and set(map(type, key)) <= {str}:
+        return all(map(is_quoted_whole, key))
+    return is_quoted_whole(key)

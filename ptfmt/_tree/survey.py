@@ -22,6 +22,8 @@ from .._tensors.tensor_like import TENSOR_LIKE
 from .children import SCALARS, child_values, is_container
 
 _STEPS_BATCH = 1024  # charging the budget for each container would take most of the time
+_FEW_PLAIN_REPEATS = 10_000
+_PLAIN_REPEATS_PER_VALUE = 4
 _OPEN = (0, 1)  # the height and size that a cycle counts as
 
 
@@ -54,6 +56,10 @@ class Survey:
         self.has_odd_keys = False
         # How many more values there would be if no container with tensors were shared.
         self.repeats = 0
+        # Whether the other shared containers would, unshared, make it many times larger.
+        self.repeats_plain_values = False
+        self.has_cycles = False
+        self.naming_cost: int | None = None  # The walk works this out, where it matters.
         self._holding: set[int] = set()
         self._walk(limits, unfold, budget)
 
@@ -64,7 +70,7 @@ class Survey:
         top = [self.root]
         node: Any = top
         unvisited = iter(self._nested_in(top, top))
-        height = size = steps = 0
+        height = size = steps = plain_repeats = 0
         stack: list[tuple[Any, Iterator[Any], int, int]] = []
         while True:
             for child in unvisited:
@@ -74,11 +80,16 @@ class Survey:
                 key = id(child)
                 if key in measures:
                     below, inside = measures[key]
-                    if below and key in with_tensors:
+                    if not below:
+                        self.has_cycles = True
+                    elif key in with_tensors:
                         with_tensors.add(id(node))
                         self.repeats += inside
+                    else:
+                        plain_repeats += inside
                 elif key in flat:
                     below, inside = 1, 1 + len(child)
+                    plain_repeats += inside
                 elif stack and _is_flat(child):
                     below, inside = 1, 1 + len(child)
                     containers.append(child)
@@ -127,6 +138,9 @@ class Survey:
                 if key in with_tensors:
                     with_tensors.add(id(node))
         with_tensors.discard(id(top))
+        distinct = size - self.repeats - plain_repeats
+        allowed = _FEW_PLAIN_REPEATS + _PLAIN_REPEATS_PER_VALUE * distinct
+        self.repeats_plain_values = plain_repeats > allowed
 
     def _values_of(self, node: Any) -> Collection[Any]:
         if type(node) is dict and SCALARS.issuperset(map(type, node)):  # the usual case
