@@ -5,19 +5,16 @@ It is worked out from the mesh and the placements alone, so no rank waits for an
 
 from __future__ import annotations
 
-import itertools
 from typing import Any, NamedTuple
 
 from .._errors import NoDataError, UnsupportedError
 from .._tensors.base import BaseTensor
 from .._tensors.dense import Tensor
+from .._tensors.placements import Cut, Runs, held_boxes, held_indices, in_cutting_order, local_shape
 from .._text import quote
 from . import loaded_torch
 from .incoming import Importer, is_dtensor, is_fake, subclass_refusal
 from .translating import torch_errors
-
-Runs = list[range]
-"""The indices along one axis that a rank has, in the order in which it has them."""
 
 
 class Shard(NamedTuple):
@@ -51,7 +48,7 @@ def shards_of(tensor: Any) -> list[Shard]:
         if type(local).__name__ == "AsyncCollectiveTensor":  # what redistribute() leaves
             local = local.wait()
     values = _dense(local)
-    shape = tuple(sum(map(len, runs)) for runs in axes)
+    shape = local_shape(axes)
     if 0 in shape and not values.size:  # torch gives an empty shard various shapes.
         return []
     if values.shape != shape:
@@ -59,12 +56,10 @@ def shards_of(tensor: Any) -> list[Shard]:
             f"this rank's shard has the shape {quote(values.shape)}, but the DTensor's placements "
             f"give it {quote(shape)}; assign its .to_local() to the slice where it belongs"
         )
-    shards = []
-    for pairs in itertools.product(*map(_slices, axes)):
-        in_whole = tuple(pair[0] for pair in pairs)
-        in_local = tuple(pair[1] for pair in pairs)
-        shards.append(Shard(in_whole, values._with_view(values._view.part(in_local))))
-    return shards
+    return [
+        Shard(in_whole, values._with_view(values._view.part(in_local)))
+        for in_whole, in_local in held_boxes(axes)
+    ]
 
 
 def _dense(tensor: Any) -> Tensor:
@@ -86,9 +81,8 @@ def _axes_of(dtensor: Any) -> list[Runs] | None:
     coordinate = mesh.get_coordinate()
     if coordinate is None:
         return None
-    axes = [[range(size)] for size in dtensor.shape]
-    for mesh_dim in _sharding_order(dtensor):
-        placement = placements[mesh_dim]
+    cuts = {}
+    for mesh_dim, placement in enumerate(placements):
         if placement.is_replicate():
             continue
         if type(placement).__name__ not in ("Shard", "_StridedShard"):
@@ -96,38 +90,10 @@ def _axes_of(dtensor: Any) -> list[Runs] | None:
                 f"the placement {quote(repr(placement))} is not known; assign the DTensor's "
                 ".to_local() to the slice where it belongs"
             )
-        # A strided shard, which FSDP makes over tensor parallelism, has a chunk of each piece.
-        count = getattr(placement, "split_factor", 1)
-        pieces = [_chunk(axes[placement.dim], count, number) for number in range(count)]
-        chunks = [_chunk(piece, mesh.size(mesh_dim), coordinate[mesh_dim]) for piece in pieces]
-        axes[placement.dim] = list(itertools.chain.from_iterable(chunks))
-    return axes
-
-
-def _sharding_order(dtensor: Any) -> list[int]:
-    """The mesh's dimensions in the order in which they cut the tensor, by default left to right."""
+        axis, groups = placement.dim % dtensor.ndim, getattr(placement, "split_factor", 1)
+        cuts[mesh_dim] = Cut(axis, mesh.size(mesh_dim), coordinate[mesh_dim], groups)
+    # Older releases of torch have neither of these fields.
     entries = getattr(dtensor._spec, "shard_order", None) or ()
-    given = [mesh_dim for entry in entries for mesh_dim in entry.mesh_dims]
-    return given + [dim for dim in range(len(dtensor.placements)) if dim not in given]
-
-
-def _chunk(runs: Runs, count: int, number: int) -> Runs:
-    """One of `count` chunks, cut as by `torch.chunk`: the last ones may be short or empty."""
-    length = -(-sum(map(len, runs)) // count)
-    start, stop = number * length, (number + 1) * length
-    chunk = []
-    for run in runs:
-        part = run[max(start, 0) : max(stop, 0)]
-        if part:
-            chunk.append(part)
-        start, stop = start - len(run), stop - len(run)
-    return chunk
-
-
-def _slices(runs: Runs) -> list[tuple[slice, slice]]:
-    """Each run as a slice of the whole, and as a slice of the local tensor."""
-    pairs, done = [], 0
-    for run in runs:
-        pairs.append((slice(run.start, run.stop), slice(done, done + len(run))))
-        done += len(run)
-    return pairs
+    strides_give_order = getattr(dtensor._spec, "use_strided_shard_as_shard_order", True)
+    shard_order = [mesh_dim for entry in entries for mesh_dim in entry.mesh_dims]
+    return held_indices(dtensor.shape, in_cutting_order(cuts, shard_order, strides_give_order))

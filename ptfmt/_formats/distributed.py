@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import math
 import re
-from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import partial
@@ -27,12 +26,10 @@ from .._pickling.globals.family import ITEM_COST
 from .._pickling.read.context import Context
 from .._pickling.read.unpickler import unpickle
 from .._storage.view import Shape, View, checked_counts, contiguous_view
-from .._tensors.chunks import Chunk, covers_exactly_once, join_chunks
-from .._tensors.dense import Tensor
 from .._text import quote, quote_all
-from .ranks.agreement import disagreement, name_at_rank, same_value
-from .ranks.files import check_last_ranks, check_present
-from .ranks.pieces import is_inside
+from .ranks.agreement import name_at_rank, refuse_disagreement, versions_of
+from .ranks.assembler import Piece, assemble
+from .ranks.files import check_last_ranks, check_present, refuse_uncounted
 from .reading import Contents, Reading
 
 _T = TypeVar("_T")
@@ -57,6 +54,7 @@ class _Index:
     locations: dict[tuple[str, str], _Location] = field(default_factory=dict)
     paths: dict[str, Any] = field(default_factory=dict)
     shared: dict[tuple[str, int], Any] = field(default_factory=dict)  # by file and offset
+    nbytes: int = 0  # of all its chunks
 
     def location(self, name: str, offsets: Shape | None = None) -> _Location:
         if (name, str(offsets)) not in self.locations:
@@ -70,42 +68,37 @@ def read_distributed(bundle: Bundle, reading: Reading) -> Contents:
         for name in _matching(bundle, r"[^/]+\.distcp"):
             bundle.source(name)
     ranks = {rank: _read_index(bundle, name, reading) for rank, name in _indexes(bundle).items()}
-    held = _check_files(bundle, ranks.values())
+    # torch stores every element, but a chunk could repeat its own bytes or another's.
+    repeated = sum(index.nbytes for index in ranks.values()) - _check_files(bundle, ranks.values())
+    reading.budget.repeat(max(0, repeated), "assembling the tensors")
     indexes_of: dict[str, dict[int, _Index]] = {}
     paths: dict[str, Any] = {}
     for rank, index in ranks.items():
         paths.update(index.paths)
         for name in index.views:
             indexes_of.setdefault(name, {})[rank] = index
-    values, differing, readable = {}, [], 0
+    values: dict[str, Any] = {}
+    differing = {}
     for name, indexes in indexes_of.items():
         try:
-            if all(index.views[name] is None for index in indexes.values()):
-                versions = _values_by_rank(bundle, reading, indexes, name)
-            else:
-                if _METADATA not in bundle:
-                    _check_shares(indexes, name, len(ranks))
-                stores = _stores_by_rank(bundle, reading, indexes, name)
-                versions = {rank: tensor for rank, (tensor, _) in stores.items()}
-                readable += sum(tensor.nbytes for tensor, covered in stores.values() if covered)
+            if _METADATA not in bundle:
+                _check_shares(indexes, name, len(ranks))
+            versions = _versions(bundle, reading, indexes, name)
         except Error as error:
             raise error.at(tensor=name) from None
-        values[name] = versions[max(versions)]
+        values[name] = next(iter(versions.values()))
         if len(versions) > 1:
-            differing.append(name)
+            differing[name] = versions
             for rank, version in versions.items():
                 own_name = name_at_rank(name, rank)
                 if own_name in indexes_of:
                     raise CorruptError(f"the ranks have two values called {quote(own_name)}")
                 values[own_name] = version
                 paths[own_name] = _path_at_rank(paths.get(name), name, rank)
-    # torch stores every element, but a chunk could repeat its own bytes or another's.
-    reading.budget.repeat(max(0, readable - held), "assembling the tensors")
-    contents = Contents(_unflatten(values, paths, reading.budget), "distributed")
-    if differing:
-        example = name_at_rank(differing[0], min(indexes_of[differing[0]]))
-        contents.warnings.append(disagreement(differing, example, "last"))
-    return contents
+    refuse_disagreement(differing, reading)
+    if _METADATA not in bundle:
+        refuse_uncounted(len(ranks), reading)
+    return Contents(_unflatten(values, paths, reading.budget), "distributed")
 
 
 def _indexes(bundle: Bundle) -> dict[int, str]:
@@ -143,68 +136,30 @@ def _check_shares(indexes: dict[int, _Index], name: str, ranks: int) -> None:
     check_last_ranks(ranks, view.size, shares)
 
 
-def _values_by_rank(
+def _versions(
     bundle: Bundle, reading: Reading, indexes: dict[int, _Index], name: str
 ) -> dict[int, Any]:
     """What the ranks have under one name, by rank: one value if they agree, or else all."""
-    last = max(indexes)
-    values = {
-        rank: _value(bundle, reading, index.location(name)) for rank, index in indexes.items()
-    }
-    agree = all(same_value(values[last], value, reading.budget) for value in values.values())
-    return {last: values[last]} if agree else values
-
-
-def _stores_by_rank(
-    bundle: Bundle, reading: Reading, indexes: dict[int, _Index], name: str
-) -> dict[int, tuple[Tensor, bool]]:
-    """The same for a tensor, of which the ranks may have several copies between them.
-
-    The first rank to have a chunk gives it to the first copy, and the next to the second. A copy
-    goes by the last rank that has a part in it.
-    """
-    views = {rank: index.views[name] for rank, index in indexes.items()}
-    copies: dict[tuple[str, int], dict[str, Chunk]] = {}
-    ends: dict[tuple[str, int], int] = {}
-    counts: Counter[str] = Counter()
+    wholes = {rank: view for rank, index in indexes.items() if (view := index.views[name])}
+    if not wholes:
+        locations = {rank: index.location(name) for rank, index in indexes.items()}
+        values = {rank: _value(bundle, reading, location) for rank, location in locations.items()}
+        return versions_of(values, reading.budget)
+    if len(wholes) < len(indexes):
+        raise CorruptError("only some of the ranks have it as a tensor")
+    pieces = []
     for rank, index in indexes.items():
-        view = views[rank]
-        if view is None:
-            raise CorruptError("only some of the ranks have it as a tensor")
-        form = f"{view.dtype.name} {view.shape}"
-        copies.setdefault((form, 0), {})
-        ends.setdefault((form, 0), rank)
-        for chunk in _chunks(bundle, reading, index, name, view):
-            place = f"{form} {chunk.offsets} {chunk.sizes}"
-            copies.setdefault((form, counts[place]), {})[place] = chunk
-            ends[form, counts[place]] = rank
-            counts[place] += 1
-    first, *others = copies.values()
-    agree = len({form for form, _ in copies}) == 1
-    if agree and all(_repeats(copy, first, reading.budget) for copy in others):
-        ends = {next(iter(copies)): max(indexes)}
-    stores = {}
-    for key, rank in ends.items():
-        view = views[rank]
-        assert view is not None
-        chunks = list(copies[key].values())
-        storage = join_chunks(view, chunks, bundle.name, reading.limits, remote=bundle.remote)
-        stores[rank] = Tensor(storage, view), covers_exactly_once(view.shape, chunks)
-    if len(stores) < len(ends):
-        raise CorruptError("the ranks' chunks of it overlap, and differ")
-    return stores
-
-
-def _repeats(copy: dict[str, Chunk], first: dict[str, Chunk], budget: Budget) -> bool:
-    """Whether each chunk of `copy` has the values of the one at its place in `first`."""
-    try:
-        return all(same_value(first[at].open(), chunk.open(), budget) for at, chunk in copy.items())
-    except (CorruptError, NotACheckpointError):
-        return False  # The damage is reported when that rank's copy is read.
+        for offsets, sizes in index.chunks[name].values():
+            location = index.location(name, offsets)
+            opener = partial(_open_chunk, bundle, reading, location)
+            if location.length == math.prod(sizes) * wholes[rank].dtype.itemsize:  # no header
+                opener = partial(_open_shared_chunk, bundle, reading, index, location, name)
+            pieces.append(Piece(rank, offsets, sizes, opener))
+    return assemble(bundle, wholes, pieces, lazy=True)
 
 
 def _path_at_rank(path: Any, name: str, rank: int) -> tuple[Any, ...]:
-    if _spells(path, name) and type(path[-1]) is str:
+    if _path_joins_to(path, name) and type(path[-1]) is str:
         return (*path[:-1], name_at_rank(path[-1], rank))
     return (name_at_rank(name, rank),)
 
@@ -233,6 +188,7 @@ def _add(index: _Index, metadata: Any, context: Context) -> None:
                 _, known_sizes = chunks.setdefault(str(offsets), (offsets, sizes))
                 if known_sizes != sizes:
                     raise CorruptError("two of its chunks begin at one place", tensor=name)
+            index.nbytes += view.dtype.itemsize * sum(math.prod(s) for _, s in chunks.values())
         index.views[name] = view
     for key, place in _part(metadata, "storage_data", dict).items():
         transforms = _fields(place).get("transform_descriptors")
@@ -327,19 +283,6 @@ def _value(bundle: Bundle, reading: Reading, location: _Location) -> Any:
     return data
 
 
-def _chunks(bundle: Bundle, reading: Reading, index: _Index, name: str, view: View) -> list[Chunk]:
-    chunks = []
-    for offsets, sizes in index.chunks[name].values():
-        if not is_inside(offsets, sizes, view.shape):
-            raise CorruptError(f"its chunk at {quote(offsets)} lies outside {quote(view.shape)}")
-        location = index.location(name, offsets)
-        opener = partial(_open_chunk, bundle, reading, location)
-        if location.length == math.prod(sizes) * view.dtype.itemsize:  # no room for a header
-            opener = partial(_open_shared_chunk, bundle, reading, index, location, name)
-        chunks.append(Chunk(offsets, sizes, opener))
-    return chunks
-
-
 # Putting values that were saved under dotted names back into the structure they came from
 
 
@@ -356,7 +299,7 @@ def _unflatten(values: dict[str, Any], paths: dict[str, Any], budget: Budget) ->
     branches: list[tuple[_Branch, Any]] = []  # each by its owner and key, owners first
     for name, value in values.items():
         path = paths.get(name, (name,))
-        if not _spells(path, name):
+        if not _path_joins_to(path, name):
             return values
         node = root
         for key in path[:-1]:
@@ -374,7 +317,7 @@ def _unflatten(values: dict[str, Any], paths: dict[str, Any], budget: Budget) ->
     return dict(root)
 
 
-def _spells(path: Any, name: str) -> bool:
+def _path_joins_to(path: Any, name: str) -> bool:
     """A path can repeat a long key, so it is measured before it is joined."""
     if type(path) not in (tuple, list) or len(path) > len(name) + 1 or not all(map(_is_key, path)):
         return False

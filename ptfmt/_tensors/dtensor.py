@@ -15,6 +15,7 @@ from .._storage.view import Shape, as_shape, c_strides
 from .._text import escape, quote
 from .._values import Device, Size
 from .composite import Part, as_part, check_shape, device_of, dtype_of
+from .placements import Cut, held_indices, local_shape
 from .wrapper import WrapperTensor
 
 _KINDS = {
@@ -158,13 +159,9 @@ def _parsed(placement: object, ndim: int) -> Placement:
 
 
 def _local_shape(shape: Shape, spread: list[Placement], counts: Shape, place: Shape) -> Shape:
-    """Shards are cut as `torch.chunk` cuts them, so the last ones may be short or empty."""
-    sizes = list(shape)
-    for placement, count, index in zip(spread, counts, place, strict=True):
-        if placement.dim is not None:
-            chunk = -(-sizes[placement.dim] // count)
-            sizes[placement.dim] = max(min(chunk, sizes[placement.dim] - index * chunk), 0)
-    return tuple(sizes)
+    along_mesh = zip(spread, counts, place, strict=True)
+    cuts = [Cut(each.dim, count, at) for each, count, at in along_mesh if each.dim is not None]
+    return local_shape(held_indices(shape, cuts))
 
 
 def _places_of(dim: int, dims: list[int | None]) -> Shape:

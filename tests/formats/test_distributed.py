@@ -137,7 +137,9 @@ def test_ranks_that_each_wrote_their_own_metadata(tmp_path):
             f"__{rank}_0.distcp": own["__0_0.distcp"],
         }
         unzip(renamed, tmp_path)
-    assert same(ptfmt.load(tmp_path)["w"], WHOLE)
+    with pytest.raises(ptfmt.CorruptError, match=r"4 were found.*assume_complete=True"):
+        ptfmt.load(tmp_path)
+    assert same(ptfmt.load(tmp_path, assume_complete=True)["w"], WHOLE)
 
 
 @pytest.mark.torch
@@ -153,6 +155,18 @@ def test_what_torch_saves(torch, tmp_path):
     assert (tree["step"], tree["groups"], list(tree["model"])) == (7, groups, list(model))
     assert all(same(tree["model"][key], value.numpy()) for key, value in model.items())
     assert [array.tolist() for array in tree["odd"]] == [tensor.tolist() for tensor in odd]
+
+
+def test_a_chunk_of_a_wrapper_subclass_is_not_called_corrupt(tmp_path):
+    wrapper = ptfmt.WrapperTensor("ao.Float8", WHOLE.shape, WHOLE.dtype, attrs={"_tensor": WHOLE})
+    ptfmt.save(wrapper, tmp_path / "chunk.pt", allow_globals=["ao.Float8"])
+    data = (tmp_path / "chunk.pt").read_bytes()
+    contents = files(WHOLE.shape, {(0, 0): WHOLE}, offset=0, length=len(data))
+    contents["__0_0.distcp"] = data
+    with ptfmt.open(zipped(contents)) as checkpoint:
+        assert checkpoint["w"].shape == WHOLE.shape
+        with pytest.raises(ptfmt.UnsupportedError, match=r"'w'.*saved as a 'ao\.Float8'"):
+            checkpoint["w"].numpy()
 
 
 @pytest.mark.torch

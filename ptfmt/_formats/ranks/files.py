@@ -6,29 +6,19 @@ from collections.abc import Collection, Sequence
 from itertools import islice
 
 from ..._containers.bundle import Bundle
-from ..._errors import CorruptError, NoDataError, NotACheckpointError, located
-from ..._limits import Steps
-from ..._text import quote, quote_all
+from ..._errors import ASSUME_COMPLETE, Advice, CorruptError, NoDataError, NotACheckpointError
+from ..._text import escape, quote, quote_all
 from ..reading import Contents, Reading
 
 _MAX_SHOWN = 64
 
 
-def read_file(bundle: Bundle, name: str, reading: Reading) -> Contents:
-    with reading.nested():
-        source = bundle.source(name, pin=False)
-        reading.budget.work(Steps.FILE, "opening ranks")
-        with located(file=source.name):
-            return reading.read_source(source, reading).whole()
-
-
-def read_rank(bundle: Bundle, name: str, reading: Reading) -> Contents:
-    return sealed(read_file(bundle, name, reading), name)
-
-
-def sealed(contents: Contents, name: str) -> Contents:
-    """No journal is kept for a rank, so the unfilled parts of a skeleton would pass for zeros."""
-    if contents.unsealed:
+def read_rank(
+    bundle: Bundle, name: str, reading: Reading, opened: Contents | None = None
+) -> Contents:
+    """One file of a set, unless that has been `opened` already."""
+    contents = opened or reading.read_member(bundle, name)
+    if contents.unsealed:  # No journal is read for a rank, so its gaps would pass for zeros.
         raise NoDataError(f"{quote(name)} is a skeleton that was never finalized")
     return contents
 
@@ -47,7 +37,7 @@ def check_present(
     subject = f"{noun} {shown} is" if len(missing) == 1 else f"{noun}s {shown} are"
     raise CorruptError(
         f"{subject} missing{what}",
-        advice="each rank writes its own files, so gather them all into this folder",
+        advice="gather all the files into this folder, or read one by adding its name to the path",
     )
 
 
@@ -63,11 +53,27 @@ def check_last_ranks(found: int, total: int, shares: Collection[int], what: str 
         check_present((), range(found, needed), why)
 
 
+def refuse_uncounted(found: int, reading: Reading) -> None:
+    """Files that do not record how many ranks wrote them look the same without the last ones."""
+    if not reading.assume_complete:
+        raise CorruptError(
+            f"these files do not record how many ranks wrote them. {found:,} "
+            f"{'was' if found == 1 else 'were'} found here: if the run had more, tensors are "
+            "missing or lack their last parts",
+            advice=Advice.naming("if that is all of them, pass {}", ASSUME_COMPLETE),
+        )
+
+
+def path_of_member(bundle: Bundle, name: str) -> str:
+    """In quotes. It is never cut short, so that it can be pasted."""
+    return "'" + escape(f"{bundle.name.rstrip('/')}/{bundle.root}{name}", None) + "'"
+
+
 def unrecorded_cuts(bundle: Bundle, files: list[str]) -> NotACheckpointError:
-    example = f"{bundle.name.rstrip('/')}/{bundle.root}{files[0]}"
+    example = path_of_member(bundle, files[0])
     return NotACheckpointError(
         f"{quote_all(files, 50)} look like the files of ranks, but do not record how the tensors "
         "were cut, so only the model's code knows how to join them. Open each by adding its name "
-        f"to the path, as in {quote(example)}, and join the tensors with ptfmt.lazy.concatenate: "
+        f"to the path, as in {example}, and join the tensors with ptfmt.lazy.concatenate: "
         "docs/editing.md has the recipe"
     )

@@ -1,31 +1,169 @@
-"""From a set of files to the reader of its kind."""
+"""Whether the checkpoints in a folder are the ranks, or the numbered shards, of one.
+
+Names only suggest which files belong together. Their contents have to confirm it.
+"""
 
 from __future__ import annotations
 
+import re
+from typing import Any
+
 from ..._containers.bundle import Bundle
-from ..._containers.training_folders import FileSet, Kind, is_state
-from ..._text import quote_all
+from ..._errors import CorruptError, Error
+from ..._tensors.base import BaseTensor
+from ..._text import quote, quote_all
 from ..reading import Contents, Reading
-from .hugging_face import read_safetensors_ranks, read_shards
-from .saved import read_saved_ranks
+from .files import check_present, path_of_member, read_rank, unrecorded_cuts
+from .hugging_face import read_safetensors_ranks
+from .names import (
+    LATER_SLICE,
+    OF_TOTAL,
+    SAFETENSORS_RANK,
+    TORCH_FILE,
+    base_of,
+    folder_of,
+    names_a_rank,
+    numbers_in,
+    pattern_of,
+    stated_count,
+)
+from .saved import has_distributed_tensors, read_saved_ranks
 from .zero import read_zero
 
-_READERS = {
-    Kind.ZERO: read_zero,
-    Kind.SAFETENSORS: read_safetensors_ranks,
-    Kind.SHARDS: read_shards,
-    Kind.RANKS: read_saved_ranks,
-    Kind.NUMBERED: read_saved_ranks,
-}
+_ZERO, _SAFETENSORS = "*_states.pt", "shard-*.safetensors"
+
+# What verl, Accelerate and Hugging Face's Trainer save beside a model's ranks, by its whole name.
+_TRAINING_STATE = re.compile(
+    r"(optim|optimizer|extra_state|rng_state|random_states|(lr_)?scheduler|scaler|data"
+    r"|training_args)(_world_size_\d+)?([_-](rank[_-]?)?\d+)?\.(pth?|bin|pkl)"
+)
 
 
-def read_ranks(bundle: Bundle, found: FileSet, reading: Reading) -> Contents:
-    reading.limits.check("shards", len(found.files), "the number of files")
-    contents = _READERS[found.kind](bundle, found, reading)
-    if found.beside:
-        sentence = f"the folder's other files are not read: {quote_all(found.beside)}"
-        if all(map(is_state, found.beside)):
-            contents.remarks.append(sentence)
-        else:  # They may have weights too.
-            contents.warnings.append(sentence)
+def read_as_ranks(bundle: Bundle, candidates: list[str], reading: Reading) -> Contents | None:
+    """What the candidates make together, or None if they are not one checkpoint.
+
+    It raises if they are ranks but not all of them. A lone whole file may be given as it is.
+    """
+    weights = _without_training_state(candidates)
+    sets = _sets(weights)
+    if len(sets) != 1:
+        return None
+    ((pattern, files),) = sets.items()
+    reading.limits.check("shards", len(files), "the number of files")
+    if base_of(pattern) == _ZERO:
+        contents: Contents | None = read_zero(bundle, files, reading)
+    elif base_of(pattern) == _SAFETENSORS:
+        contents = read_safetensors_ranks(bundle, files, reading)
+    else:
+        contents = _read_numbered(bundle, files, reading)
+    if contents is None or len(weights) == len(candidates):
+        return contents
+    if contents.format not in ("ranks", "deepspeed"):  # One whole file is no better than the rest.
+        return None
+    state = sorted(set(candidates) - set(weights))
+    contents.remarks.append(f"the training state beside the model is not read: {quote_all(state)}")
+    return contents
+
+
+def choices(candidates: list[str]) -> list[str]:
+    """The candidates, with the files of ranks under the one path that opens them together."""
+    paths = []
+    for pattern, files in _sets(candidates).items():
+        # A bare number, as in "fold-1-of-5.pt", may as well tell whole checkpoints apart.
+        is_set = names_a_rank(files[0]) or base_of(pattern) == _SAFETENSORS
+        if len(files) == 1 or not is_set:
+            paths += files
+        elif base_of(pattern) == _ZERO and folder_of(pattern):
+            paths.append(folder_of(pattern))
+        else:
+            paths.append(pattern)
+    return paths
+
+
+def _without_training_state(names: list[str]) -> list[str]:
+    return [name for name in names if not _TRAINING_STATE.fullmatch(base_of(name))] or names
+
+
+def _sets(names: list[str]) -> dict[str, list[str]]:
+    """The files whose names differ only in a number, in its order, by a pattern that fits them."""
+    zero_folders = {folder_of(name) for name in names if "zero_pp_rank_" in base_of(name)}
+    sets: dict[str, list[str]] = {}
+    for name in names:
+        if folder_of(name) in zero_folders and name.endswith(_ZERO[1:]):
+            pattern = folder_of(name) + _ZERO
+        elif SAFETENSORS_RANK.fullmatch(base_of(name)):
+            pattern = folder_of(name) + _SAFETENSORS
+        else:
+            pattern = pattern_of(name)
+        sets.setdefault(pattern, []).append(name)
+    return {pattern: sorted(files, key=numbers_in) for pattern, files in sets.items()}
+
+
+def _read_numbered(bundle: Bundle, files: list[str], reading: Reading) -> Contents | None:
+    """Files that may be ranks, shards of whole tensors, or the saves of successive epochs."""
+    name = files[0]
+    count = stated_count(name)
+    if not (TORCH_FILE.search(name) or count):
+        return None
+    try:
+        first = reading.read_member(bundle, name)
+    except Error:
+        if len(files) == 1 or count or names_a_rank(name):
+            raise
+        return None  # The fault matters only if this file is chosen.
+    if has_distributed_tensors(first, reading):
+        return read_saved_ranks(bundle, files, first, reading)
+    if len(files) == 1:
+        _refuse_lone_part(bundle, name, first)
+        return first
+    contents = _read_shards(bundle, files, first, reading)
+    if contents is None and names_a_rank(name):
+        raise unrecorded_cuts(bundle, files)
+    return contents
+
+
+def _refuse_lone_part(bundle: Bundle, name: str, contents: Contents) -> None:
+    """Plain tensors do not say that they are a part, but the file's name or DeepSpeed may."""
+    slices = contents.tree.get("mp_world_size") if type(contents.tree) is dict else None
+    count = slices if type(slices) is int and slices > 1 else stated_count(name)
+    if count > 1 or LATER_SLICE.search(name):
+        total = quote(count) if count > 1 else "several"
+        raise CorruptError(
+            f"{quote(name)} is one of {total} shards or ranks, and the others are missing",
+            advice="gather them all into this folder, or read this part alone as "
+            + path_of_member(bundle, name),
+        )
+
+
+def _read_shards(
+    bundle: Bundle, files: list[str], first: Contents, reading: Reading
+) -> Contents | None:
+    """Shards with no index are tables of tensors, no name of which is in two of them."""
+    matches = [OF_TOTAL.search(base_of(file)) for file in files]
+    numbers = {int(match[1]) for match in matches if match}
+    if not numbers:
+        return None
+    tensors: dict[str, BaseTensor] = {}
+    for file in files:
+        table = read_rank(bundle, file, reading, first if file == files[0] else None).tree
+        if not isinstance(table, dict) or not tensors.keys().isdisjoint(table):
+            return None
+        if not all(type(key) is str and isinstance(t, BaseTensor) for key, t in table.items()):
+            return None
+        tensors.update(table)
+    start = 0 if 0 in numbers else 1
+    expected = range(start, start + stated_count(files[0]))
+    check_present(numbers, expected, noun="shard")
+    if len(files) > len(expected):
+        return None
+    return Contents(tensors, "ranks", details={"files": files})
+
+
+def read_ranks(bundle: Bundle, found: Any, reading: Reading) -> Contents:
+    from ..._containers.searching import several
+
+    candidates = sorted([*found.files, *found.beside])
+    contents = read_as_ranks(bundle, candidates, reading)
+    if contents is None:
+        raise several(bundle, choices(candidates))
     return contents

@@ -16,9 +16,9 @@ from ..._text import escape
 from ..._tree.rebuild import substitute
 from ..._tree.survey import Survey
 from ..reading import Contents
+from .names import LATER_SLICE, SAFETENSORS_RANK
 
 _BY_RANK = "a checkpoint that was saved by rank"
-LATER_SLICE = re.compile(r"(mp_rank_|consolidated\.)0*[1-9]\d*[^/]*(/[^/]+)?$")
 _RANK_FOLDER = re.compile(r"rank[_-]?[\d_]+$")
 
 
@@ -29,11 +29,11 @@ def with_whole_shards(survey: Survey, budget: Budget) -> Any:
     replacements = {}
     for tensor in filter(is_sharded, survey.tensor_likes):
         try:
-            pieces = pieces_of(tensor, budget)
+            pieces = pieces_of(tensor, 0, budget)
         except (CorruptError, UnsupportedError):
             continue  # It can still be looked at as it was saved.
         if len(pieces) == 1 and not any(pieces[0].offsets):
-            shard = pieces[0].tensor
+            shard = pieces[0].open()
             if (shard.shape, shard._dtype) == (tensor.shape, tensor._dtype):
                 replacements[id(tensor)] = shard
     return substitute(survey, replacements) if replacements else survey.root
@@ -76,11 +76,8 @@ def _is_zero_part(tree: Any) -> bool:
 
 
 def _is_safetensors_part(name: str, contents: Contents) -> bool:
-    if contents.format != "safetensors":
-        return False
-    from ..._containers.training_folders import SAFETENSORS_RANK
-
-    return SAFETENSORS_RANK.fullmatch(split_name(name)[1]) is not None
+    base = split_name(name)[1]
+    return contents.format == "safetensors" and SAFETENSORS_RANK.fullmatch(base) is not None
 
 
 def _has_fragments(survey: Survey) -> bool:

@@ -6,18 +6,15 @@ ranks have added to it.
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ..._containers.bundle import Bundle
-from ..._containers.searching import several
-from ..._containers.training_folders import FileSet, Kind, numbers_in
-from ..._errors import CorruptError, Error, located
+from ..._errors import ASSUME_COMPLETE, Advice, CorruptError, UnsupportedError, located
 from ..._limits import Budget, Steps
 from ..._opaque import Opaque
-from ..._storage.view import View, contiguous_view
+from ..._storage.view import contiguous_view
 from ..._tensors.base import BaseTensor
 from ..._tensors.dense import Tensor
 from ..._tensors.ties import tie_of
@@ -27,13 +24,13 @@ from ..._tree.rebuild import substitute
 from ..._tree.survey import Survey
 from ..._values import DICTS
 from ..reading import Contents, Reading
-from .agreement import by_checksums, disagreement, name_at_rank, same_value
-from .files import check_present, read_file, read_rank, sealed, unrecorded_cuts
-from .partial_file import LATER_SLICE
-from .pieces import Piece, assemble, is_distributed, is_unreduced, membership, pieces_of
+from .agreement import name_at_rank, refuse_disagreement, versions_of
+from .assembler import assemble, assemble_terms
+from .files import check_present, read_rank, refuse_uncounted
+from .names import names_a_rank, numbers_in, stated_count
+from .pieces import is_distributed, is_unreduced, membership, pieces_of
 
 _Path = tuple[str, ...]
-_WORLD_SIZE = re.compile(r"(?:world_size_|-of-)(\d{1,9})")
 _LEAF_COST = 128
 
 
@@ -43,39 +40,21 @@ class _File(NamedTuple):
     leaves: dict[_Path, Any]
 
 
-def read_saved_ranks(bundle: Bundle, found: FileSet, reading: Reading) -> Contents:
-    first_name, *other_names = found.files
-    try:
-        contents = read_file(bundle, first_name, reading)
-        first = _surveyed(first_name, contents, reading)
-    except Error:
-        if found.kind is Kind.NUMBERED:
-            raise _not_ranks(bundle, found) from None
-        raise
-    if not any(map(is_distributed, first.leaves.values())):
-        if other_names:
-            raise _not_ranks(bundle, found)
-        if _is_one_of_several(first_name):
-            contents.warnings.append(
-                f"by its name, {quote(first_name)} is the file of one rank of several. The others "
-                "are not here, so it may have only a part of the model"
-            )
-        return contents
-    sealed(contents, first_name)
-    others = [_surveyed(name, read_rank(bundle, name, reading), reading) for name in other_names]
-    ranks = _by_rank(bundle, found, [first, *others], reading.budget)
-    return _Merger(bundle, reading.budget).merge(ranks)
+def has_distributed_tensors(contents: Contents, reading: Reading) -> bool:
+    survey = Survey(contents.tree, reading.limits, budget=reading.budget)
+    return any(map(is_distributed, survey.tensor_likes))
 
 
-def _is_one_of_several(name: str) -> bool:
-    named = _WORLD_SIZE.search(name)
-    return bool(LATER_SLICE.search(name)) or (named is not None and int(named[1]) > 1)
-
-
-def _not_ranks(bundle: Bundle, found: FileSet) -> Error:
-    if found.kind is Kind.NUMBERED:
-        return several(bundle, sorted([*found.files, *found.beside]))
-    return unrecorded_cuts(bundle, found.files)
+def read_saved_ranks(
+    bundle: Bundle, names: list[str], first: Contents, reading: Reading
+) -> Contents | None:
+    """`first` is what the first of the files holds. None means that they are one rank's epochs."""
+    files = [
+        _surveyed(name, read_rank(bundle, name, reading, None if number else first), reading)
+        for number, name in enumerate(names)
+    ]
+    ranks = _by_rank(bundle, files, reading)
+    return None if ranks is None else _Merger(bundle, reading).merge(ranks)
 
 
 def _surveyed(name: str, contents: Contents, reading: Reading) -> _File:
@@ -110,50 +89,43 @@ def _is_mesh(value: Any) -> bool:
     return type(value) is Opaque and value._global.qualname == "DeviceMesh"
 
 
-def _by_rank(
-    bundle: Bundle, found: FileSet, files: list[_File], budget: Budget
-) -> dict[int, _File]:
+def _by_rank(bundle: Bundle, files: list[_File], reading: Reading) -> dict[int, _File] | None:
     """The files in order of rank, which must all be there. Contents count for more than names."""
     ranks: dict[int, _File] = {}
     groups: dict[Hashable, Sequence[int]] = {}
+    world_size = stated = stated_count(files[0].name)
     for file in files:
         recorded = None
         for path, value in file.leaves.items():
             if is_distributed(value):
                 with located(file=bundle.source(file.name, pin=False).name, tensor=".".join(path)):
-                    rank, group = membership(value)
+                    rank, group, known = membership(value)
                 recorded = rank if recorded is None else recorded
+                world_size = max(world_size, known)
                 groups[group if type(group) is range else id(group)] = group
                 steps = 1 if type(group) is range else len(group) // Steps.ITEMS_IN_ONE
-                budget.work(steps, "finding the ranks")
-        rank = numbers_in(file.name)[-1] if recorded is None else recorded
+                reading.budget.work(steps, "finding the ranks")
+        rank = [0, *numbers_in(file.name)][-1] if recorded is None else recorded
         if rank in ranks:
-            if found.kind is Kind.NUMBERED:
-                raise _not_ranks(bundle, found)
+            if not names_a_rank(file.name):
+                return None
             raise CorruptError(
                 f"{quote(ranks[rank].name)} and {quote(file.name)} were both saved by rank {rank}"
             )
         ranks[rank] = file
-    named = _WORLD_SIZE.search(files[0].name)
     for group in sorted(groups.values(), key=len, reverse=True):
         check_present(ranks, group)
-    check_present(ranks, range(int(named[1]) if named else 0))
+    check_present(ranks, range(stated))
+    if len(ranks) != world_size:  # Each tensor is whole, but other ranks may have had others.
+        refuse_uncounted(len(ranks), reading)
     return dict(sorted(ranks.items()))
 
 
-class _Copy(NamedTuple):
-    """The pieces that make a distributed tensor once. A replicated tensor has several copies."""
-
-    rank: int  # the first that has a part in it
-    whole: View
-    pieces: list[Piece]
-
-
 class _Merger:
-    def __init__(self, bundle: Bundle, budget: Budget) -> None:
+    def __init__(self, bundle: Bundle, reading: Reading) -> None:
         self._bundle = bundle
-        self._budget = budget
-        self._tied: dict[Hashable, Tensor] = {}
+        self._reading = reading
+        self._tied: dict[Hashable, dict[int, Tensor]] = {}
 
     def merge(self, ranks: dict[int, _File]) -> Contents:
         held: dict[_Path, dict[int, Any]] = {}
@@ -163,12 +135,12 @@ class _Merger:
         first = next(iter(ranks.values()))
         replacements: dict[int, Any] = {}
         added: dict[_Path, Any] = {}
-        differing, unreduced, example = [], [], ""
+        differing, unreduced = {}, []
         for path, values in held.items():
             name = ".".join(path)
             with located(tensor=name):
                 is_partial = any(map(is_unreduced, values.values()))
-                versions = self._versions(values)
+                versions = self._versions(values, is_partial)
             value = None if is_partial else next(iter(versions.values()))
             if path not in first.leaves:
                 added[path] = value
@@ -177,75 +149,47 @@ class _Merger:
             if is_partial:
                 unreduced.append(name)
             elif len(versions) > 1:
-                differing.append(name)
-                example = example or name_at_rank(name, max(versions))
+                differing[name] = versions
             else:
                 continue
             for rank, version in versions.items():
                 added[(*path[:-1], name_at_rank("".join(path[-1:]), rank))] = version
-
-        tree = _with_added(substitute(first.survey, replacements, in_place=True), added)
-        files = [file.name for file in ranks.values()]
-        contents = Contents(tree, "ranks", details={"files": files})
-        if differing:
-            contents.warnings.append(disagreement(differing, example, "first"))
-        if unreduced:
-            contents.warnings.append(
-                f"the ranks had yet to reduce {quote_all(unreduced)}, so there is no whole value. "
-                f"Each term is under a name such as {quote(name_at_rank(unreduced[0], min(ranks)))}"
+        refuse_disagreement(differing, self._reading)
+        if unreduced and not self._reading.assume_complete:
+            advice = "pass {} for each rank's term, under NAME@rank0, NAME@rank1 and so on"
+            raise UnsupportedError(
+                f"the ranks had yet to reduce {quote_all(unreduced)}, so there is no whole value",
+                advice=Advice.naming(advice, ASSUME_COMPLETE),
             )
-        return contents
+        tree = _with_added(substitute(first.survey, replacements, in_place=True), added)
+        return Contents(tree, "ranks", details={"files": [file.name for file in ranks.values()]})
 
-    def _versions(self, values: dict[int, Any]) -> dict[int, Any]:
+    def _versions(self, values: dict[int, Any], is_partial: bool) -> dict[int, Any]:
         """What the ranks have under one name, by rank: one value if they agree, or else all."""
         first_rank, first = next(iter(values.items()))
         if _is_mesh(first):
             return {first_rank: None}
-        distributed = [value for value in values.values() if is_distributed(value)]
+        distributed = sum(map(is_distributed, values.values()))
         if not distributed:
-            agree = all(same_value(first, value, self._budget) for value in values.values())
-            return {first_rank: first} if agree else values
-        if len(distributed) < len(values):
+            return versions_of(values, self._reading.budget)
+        if distributed < len(values):
             raise CorruptError("it is a distributed tensor in only some of the ranks' files")
-        copies = self._copies(values)
-        if not is_unreduced(first) and all(_same_copy(copies[0], copy) for copy in copies[1:]):
-            copies = copies[:1]
-        return {copy.rank: self._tensor(copy, first) for copy in copies}
+        versions = {rank: t._copy() for rank, t in self._assembled(values, is_partial).items()}
+        for tensor in versions.values():
+            tensor.requires_grad, tensor.is_parameter = first.requires_grad, first.is_parameter
+        return versions
 
-    def _copies(self, values: dict[int, Any]) -> list[_Copy]:
-        """The first rank to have a piece gives it to the first copy, the next to the second."""
-        copies: dict[tuple[str, int], _Copy] = {}
-        counts: Counter[str] = Counter()  # The keys are text, whose hashes a file cannot choose.
-        for rank, tensor in values.items():
-            whole = contiguous_view(tensor._dtype, tensor.shape, self._budget.limits)
-            form = f"{tensor.torch_dtype} {tensor.shape}"
-            copies.setdefault((form, 0), _Copy(rank, whole, []))
-            for piece in pieces_of(tensor, self._budget):
-                place = f"{form} {piece.offsets}"
-                copy = copies.setdefault((form, counts[place]), _Copy(rank, whole, []))
-                copy.pieces.append(piece)
-                counts[place] += 1
-        if len({copy.rank for copy in copies.values()}) < len(copies):
-            raise CorruptError("two of one rank's parts overlap")
-        return list(copies.values())
-
-    def _tensor(self, copy: _Copy, model: BaseTensor) -> Tensor:
-        places = str([copy.whole.shape, *(piece.offsets for piece in copy.pieces)])
-        tie = places, copy.whole.dtype, *(tie_of(piece.tensor) for piece in copy.pieces)
-        if tie not in self._tied or not copy.pieces:
-            self._tied[tie] = Tensor(assemble(self._bundle, copy.whole, copy.pieces), copy.whole)
-        tensor = self._tied[tie]._copy()
-        tensor.requires_grad, tensor.is_parameter = model.requires_grad, model.is_parameter
-        return tensor
-
-
-def _same_copy(a: _Copy, b: _Copy) -> bool:
-    """Replicas are taken to agree, as torch takes them, unless their checksums say otherwise."""
-    ours, theirs = (sorted(copy.pieces, key=lambda piece: piece.offsets) for copy in (a, b))
-    if a.whole != b.whole or [p.offsets for p in ours] != [p.offsets for p in theirs]:
-        return False
-    pairs = zip(ours, theirs, strict=True)
-    return all(by_checksums(one.tensor, other.tensor) is not False for one, other in pairs)
+    def _assembled(self, values: dict[int, Any], is_partial: bool) -> dict[int, Tensor]:
+        """Tensors whose pieces are tied on every rank are assembled once, so they stay tied."""
+        budget = self._reading.budget
+        wholes = {r: contiguous_view(t._dtype, t.shape, budget.limits) for r, t in values.items()}
+        pieces = [piece for rank, t in values.items() for piece in pieces_of(t, rank, budget)]
+        places = str([is_partial, wholes, *(piece.offsets for piece in pieces)])
+        tie = places, *(tie_of(piece.open()) for piece in pieces)
+        if tie not in self._tied or not pieces:
+            join = assemble_terms if is_partial else assemble
+            self._tied[tie] = join(self._bundle, wholes, pieces)
+        return self._tied[tie]
 
 
 def _with_added(tree: Any, added: dict[_Path, Any]) -> Any:

@@ -17,9 +17,8 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from ..._containers.bundle import Bundle
-from ..._containers.training_folders import FileSet
 from ..._dtypes import DTYPES
-from ..._errors import CorruptError, UnsupportedError, located
+from ..._errors import ASSUME_COMPLETE, Advice, CorruptError, UnsupportedError, located
 from ..._lazy.derived import cast_of
 from ..._limits import Budget, Steps
 from ..._opaque import Opaque
@@ -30,8 +29,9 @@ from ..._tensors.ties import tie_of
 from ..._text import quote, quote_all
 from ..._tree.children import is_empty
 from ..reading import Contents, Reading
+from .agreement import versions_of
+from .assembler import Piece, join
 from .files import check_present, read_rank, unrecorded_cuts
-from .pieces import Piece, assemble
 
 _T = TypeVar("_T")
 _NAME = re.compile(
@@ -40,8 +40,8 @@ _NAME = re.compile(
 )
 
 
-def read_zero(bundle: Bundle, found: FileSet, reading: Reading) -> Contents:
-    model_files, optimizer_files = _files_by_rank(bundle, found)
+def read_zero(bundle: Bundle, files: list[str], reading: Reading) -> Contents:
+    model_files, optimizer_files = _files_by_rank(bundle, files)
     with _ignoring_foreign(reading):
         optimizers = _read_optimizers(bundle, optimizer_files, model_files, reading)
         stage = _stage(optimizers[0])
@@ -55,9 +55,11 @@ def read_zero(bundle: Bundle, found: FileSet, reading: Reading) -> Contents:
             ]
     model = models[0]
     if type(model.get("mp_world_size")) is int and model["mp_world_size"] > 1:
-        raise unrecorded_cuts(bundle, found.files)
+        raise unrecorded_cuts(bundle, files)
     if not is_empty(model.get("autoep_layers")) or not is_empty(model.get("ds_autoep_layers")):
         raise _experts()
+
+    _check_steps(optimizers, reading)
 
     weights = _buffers(model) | _frozen(bundle, models, stage)
     groups = _parameter_groups(model, optimizers[0], reading)
@@ -68,28 +70,22 @@ def read_zero(bundle: Bundle, found: FileSet, reading: Reading) -> Contents:
     for name, original in _shared(model, weights):
         if original in weights:
             weights[name] = weights[original]
+    weights.update(_unrecorded(model, weights, stage, reading))
 
-    details = {"zero_stage": stage, "world_size": len(optimizers), "files": found.files}
-    contents = Contents(weights, "deepspeed", details=details)
-    left_out = [name for name in _module(model) if name not in weights]
-    if left_out:
-        contents.warnings.append(
-            f"the model also has {quote_all(left_out)}, which DeepSpeed recorded as neither "
-            f"parameters nor buffers; what there is of them is in {quote(model_files[0])}"
-        )
-    return contents
+    details = {"zero_stage": stage, "world_size": len(optimizers), "files": files}
+    return Contents(weights, "deepspeed", details=details)
 
 
-def _files_by_rank(bundle: Bundle, found: FileSet) -> tuple[dict[int, str], dict[int, str]]:
+def _files_by_rank(bundle: Bundle, files: list[str]) -> tuple[dict[int, str], dict[int, str]]:
     """The files of the model, and those of the optimizer."""
     roles: dict[str, dict[int, str]] = {"model": {}, "optim": {}}
-    for name in found.files:
+    for name in files:
         base = name.rpartition("/")[2]
         if "expert" in base or base.startswith("expp_"):
             raise _experts()
         match = _NAME.fullmatch(base)
         if match is None or int(match["slice"]):  # The model was cut as well, by its own code.
-            raise unrecorded_cuts(bundle, found.files)
+            raise unrecorded_cuts(bundle, files)
         other = roles[match["role"]].setdefault(int(match["rank"] or 0), name)
         if other != name:
             raise CorruptError(f"{quote(other)} and {quote(name)} are from different saves")
@@ -180,6 +176,25 @@ def _world_size(optimizer: dict[Any, Any]) -> int:
     return sizes.pop()
 
 
+def _check_steps(optimizers: list[dict[Any, Any]], reading: Reading) -> None:
+    """A save that died while it overwrote another leaves ranks of two steps."""
+    steps = {rank: _step(optimizer) for rank, optimizer in enumerate(optimizers)}
+    known = {rank: step for rank, step in steps.items() if step is not None}
+    if known and not reading.assume_complete and len(versions_of(known, reading.budget)) > 1:
+        raise CorruptError(
+            "its ranks' optimizers are at different steps, so they may be from different saves",
+            advice=Advice.naming("if they are from one, pass {}", ASSUME_COMPLETE),
+        )
+
+
+def _step(optimizer: dict[Any, Any]) -> Any:
+    """The count of the wrapped optimizer, which torch's keep in their state and Apex's by group."""
+    match optimizer.get("base_optimizer_state", optimizer.get("optimizer_state_dict")):
+        case {"state": {0: {"step": step}}} | {"param_groups": [{"step": step}, *_]}:
+            return step
+    return None
+
+
 def _module(model: dict[Any, Any]) -> dict[str, BaseTensor]:
     module = model.get("module")
     if not isinstance(module, dict):
@@ -238,6 +253,28 @@ def _frozen(bundle: Bundle, models: list[dict[Any, Any]], stage: int) -> dict[st
     return frozen
 
 
+def _unrecorded(
+    model: dict[Any, Any], weights: dict[str, Any], stage: int, reading: Reading
+) -> dict[str, BaseTensor]:
+    """The model's tensors that DeepSpeed lists nowhere, such as the frozen ones of stage 1."""
+    tensors = {name: tensor for name, tensor in _module(model).items() if name not in weights}
+    lost = [name for name, tensor in tensors.items() if stage == 3 and _is_placeholder(tensor)]
+    if lost and not reading.assume_complete:
+        raise CorruptError(
+            f"the model has the parameters {quote_all(lost)}, but DeepSpeed saved no values for "
+            "them, as its early releases did for frozen ones",
+            advice=Advice.naming("to read the rest without them, pass {}", ASSUME_COMPLETE),
+        )
+    for name in lost:
+        del tensors[name]
+    return tensors
+
+
+def _is_placeholder(tensor: BaseTensor) -> bool:
+    """In stage 3 the model has one of these for each parameter, since the ranks hold the values."""
+    return tensor._dtype.kind == "float" and tensor.shape in ((0,), (1,))
+
+
 def _shared(model: dict[Any, Any], weights: dict[str, Any]) -> list[tuple[str, str]]:
     """The names of tied parameters, each with the name under which its values are kept."""
     shared = model.get("shared_params")
@@ -286,10 +323,11 @@ def _joined(bundle: Bundle, shape: Shape, stretches: Sequence[Tensor], like: Ten
     """A tensor of the first elements of the stretches. What is left of them is padding."""
     view = contiguous_view(like._dtype, shape, bundle.inputs.limits)
     pieces, offset = [], 0
-    for stretch in stretches:
-        pieces.append(Piece((offset,), _sliced(stretch, 0, view.size - offset)))
-        offset += pieces[-1].tensor.size
-    return Tensor(assemble(bundle, contiguous_view(view.dtype, (view.size,)), pieces), view)
+    for number, stretch in enumerate(stretches):
+        part = _sliced(stretch, 0, view.size - offset)
+        pieces.append(Piece(number, (offset,), part.shape, part))
+        offset += part.size
+    return Tensor(join(bundle, contiguous_view(view.dtype, (view.size,)), pieces).storage, view)
 
 
 def _mismatch(needed: int, held: int) -> CorruptError:

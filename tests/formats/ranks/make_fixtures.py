@@ -100,7 +100,10 @@ def zero(rank):
         engine.step()
         engine.save_checkpoint(folder)
         dist.barrier()
-        expect(folder, get_fp32_state_dict_from_zero_checkpoint(folder) if rank == 0 else {})
+        state = get_fp32_state_dict_from_zero_checkpoint(folder) if rank == 0 else {}
+        if stage["stage"] == 1:  # DeepSpeed's consolidation loses what is frozen in this stage.
+            state["1.bias"] = net[1].bias
+        expect(folder, state)
 
 
 def dtensors(rank):

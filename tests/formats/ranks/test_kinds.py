@@ -71,10 +71,34 @@ def test_zero_before_ties_were_recorded(run):
         assert digests(checkpoint) == EXPECTED["zero2"]
 
 
-def test_zero_says_what_it_leaves_out(run):
-    folder = run("zero1")
-    with pytest.warns(UserWarning, match=r"also has '1\.bias'"):
-        ptfmt.load(folder)
+@pytest.mark.parametrize("name", ["zero1", "zero3"])
+def test_zero_gives_what_only_the_models_file_has(name, run):
+    folder = run(name)
+    with edited(min(folder.glob("*/*model_states.pt"))) as model:
+        model["module"]["unlisted"] = WEIGHT
+    np.testing.assert_array_equal(ptfmt.load(folder)["unlisted"], WEIGHT)
+
+
+def test_zero_frozen_parameters_that_were_never_saved(run):
+    folder = run("zero3")
+    with edited(min(folder.glob("*/*model_states.pt"))) as model:
+        del model["frozen_param_shapes"]
+    with pytest.raises(ptfmt.CorruptError, match=r"'1\.bias'.*no values.*assume_complete"):
+        ptfmt.open(folder)
+    assert set(ptfmt.load(folder, assume_complete=True)) == set(EXPECTED["zero3"]) - {"1.bias"}
+
+
+@pytest.mark.parametrize(
+    ("name", "key"), [("zero2", "base_optimizer_state"), ("zero3", "optimizer_state_dict")]
+)
+def test_zero_ranks_of_two_steps(name, key, run):
+    folder = run(name)
+    with edited(max(folder.glob("*/*optim_states.pt"))) as state:
+        counts = state["optimizer_state_dict"][key]["state"][0]
+        counts["step"] = np.asarray(counts["step"].numpy() + 1)
+    with pytest.raises(ptfmt.CorruptError, match=r"different steps.*assume_complete"):
+        ptfmt.open(folder)
+    assert list(ptfmt.load(folder, assume_complete=True)) == list(EXPECTED[name])
 
 
 def test_the_bf16_optimizer_is_refused_with_advice_that_works(run):
@@ -85,7 +109,7 @@ def test_the_bf16_optimizer_is_refused_with_advice_that_works(run):
     with pytest.raises(ptfmt.UnsupportedError, match=r"BF16 optimizer.*\*_model_states\.pt"):
         ptfmt.open(step)
     with ptfmt.open(step / "mp_rank_00_model_states.pt") as checkpoint:
-        assert {f"module.{name}" for name in [*EXPECTED["zero1"], "1.bias"]} <= set(checkpoint)
+        assert {f"module.{name}" for name in EXPECTED["zero1"]} <= set(checkpoint)
 
 
 @pytest.mark.parametrize("stage", [2, 3])
@@ -107,28 +131,100 @@ def test_a_structure_keeps_its_other_values_but_no_mesh(run):
     assert (list(tree), tree["step"], tree["mesh"]) == (["model", "mesh", "step"], 7, None)
 
 
-@pytest.mark.parametrize(("name", "default"), [("rank_local", 3), ("differing", 0)])
-def test_values_that_differ_by_rank_are_all_kept(name, default, run, cli):
+@pytest.mark.parametrize("name", ["rank_local", "differing"])
+def test_values_that_differ_by_rank_are_refused_or_all_kept(name, run, cli):
     folder = run(name)
-    with pytest.warns(UserWarning, match="the ranks") as caught:
-        tree = ptfmt.load(folder)
-    assert "'loader.rng', 'loader.seen', 'loader.at'" in str(caught[0].message)
-    assert caught[0].filename == __file__
-    assert (tree["step"], tree["loader"]["at"]) == (7, 10 + default)
+    found = r"'loader.rng', 'loader.seen', 'loader.at'.*is 10 on rank 0, and 11 on rank 1"
+    with pytest.raises(ptfmt.CorruptError, match=f"{found}.*assume_complete=True"):
+        ptfmt.load(folder)
+    tree = ptfmt.load(folder, assume_complete=True)
+    assert (tree["step"], tree["loader"]["at"]) == (7, 10)
+    assert (tree["loader"]["rng"].tolist(), tree["loader"]["seen"].tolist()) == ([0] * 3, [0])
     assert not [key for key in tree if key.startswith(("step@", "plain@", "rows@"))]
     for rank in range(4):
         assert tree["loader"][f"at@rank{rank}"] == 10 + rank
         assert tree["loader"][f"rng@rank{rank}"].tolist() == [rank] * 3
         assert tree["loader"][f"seen@rank{rank}"].tolist() == list(range(rank + 1))
     assert digest(ptfmt.tensor(tree["rows"])) == EXPECTED["rank_local"]["rows"]
-    assert "different values" in cli("ls", folder).err
+    assert "--assume-complete" in cli("ls", folder, status=3).err
 
 
-@pytest.mark.filterwarnings("ignore:.*the ranks hold")
+def save_ranks(folder, values):
+    """Each rank has its half of a DTensor, and its own entry of `values`."""
+    for rank, (part, value) in enumerate(zip(np.split(WEIGHT, 2), values, strict=True)):
+        state = {"w": ptfmt.DTensor(part, WEIGHT.shape, ["shard:0"], (2,), rank), "v": value}
+        ptfmt.save(state, folder / f"rank{rank}.pt", allow_globals=["m.W"])
+
+
+def replica(rank, values):
+    return ptfmt.DTensor(np.array(values, "f4"), (2,), ["replicate"], (2,), rank)
+
+
+INTEGERS, SQUARE = np.ones((2, 2), np.int8), np.ones((2, 2), np.float32)
+# Each makes a value of one kind. Only the detail that it is named after depends on `n`.
+KINDS_OF_VALUE = {
+    "scale": lambda n: ptfmt.QuantizedTensor(INTEGERS, 1.0 + n, 0),
+    "zero point": lambda n: ptfmt.QuantizedTensor(INTEGERS, 1.0, n),
+    "channel axis": lambda n: ptfmt.QuantizedTensor(INTEGERS, [1.0, 2.0], [0, 0], n),
+    "channel scales": lambda n: ptfmt.QuantizedTensor(INTEGERS, [1.0, 2.0 + n], [0, 0], 0),
+    "sparse index": lambda n: ptfmt.SparseTensor("coo", [[0, 1 + n]], SQUARE[0], (3,)),
+    "ragged axis": lambda n: ptfmt.JaggedTensor(SQUARE, [0, 1, 2], ragged_idx=1 + n),
+    "nested sizes": lambda n: ptfmt.NestedTensor.from_arrays(np.split(SQUARE.ravel(), [1 + n])),
+    "wrapper state": lambda n: ptfmt.WrapperTensor("m.W", (2,), "float32", attrs={"scale": n}),
+    "attribute": lambda n: ptfmt.tensor(SQUARE, attrs={"scale": n}),
+    "member of a set": lambda n: {"a", n},
+}
+
+
+@pytest.mark.parametrize("verify", [True, False])
+@pytest.mark.parametrize("make", KINDS_OF_VALUE.values(), ids=KINDS_OF_VALUE)
+def test_values_agree_only_in_every_detail(make, verify, tmp_path):
+    save_ranks(tmp_path, [make(0), make(0)])
+    assert list(ptfmt.load(tmp_path, verify=verify)) == ["w", "v"]
+    save_ranks(tmp_path, [make(0), make(1)])
+    with pytest.raises(ptfmt.CorruptError, match="different values under 'v"):
+        ptfmt.load(tmp_path, verify=verify)
+
+
+@pytest.mark.parametrize("verify", [True, False])
+def test_replicas_are_compared(verify, tmp_path):
+    save_ranks(tmp_path, [replica(0, [1, 2]), replica(1, [1, 2])])
+    assert ptfmt.load(tmp_path, verify=verify)["v"].tolist() == [1, 2]
+    save_ranks(tmp_path, [replica(0, [1, 2]), replica(1, [1, 3])])
+    with pytest.raises(ptfmt.CorruptError, match="different values under 'v'"):
+        ptfmt.load(tmp_path, verify=verify)
+    tree = ptfmt.load(tmp_path, verify=verify, assume_complete=True)
+    assert (tree["v"].tolist(), tree["v@rank1"].tolist()) == ([1, 2], [1, 3])
+
+
+def test_the_order_of_a_set_or_a_dict_is_no_disagreement(tmp_path):
+    save_ranks(tmp_path, [{"a": {0, 8}, "b": 2}, {"b": 2, "a": {8, 0}}])
+    assert ptfmt.load(tmp_path)["v"] == {"a": {0, 8}, "b": 2}
+
+
+def test_a_term_of_a_sum_is_not_the_sum(tmp_path):
+    terms = [ptfmt.DTensor(SQUARE, (2, 2), ["partial:sum"], (2,), rank) for rank in range(2)]
+    save_ranks(tmp_path, terms)
+    with pytest.raises(ptfmt.UnsupportedError, match=r"yet to reduce 'v'.*assume_complete"):
+        ptfmt.open(tmp_path)
+    with ptfmt.open(tmp_path, assume_complete=True) as checkpoint:
+        assert list(checkpoint) == ["w", "v@rank0", "v@rank1"]
+
+
+def test_sharded_tensors_of_a_group_do_not_vouch_for_the_other_ranks(run):
+    folder = run("sharded_tensor")
+    for path in folder.iterdir():
+        with edited(path) as state:
+            for name in ("rows", "blocks"):
+                state[name].state[2].global_world_size = 8
+    with pytest.raises(ptfmt.CorruptError, match=r"4 were found.*assume_complete"):
+        ptfmt.open(folder)
+    with ptfmt.open(folder, assume_complete=True) as checkpoint:
+        assert digests(checkpoint) == EXPECTED["sharded_tensor"]
+
+
 def test_stages_and_unreduced_tensors(run):
-    with pytest.warns(UserWarning, match="yet to reduce 'sum'"):
-        checkpoint = ptfmt.open(run("differing"))
-    with checkpoint:
+    with ptfmt.open(run("differing"), assume_complete=True) as checkpoint:
         assert "sum" not in checkpoint
         assert [checkpoint[f"sum@rank{rank}"][0] for rank in range(4)] == [0, 1, 2, 3]
         assert checkpoint["stage@rank0"].numpy().tolist() == [0, 0, 1, 1]
@@ -198,44 +294,25 @@ def write_safetensors_rank(folder, rank, tensors, part=1, parts=1):
     (folder / name).write_bytes(len(text).to_bytes(8, "little") + text.encode() + data)
 
 
-@pytest.mark.parametrize("read", [ptfmt.load, ptfmt.verify, lambda f: ptfmt.open(f).close()])
-@pytest.mark.parametrize("counts", [[6], [3, 3, 3], [2, 2, 1]])
-def test_safetensors_ranks_that_may_lack_their_last_warn(counts, read, tmp_path):
+@pytest.mark.parametrize("counts", [[6], [3, 3, 3], [6, 5], [100] * 10 + [99]])
+def test_safetensors_ranks_may_lack_their_last(counts, tmp_path, cli):
+    folder = tmp_path / "run"
+    folder.mkdir()
     for rank, count in enumerate(counts):
-        write_safetensors_rank(tmp_path, rank, {"w": (rank * counts[0], count)})
-    with pytest.warns(UserWarning, match=f"{len(counts)} w\\w+ found here"):
-        read(tmp_path)
+        write_safetensors_rank(folder, rank, {"w": (rank * counts[0], count)})
+    with pytest.raises(ptfmt.CorruptError, match=f"{len(counts)} w\\w+ found.*assume_complete"):
+        ptfmt.open(folder)
+    assert "--assume-complete" in cli("convert", folder, "w.npz", status=3).err
+    assert ptfmt.load(folder, assume_complete=True)["w"].tolist() == list(range(sum(counts)))
+    assert len(ptfmt.load(min(folder.iterdir()))["w"]) == counts[0]
 
 
-@pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("counts", [[6, 5], [4, 4, 3], [100] * 10 + [99]])
-def test_safetensors_ranks_whose_cuts_show_their_number(counts, tmp_path):
-    for rank, count in enumerate(counts):
-        write_safetensors_rank(tmp_path, rank, {"w": (rank * counts[0], count)})
-    assert ptfmt.load(tmp_path)["w"].tolist() == list(range(sum(counts)))
-
-
-def test_a_last_safetensors_rank_that_lacks_one_of_its_files(tmp_path):
+def test_a_safetensors_rank_writes_no_file_for_which_it_has_nothing(tmp_path):
     write_safetensors_rank(tmp_path, 0, {"a": (0, 6)}, 1, 2)
     write_safetensors_rank(tmp_path, 1, {"a": (6, 5)}, 1, 2)
-    write_safetensors_rank(tmp_path, 0, {"b": (0, 6)}, 2, 2)
-    with pytest.warns(UserWarning, match="no 'shard-00002-model-00002-of-00002.safetensors'"):
-        ptfmt.load(tmp_path)
-
-
-@pytest.mark.parametrize("step", [3, 4])
-def test_a_last_safetensors_rank_whose_file_the_cuts_call_for(step, tmp_path):
-    """Four ranks cut 9 rows as 3, 3, 3 and 0, but leave the last some of any more."""
-    for rank in range(4):
-        write_safetensors_rank(tmp_path, rank, {"a": (5 * rank, 5)}, 1, 2)
-    for rank in range(3):
-        write_safetensors_rank(tmp_path, rank, {"b": (step * rank, step)}, 2, 2)
-    if step == 3:
-        with pytest.warns(UserWarning, match="lack their last parts"):
-            assert len(ptfmt.load(tmp_path)["b"]) == 9
-    else:
-        with pytest.raises(ptfmt.CorruptError, match=r"'b'.*rank 3 is missing model file 2"):
-            ptfmt.open(tmp_path)
+    write_safetensors_rank(tmp_path, 0, {"b": (0, 1)}, 2, 2)
+    state = ptfmt.load(tmp_path, assume_complete=True)
+    assert (state["a"].tolist(), state["b"].tolist()) == (list(range(11)), [0])
 
 
 def test_safetensors_ranks_of_two_saves(run):
@@ -243,11 +320,6 @@ def test_safetensors_ranks_of_two_saves(run):
     write_safetensors_rank(folder, 0, {"stale": (0, 6)})
     with pytest.raises(ptfmt.CorruptError, match="different saves"):
         ptfmt.open(folder)
-
-
-def test_safetensors_ranks_say_that_their_number_is_not_recorded(run, cli):
-    result = cli("ls", run("safetensors"))
-    assert "4 were found here" in result.out + result.err
 
 
 @pytest.mark.parametrize(
@@ -303,12 +375,22 @@ def test_a_trainer_folder_whose_model_is_only_in_its_ranks(run):
         assert digests(checkpoint) == EXPECTED["zero3"]
 
 
-def test_a_trainer_folder_of_shards_with_no_index(tmp_path):
+@pytest.mark.parametrize("state", [[], TRAINER_STATE])
+def test_shards_with_no_index(state, tmp_path):
     shards = {f"model-0000{n}-of-00003.safetensors": {f"w{n}": WEIGHT} for n in (1, 2, 3)}
-    save_all(tmp_path, shards | {name: {"state": WEIGHT} for name in TRAINER_STATE})
+    save_all(tmp_path, shards | {name: {"state": WEIGHT} for name in state})
     assert list(ptfmt.load(tmp_path)) == ["w1", "w2", "w3"]
     (tmp_path / "model-00003-of-00003.safetensors").unlink()
     with pytest.raises(ptfmt.CorruptError, match="shard 3 is missing"):
+        ptfmt.open(tmp_path)
+    (tmp_path / "model-00002-of-00003.safetensors").unlink()
+    with pytest.raises(ptfmt.CorruptError, match="one of 3 shards"):
+        ptfmt.open(tmp_path)
+
+
+def test_folds_are_not_shards(tmp_path):
+    save_all(tmp_path, {f"fold-{n}-of-2.pt": {"w": WEIGHT} for n in (1, 2)})
+    with pytest.raises(ptfmt.NotACheckpointError, match=r"'fold-1-of-2\.pt', 'fold-2-of-2\.pt'"):
         ptfmt.open(tmp_path)
 
 
@@ -327,17 +409,28 @@ def test_an_optimizers_ranks_are_not_taken_for_the_model_beside_them(run):
         ptfmt.open(folder)
 
 
-def test_weights_beside_the_ranks_are_not_passed_over_in_silence(run):
+@pytest.mark.parametrize("other", ["lora/adapter_model.safetensors", "optimized_model.pt"])
+def test_weights_beside_the_ranks_are_not_passed_over(other, run):
     folder = run("dtensor")
-    save_all(folder, {"lora/adapter_model.safetensors": {"w": WEIGHT}})
-    with pytest.warns(UserWarning, match="not read: 'lora/adapter_model"):
-        ptfmt.load(folder)
+    save_all(folder, {other: {"w": WEIGHT}})
+    with pytest.raises(ptfmt.NotACheckpointError, match=rf"'{other}', 'rank\*\.pt'"):
+        ptfmt.open(folder)
 
 
 @pytest.mark.parametrize(
-    "name", ["consolidated.01.pth", "mp_rank_01/model_optim_rng.pt", "model_world_size_2_rank_0.pt"]
+    ("name", "tree"),
+    [
+        ("consolidated.01.pth", {"w": WEIGHT}),
+        ("mp_rank_01/model_optim_rng.pt", {"w": WEIGHT}),
+        ("mp_rank_00_000/model_optim_rng.pt", {"w": WEIGHT}),
+        ("model_world_size_2_rank_0.pt", {"w": WEIGHT}),
+        ("mp_rank_00_model_states.pt", {"w": WEIGHT, "mp_world_size": 2}),
+        ("model.pt", {"w": ptfmt.DTensor(WEIGHT, (12, 4), ["shard:0"], (2,), 0)}),
+    ],
 )
-def test_a_folder_with_one_rank_of_several_warns(name, tmp_path):
-    save_all(tmp_path, {name: {"w": WEIGHT}})
-    with pytest.warns(UserWarning, match="one rank of several"):
-        ptfmt.load(tmp_path)
+def test_one_rank_of_several_opens_only_by_its_own_path(name, tree, tmp_path):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    ptfmt.save(tree, tmp_path / name)
+    with pytest.raises(ptfmt.CorruptError, match="missing"):
+        ptfmt.open(tmp_path, assume_complete=True)
+    assert list(ptfmt.load(tmp_path / name)) == list(tree)

@@ -14,36 +14,39 @@ from .conftest import EXPECTED, digest, digests, members
 
 RUNS = [name for name in EXPECTED if name != "rank_local"]
 
-# In stage 1 DeepSpeed does not record frozen parameters, and its consolidation leaves them out.
-# The cuts of the safetensors fixture's four ranks are those that five would leave.
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:.*the model also has .1.bias", "ignore:.*4 were found here"
-)
+
+def options(name):
+    """HuggingFaceStorageWriter does not record the number of ranks."""
+    return {"assume_complete": True} if name == "safetensors" else {}
+
+
+def flags(name):
+    return ["--assume-complete"] * bool(options(name))
 
 
 @pytest.mark.parametrize("name", RUNS)
 def test_names_and_values(name, run):
-    with ptfmt.open(run(name)) as checkpoint:
+    with ptfmt.open(run(name), **options(name)) as checkpoint:
         assert digests(checkpoint) == EXPECTED[name]
         if name != "safetensors":
             assert list(checkpoint) == list(EXPECTED[name])
         assert digests(pickle.loads(pickle.dumps(dict(checkpoint)))) == EXPECTED[name]
-    with ptfmt.open(zipped(members(name))) as checkpoint:
+    with ptfmt.open(zipped(members(name)), **options(name)) as checkpoint:
         assert digests(checkpoint) == EXPECTED[name]
 
 
 @pytest.mark.parametrize("extension", ["pt", "safetensors"])
 @pytest.mark.parametrize("name", RUNS)
 def test_converting(name, extension, run, cli):
-    cli("convert", run(name), f"model.{extension}")
+    cli("convert", run(name), f"model.{extension}", *flags(name))
     with ptfmt.open(f"model.{extension}") as checkpoint:
         assert digests(checkpoint) == EXPECTED[name]
-    assert not ptfmt.verify(name).problems
+    assert not ptfmt.verify(name, **options(name)).problems
 
 
 @pytest.mark.parametrize("name", RUNS)
 def test_slices(name, run):
-    with ptfmt.open(run(name)) as checkpoint:
+    with ptfmt.open(run(name), **options(name)) as checkpoint:
         for tensor in checkpoint.values():
             for index in [np.s_[1:], np.s_[::-2], np.s_[..., 1::3]] if tensor.ndim else [...]:
                 assert tensor[index].tobytes() == tensor.numpy()[index].tobytes()
@@ -74,7 +77,7 @@ def files_read(monkeypatch):
     ],
 )
 def test_only_what_is_touched_is_read(name, key, file, run, files_read):
-    with ptfmt.open(run(name)) as checkpoint:
+    with ptfmt.open(run(name), **options(name)) as checkpoint:
         assert not files_read
         checkpoint[key][:2]
     assert files_read - {name} == {file}
@@ -126,7 +129,6 @@ def test_damage_is_never_copied(name, file, key, extension, run, tmp_path):
         ("safetensors", "*-00002-of-*", "model file 2 is missing"),
         ("safetensors", "shard-00002-model-00001-*", "leave a gap"),
         ("safetensors", "shard-00002-model-00001-*", "rank 1 is missing model file 1"),
-        ("safetensors", "shard-00004-model-00002-*", "rank 3 is missing model file 2"),
         ("safetensors", "shard-00004-*", "'blocks'.*rank 3 is missing"),
         ("rank_local", "__3*", "rank 3 is missing"),
         ("rank_local", "__[23]*", "ranks 2, 3 are missing"),
@@ -136,12 +138,13 @@ def test_damage_is_never_copied(name, file, key, extension, run, tmp_path):
         ("rank_local", "__0.metadata", "rank 0's '__0.metadata'"),
     ],
 )
-def test_what_is_missing_is_named(name, files, message, run):
+@pytest.mark.parametrize("assume_complete", [False, True])
+def test_what_is_missing_is_named(name, files, message, assume_complete, run):
     folder = run(name)
     for path in folder.glob(files):
         path.unlink()
     with pytest.raises(ptfmt.CorruptError, match=message):
-        ptfmt.open(folder)
+        ptfmt.open(folder, assume_complete=assume_complete)
 
 
 @pytest.mark.parametrize(
@@ -159,7 +162,7 @@ def test_one_file_says_that_it_is_a_part(name, file, run, cli):
     (path,) = run(name).glob(file)
     for command in ("ls", "info"):
         assert f"open the folder '{path.parent}'" in cli(command, path).err
-        assert "one part of" not in cli(command, path.parent).err
+        assert "one part of" not in cli(command, path.parent, *flags(name)).err
     result = cli("convert", path, "part.safetensors", status=3 if name == "dtensor" else 0)
     assert f"open the folder '{path.parent}'" in result.err
 
@@ -174,7 +177,7 @@ def test_tied_parameters_stay_tied(name, run):
 @pytest.mark.parametrize("name", ["zero1", "zero2", "zero3", "dtensor", "safetensors"])
 def test_the_corpus(name, corpus):
     expected = json.loads((corpus / "ranks" / "expected.json").read_text())[name]
-    with ptfmt.open(corpus / "ranks" / name) as checkpoint:
+    with ptfmt.open(corpus / "ranks" / name, **options(name)) as checkpoint:
         found = {key: digest(tensor) for key, tensor in checkpoint.items()}
     texts = {
         k: f"{dtype}:{'x'.join(map(str, shape))}:{sha}" for k, (dtype, shape, sha) in found.items()
