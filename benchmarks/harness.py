@@ -28,6 +28,20 @@ _, status, usage = os.wait4(child.pid, 0)
 print(time.perf_counter() - start, usage.ru_maxrss, os.waitstatus_to_exitcode(status))
 """
 
+# Times each line that it is sent, and removes what that wrote under the name "out".
+_TIMER = """
+import gc, glob, os, sys, time
+for line in sys.stdin:
+    gc.collect()
+    start = time.perf_counter()
+    eval(line)
+    seconds = time.perf_counter() - start
+    for name in glob.glob("out.*"):
+        if os.path.isfile(name):
+            os.unlink(name)
+    print(seconds, flush=True)
+"""
+
 
 @dataclass(frozen=True)
 class Timing:
@@ -91,6 +105,44 @@ def run_child(command: Sequence[str | Path], statuses: Sequence[int] = (0,)) -> 
 
 def run_python(code: str, *args: str | Path) -> Usage:
     return run_child([sys.executable, "-c", code, *args])
+
+
+def compare_checkouts(
+    other: Path, work: Mapping[str, str], setup: str, folder: str, rounds: int
+) -> None:
+    """Time expressions with another checkout of ptfmt and with this one, and print the table.
+
+    Each runs `setup` in a process of its own, and the two take turns. The ratio is the median of
+    the rounds' own ratios, since a machine's speed drifts less within a round than between them. A
+    time is the least of the rounds.
+    """
+    rows = []
+    here = Path(__file__).parents[1]
+    with _start_timer(other, setup, folder) as old, _start_timer(here, setup, folder) as new:
+        for name, code in work.items():
+            turns = [(_timed(old, code), _timed(new, code)) for _ in range(rounds)]
+            ratio = statistics.median(before / after for before, after in turns)
+            times = [f"{1000 * min(seconds):,.0f} ms" for seconds in zip(*turns, strict=True)]
+            rows.append([name, f"{ratio:.2f}x", *times])
+    print_table(["Work", "other / this", "other", "this"], rows)
+
+
+def _start_timer(checkout: Path, setup: str, folder: str) -> subprocess.Popen[str]:
+    if not (checkout / "ptfmt").is_dir():  # The installed ptfmt would be timed in its place.
+        raise SystemExit(f"{checkout} is not a checkout of ptfmt")
+    environment = {**os.environ, "PYTHONPATH": str(checkout.resolve())}
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)
+    pipe = subprocess.PIPE
+    command = [sys.executable, "-c", setup + _TIMER]
+    return subprocess.Popen(
+        command, cwd=folder, env=environment, stdin=pipe, stdout=pipe, text=True
+    )
+
+
+def _timed(timer: subprocess.Popen[str], code: str) -> float:
+    assert timer.stdin is not None and timer.stdout is not None
+    print(code, file=timer.stdin, flush=True)
+    return float(timer.stdout.readline())
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

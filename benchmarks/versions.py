@@ -3,24 +3,20 @@
     git worktree add ../before COMMIT
     python benchmarks/versions.py ../before [--rounds N] [WORD ...]
 
-Each version runs in a process of its own, and the two take turns. The ratio is the median of
-the rounds' own ratios, since a machine's speed drifts less within a round than between them. A
-time is the least of the rounds. With words, only the rows that contain one are run.
+With words, only the rows that contain one are run.
 """
 
 from __future__ import annotations
 
 import argparse
 import os
-import subprocess
-import sys
 import tempfile
 import zipfile
 from pathlib import Path
 
 import numpy as np
 import workloads
-from harness import print_table
+from harness import compare_checkouts
 
 import ptfmt
 
@@ -40,7 +36,8 @@ WORK = {
     "verify large": "ptfmt.verify('large.pt')",
     "convert large to safetensors": "ptfmt.convert('large.pt', 'out.safetensors')",
     "convert large to bfloat16": "ptfmt.convert('large.pt', 'out.pt', dtype='bfloat16')",
-    "column slice": "ptfmt.open('matrix.pt')['w'][:, :1024]",
+    "column slice, the first": "ptfmt.open('matrix.pt')['w'][:, :1024]",
+    "column slice, unchecked": "ptfmt.open('matrix.pt', verify=False)['w'][:, :1024]",
     "load deflated": "ptfmt.load('deflated.pt')",
     "load npz": "ptfmt.load('arrays.npz')",
     "load safetensors": "ptfmt.load('many.safetensors')",
@@ -50,8 +47,8 @@ WORK = {
     "new process, ls": "run('-m', 'ptfmt', 'ls', 'tiny.pt')",
 }
 
-WORKER = """
-import functools, gc, glob, os, subprocess, sys, time, numpy as np, ptfmt
+SETUP = """
+import functools, subprocess, sys, numpy as np, ptfmt
 loaded = functools.lru_cache(1)(ptfmt.load)
 def run(*words):
     subprocess.run([sys.executable, *words], check=True, stdout=subprocess.DEVNULL)
@@ -61,15 +58,6 @@ def fill_rows():
     with ptfmt.open("out.pt", "r+") as skeleton:
         for at in range(4096):
             skeleton["w"][at] = row
-for line in sys.stdin:
-    gc.collect()
-    start = time.perf_counter()
-    eval(line)
-    seconds = time.perf_counter() - start
-    for name in glob.glob("out.*"):
-        if os.path.isfile(name):
-            os.unlink(name)
-    print(seconds, flush=True)
 """
 
 
@@ -92,40 +80,16 @@ def make_files(folder: Path) -> None:
     os.sync()
 
 
-def start_worker(checkout: Path, folder: str) -> subprocess.Popen[str]:
-    environment = {**os.environ, "PYTHONPATH": str(checkout.resolve())}
-    environment.pop("PYTHONDONTWRITEBYTECODE", None)
-    pipe = subprocess.PIPE
-    command = [sys.executable, "-c", WORKER]
-    return subprocess.Popen(
-        command, cwd=folder, env=environment, stdin=pipe, stdout=pipe, text=True
-    )
-
-
-def timed(worker: subprocess.Popen[str], code: str) -> float:
-    assert worker.stdin is not None and worker.stdout is not None
-    print(code, file=worker.stdin, flush=True)
-    return float(worker.stdout.readline())
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("other", type=Path)
     parser.add_argument("words", nargs="*", default=[""])
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_intermixed_args()
-    rows = []
+    work = {name: code for name, code in WORK.items() if any(word in name for word in args.words)}
     with tempfile.TemporaryDirectory() as folder:
         make_files(Path(folder))
-        here = Path(__file__).parents[1]
-        with start_worker(args.other, folder) as old, start_worker(here, folder) as new:
-            for name, code in WORK.items():
-                if any(word in name for word in args.words):
-                    turns = [(timed(old, code), timed(new, code)) for _ in range(args.rounds)]
-                    ratio = np.median([before / after for before, after in turns])
-                    times = [f"{1000 * seconds:,.0f} ms" for seconds in np.min(turns, axis=0)]
-                    rows.append([name, f"{ratio:.2f}x", *times])
-    print_table(["Work", "other / this", "other", "this"], rows)
+        compare_checkouts(args.other, work, SETUP, folder, args.rounds)
 
 
 if __name__ == "__main__":
