@@ -16,6 +16,8 @@ from tests.support.model import ARRAYS, CLEAN, renamed, sharded, stored_entries
 from tests.support.safetensors_files import as_safetensors
 from tests.support.saving import saved
 
+from .samples import FILES as SAMPLES
+
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:%s\nsize 548105171\n" % (
     b"a" * 64
 )
@@ -152,3 +154,17 @@ def test_a_pointer_among_the_files_of_a_checkpoint(part, tmp_path):
 def test_how_much_of_a_gzipped_file_is_there():
     with pytest.raises(ptfmt.CorruptError, match=r"2,000 bytes of gzip.*cut short"):
         ptfmt.load(gzip.compress(CLEAN)[:2000])
+
+
+def test_a_failed_save():
+    with pytest.raises(ptfmt.NotACheckpointError, match="save that made this file failed"):
+        ptfmt.open(SAMPLES / "aborted_save.pt")
+
+
+def test_an_unknown_record(cli):
+    assert "future_record" in cli("info", SAMPLES / "unknown_record.pt").out
+    assert cli("info", SAMPLES / "unknown_record.pt", "--json").json["unknown_records"] == [
+        "future_record"
+    ]
+    for usual in ("npu.pt", "script_six.pt"):
+        assert cli("info", SAMPLES / usual, "--json").json["unknown_records"] == []

@@ -1,0 +1,23 @@
+"""The small files in reported/, which are like those that people have trouble with.
+
+The model in most of them is `fc = Linear(3, 2)` and `bn = BatchNorm1d(2)`.
+"""
+
+from pathlib import Path
+
+import ptfmt
+from tests.support.archives import zipped
+from tests.support.pickles import dumps
+
+FILES = Path(__file__).parent / "reported"
+NORM = ["weight", "bias", "running_mean", "running_var", "num_batches_tracked"]
+MODEL = ["fc.weight", "fc.bias", *(f"bn.{name}" for name in NORM)]
+
+
+def names(f):
+    with ptfmt.open(f) as checkpoint:
+        return list(checkpoint)
+
+
+def archive(value, data):
+    return zipped({"m/data.pkl": dumps(value), "m/version": b"3\n", "m/data/0": data})
