@@ -16,8 +16,9 @@ SAMPLE = Path(__file__).with_name("model.pt")
 
 def halved(value: Any) -> Any:
     """The same structure, with float16 in the place of float32."""
-    if isinstance(value, np.ndarray) and value.dtype == np.float32:
-        return value.astype(np.float16)
+    if isinstance(value, np.ndarray) and value.dtype == np.float32 and value.ndim:  # not a count
+        with np.errstate(over="raise"):
+            return value.astype(np.float16)
     if isinstance(value, dict):
         for key, member in value.items():
             value[key] = halved(member)  # in place, which keeps a state_dict's _metadata

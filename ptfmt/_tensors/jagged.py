@@ -51,6 +51,7 @@ class JaggedTensor(RaggedTensor):
     layout = "jagged"
 
     _spelling: Spelling | None = None
+    _bounds_may_be_stale = False  # whether they or the items were set, not taken from a file
 
     def __init__(
         self,
@@ -76,6 +77,11 @@ class JaggedTensor(RaggedTensor):
         self.offsets = beside(self.values, self.offsets)
         if self.lengths is not None:
             self.lengths = beside(self.values, self.lengths)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in ("offsets", "lengths", "min_seqlen", "max_seqlen"):
+            self._bounds_may_be_stale = True
 
     @classmethod
     def from_arrays(
@@ -147,16 +153,20 @@ class JaggedTensor(RaggedTensor):
                 )
 
     def _check_cached_bounds(self) -> None:
-        """torch believes them, and would cut items short. Lazy parts are not read for this."""
-        if len(self) and all(isinstance(part, np.ndarray) for part in self._index_parts()):
-            lengths = self._item_lengths()
-            low, high = int(lengths.min()), int(lengths.max())
-            too_long = self.max_seqlen is not None and high > self.max_seqlen
-            if too_long or low < (self.min_seqlen or 0):
-                raise CorruptError(
-                    f"the items have {low:,} to {high:,} entries, outside min_seqlen="
-                    f"{self.min_seqlen} and max_seqlen={self.max_seqlen}; set those to None"
-                )
+        """torch believes them, and would cut items short. A file's own are not read for this."""
+        if not len(self) or (self.min_seqlen is None and self.max_seqlen is None):
+            return
+        lazy = [part for part in self._index_parts() if not isinstance(part, np.ndarray)]
+        if lazy and not (self._bounds_may_be_stale and all(part.is_filled() for part in lazy)):
+            return
+        lengths = self._item_lengths()
+        low, high = int(lengths.min()), int(lengths.max())
+        too_long = self.max_seqlen is not None and high > self.max_seqlen
+        if too_long or low < (self.min_seqlen or 0):
+            raise CorruptError(
+                f"the items have {low:,} to {high:,} entries, outside min_seqlen="
+                f"{self.min_seqlen} and max_seqlen={self.max_seqlen}; set those to None"
+            )
 
     def _item_lengths(self) -> Array:
         return np.diff(read(self.offsets)) if self.lengths is None else read(self.lengths)

@@ -262,3 +262,23 @@ def test_what_ptfmt_writes_needs_no_further_import(tmp_path):
         assert b"_dynamo" not in (tmp_path / name).read_bytes()
     script = "import torch; print(torch.load('new.pt', weights_only=True)._maybe_max_seqlen)"
     assert run_python("-c", script, cwd=tmp_path).strip() == "2"
+
+
+@pytest.mark.parametrize(
+    "name, value",
+    [
+        ("offsets", np.array([0, 1, 4])),
+        ("offsets", ptfmt.tensor(np.array([0, 1, 4]))),
+        ("lengths", np.array([3, 2])),
+        ("max_seqlen", 1),
+    ],
+)
+def test_an_edit_cannot_leave_bounds_by_which_torch_would_cut_items(name, value, tmp_path):
+    batch = ptfmt.JaggedTensor(np.arange(4.0), [0, 2, 4], max_seqlen=2)
+    ptfmt.save(batch, tmp_path / "batch.pt")
+    with ptfmt.open(tmp_path / "batch.pt") as checkpoint:
+        setattr(checkpoint.tree, name, value)
+        with pytest.raises(ptfmt.CorruptError, match="set those to None"):
+            ptfmt.save(checkpoint.tree, tmp_path / "edited.pt")
+        checkpoint.tree.max_seqlen = None
+        ptfmt.save(checkpoint.tree, tmp_path / "edited.pt")
