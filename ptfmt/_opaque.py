@@ -6,15 +6,18 @@ A tensor's subclass is an Opaque too, so nothing here knows about tensors.
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import islice
-from typing import Any, Literal, NamedTuple
+from types import MethodType
+from typing import Any, Generic, Literal, NamedTuple, TypeVar, overload
 
 import numpy as np
 
 from ._errors import UnsupportedError
 from ._text import escape, quote
 from ._values import DICTS, SETS
+
+_T = TypeVar("_T")
 
 Making = Literal["reference", "call", "new"]
 
@@ -59,6 +62,7 @@ _TRACED = (
 COMPILED = Global("torch._dynamo.eval_frame", "OptimizedModule")
 SHARDED_TENSOR = "torch.distributed._shard.sharded_tensor.api.ShardedTensor"
 _NOTHING = object()
+_MAPPING_METHODS = ("keys", "values", "items", "get")
 _KEYS_IN_REPR = 6
 _MAX_ATTRIBUTE_LENGTH = 256
 _MAX_PATH_PARTS = 64
@@ -73,6 +77,80 @@ class Declaration(NamedTuple):
     buffers: frozenset[str] | None
 
 
+class _Attribute(Generic[_T]):
+    """An attribute of `Opaque` itself, whose name a file may give to a field too.
+
+    `obj.name` then raises. `Opaque.name(obj)` never does, so that is how ptfmt reads it.
+    """
+
+    def __init__(self, read: Callable[..., _T]) -> None:
+        self._read = read
+        self.__doc__ = read.__doc__
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __call__(self, obj: Opaque, *args: Any) -> _T:
+        return self._read(obj, *args)
+
+    @overload
+    def __get__(self: _Self, obj: None, owner: type) -> _Self: ...
+    @overload
+    def __get__(self, obj: Opaque, owner: type) -> _T: ...
+    def __get__(self, obj: Opaque | None, owner: type) -> Any:
+        if obj is None:
+            return self
+        self._refuse_ambiguity(obj, f"ptfmt.Opaque.{self.name}(obj)")
+        return self(obj)
+
+    def __set__(self, obj: Opaque, value: _T) -> None:
+        raise _assigned_as_item(self.name)
+
+    def _refuse_ambiguity(self, obj: Opaque, own_spelling: str) -> None:
+        # This is no AttributeError, which `getattr` and `hasattr` would take for a missing field.
+        if any(self.name in table for table in obj._tables()):
+            raise UnsupportedError(
+                f".{self.name} is both a field of this {escape(Opaque.name(obj))} and an "
+                "attribute of every Opaque",
+                advice=f"write obj[{self.name!r}] for the field, or {own_spelling} for the other",
+            )
+
+
+def _assigned_as_item(name: str) -> UnsupportedError:
+    return UnsupportedError(f"a field called {name!r} is assigned only as an item: obj[{name!r}]")
+
+
+_Self = TypeVar("_Self", bound=_Attribute[Any])
+
+
+class _Part(_Attribute[_T]):
+    """A part of how an object was pickled."""
+
+    def __init__(self, default: _T) -> None:
+        self._default = default
+
+    def __call__(self, obj: Opaque, *args: Any) -> _T:
+        part: _T = obj.__dict__.get(self.name, self._default)
+        return part
+
+    def set(self, obj: Opaque, value: _T) -> None:
+        obj.__dict__[self.name] = value
+
+    def __set__(self, obj: Opaque, value: _T) -> None:
+        self._refuse_ambiguity(obj, f"ptfmt.Opaque.{self.name}.set(obj, value)")
+        self.set(obj, value)
+
+
+class _Method(_Attribute[Any]):
+    def __get__(self, obj: Opaque | None, owner: type) -> Any:
+        if obj is None:
+            return self._read
+        if self.name in _MAPPING_METHODS and not isinstance(obj._contents(), Mapping):
+            raise AttributeError(self.name)  # `dict` takes whatever has `keys` for a mapping.
+        self._refuse_ambiguity(obj, f"ptfmt.Opaque.{self.name}(obj)")
+        return MethodType(self._read, obj)
+
+
 class Opaque:
     """An object of a class that ptfmt does not know, or such a class or function itself.
 
@@ -81,14 +159,15 @@ class Opaque:
     what would have been put into it.
 
     What it holds reads as attributes and as items, so `args.lr` and `cfg["model"]["depth"]`
-    work, and can be assigned to. A field called `name`, `args` or `state` is only an item.
+    work, and can be assigned to. Where a field has the name of one of these attributes, or of a
+    method, the attribute raises: `obj["name"]` is the field, and `Opaque.name(obj)` the class.
     """
 
-    args: tuple[Any, ...] = ()
-    kwargs: dict[str, Any] | None = None
-    state: Any = None
-    list_items: list[Any] | None = None
-    dict_items: dict[Any, Any] | None = None
+    args: _Part[tuple[Any, ...]] = _Part(())
+    kwargs: _Part[dict[str, Any] | None] = _Part(None)
+    state: _Part[Any] = _Part(None)
+    list_items: _Part[list[Any] | None] = _Part(None)
+    dict_items: _Part[dict[Any, Any] | None] = _Part(None)
 
     _making: Making = "reference"
     _callee: Opaque | None = None  # what was called to make this
@@ -102,16 +181,17 @@ class Opaque:
         """A reference to the class or function with that dotted name."""
         vars(self)["_global"] = name if isinstance(name, Global) else Global.named(name)
 
-    @property
+    @_Attribute
     def name(self) -> str:
         # Protocol 2 spells a nested class as getattr(Outer, "Inner").
         inner: list[str] = []
         owner = self._callee if self._callee is not None and self._callee._is_lookup else self
         while owner._is_lookup and owner is not self:
-            inner.append(owner.args[1])
-            owner = owner.args[0]
+            owner, attribute = Opaque.args(owner)
+            inner.append(attribute)
         return ".".join([str(owner._global), *reversed(inner)])
 
+    @_Method
     def to_plain(self) -> Any:
         """A copy of what this holds as dicts, lists and plain values, all the way down.
 
@@ -120,14 +200,33 @@ class Opaque:
         """
         return _to_plain(self)
 
+    @_Method
+    def keys(self) -> Any:
+        return self._as_dict().keys()
+
+    @_Method
+    def values(self) -> Any:
+        return self._as_dict().values()
+
+    @_Method
+    def items(self) -> Any:
+        return self._as_dict().items()
+
+    @_Method
+    def get(self, key: Any, default: Any = None) -> Any:
+        return self._as_dict().get(key, default)
+
+    def _as_dict(self) -> dict[Any, Any]:
+        return {key: self[key] for key in self}
+
     def _called(self, making: Making, args: tuple[Any, ...]) -> Opaque:
         # A file can ask for this with every fourth byte, so it avoids the slow `__setattr__`.
         result = object.__new__(Opaque)
-        assign = object.__setattr__
-        assign(result, "_global", self._global)
-        assign(result, "_making", making)
-        assign(result, "_callee", self)
-        assign(result, "args", args)
+        own = result.__dict__
+        own["_global"] = self._global
+        own["_making"] = making
+        own["_callee"] = self
+        own["args"] = args
         return result
 
     @property
@@ -135,13 +234,14 @@ class Opaque:
         """Whether this stands for an attribute of another Opaque."""
         if self._global != GETATTR or self._callee is None or self._callee._callee is not None:
             return False
-        if len(self.args) != 2 or tuple(map(type, self.args)) != (Opaque, str):
+        args = Opaque.args(self)
+        if len(args) != 2 or tuple(map(type, args)) != (Opaque, str):
             return False
-        return len(self.args[1]) <= _MAX_ATTRIBUTE_LENGTH
+        return len(args[1]) <= _MAX_ATTRIBUTE_LENGTH
 
     def _fields(self) -> Mapping[Any, Any]:
         """The attributes that the state stands for, if it has one of the usual shapes."""
-        state = self.state
+        state = Opaque.state(self)
         if isinstance(state, dict):
             return state
         slotted = type(state) is tuple and len(state) == 2 and isinstance(state[1], dict)
@@ -149,34 +249,38 @@ class Opaque:
             return ChainMap(state[1], state[0] or {})
         if not self._has_fields_in_args:
             return {}
-        return {"_orig_mod": self.args[0]} if self._global == COMPILED else self.args[0]
+        first = Opaque.args(self)[0]
+        return {"_orig_mod": first} if self._global == COMPILED else first
 
     @property
     def _has_fields_in_args(self) -> bool:
         """Whether the first argument stands for the state."""
-        if self.state is not None or not self.args:
+        args = Opaque.args(self)
+        if not args or Opaque.state(self) is not None:
             return False
-        return self._global == COMPILED or (self._global in _TRACED and type(self.args[0]) is dict)
+        return self._global == COMPILED or (self._global in _TRACED and type(args[0]) is dict)
 
     def _wrapped(self) -> Any:
         fields = self._fields()
         for field in _WRAPPED_IN.get(self._global.module.partition(".")[0], ()):
             if field in fields:
                 return fields[field]
-        state = self.state
+        state = Opaque.state(self)
         if self._global.qualname == "_reconstruct" and type(state) is tuple and len(state) == 5:
             return state[4] if type(state[4]) is list else _NOTHING  # numpy's array of objects
         return _NOTHING
 
     def _contents(self) -> Mapping[Any, Any] | Sequence[Any]:
         """What iterating goes over: the items if there are any, or the fields, or the arguments."""
-        for items in (self.dict_items, self.list_items, self._wrapped()):
+        for items in (Opaque.dict_items(self), Opaque.list_items(self), self._wrapped()):
             if isinstance(items, (dict, list)):
                 return items
         if self._global in _EMPTY_WITHOUT_ITEMS:
-            given = [arg for arg in self.args[:1] if type(arg) is list]  # a deque of Python 2
+            given = [
+                arg for arg in Opaque.args(self)[:1] if type(arg) is list
+            ]  # a deque of Python 2
             return given[0] if given else _EMPTY_WITHOUT_ITEMS[self._global]()
-        return self._fields() or self.args or {}
+        return self._fields() or Opaque.args(self) or {}
 
     def _tables(self) -> Iterator[Mapping[Any, Any]]:
         """Everywhere that a name is looked up, first place first."""
@@ -192,37 +296,36 @@ class Opaque:
         for table in self._tables():
             if name in table:
                 return unwrapped(table[name])
-        # These come last, so that they hide no field.
-        if name in ("keys", "values", "items", "get") and isinstance(self._contents(), Mapping):
-            return getattr({key: self[key] for key in self}, name)
-        raise AttributeError(f"this {escape(self.name)} has no attribute {name!r}")
+        raise AttributeError(f"this {escape(Opaque.name(self))} has no attribute {name!r}")
 
     def __setattr__(self, name: str, value: Any) -> None:
         """What reads as an attribute is assigned as one, or the change would not be saved."""
         if name in _OWN_FIELDS:
-            vars(self)[name] = value
+            object.__setattr__(self, name, value)
         elif hasattr(Opaque, name):
-            raise AttributeError(f"a field called {name!r} is assigned only as an item")
+            raise _assigned_as_item(name)
         else:
             self[name] = value
 
     def __setitem__(self, key: Any, value: Any) -> None:
         if self._wrapped() is not _NOTHING:
             raise UnsupportedError(
-                f"a {escape(self.name)} keeps its values in objects of its own; "
+                f"a {escape(Opaque.name(self))} keeps its values in objects of its own; "
                 "change its .state, or use .to_plain()"
             )
-        if self.list_items is not None and not isinstance(key, str):
-            self.list_items[key] = value
+        list_items, dict_items = Opaque.list_items(self), Opaque.dict_items(self)
+        if list_items is not None and not isinstance(key, str):
+            list_items[key] = value
             return
         tables: list[Any] = [table for table in self._tables() if key in table]
-        if not tables and self.dict_items is not None:
-            tables = [self.dict_items]
+        if not tables and dict_items is not None:
+            tables = [dict_items]
         elif not tables and self._fields() and isinstance(key, str):
             tables = [self._fields()]
         if not tables:
             raise UnsupportedError(
-                f"this {escape(self.name)} has no table of fields; change its .args or .state"
+                f"this {escape(Opaque.name(self))} has no table of fields; "
+                "change its .args or .state"
             )
         for table in tables:  # a dict whose items read as attributes has them twice
             table[key] = value
@@ -257,14 +360,14 @@ class Opaque:
 
     def __repr__(self) -> str:
         if self._making == "reference":
-            return f"<Opaque reference to {escape(self.name)}>"
+            return f"<Opaque reference to {escape(Opaque.name(self))}>"
         contents = self._contents()
         shown = [quote(unwrapped(item)) for item in islice(contents, _KEYS_IN_REPR)]
         if len(contents) > _KEYS_IN_REPR:
             shown.append("...")
         opening, closing = "{}" if isinstance(contents, Mapping) else "()"
         inside = f" {opening}{', '.join(shown)}{closing}" if shown else ""
-        return f"<Opaque {escape(self.name)}{inside}>"
+        return f"<Opaque {escape(Opaque.name(self))}{inside}>"
 
 
 _OWN_FIELDS = frozenset(Opaque.__annotations__)
@@ -315,12 +418,12 @@ def simple_value(value: Any) -> Any:
     """The text or number that an enum, a path or the like stands for, or else `value` itself."""
     if type(value) is not Opaque:
         return value
-    args = value.args
+    args = Opaque.args(value)
     if value._making == "reference":
-        return value.name
+        return Opaque.name(value)
     if value._is_lookup and args[0]._making == "reference":  # an enum, in some Pythons
         return args[1]
-    if value.state is not None or value.list_items or value.dict_items:
+    if Opaque.state(value) is not None or Opaque.list_items(value) or Opaque.dict_items(value):
         return value
     if value._global.module in ("pathlib", "pathlib._local") and _is_path(args):
         from pathlib import PurePosixPath, PureWindowsPath  # It is slow to import.
@@ -348,9 +451,11 @@ def plain_contents(value: Opaque) -> Any:
     if simple is not value:
         return simple
     contents = value._contents()
-    if contents is value.args:  # a named tuple's fields, or else what some function was given
-        return contents if value._making == "new" and value.state is None else value
-    if contents or value.state is None or value._fields():
+    if contents is Opaque.args(
+        value
+    ):  # a named tuple's fields, or else what some function was given
+        return contents if value._making == "new" and Opaque.state(value) is None else value
+    if contents or Opaque.state(value) is None or value._fields():
         return contents
     return value  # its state has none of the usual shapes, and would be lost
 
@@ -391,7 +496,7 @@ class Origins:
             dtype, is_fortran = state[-2:]
             state += (value.astype(dtype, copy=False).tobytes("F" if is_fortran else "C"),)
         form = Opaque(maker)._called("call", args)
-        form.state = state
+        Opaque.state.set(form, state)
         return form
 
     def __reduce__(self) -> tuple[Any, ...]:

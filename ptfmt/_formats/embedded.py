@@ -17,8 +17,8 @@ _MAKERS = (b"_rebuild_tensor", b"_reconstruct", b"_frombuffer")  # of tensors, a
 
 def embedded_bytes(value: Any) -> bytes | bytearray | None:
     """The bytes that `value` is, or that a BytesIO holds, if they begin as a checkpoint does."""
-    if type(value) is Opaque and value._global in _BYTES_IO and type(value.state) is tuple:
-        value = next(iter(value.state), None)
+    if type(value) is Opaque and value._global in _BYTES_IO and type(Opaque.state(value)) is tuple:
+        value = next(iter(Opaque.state(value)), None)
     if type(value) is not bytes and type(value) is not bytearray:
         return None
     head = bytes(value[:HEAD])

@@ -199,7 +199,7 @@ def summary(value: Any) -> str:
     if type(value) is Instance:
         return f"an object of {escape(value.name)}"
     if is_pickled_array(value):
-        return "numpy masked array" if ".ma." in value.name else "numpy array"
+        return "numpy masked array" if ".ma." in value._global.module + "." else "numpy array"
     return "a checkpoint as bytes" if is_embedded(value) else brief(value)
 
 

@@ -72,9 +72,11 @@ def describe(value: Any, whole: bool = False) -> str:
         return text
     if type(value) is Opaque:
         if value._making == "reference":
-            return f"reference to {value.name}"
+            return f"reference to {Opaque.name(value)}"
         simple = simple_value(value)
-        return value.name if simple is value else f"{value.name}({describe(simple)})"
+        return (
+            Opaque.name(value) if simple is value else f"{Opaque.name(value)}({describe(simple)})"
+        )
     if is_container(value):
         noun = "item" if len(value) == 1 else "items"
         return f"{type(value).__name__}, {len(value):,} {noun}"
@@ -150,7 +152,7 @@ def plain(root: Any, budget: Budget) -> Any:
         if id(value) in names:
             return {"$same": names[id(value)]}
         names[id(value)] = name[:-1]
-        inside: dict[str, Any] = {"$object": value.name} if type(value) is Opaque else {}
+        inside: dict[str, Any] = {"$object": Opaque.name(value)} if type(value) is Opaque else {}
         for label, member in members(value):
             budget.repeat(len(name) + len(label), "the JSON to show")
             if label in inside:  # keys such as 1 and "1"

@@ -57,7 +57,7 @@ def read_marks(attrs: Mapping[str, Any], ndim: int) -> dict[int, Mark]:
 def _dynamic_bounds(attrs: Mapping[str, Any]) -> dict[int, tuple[int | None, int | None]]:
     found: dict[int, tuple[int | None, int | None]] = {}
     for span in _members(attrs.get("_dynamo_dynamic_range")):
-        state = span.state if type(span) is Opaque else None
+        state = Opaque.state(span) if type(span) is Opaque else None
         if isinstance(state, dict):  # up to torch 2.9
             state = [state.get(name) for name in ("dim", "min", "max")]
         if type(state) is list and len(state) == 3 and type(state[0]) is int:

@@ -134,7 +134,7 @@ def _table_edges(kind: EdgeKind, table: Mapping[Any, Any]) -> Iterator[Edge]:
 
 def _object_edges(node: Opaque) -> Iterator[Edge]:
     fields = node._fields()
-    items = node.dict_items or {}
+    items = Opaque.dict_items(node) or {}
     has_bare_state = not fields
     layers = fields.maps if isinstance(fields, ChainMap) else None
     weights = fields
@@ -146,16 +146,17 @@ def _object_edges(node: Opaque) -> Iterator[Edge]:
         fields, has_bare_state = module.fields, False
         weights = module.parameters or weights
 
-    if node.list_items is None:
+    args, kwargs, list_items = Opaque.args(node), Opaque.kwargs(node), Opaque.list_items(node)
+    if list_items is None:
         first = 1 if node._has_fields_in_args else 0
-        for index in range(first, len(node.args)):
-            yield Edge(ARGUMENT, index, node.args[index])
+        for index in range(first, len(args)):
+            yield Edge(ARGUMENT, index, args[index])
     else:
-        for index, value in enumerate(node.list_items):
+        for index, value in enumerate(list_items):
             yield Edge(INDEX, index, value)
-        yield Edge(INTERNAL, "args", node.args)
-    if node.kwargs:
-        yield from _table_edges(ARGUMENT, node.kwargs)
+        yield Edge(INTERNAL, "args", args)
+    if kwargs:
+        yield from _table_edges(ARGUMENT, kwargs)
     if items:
         yield from _table_edges(ITEM, items)
 
@@ -176,7 +177,7 @@ def _object_edges(node: Opaque) -> Iterator[Edge]:
             if key in slots:
                 yield Edge(ATTRIBUTE, key, value)
     if has_bare_state:
-        yield Edge(INTERNAL, "state", node.state)
+        yield Edge(INTERNAL, "state", Opaque.state(node))
     yield Edge(CLASS, "callee", node._callee)
 
 

@@ -46,9 +46,9 @@ def module_of(node: Opaque) -> Module | None:
         module = _from_tables(fields)
     elif node._global == COMPILED and node._has_fields_in_args:
         return Module({}, {}, {}, fields, {}, {})
-    elif type(node.state) is tuple:
-        return _from_tuple(node, node.state)
-    elif is_script_module(node) and type(node.state) is dict:
+    elif type(Opaque.state(node)) is tuple:
+        return _from_tuple(node, Opaque.state(node))
+    elif is_script_module(node) and type(Opaque.state(node)) is dict:
         module = _from_declaration(node, fields)
     else:
         return None
@@ -167,11 +167,16 @@ def _with_additions(node: Opaque, module: Module) -> Module:
 
 def _native_state(value: Any) -> Any:
     """The state of an object of one of torch's C++ classes, if it holds nothing else."""
-    if type(value) is not Opaque or value.args or value.list_items or value.dict_items:
+    if (
+        type(value) is not Opaque
+        or Opaque.args(value)
+        or Opaque.list_items(value)
+        or Opaque.dict_items(value)
+    ):
         return None
     if is_native_object(value):
-        return value.state
-    match value.state:
+        return Opaque.state(value)
+    match Opaque.state(value):
         case (state, str()) if value._global == SCRIPT_OBJECT:
             return state
     return None

@@ -299,8 +299,14 @@ class Speller:
         self._texts[id(node)] = node, f"<cycle {len(self._texts)}>"
         items: list[Any]
         if type(node) is Opaque:
-            held = node._callee, node.args, node.kwargs, node.state, node.list_items
-            items = [] if node._making == "reference" else [*held, node.dict_items]
+            held = (
+                node._callee,
+                Opaque.args(node),
+                Opaque.kwargs(node),
+                Opaque.state(node),
+                Opaque.list_items(node),
+            )
+            items = [] if node._making == "reference" else [*held, Opaque.dict_items(node)]
         elif type(node) in DICTS:
             items = list(node.items())
         else:

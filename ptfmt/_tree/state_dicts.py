@@ -99,7 +99,7 @@ def _known_module(node: Any, path: str) -> Module:
         raise CorruptError(f"the submodule {quote(path[:-1])} is {quote(node)}")
     module = module_of(node)
     if module is None:
-        raise _unknowable(path, f"{quote(node.name)} pickles itself in a way of its own")
+        raise _unknowable(path, f"{quote(Opaque.name(node))} pickles itself in a way of its own")
     return module
 
 
@@ -157,7 +157,7 @@ def _as_script_object(root: Opaque, budget: Budget) -> Any:
     maker = Opaque(SCRIPT_OBJECT)
     for node in copy.containers:
         if type(node) is Opaque and node._making == "new" and is_native_object(node):
-            node.state = node.state, node.name
+            Opaque.state.set(node, (Opaque.state(node), Opaque.name(node)))
             node._global, node._callee = SCRIPT_OBJECT, maker
     return copy.root
 
@@ -183,7 +183,7 @@ def _field(value: Any, name: str) -> Any:
 def _hook_name(hook: Any) -> str:
     if type(hook) is not Opaque:
         return type(hook).__name__
-    name: str = hook.args[1] if hook._is_lookup else hook.name
+    name: str = Opaque.args(hook)[1] if hook._is_lookup else Opaque.name(hook)
     return name.rpartition(".")[2]
 
 

@@ -66,14 +66,9 @@ def through(value, protocol=2):
 
 @pytest.mark.parametrize("protocol", PROTOCOLS)
 def test_a_namespace_reads_as_attributes_and_as_a_mapping(protocol):
-    args = through(argparse.Namespace(lr=0.5, name="run", values=[1]), protocol)
-    assert (args.name, args.lr, args["name"], args.values) == (
-        "argparse.Namespace",
-        0.5,
-        "run",
-        [1],
-    )
-    assert dict(args) == args.to_plain() == {"lr": 0.5, "name": "run", "values": [1]}
+    args = through(argparse.Namespace(lr=0.5, run="a", sizes=[1]), protocol)
+    assert (args.name, args.lr, args["run"], args.sizes) == ("argparse.Namespace", 0.5, "a", [1])
+    assert dict(args) == args.to_plain() == {"lr": 0.5, "run": "a", "sizes": [1]}
     assert ("lr" in args, "beta" in args, args.get("beta", 9), len(args)) == (True, False, 9, 3)
     assert "lr" in dir(args)
     with pytest.raises(AttributeError, match=r"argparse\.Namespace has no attribute 'beta'"):
@@ -102,6 +97,57 @@ def test_a_namespace_reads_as_attributes_and_as_a_mapping(protocol):
 )
 def test_plain_reading(value, plain, protocol):
     assert through(value, protocol).to_plain() == plain
+
+
+OWN_NAMES = ["name", "args", "kwargs", "state", "list_items", "dict_items", "to_plain"]
+OWN_NAMES += ["keys", "values", "items", "get"]
+
+
+@pytest.mark.parametrize("make", [argparse.Namespace, Table, EasyDict])
+@pytest.mark.parametrize("field", OWN_NAMES)
+def test_a_field_with_the_name_of_an_attribute_is_not_guessed_at(make, field):
+    if make is EasyDict and field == "items":
+        pytest.skip("Python cannot pickle it")
+    loaded = through(make(**{field: 7}))
+    both_spellings = rf"obj\['{field}'\].* ptfmt\.Opaque\.{field}\(obj\)"
+    for probe in (getattr, hasattr, lambda *pair: getattr(*pair, None)):
+        with pytest.raises(ptfmt.UnsupportedError, match=both_spellings):
+            probe(loaded, field)
+    with pytest.raises(ptfmt.UnsupportedError, match=rf"obj\['{field}'\]"):
+        setattr(loaded, field, 8)
+    assert loaded[field] == 7
+    assert ptfmt.Opaque.name(loaded) == f"{make.__module__}.{make.__name__}"
+    assert ptfmt.Opaque.to_plain(loaded) == dict(ptfmt.Opaque.items(loaded)) == {field: 7}
+
+
+def test_a_state_is_assigned_past_a_field_of_that_name():
+    args = through(argparse.Namespace(state="done"))
+    assert ptfmt.Opaque.state(args) == {"state": "done"}
+    ptfmt.Opaque.state.set(args, {"lr": 1})
+    assert (args.lr, args.state) == (1, {"lr": 1})
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "ls m.pkl",
+        "info m.pkl",
+        "show m.pkl --json",
+        "show m.pkl args",
+        "stats m.pkl --nonfinite",
+        "diff m.pkl m.pkl --values",
+        "convert m.pkl o.safetensors",
+        "repack m.pkl o.pt --drop-foreign",
+        "repack m.pkl o.pt --allow-global *",
+    ],
+)
+def test_ptfmt_itself_is_not_misled_by_such_fields(cli, command):
+    fields = dict.fromkeys(OWN_NAMES, 7) | {"w": ramp(2)}
+    table = Table(fields)
+    table.note = "a state that is set after the items"
+    tree = {"args": argparse.Namespace(**fields), "table": table}
+    pathlib.Path("m.pkl").write_bytes(pickle.dumps(tree, 2))
+    assert "every Opaque" not in cli(*command.split()).err
 
 
 def test_slots_read_like_other_fields():
@@ -291,7 +337,7 @@ def test_an_assignment_that_has_no_place_is_refused():
     args, point, wrapped = ptfmt.load(
         pickle.dumps([argparse.Namespace(name="a"), Point(1, 2), collections.UserDict(a=1)], 2)
     )
-    with pytest.raises(AttributeError, match="as an item"):
+    with pytest.raises(ptfmt.UnsupportedError, match="as an item"):
         args.name = "b"
     for opaque in (point, wrapped):
         with pytest.raises(ptfmt.UnsupportedError, match=r"\.state"):

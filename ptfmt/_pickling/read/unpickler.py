@@ -327,9 +327,7 @@ def _append(machine: Machine, at: int) -> int:
     items = [machine.stack.pop()] if machine.data[at - 1] == ord("a") else machine.pop_mark()
     target = machine.stack[-1]
     if _is_object(target):
-        if target.list_items is None:
-            target.list_items = []
-        target = target.list_items
+        target = vars(target).setdefault("list_items", [])
     if type(target) is not list:
         raise _wrong_target("appends to", target)
     target += items
@@ -354,9 +352,7 @@ def _set_items(machine: Machine, items: list[Any]) -> None:
     if type(target) not in DICTS:
         if not _is_object(target):
             raise _wrong_target("sets items of", target)
-        if target.dict_items is None:
-            target.dict_items = {}
-        target = target.dict_items
+        target = vars(target).setdefault("dict_items", {})
     if len(items) % 2:
         raise CorruptError("the pickle has a key without a value")
     machine.steps += Steps.DICT_ITEMS
@@ -453,7 +449,7 @@ def _newobj_ex(machine: Machine, at: int) -> int:
     if type(kwargs) is not dict or (kwargs and type(result) is not Opaque):
         raise CorruptError(f"{stack[-3].name} cannot take {quote(kwargs)} as keywords")
     if kwargs:
-        result.kwargs = kwargs
+        Opaque.kwargs.set(result, kwargs)
     stack[-3:] = (result,)
     return at
 
@@ -487,7 +483,7 @@ def _build(machine: Machine, at: int) -> int:
         target.finish = None
         machine.pending -= 1
     elif _is_object(target) and not target._has_state:
-        target.state, target._has_state = state, True
+        vars(target).update(state=state, _has_state=True)
     elif type(target) is OrderedDict and type(state) is dict and not vars(target):
         machine.context.charge_copy(state)
         for name in state:
