@@ -221,7 +221,7 @@ def _part(owner: Any, key: str, kind: type[_T]) -> _T:
 
 
 def _dtype(entry: Any) -> DType:
-    match _part(entry, "properties", Opaque).state:
+    match Opaque.state(_part(entry, "properties", Opaque)):
         case (DType() as dtype, *_) | {"dtype": DType() as dtype} if dtype.kind != "quantized":
             return dtype
     raise UnsupportedError("the metadata gives a tensor a dtype that ptfmt cannot assemble")

@@ -140,7 +140,7 @@ def _fields(value: Any) -> Any:
 def _placement(value: Opaque) -> Placement:
     dim, reduce_op = (value._fields().get(name) for name in ("dim", "reduce_op"))
     return Placement(
-        _KINDS.get(value._global.qualname, value.name),
+        _KINDS.get(value._global.qualname, Opaque.name(value)),
         dim if type(dim) is int and dim.bit_length() < 64 else None,
         reduce_op if type(reduce_op) is str else None,
     )

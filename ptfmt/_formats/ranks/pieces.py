@@ -195,6 +195,6 @@ def _shard_order(tensor: DTensor) -> list[int]:
     entries = _spec(tensor).get("shard_order")
     order: list[int] = []
     for entry in entries[: tensor.ndim] if type(entries) is tuple else ():
-        if type(entry) is Opaque and len(entry.args) == 2:
-            order += checked_counts(entry.args[1], "order of shards")
+        if type(entry) is Opaque and len(Opaque.args(entry)) == 2:
+            order += checked_counts(Opaque.args(entry)[1], "order of shards")
     return order

@@ -6,22 +6,22 @@ ranks have added to it.
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from ..._containers.bundle import Bundle
 from ..._errors import ASSUME_COMPLETE, Advice, CorruptError, UnsupportedError, located
-from ..._limits import Budget, Steps
+from ..._limits import Steps
 from ..._opaque import Opaque
 from ..._storage.view import contiguous_view
 from ..._tensors.base import BaseTensor
 from ..._tensors.dense import Tensor
 from ..._tensors.ties import tie_of
 from ..._text import quote, quote_all
-from ..._tree.children import children
+from ..._tree.children import ITEM, children
 from ..._tree.rebuild import substitute
 from ..._tree.survey import Survey
+from ..._tree.walk import Names, Path, name_of, prefix_of, walk
 from ..._values import DICTS
 from ..reading import Contents, Reading
 from .agreement import name_at_rank, refuse_disagreement, versions_of
@@ -30,14 +30,11 @@ from .files import check_present, read_rank, refuse_uncounted
 from .names import names_a_rank, numbers_in, stated_count
 from .pieces import is_distributed, is_unreduced, membership, pieces_of
 
-_Path = tuple[str, ...]
-_LEAF_COST = 128
-
 
 class _File(NamedTuple):
     name: str
     survey: Survey
-    leaves: dict[_Path, Any]
+    leaves: dict[str, Path]  # the tensors, and the largest parts that hold none, by name
 
 
 def has_distributed_tensors(contents: Contents, reading: Reading) -> bool:
@@ -59,30 +56,16 @@ def read_saved_ranks(
 
 def _surveyed(name: str, contents: Contents, reading: Reading) -> _File:
     survey = Survey(contents.tree, reading.limits, budget=reading.budget)
-    return _File(name, survey, dict(_leaves(survey, reading.budget)))
 
+    def is_branch(path: Path) -> bool:
+        is_leaf = isinstance(path.value, BaseTensor) or _is_mesh(path.value)
+        return not is_leaf and id(path.value) in survey.with_tensors
 
-def _leaves(survey: Survey, budget: Budget) -> Iterator[tuple[_Path, Any]]:
-    """The tensors, and the largest parts of the structure that hold none, in order."""
-    stack: list[tuple[_Path, Any]] = [((), survey.root)]
-    while stack:
-        path, node = stack.pop()
-        if isinstance(node, BaseTensor) or _is_mesh(node) or id(node) not in survey.with_tensors:
-            yield path, node
-            continue
-        below = []
-        labels: Counter[str] = Counter()
-        for edge in children(node):
-            # An edge that closes a cycle leads to a container that is not ranked lower.
-            if survey.rank.get(id(edge.value), -1) >= survey.rank[id(node)]:
-                continue
-            label = edge.label
-            labels[label] += 1
-            if labels[label] > 1:
-                label += f"#{labels[label]}"
-            budget.repeat(_LEAF_COST + sum(map(len, path)) + len(label), "listing the tensors")
-            below.append(((*path, label), edge.value))
-        stack += reversed(below)
+    leaves = Names()
+    for path, _ in walk(survey, reading.budget, is_branch):
+        if not (path.is_entered or path.is_link):
+            leaves.unique(name_of(path), path)
+    return _File(name, survey, leaves.values)
 
 
 def _is_mesh(value: Any) -> bool:
@@ -96,10 +79,10 @@ def _by_rank(bundle: Bundle, files: list[_File], reading: Reading) -> dict[int, 
     world_size = stated = stated_count(files[0].name)
     for file in files:
         recorded = None
-        for path, value in file.leaves.items():
-            if is_distributed(value):
-                with located(file=bundle.source(file.name, pin=False).name, tensor=".".join(path)):
-                    rank, group, known = membership(value)
+        for name, path in file.leaves.items():
+            if is_distributed(path.value):
+                with located(file=bundle.source(file.name, pin=False).name, tensor=name):
+                    rank, group, known = membership(path.value)
                 recorded = rank if recorded is None else recorded
                 world_size = max(world_size, known)
                 groups[group if type(group) is range else id(group)] = group
@@ -128,32 +111,32 @@ class _Merger:
         self._tied: dict[Hashable, dict[int, Tensor]] = {}
 
     def merge(self, ranks: dict[int, _File]) -> Contents:
-        held: dict[_Path, dict[int, Any]] = {}
+        held: dict[str, dict[int, Path]] = {}
         for rank, file in ranks.items():
-            for path, value in file.leaves.items():
-                held.setdefault(path, {})[rank] = value
+            for name, path in file.leaves.items():
+                held.setdefault(name, {})[rank] = path
         first = next(iter(ranks.values()))
         replacements: dict[int, Any] = {}
-        added: dict[_Path, Any] = {}
+        added: list[tuple[Path, str, Any]] = []
         differing, unreduced = {}, []
-        for path, values in held.items():
-            name = ".".join(path)
+        for name, paths in held.items():
+            path = next(iter(paths.values()))
+            values = {rank: each.value for rank, each in paths.items()}
             with located(tensor=name):
                 is_partial = any(map(is_unreduced, values.values()))
                 versions = self._versions(values, is_partial)
             value = None if is_partial else next(iter(versions.values()))
-            if path not in first.leaves:
-                added[path] = value
-            elif is_distributed(first.leaves[path]) or _is_mesh(first.leaves[path]):
-                replacements[id(first.leaves[path])] = value
+            if name not in first.leaves:
+                added.append((path, name, value))
+            elif is_distributed(path.value) or _is_mesh(path.value):
+                replacements[id(path.value)] = value
             if is_partial:
                 unreduced.append(name)
             elif len(versions) > 1:
                 differing[name] = versions
             else:
                 continue
-            for rank, version in versions.items():
-                added[(*path[:-1], name_at_rank("".join(path[-1:]), rank))] = version
+            added += [(path, name_at_rank(name, rank), each) for rank, each in versions.items()]
         refuse_disagreement(differing, self._reading)
         if unreduced and not self._reading.assume_complete:
             advice = "pass {} for each rank's term, under NAME@rank0, NAME@rank1 and so on"
@@ -192,17 +175,19 @@ class _Merger:
         return self._tied[tie]
 
 
-def _with_added(tree: Any, added: dict[_Path, Any]) -> Any:
+def _with_added(tree: Any, added: list[tuple[Path, str, Any]]) -> Any:
     """Each value goes into the deepest dict on its path, under the rest of its name."""
     if added and type(tree) not in DICTS:
         tree = {"value": tree} if isinstance(tree, BaseTensor) else _as_dict(tree)
-    for path, value in added.items():
-        node, rest = tree, list(path)
-        while len(rest) > 1 and type(node.get(rest[0])) in DICTS:
-            node = node[rest.pop(0)]
-        key = ".".join(rest)
+    for path, name, value in added:
+        node, key = tree, name
+        for step in path.steps()[:-1]:
+            below = node.get(step.key if step.kind is ITEM else step.label)
+            if type(below) not in DICTS:
+                break
+            node, key = below, name.removeprefix(prefix_of(step))
         if key in node:
-            raise CorruptError(f"the ranks have two values called {quote('.'.join(path))}")
+            raise CorruptError(f"the ranks have two values called {quote(name)}")
         node[key] = value
     return tree
 

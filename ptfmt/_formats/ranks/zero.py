@@ -152,8 +152,8 @@ def _read_optimizers(
 
 def _stage(optimizer: dict[Any, Any]) -> int:
     stage = optimizer.get("zero_stage")
-    if type(stage) is Opaque and len(stage.args) == 1:  # It is a member of an enum.
-        stage = stage.args[0]
+    if type(stage) is Opaque and len(Opaque.args(stage)) == 1:  # It is a member of an enum.
+        stage = Opaque.args(stage)[0]
     if type(stage) is not int or stage not in (1, 2, 3):
         problem = f"the ZeRO stage is {quote(stage)}, and not 1, 2 or 3"
         if stage is None and "single_partition_of_fp32_groups" in optimizer:

@@ -167,7 +167,7 @@ KINDS_OF_VALUE = {
     "zero point": lambda n: ptfmt.QuantizedTensor(INTEGERS, 1.0, n),
     "channel axis": lambda n: ptfmt.QuantizedTensor(INTEGERS, [1.0, 2.0], [0, 0], n),
     "channel scales": lambda n: ptfmt.QuantizedTensor(INTEGERS, [1.0, 2.0 + n], [0, 0], 0),
-    "sparse index": lambda n: ptfmt.SparseTensor("coo", [[0, 1 + n]], SQUARE[0], (3,)),
+    "sparse index": lambda n: ptfmt.SparseTensor([[0, 1 + n]], SQUARE[0], (3,)),
     "ragged axis": lambda n: ptfmt.JaggedTensor(SQUARE, [0, 1, 2], ragged_idx=1 + n),
     "nested sizes": lambda n: ptfmt.NestedTensor.from_arrays(np.split(SQUARE.ravel(), [1 + n])),
     "wrapper state": lambda n: ptfmt.WrapperTensor("m.W", (2,), "float32", attrs={"scale": n}),
