@@ -6,6 +6,7 @@ Names only suggest which files belong together. Their contents have to confirm i
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 from ..._containers.bundle import Bundle
@@ -30,7 +31,7 @@ from .names import (
 from .saved import has_distributed_tensors, read_saved_ranks
 from .zero import read_zero
 
-_ZERO, _SAFETENSORS = "*_states.pt", "shard-*.safetensors"
+_Reader = Callable[[Bundle, list[str], Reading], Contents | None]
 
 # What verl, Accelerate and Hugging Face's Trainer save beside a model's ranks, by its whole name.
 _TRAINING_STATE = re.compile(
@@ -48,14 +49,9 @@ def read_as_ranks(bundle: Bundle, candidates: list[str], reading: Reading) -> Co
     sets = _sets(weights)
     if len(sets) != 1:
         return None
-    ((pattern, files),) = sets.items()
+    (((read, _), files),) = sets.items()
     reading.limits.check("shards", len(files), "the number of files")
-    if base_of(pattern) == _ZERO:
-        contents: Contents | None = read_zero(bundle, files, reading)
-    elif base_of(pattern) == _SAFETENSORS:
-        contents = read_safetensors_ranks(bundle, files, reading)
-    else:
-        contents = _read_numbered(bundle, files, reading)
+    contents = read(bundle, files, reading)
     if contents is None or len(weights) == len(candidates):
         return contents
     if contents.format not in ("ranks", "deepspeed"):  # One whole file is no better than the rest.
@@ -68,12 +64,12 @@ def read_as_ranks(bundle: Bundle, candidates: list[str], reading: Reading) -> Co
 def choices(candidates: list[str]) -> list[str]:
     """The candidates, with the files of ranks under the one path that opens them together."""
     paths = []
-    for pattern, files in _sets(candidates).items():
+    for (read, pattern), files in _sets(candidates).items():
         # A bare number, as in "fold-1-of-5.pt", may as well tell whole checkpoints apart.
-        is_set = names_a_rank(files[0]) or base_of(pattern) == _SAFETENSORS
+        is_set = read is not _read_numbered or names_a_rank(files[0])
         if len(files) == 1 or not is_set:
             paths += files
-        elif base_of(pattern) == _ZERO and folder_of(pattern):
+        elif read is read_zero and folder_of(pattern):
             paths.append(folder_of(pattern))
         else:
             paths.append(pattern)
@@ -84,19 +80,20 @@ def _without_training_state(names: list[str]) -> list[str]:
     return [name for name in names if not _TRAINING_STATE.fullmatch(base_of(name))] or names
 
 
-def _sets(names: list[str]) -> dict[str, list[str]]:
-    """The files whose names differ only in a number, in its order, by a pattern that fits them."""
+def _sets(names: list[str]) -> dict[tuple[_Reader, str], list[str]]:
+    """The files that may belong together, in order, by their reader and a pattern for them."""
     zero_folders = {folder_of(name) for name in names if "zero_pp_rank_" in base_of(name)}
-    sets: dict[str, list[str]] = {}
+    sets: dict[tuple[_Reader, str], list[str]] = {}
+    key: tuple[_Reader, str]
     for name in names:
-        if folder_of(name) in zero_folders and name.endswith(_ZERO[1:]):
-            pattern = folder_of(name) + _ZERO
+        if folder_of(name) in zero_folders and name.endswith("_states.pt"):
+            key = read_zero, folder_of(name) + "*_states.pt"
         elif SAFETENSORS_RANK.fullmatch(base_of(name)):
-            pattern = folder_of(name) + _SAFETENSORS
+            key = read_safetensors_ranks, folder_of(name) + "shard-*-model-*.safetensors"
         else:
-            pattern = pattern_of(name)
-        sets.setdefault(pattern, []).append(name)
-    return {pattern: sorted(files, key=numbers_in) for pattern, files in sets.items()}
+            key = _read_numbered, pattern_of(name)
+        sets.setdefault(key, []).append(name)
+    return {key: sorted(files, key=numbers_in) for key, files in sets.items()}
 
 
 def _read_numbered(bundle: Bundle, files: list[str], reading: Reading) -> Contents | None:

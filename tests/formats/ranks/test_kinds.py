@@ -388,10 +388,12 @@ def test_shards_with_no_index(state, tmp_path):
         ptfmt.open(tmp_path)
 
 
-def test_folds_are_not_shards(tmp_path):
-    save_all(tmp_path, {f"fold-{n}-of-2.pt": {"w": WEIGHT} for n in (1, 2)})
-    with pytest.raises(ptfmt.NotACheckpointError, match=r"'fold-1-of-2\.pt', 'fold-2-of-2\.pt'"):
+@pytest.mark.parametrize("name", ["fold-{}-of-2.pt", "shard-{}.safetensors", "{}_states.pt"])
+def test_numbered_files_that_repeat_their_names_are_choices(name, tmp_path):
+    save_all(tmp_path, {name.format(n): {"w": WEIGHT} for n in (1, 2)})
+    with pytest.raises(ptfmt.NotACheckpointError) as refusal:
         ptfmt.open(tmp_path)
+    assert f"'{name.format(1)}', '{name.format(2)}'" in str(refusal.value)
 
 
 def test_a_trainer_folder_without_its_model_is_not_its_optimizer(tmp_path):
