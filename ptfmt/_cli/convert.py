@@ -1,6 +1,7 @@
 """Convert a checkpoint to .pt, .safetensors or .npz, as DST's extension says.
 
-Whatever the target cannot hold is reported, and a tensor that it cannot hold is an error.
+A tensor that the target cannot hold is an error, and so is an option that fits nothing. Plain
+values that it cannot hold are reported.
 
 examples:
   ptfmt convert model.pt model.safetensors
@@ -16,7 +17,6 @@ import dataclasses
 import warnings
 
 from .._convert.conversion import convert
-from .._dtype_names import dtype_named
 from .._dtypes import DType
 from .._errors import Error, UnsealedWarning
 from .._tensors.rounding import Rounder
@@ -31,12 +31,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("target", metavar="DST", help="a name that ends in .pt, .safetensors or .npz")
     options.add_naming(parser)
     add("--state-dict", action="store_true", help="take each pickled module as its state_dict")
-    for flag, action in (("--include", "take only"), ("--exclude", "leave out")):
-        add(flag, action="append", default=[], metavar="GLOB", help=f"{action} the names that fit")
+    options.add_patterns(parser, "--include", "take only")
+    options.add_patterns(parser, "--exclude", "leave out")
     add("--dequantize", action="store_true", help="turn torch's quantized tensors into float32")
-    add("--dtype", type=_float_dtype, help="round the floats to this, as torch does")
+    add("--dtype", type=_float_dtype, help="round the floats to this")
+    options.add_patterns(parser, "--keep", "do not round")
+    options.add_force_dtype(parser)
     add("--max-shard-size", type=options.size, metavar="SIZE", help="write shards and an index")
     add("--drop-tied", action="store_true", help="write tied weights to safetensors only once")
+    options.add_whole_storages(parser)
     options.add_force(parser)
     options.add_json(parser)
     options.add_reading(parser)
@@ -54,10 +57,14 @@ def run(args: argparse.Namespace) -> int:
             exclude=args.exclude,
             dequantize=args.dequantize,
             dtype=args.dtype,
+            keep=args.keep,
+            force_dtype=args.force_dtype,
             max_shard_size=args.max_shard_size,
             drop_tied=args.drop_tied,
+            whole_storages=args.whole_storages,
             overwrite=args.force,
             verify=args.verify,
+            assume_complete=args.assume_complete,
             limits=options.limits(args),
             progress=progress,
         )
@@ -73,6 +80,6 @@ def run(args: argparse.Namespace) -> int:
 
 def _float_dtype(text: str) -> DType:
     try:
-        return Rounder(dtype_named(text)).dtype
+        return Rounder(DType(text)).dtype
     except Error as error:
         raise argparse.ArgumentTypeError(str(error)) from None

@@ -12,10 +12,10 @@ import re
 import warnings
 from typing import Any
 
-from .._convert.losses import Losses
 from .._errors import UnsealedWarning
 from .._load import open as open_file
 from .._skeleton.from_npy import fill
+from .._tensors.rounding import flushed_text
 from .._text import quote
 from . import options, output
 from .failures import SUCCESS
@@ -29,7 +29,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("name", metavar="NAME", help="the tensor to fill")
     add("array", metavar="ARRAY.npy", help="its values, as numpy.save writes them")
     add("--at", type=_index, default=..., metavar="INDEX", help="a part, as in :,0:512 or --at=-8:")
-    add("--round", action="store_true", help="round floats to the tensor's dtype, as torch does")
+    add("--round", action="store_true", help="round floats to the tensor's dtype")
+    options.add_force_dtype(parser)
     options.add_json(parser)
     options.add_limit(parser)
 
@@ -37,11 +38,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     warnings.simplefilter("ignore", UnsealedWarning)
     with open_file(args.file, "r+", limits=options.limits(args)) as skeleton:
-        rounder = fill(skeleton, args.name, args.array, args.at, rounding=args.round)
+        flushed = fill(
+            skeleton, args.name, args.array, args.at, rounding=args.round, force=args.force_dtype
+        )
         skeleton.flush()
         missing = skeleton.missing()
-    if rounder is not None:
-        output.warn(Losses(overflows=rounder.overflows, flushed=rounder.flushed).sentences())
+    if flushed:
+        output.warn([flushed_text({args.name: flushed})])
     if args.json:
         output.print_json({"file": args.file, "name": args.name, "missing": missing})
     elif missing:

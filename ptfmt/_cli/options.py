@@ -71,23 +71,14 @@ def add_assume_complete(parser: argparse.ArgumentParser) -> None:
     )
 
 
-class _Append(argparse.Action):
-    """Like "append", for a flag whose default is the empty string."""
-
-    def __call__(
-        self, parser: Any, namespace: argparse.Namespace, value: Any, flag: str | None = None
-    ) -> None:
-        setattr(namespace, self.dest, [*getattr(namespace, self.dest), value])
-
-
 def add_naming(parser: argparse.ArgumentParser) -> None:
     """The flags that pick a part of a checkpoint, and change its names."""
     add = parser.add_argument
     add("--key", metavar="NAME", help="take only this part of the structure, such as state_dict")
     add(
         "--strip-prefix",
-        action=_Append,
-        default="",
+        action="append",
+        default=[],
         metavar="TEXT",
         help="remove this from the start of names; it can be repeated",
     )
@@ -99,6 +90,21 @@ def add_naming(parser: argparse.ArgumentParser) -> None:
         metavar=("REGEX", "REPLACEMENT"),
         help="replace every match in the names; it can be repeated",
     )
+
+
+def add_patterns(parser: argparse.ArgumentParser, flag: str, action: str) -> None:
+    text = f"{action} the names that fit, and all under them; it can be repeated"
+    parser.add_argument(flag, action="append", default=[], metavar="GLOB", help=text)
+
+
+def add_force_dtype(parser: argparse.ArgumentParser) -> None:
+    text = "cast as torch's .to() does, even where that does more than round"
+    parser.add_argument("--force-dtype", action="store_true", help=text)
+
+
+def add_whole_storages(parser: argparse.ArgumentParser) -> None:
+    text = "keep the bytes of a storage that no tensor shows, as torch.save does"
+    parser.add_argument("--whole-storages", action="store_true", help=text)
 
 
 def add_force(parser: argparse.ArgumentParser) -> None:

@@ -13,13 +13,12 @@ from __future__ import annotations
 import argparse
 import warnings
 
-from .._convert.losses import Losses
-from .._convert.pt_output import refuse_unfinished
-from .._convert.repacking import Salvage, as_saved, repack, salvage
+from .._convert.repack import repack
 from .._errors import UnsealedWarning
 from .._io.targets import Targets
 from .._load import open_damaged
 from .._text import format_bytes
+from .._verify import examine
 from . import options, output
 from .failures import PROBLEM_FOUND, SUCCESS, UsageError
 from .verify import problem_json, problem_line
@@ -30,7 +29,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("target", metavar="DST", help="the .pt file to write")
     parser.add_argument("--salvage", action="store_true", help="leave out what is damaged")
     parser.add_argument("--strip-marks", action="store_true", help="remove dynamic-shape marks")
+    options.add_patterns(parser, "--exclude", "leave out")
     options.add_saving(parser)
+    options.add_whole_storages(parser)
     options.add_force(parser)
     options.add_json(parser)
     options.add_reading(parser)
@@ -41,48 +42,47 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError("--salvage goes by the checksums, so it cannot have --no-verify")
     options.check_pt_name(args.target)
     warnings.simplefilter("ignore", UnsealedWarning)  # it is refused, or salvaged, instead
-    targets, losses = Targets(args.force), Losses()
-    targets.check(args.target)
+    if not args.force:
+        Targets(False).check(args.target)
     if args.salvage:
         checkpoint = open_damaged(args.source, options.limits(args))
     else:
         checkpoint = options.open_checkpoint(args.source, args)
     with checkpoint:
+        report = None
         if args.salvage:
             with output.progress("checking") as progress:
-                kept = salvage(checkpoint, progress)
-        else:
-            refuse_unfinished(checkpoint)
-            kept = Salvage(as_saved(checkpoint, args.allow_global), [], [])
+                report = examine(checkpoint, progress)
         with output.progress("writing") as progress:
-            nbytes, freed = repack(
+            result = repack(
                 checkpoint,
-                kept.survey,
                 args.target,
-                targets,
-                losses,
+                salvage=report,
+                exclude=args.exclude,
                 strip_marks=args.strip_marks,
                 drop_foreign=args.drop_foreign,
                 allow_globals=args.allow_global,
                 alignment=args.alignment,
+                whole_storages=args.whole_storages,
+                overwrite=args.force,
                 progress=progress,
             )
-    if kept.unverified:
-        unchecked = output.counted(len(kept.unverified), "tensor")
-        losses.other.append(f"{unchecked} had no checksum, so damage to them would not show")
-    notes = list(losses.sentences())
+    notes = result.notes
+    if report is not None and report.unverified:
+        unchecked = output.counted(len(report.unverified), "tensor")
+        notes.append(f"{unchecked} had no checksum, so damage to them would not show")
     output.warn(notes)
     if args.json:
-        lost = list(map(problem_json, kept.lost))
-        sizes = {"nbytes": nbytes, "freed_bytes": freed}
-        output.print_json({"file": args.target, **sizes, "lost": lost, "notes": notes})
+        lost = list(map(problem_json, result.lost))
+        sizes = {"nbytes": result.nbytes, "freed_bytes": result.freed}
+        output.print_json({"file": result.file, **sizes, "lost": lost, "notes": notes})
     else:
-        for problem in kept.lost:
+        for problem in result.lost:
             output.line(f"lost {problem_line(problem)}")
-        facts = [f"{format_bytes(nbytes)} of data"]
-        if freed:
-            facts.append(f"{format_bytes(freed)} freed from views")
+        facts = [f"{format_bytes(result.nbytes)} of data"]
+        if result.freed:
+            facts.append(f"{format_bytes(result.freed)} freed from views")
         if args.salvage:
-            facts.append(f"{output.counted(len(kept.lost), 'tensor')} lost")
-        output.line(f"wrote {args.target}: {', '.join(facts)}")
-    return PROBLEM_FOUND if kept.lost else SUCCESS
+            facts.append(f"{output.counted(len(result.lost), 'tensor')} lost")
+        output.line(f"wrote {result.file}: {', '.join(facts)}")
+    return PROBLEM_FOUND if result.lost else SUCCESS

@@ -4,30 +4,30 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
-from .._checkpoint import limits_of
-from .._dtype_names import dtype_named
-from .._dtypes import DType
-from .._errors import RequestError, UnsupportedError, located
-from .._formats.table import EXTENSIONS, Format, format_of_name
+from .._checkpoint import Checkpoint, opened_of, survey_of
+from .._errors import Advice, RequestError, UnsupportedError, located, option
 from .._io.opening import options_of, path_of
 from .._io.threads import Progress
-from .._limits import Limits
-from .._tensors.base import BaseTensor
-from .._tensors.rounding import Rounder, Tally
-from .._text import quote, quote_all
-from . import sharding
-from .flat_output import FlatPlanner
-from .losses import Losses
-from .mapping import map_tensors, unscaled
-from .outputs import Index, Output, write_files
-from .pt_output import PtPlanner, refuse_unfinished
-from .renaming import Renamer, Rules
-from .selection import Chosen, Selection
-from .sources import opened
+from .._limits import Budget, Limits
+from .._lookup import budget_of
+from .._tensors.base import kind_of
+from .._tensors.rounding import flushed_text
+from .._tensors.wrapper import WrapperTensor
+from .._text import quote
+from .._tree.state_dicts import with_state_dicts
+from .._tree.survey import Survey
+from . import cast, sharding
+from .notes import Note
+from .outputs import write_files
+from .plain import is_foreign, make_plain
+from .planning import Target, plan_files, target_at
+from .rows import Table, metadata_rows, part_at, read_table, wrap_arrays
+from .select import Renamer, Rules, Selector, Strings
+from .sources import opened, refuse_unfinished, source_notes
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -39,7 +39,8 @@ class Conversion:
 
     `dropped` names each value that the target could not hold, and `excluded` each plain value that
     `exclude` left out. `overflows` and `flushed` count, by name, the values that were too large
-    and too small for the new dtype. `notes` says in words all that was not kept.
+    and too small for the new dtype; there are overflows only with `force_dtype`. `notes` are the
+    warnings that were given.
     """
 
     files: list[str]
@@ -48,19 +49,9 @@ class Conversion:
     nbytes: int
     dropped: list[str]
     notes: list[str]
-    excluded: list[str] = field(default_factory=list)
-    overflows: dict[str, int] = field(default_factory=dict)
-    flushed: dict[str, int] = field(default_factory=dict)
-
-
-class _Planner(Protocol):
-    """Plans the files of one format, and adds what they will not keep to the losses."""
-
-    keeps_ties: bool
-
-    def flatten(self, tensors: dict[str, BaseTensor]) -> dict[str, BaseTensor]: ...
-
-    def output(self, chosen: Chosen, path: str) -> Output: ...
+    excluded: list[str]
+    overflows: dict[str, int]
+    flushed: dict[str, int]
 
 
 def convert(
@@ -69,17 +60,21 @@ def convert(
     *,
     key: str | None = None,
     state_dict: bool = False,
-    include: str | Iterable[str] | None = (),
-    exclude: str | Iterable[str] | None = (),
-    strip_prefix: str | Iterable[str] = "",
+    include: Strings = (),
+    exclude: Strings = (),
+    strip_prefix: Strings = (),
     rename: Rules = (),
     dequantize: bool = False,
     dtype: object = None,
+    keep: Strings = (),
+    force_dtype: bool = False,
     max_shard_size: int | str | None = None,
     drop_tied: bool = False,
+    whole_storages: bool = False,
     executor: Executor | None = None,
-    overwrite: bool = True,
+    overwrite: bool | None = None,
     verify: bool = True,
+    assume_complete: bool = False,
     limits: Limits | None = None,
     progress: Progress | None = None,
     storage_options: dict[str, Any] | None = None,
@@ -89,109 +84,82 @@ def convert(
     `source` is anything that `open` takes, an open `Checkpoint`, or a tree of tensors and arrays.
     `key` picks a subtree by its dotted name, and `state_dict` replaces each pickled module by its
     state_dict. `include` and `exclude` pick names by shell pattern, `strip_prefix` shortens them,
-    and `rename` is a list of (regex, replacement). `dequantize` makes quantized tensors float32,
-    and `dtype` rounds the floats as torch would. `max_shard_size`, in bytes or as "5GB", writes
-    shards and an index; an `executor` is given one task for each shard. `drop_tied` writes tied
-    weights to safetensors once.
+    and `rename` is a list of (regex, replacement). `dequantize` makes quantized tensors float32.
+    An option that fits nothing is an error.
 
-    A tensor that the target cannot hold raises before anything is written. All else that is lost
-    gets a `UserWarning`, and is in the result.
+    `dtype` rounds the floats, but for those that `keep` names and whole-number scalars that it
+    would change. It fails on an overflow, on a tensor that would be all zeros, and on float8 or
+    float4. `force_dtype` casts as torch's `.to()` does instead.
+
+    `max_shard_size`, in bytes or as "5GB", writes shards and an index; an `executor` is given one
+    task for each shard. `drop_tied` writes tied weights to safetensors once. A target is replaced
+    unless it is the source or has the other form, whole or in shards; `overwrite` changes that.
+
+    A failure leaves the old target. No tensor or numeric array is left out unasked. A plain value
+    that the target cannot hold gets a `UserWarning`, and is named in the result.
     """
     path = path_of(target)
     if path is None:
         raise UnsupportedError(f"the target must be a path or a URL, not {quote(target)}")
-    format, extension = target_format(path)
-    if drop_tied and format.name != "safetensors":
-        raise RequestError("only safetensors can record the names of tied weights that it drops")
+    form = target_at(path, max_shard_size, drop_tied=drop_tied, whole_storages=whole_storages)
     if executor is not None:
         _check_executor(executor)
-    max_bytes = None if max_shard_size is None else sharding.checked_size(max_shard_size)
-    dtype = dtype_named(dtype) if isinstance(dtype, str) else dtype
-    rounder = None if dtype is None else Rounder(DType(dtype))
+    selector = Selector(include, exclude)
     renamer = Renamer(strip_prefix, rename)
-    losses = Losses()
-    opening = opened(source, verify, limits, storage_options)
+    caster = cast.Caster(dtype, keep, force_dtype)
+    opening = opened(source, verify, limits, storage_options, assume_complete)
     with opening as checkpoint, located(file=checkpoint._name):
         refuse_unfinished(checkpoint)
-        losses.note_source(checkpoint, key)
+        is_callers = checkpoint is source
+        budget = budget_of(checkpoint).renewed() if is_callers else budget_of(checkpoint)
 
-        # Select.
-        selection = Selection(
-            checkpoint,
-            losses,
-            key=key,
-            state_dict=state_dict,
-            include=include,
-            exclude=exclude,
-            renamer=renamer,
-        )
-        chosen = selection.chosen(in_structure=format.name == "zip" and max_bytes is None)
-        planner: _Planner
-        if format.name == "zip":
-            planner = PtPlanner(checkpoint, selection, losses)
-        else:
-            planner = FlatPlanner(checkpoint, selection, losses, format, drop_tied=drop_tied)
+        # Walk.
+        part = _survey_part(checkpoint, key, state_dict, budget, may_be_edited=is_callers)
+        survey, reduced = make_plain(part, (), budget) if form.is_pt else (part, [])
+        aside = metadata_rows(checkpoint) + reduced
+        table = read_table(checkpoint, survey, budget, aside, selector.looks_inside)
 
-        # Map. Nothing is read or computed until it is written.
-        chosen = map_tensors(
-            chosen,
-            limits_of(checkpoint),
-            dequantize=dequantize,
-            rounder=rounder,
-            keeps_ties=planner.keeps_ties,
-        )
+        # Change the rows.
+        excluded = selector.apply(table)
+        _unwrap(table, part)
+        wrap_arrays(table)
+        tensors = table.tensors()
+        if dequantize:
+            cast.dequantize(tensors)
+        caster.apply(tensors, keeps_ties=form.is_pt)
+        new_names = renamer.rename(tensors)
 
-        # Shard.
-        if chosen.structure is None:
-            chosen = Chosen(planner.flatten(chosen.tensors), None)
-        outputs: list[Output]
-        if max_bytes is None:
-            outputs, index = [planner.output(chosen, path)], None
-        else:
-            outputs, index = _shard(chosen.tensors, planner, path, extension, max_bytes, losses)
-
-        # Write.
+        # Build and write.
+        planned = plan_files(table, form, is_renamed=bool(new_names))
+        notes = source_notes(checkpoint) + _variant_notes(form) + table.sentences()
         files = write_files(
-            outputs,
-            index,
-            Tally() if rounder is None else rounder.tally,
-            executor=executor,
+            planned.outputs,
+            planned.index,
+            caster.tally,
+            source=checkpoint,
             overwrite=overwrite,
+            before_replacing=partial(caster.check, budget.limits),
+            executor=executor,
             progress=progress,
             storage_options=options_of(target, storage_options),
         )
-    if rounder is not None:
-        losses.unscaled = unscaled(selection, rounder.dtype)
-        losses.overflows, losses.flushed = rounder.overflows, rounder.flushed
-    if rivals := sharding.rivals(path, extension, files):
-        losses.other.append(
-            f"older files of this name remain, and may be loaded instead: {quote_all(rivals, 4)}"
-        )
-    notes = list(losses.sentences())
+    losses = {new_names.get(name, name): loss for name, loss in caster.losses.items()}
+    flushed = {name: loss.flushed for name, loss in losses.items() if loss.flushed}
+    if flushed and not force_dtype:
+        notes.append(flushed_text(flushed))
     for note in notes:
         warnings.warn(note, stacklevel=2)
     return Conversion(
         files,
-        format.name,
-        tensors=len(chosen.tensors),
-        nbytes=sum(output.nbytes for output in outputs),
-        dropped=losses.dropped,
+        form.format.name,
+        tensors=planned.tensors,
+        nbytes=sum(output.nbytes for output in planned.outputs),
+        dropped=table.names_noted(Note.DROPPED, Note.VERSIONS),
         notes=notes,
-        excluded=selection.excluded,
-        overflows=losses.overflows,
-        flushed=losses.flushed,
+        excluded=excluded,
+        overflows={name: loss.overflows for name, loss in losses.items() if loss.overflows},
+        flushed=flushed,
     )
-
-
-def target_format(path: str) -> tuple[Format, str]:
-    """The format that a path's extension asks for, and the extension as it is written."""
-    found = format_of_name(path)
-    if found is None:
-        raise RequestError(
-            f"the extension says which format to write, so end the name in {quote_all(EXTENSIONS)}",
-            file=path,
-        )
-    return found
 
 
 def _check_executor(executor: object) -> None:
@@ -201,23 +169,46 @@ def _check_executor(executor: object) -> None:
         raise RequestError(f"expected a concurrent.futures.Executor, not {quote(executor)}")
 
 
-def _shard(
-    tensors: dict[str, BaseTensor],
-    planner: _Planner,
-    path: str,
-    extension: str,
-    max_bytes: int,
-    losses: Losses,
-) -> tuple[list[Output], Index]:
-    groups = sharding.split(tensors, max_bytes, tie=planner.keeps_ties)
-    losses.copied += sharding.parted(groups)
-    paths = sharding.paths(path, extension, len(groups))
-    outputs = [planner.output(Chosen(g, None), p) for g, p in zip(groups, paths, strict=True)]
-    expected = sharding.variant_index(path, extension)
-    if expected is not None:
-        losses.other.append(
-            f"transformers looks for the index of this variant under the name {quote(expected)}; "
-            "rename it for that"
-        )
-    text = sharding.index(groups, paths, sum(output.nbytes for output in outputs))
-    return outputs, Index(path + sharding.INDEX, text)
+def _survey_part(
+    checkpoint: Checkpoint,
+    key: str | None,
+    state_dict: bool,
+    budget: Budget,
+    *,
+    may_be_edited: bool,
+) -> Survey:
+    if key is None and not (state_dict or may_be_edited):
+        return survey_of(checkpoint)
+    root = part_at(checkpoint, key, budget)
+    if state_dict:
+        root = opened_of(checkpoint).contents.modules.get(id(root), root)
+        root = with_state_dicts(root, budget)
+    return Survey(root, budget.limits)
+
+
+def _unwrap(table: Table, part: Survey) -> None:
+    """A wrapper subclass gives way to the tensors inside it, which have rows of their own."""
+    for row in table:
+        wrapper = row.value
+        if not isinstance(wrapper, WrapperTensor):
+            continue
+        if id(wrapper) in part.with_tensors:
+            if kind_of(wrapper) == "wrapper":
+                row.leave_out(Note.UNWRAPPED)
+        elif is_foreign(wrapper):
+            raise UnsupportedError(
+                f"a wrapper of the class {quote(wrapper.subclass)} cannot be made a plain tensor, "
+                "and holds none",
+                advice=Advice.naming("leave it out with {}", option("exclude")),
+                tensor=row.name,
+            )
+
+
+def _variant_notes(target: Target) -> list[str]:
+    index = sharding.variant_index(target.path, target.extension)
+    if index is None or target.max_bytes is None:
+        return []
+    return [
+        f"transformers looks for the index of this variant under the name {quote(index)}; "
+        "rename it for that"
+    ]

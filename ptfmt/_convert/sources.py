@@ -10,33 +10,74 @@ import numpy as np
 
 from .._bridge import from_torch
 from .._checkpoint import Checkpoint, Fills, OpenFile
-from .._errors import UnsupportedError
+from .._errors import ASSUME_FILLED, FINALIZE, Advice, NoDataError, UnsupportedError
 from .._formats.reading import Contents, Reading
 from .._io.opening import path_of
 from .._limits import Limits
 from .._load import open
+from .._notes import file_remarks
 from .._tensors.base import BaseTensor
 from .._tensors.dense import dense_parts
 from .._tensors.tensor_like import is_tensor_like
-from .._text import quote
+from .._text import quote, quote_all
 from .._tree.children import SCALARS, child_values, is_container
 from .._tree.names import name_tensors, place_of
 from .._tree.survey import Survey
 from .._values import Size
 
 TREE = "tree"  # the format of a checkpoint that is in no file
+PROGRAM_FORMATS = ("torchscript", "pt2")
+METADATA = "__metadata__."  # what the names of a file's own values begin with
+_BOOKKEEPING = ("format", "total_size", "total_parameters")  # these describe only the old file
 _BYTES_PER_NODE = 128  # about what a tensor takes in a pickle; budgets grow with a file's size
 
 
 def opened(
-    source: Any, verify: bool, limits: Limits | None, storage_options: dict[str, Any] | None
+    source: Any,
+    verify: bool,
+    limits: Limits | None,
+    storage_options: dict[str, Any] | None,
+    assume_complete: bool = False,
 ) -> AbstractContextManager[Checkpoint]:
     """Leaving the result closes only what was opened here."""
     if isinstance(source, Checkpoint):
         return nullcontext(source)
     if _is_file(source):
-        return open(source, verify=verify, limits=limits, storage_options=storage_options)
+        return open(
+            source,
+            verify=verify,
+            assume_complete=assume_complete,
+            limits=limits,
+            storage_options=storage_options,
+        )
     return Checkpoint(_Tree(source, Reading(limits=limits)))
+
+
+def metadata_of(details: Mapping[str, Any]) -> dict[str, Any]:
+    """By name, the values that a safetensors file or an index of shards has beside its tensors."""
+    table = details.get("metadata") or {}
+    return {METADATA + name: table[name] for name in table if name not in _BOOKKEEPING}
+
+
+def source_notes(checkpoint: Checkpoint) -> list[str]:
+    """What should be known of the source, whatever the target's format."""
+    notes = file_remarks(checkpoint)
+    if checkpoint.format in PROGRAM_FORMATS:
+        notes.append(f"the program in this {checkpoint.format} file is not kept, only its data")
+    return notes
+
+
+def refuse_unfinished(checkpoint: Checkpoint) -> None:
+    """A copy would get checksums, and its unfilled zeros would pass for values."""
+    missing = checkpoint.missing()
+    if missing:
+        raise NoDataError(
+            f"this skeleton is not known to be filled at {quote_all(missing, 3)}",
+            advice=Advice.naming(
+                "fill it and run {}, with {} if another program filled it", FINALIZE, ASSUME_FILLED
+            ),
+            file=checkpoint._name,
+        )
 
 
 def _is_file(source: Any) -> bool:

@@ -18,14 +18,17 @@ from .._storage.storage import Storage
 from .._storage.view import c_strides
 from .._tensors.base import kind_of
 from .._tensors.dense import Tensor
-from .._tensors.rounding import Rounder
+from .._tensors.rounding import Rounder, altered_counts, loss_of, refuse_losses, refuse_scaled
 from .._text import quote, quote_all
 
 
 def fill(
-    skeleton: Checkpoint, name: str, path: str, index: Any, *, rounding: bool
-) -> Rounder | None:
-    """Write the array in a .npy file into a tensor, or the part of it that `index` picks."""
+    skeleton: Checkpoint, name: str, path: str, index: Any, *, rounding: bool, force: bool
+) -> int:
+    """Write the array in a .npy file into a tensor, or the part of it that `index` picks.
+
+    Gives the number of values that were flushed to zero, unless `force` asked for a plain cast.
+    """
     whole = _dense_tensor(skeleton, name)
     try:
         target = whole._with_view(whole._view.part(index))
@@ -41,16 +44,28 @@ def fill(
             )
         if values._dtype is target._dtype:
             target[...] = values
-            return None
+            return 0
         floats = values._dtype.kind == target._dtype.kind == "float"
-        if not (floats and rounding):
+        if not (floats and (rounding or force)):
             problem = f"it holds {values.torch_dtype}, but {quote(name)} is {target.torch_dtype}"
             advice = "pass --round to round it" if floats else "save it again with .astype()"
             raise RequestError(f"{problem}; {advice}", file=path)
-        rounder = Rounder(target._dtype)
-        values._name = name
-        target[...] = rounder.cast(values)
-        return rounder
+        rounded = Rounder(target._dtype).cast(values)
+        with located(file=path):
+            flushed = 0 if force else _check_rounding(name, values, target._dtype)
+        target[...] = rounded
+        return flushed
+
+
+def _check_rounding(name: str, values: Tensor, dtype: DType) -> int:
+    """A fill cannot be taken back, so the values are judged first. Gives how many are flushed."""
+    advice = "pass --force-dtype to cast as torch's .to() does"
+    refuse_scaled({name: values}, advice)
+    if altered_counts({name: values}, dtype):
+        raise RequestError(f"{dtype.name} lacks the whole number {values.item():.0f}; {advice}")
+    loss = loss_of(values, dtype)
+    refuse_losses({name: loss}, dtype, advice)
+    return loss.flushed
 
 
 def _dense_tensor(skeleton: Checkpoint, name: str) -> Tensor:

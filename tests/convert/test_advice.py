@@ -48,9 +48,11 @@ def test_a_tensor_that_the_format_cannot_hold(cli, source, target, flags):
 def test_a_dtensor_that_cannot_be_rounded(cli):
     saved_at("m.pt", {"x": ptfmt.DTensor(arange(2), (2,), ["replicate"], (1,), 0)})
     command = ["convert", "m.pt", "o.pt", "--dtype", "float16"]
-    assert "--exclude, which keeps the tensors inside" in cli(*command, status=3).err
-    cli(*command, "--exclude", "x")
-    assert ptfmt.load("o.pt")["x._local_tensor"].tolist() == [0, 1]
+    assert "--keep" in cli(*command, status=3).err
+    cli(*command, "--keep", "x")
+    cli("diff", "m.pt", "o.pt")
+    cli(*command, "--include", "x._local_tensor", "--force")
+    assert ptfmt.load("o.pt")["x._local_tensor"].dtype == "float16"
 
 
 def test_a_wrapper_with_no_tensor_inside(cli):

@@ -157,6 +157,10 @@ def test_a_name_that_cannot_be_held_is_an_error(cli, name, target):
     ("flags", "names"),
     [
         (["--key", "model"], ["embed.weight", "fc.bias", "head.weight"]),
+        (
+            ["--include", "model", "--exclude", "model.embed", "--exclude", "*.head"],
+            ["model.fc.bias"],
+        ),
         (["--key", "model.fc"], ["bias"]),
         (["--key", "model.fc.bias"], ["bias"]),
         (["--key", "model", "--exclude", "head.*", "--exclude", "e*"], ["fc.bias"]),
@@ -187,13 +191,22 @@ def test_one_table_under_two_names_is_filtered_by_each(cli):
     saved_at("m.pt", {"x": table, "y": table})
     cli("convert", "m.pt", "o.pt", "--exclude", "x.a")
     assert [row[0] for row in cli("ls", "o.pt").rows] == ["x.b", "y.a", "y.b"]
+    assert list(ptfmt.load("o.pt")) == ["x", "y"]
 
 
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
         (["--key", "modle"], "did you mean 'model'?"),
-        (["--include", "nothing*"], "no tensor's name fits"),
+        (["--include", "nothing*"], "fits 'nothing*'"),
+        (["--exclude", "modl.*"], "fits 'modl.*'"),
+        (["--exclude", "mod"], "fits 'mod'"),
+        (["--exclude", ""], "fits ''"),
+        (["--dequantize"], "nothing to dequantize"),
+        (["--dtype", "float16", "--keep", "modl"], "fits 'modl'"),
+        (["--keep", "w"], "--keep goes with --dtype"),
+        (["--force-dtype"], "--force-dtype goes with --dtype"),
+        (["--whole-storages"], "only a .pt"),
         (["--exclude", "*"], "leave no tensor"),
         (["--strip-prefix", "module."], "no name begins"),
         (["--strip-prefix", "model."], "would have one name"),
@@ -364,16 +377,6 @@ def test_a_real_model_makes_the_trip(published, cli, torch):
     for name, tensor in original.items():
         assert (back[name].dtype, back[name].shape) == (tensor.dtype, tensor.shape)
         assert back[name].numpy().tobytes() == tensor.numpy().tobytes()
-
-
-def test_older_files_of_the_same_name_are_reported(cli):
-    saved_at("m.pt", {"a": arange(20), "b": arange(20)})
-    convert = ["convert", "m.pt", "o.safetensors", "--force"]
-    assert not cli(*convert, "--max-shard-size", "100").err
-    assert not cli(*convert, "--max-shard-size", "100").err
-    assert "'o-00002-of-00002.safetensors'" in cli(*convert, "--max-shard-size", "1MB").err
-    assert "'o.safetensors.index.json'" in cli(*convert).err
-    assert "'o.safetensors'" in cli(*convert, "--max-shard-size", "100").err
 
 
 @pytest.mark.parametrize("size", ["40B", "0.04 kB", np.int64(40)])

@@ -86,7 +86,7 @@ def files_in(folder):
 def test_the_files_and_counts_are_those_of_one_process(executor, name, size):
     quantized = ptfmt.QuantizedTensor(ramp(3, 4, dtype="int8"), [1.0, 2.0, 3.0], [0, 1, 2], 0)
     saved_at("source.pt", {**model(), "q": quantized})
-    options = {"dtype": "float16", "max_shard_size": size, "dequantize": True}
+    options = {"dtype": "float16", "max_shard_size": size, "dequantize": True, "force_dtype": True}
     ptfmt.convert("source.pt", f"alone/{name}", **options)
     calls = []
     options["progress"] = lambda *call: calls.append(call)
@@ -127,10 +127,23 @@ def test_a_failed_task_leaves_the_old_set(executor, name, damaged):
     assert files_in("out") == before
 
 
+@pytest.mark.parametrize("name", ["m.safetensors", "m.pt"])
+@pytest.mark.parametrize("size", [100, None])
+def test_what_a_worker_ruins_by_rounding_leaves_the_old_set(executor, name, size):
+    options = {"max_shard_size": size, "executor": executor, "dtype": "float16"}
+    ptfmt.convert({"a": ramp(50), "b": ramp(50)}, f"out/{name}", **options)
+    before = files_in("out")
+    saved_at("source.pt", {**model(), "e": np.full(50, 1e-9, np.float32)})
+    with pytest.raises(ptfmt.UnsupportedError, match="3 in 'b', 1 in 'd', and 'e' would be all"):
+        ptfmt.convert("source.pt", f"out/{name}", **options)
+    assert files_in("out") == before
+
+
 def test_shards_can_replace_their_own_source(executor):
     options = {"max_shard_size": 200, "executor": executor}
     index = ptfmt.convert(model(), "m.safetensors", **options).files[-1]
-    ptfmt.convert(index, "m.safetensors", dtype="float64", **options | {"max_shard_size": 400})
+    options |= {"max_shard_size": 400, "overwrite": True}
+    ptfmt.convert(index, "m.safetensors", dtype="float64", **options)
     assert ptfmt.load(index)["d"].tolist() == model()["d"].tolist()
 
 
@@ -208,7 +221,8 @@ def test_from_s3_to_s3_on_a_cluster(cluster, moto):  # noqa: F811
             flip("source.pt", arrays[damaged])
         filesystem.put_file("source.pt", source)
         options = {"max_shard_size": 200, "dtype": "float16", "executor": cluster}
-        return ptfmt.convert(source, target, storage_options=storage_options, **options)
+        options |= {"force_dtype": True, "storage_options": storage_options}
+        return ptfmt.convert(source, target, **options)
 
     def objects():
         filesystem.invalidate_cache()

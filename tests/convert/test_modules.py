@@ -41,7 +41,7 @@ def test_a_strict_load_takes_the_state_dict(cli, torch):
 def test_a_checkpoint_inside_a_field_is_pointed_out(cli, command):
     state = {"inner": saved({"w": arange(2)}), "other": {"b": arange(1)}}
     Path("m.pkl").write_bytes(pickle.dumps(state, 3))
-    assert "--key 'inner'" in cli(command, "m.pkl", "o.pt").err
+    assert "--key inner" in cli(command, "m.pkl", "o.pt").err
     assert cli("convert", "m.pkl", "other.npz", "--key", "other").err == ""
     cli("convert", "m.pkl", "inner.safetensors", "--key", "inner")
     assert ptfmt.load("inner.safetensors")["w"].tolist() == [0, 1]

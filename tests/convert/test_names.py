@@ -51,6 +51,8 @@ def test_names_that_change_places(cli, target):
         (["--rename", "z", r"\g<x>"], "cannot replace"),
         (["--rename", "w0", ""], "nothing would be left"),
         (["--strip-prefix", "w", "--strip-prefix", "w"], "no name begins"),
+        (["--rename", "z", "y"], "no name fits 'z'"),
+        (["--rename", "w", "v", "--rename", "w", "u"], "no name fits 'w'"),
     ],
 )
 def test_names_that_cannot_be(cli, flags, words):
@@ -59,16 +61,12 @@ def test_names_that_cannot_be(cli, flags, words):
     assert os.listdir() == ["m.pt"]
 
 
-@pytest.mark.parametrize("options", [{"rename": ("ab", "cd")}, {"strip_prefix": [1]}])
+@pytest.mark.parametrize(
+    "options", [{"rename": ("ab", "cd")}, {"rename": {"a": "b"}}, {"strip_prefix": [1]}]
+)
 def test_arguments_of_the_wrong_form(tmp_path, options):
     with pytest.raises(ptfmt.UnsupportedError, match="takes a"):
         ptfmt.convert({"a": arange(1)}, tmp_path / "o.pt", **options)
-
-
-def test_a_rule_that_does_nothing_is_reported(cli):
-    saved_at("m.pt", {"w": arange(1), "epoch": 2})
-    assert "'z', so it renamed nothing" in cli("convert", "m.pt", "o.pt", "--rename", "z", "y").err
-    assert ptfmt.load("o.pt")["epoch"] == 2
 
 
 def test_a_compiled_models_names(cli):
@@ -82,13 +80,11 @@ def test_a_compiled_models_names(cli):
 
 
 @pytest.mark.parametrize("target", ["o.pt", "o.safetensors"])
-def test_what_exclude_dropped_is_said(cli, target):
+def test_plain_values_that_are_excluded_are_listed_without_a_warning(cli, target):
     saved_at("m.pt", {"w": arange(1), "cfg": {"lr": 1}, "cfg_name": "x", "log": {"n": 1}})
-    patterns = ["--exclude", "cfg*", "--exclude", "log.n", "--exclude", "none"]
-    result = cli("convert", "m.pt", target, *patterns, "--json")
+    result = cli("convert", "m.pt", target, "--exclude", "cfg*", "--exclude", "log.n", "--json")
     assert result.json["excluded"] == ["cfg", "cfg_name", "log.n"]
-    assert "left out by 'cfg*': 'cfg', 'cfg_name'" in result.err
-    assert "fits 'none'" in result.err and result.err.count("fits") == 1
+    assert result.err == ""
     assert list(ptfmt.load(target)) == ["w"]
 
 

@@ -55,14 +55,6 @@ def test_views_are_compacted_and_still_share(cli):
     assert loaded["row"][0] == loaded["rows"][1, 0] == -1
 
 
-def test_views_that_stop_sharing_are_reported(cli):
-    base = arange(10, 10)
-    storage = ptfmt.Storage.from_array(base)
-    crossing = {"row": view(base, (10,), (1,), 10, storage)}
-    saved_at("m.pt", {"column": view(base, (10,), (10,), 0, storage), **crossing})
-    assert "storages of their own: 'row'" in cli("repack", "m.pt", "o.pt").err
-
-
 axes = st.lists(st.tuples(st.integers(0, 4), st.integers(0, 12)), max_size=3)
 
 

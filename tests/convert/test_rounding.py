@@ -1,10 +1,13 @@
 """--dtype."""
 
+import os
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 import ptfmt
-from tests.support.arrays import arange
+from tests.support.arrays import arange, view
 from tests.support.cases import case
 from tests.support.safetensors_files import read_safetensors
 from tests.support.saving import saved_at
@@ -31,17 +34,18 @@ FLOATS += [f"float8_{form}" for form in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz
 )
 def test_known_roundings(cli, dtype, value, bits):
     saved_at("m.pt", {"w": np.array([value], np.float64)})
-    cli("convert", "m.pt", "o.safetensors", "--dtype", dtype)
+    cli("convert", "m.pt", "o.safetensors", "--dtype", dtype, "--force-dtype")
     assert int.from_bytes(read_safetensors("o.safetensors")[1]["w"][2], "little") == bits
 
 
 @pytest.mark.parametrize("target", ["o.pt", "o.safetensors"])
-def test_only_floats_are_rounded_and_overflow_is_reported(cli, target):
+def test_only_floats_are_cast_and_forced_overflows_are_counted(cli, target):
     values = np.array([1e5, -1e6, 1, np.inf, np.nan], np.float32)
     saved_at(
         "m.pt", {"w": values, "n": arange(2, dtype="int64"), "z": arange(2, dtype="complex64")}
     )
-    assert "2 in 'w'" in cli("convert", "m.pt", target, "--dtype", "half").err
+    result = cli("convert", "m.pt", target, "--dtype", "half", "--force-dtype", "--json")
+    assert (result.json["overflows"], result.err) == ({"w": 2}, "")
     assert [row[1] for row in cli("ls", target).rows] == ["float16", "int64", "complex64"]
 
 
@@ -74,7 +78,7 @@ def edge_values(torch, name):
 def test_rounding_equals_torch(cli, torch, target):
     state = {name: edge_values(torch, name) for name in FLOATS}
     torch.save(state, "m.pt")
-    cli("convert", "m.pt", "o.pt", "--dtype", target)
+    cli("convert", "m.pt", "o.pt", "--dtype", target, "--force-dtype")
     for name, found in torch.load("o.pt", weights_only=True).items():
         expected = state[name].to(getattr(torch, target))
         assert found.dtype == expected.dtype
@@ -127,16 +131,168 @@ def test_each_copy_of_tied_weights_is_counted_once(cli):
     tied = np.array([1e9, 1e-9], np.float32)
     saved_at("m.pt", {"a": tied, "b": tied})
     for target, counts in ("o.safetensors", {"a": 1, "b": 1}), ("o.pt", {"a": 1}):
-        result = cli("convert", "m.pt", target, "--dtype", "float16", "--json").json
+        result = cli(
+            "convert", "m.pt", target, "--dtype", "float16", "--force-dtype", "--json"
+        ).json
         assert result["overflows"] == result["flushed"] == counts
 
 
-@pytest.mark.parametrize("scale", ["fc.weight_scale_inv", "fc.scale_weight", "fc.weight.scale"])
-def test_widening_float8_warns_of_its_scales(cli, scale):
-    weight = arange(4, dtype="float8_e4m3fn")
-    saved_at("m.pt", {"fc.weight": weight, scale: arange(1), "other.weight": weight.copy()})
-    command = ["convert", "m.pt", "o.safetensors", "--force"]
-    for flags in [], ["--exclude", scale]:
-        notes = cli(*command, "--dtype", "bfloat16", *flags, "--json").json["notes"]
-        assert len(notes) == 1 and notes[0].endswith("were not applied: 'fc.weight'")
-    assert cli(*command).err == cli(*command, "--dtype", "float8_e5m2").err == ""
+TARGETS = [
+    ["o.pt"],
+    ["o.safetensors"],
+    ["o.npz"],
+    ["o.pt", "--max-shard-size", "8"],
+    ["o.safetensors", "--max-shard-size", "8"],
+]
+
+
+def files():
+    return {path.name: path.read_bytes() for path in Path().iterdir()}
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=" ".join)
+@pytest.mark.parametrize("size", [2, 3_000_000])
+@pytest.mark.parametrize(
+    ("usual", "last", "words"),
+    [(1, -1e5, "range of float16: 1 in 'model.w'"), (0, 1e-9, "'model.w' would be all zeros")],
+)
+def test_a_cast_that_does_more_than_round_leaves_the_old_target(
+    cli, target, size, usual, last, words
+):
+    saved_at("m.pt", {"model.b": arange(2), "model.w": arange(2)})
+    command = ["convert", "m.pt", *target, "--dtype", "fp16", "--strip-prefix", "model.", "--force"]
+    cli(*command)
+    values = np.full(size, usual, np.float32)
+    values[-1] = last
+    saved_at("m.pt", {"model.b": arange(2), "model.w": values})
+    before = files()
+    refusal = cli(*command, status=2).err
+    assert words in refusal and "--keep" in refusal and "--force-dtype" in refusal
+    assert files() == before
+    written = ptfmt.load(cli(*command, "--keep", "model.w", "--json").json["files"][-1])
+    np.testing.assert_array_equal(written["w"], values, strict=True)
+    assert written["b"].dtype == np.float16
+
+
+@pytest.mark.parametrize(
+    ("dtype", "largest", "rounds_to_it", "overflows"),
+    [
+        ("float32", (2 - 2.0**-23) * 2.0**127, (2 - 1.1 * 2.0**-24) * 2.0**127, 2.0**128),
+        ("bfloat16", 255 * 2.0**120, 255.49 * 2.0**120, 255.5 * 2.0**120),
+        ("float16", 65504, 65519, 65520),
+        ("float8_e4m3fn", 448, 464, 465),
+        ("float8_e4m3fn", 448, 448, np.inf),  # It has no infinity.
+        ("float8_e4m3fnuz", 240, 247, 248),
+        ("float8_e5m2", 57344, 61439, 61440),
+        ("float8_e5m2fnuz", 57344, 57344, -np.inf),
+        ("float8_e8m0fnu", 2.0**127, 1.4 * 2.0**127, -1),  # It has no sign.
+    ],
+)
+def test_the_end_of_each_range(dtype, largest, rounds_to_it, overflows, tmp_path):
+    target = tmp_path / "o.pt"
+    ptfmt.convert({"w": np.array([rounds_to_it], np.float64)}, target, dtype=dtype)
+    assert float(ptfmt.load(target)["w"][0]) == largest
+    with pytest.raises(ptfmt.UnsupportedError, match=r"beyond the range.*force_dtype=True"):
+        ptfmt.convert({"w": np.array([overflows], np.float64)}, target, dtype=dtype)
+
+
+def test_zeros_infinities_and_nans_are_no_faults(cli):
+    special = np.array([np.inf, -np.inf, np.nan], np.float32)
+    saved_at("m.pt", {"zeros": np.zeros(3, np.float32), "mask": special, "empty": arange(0)})
+    assert cli("convert", "m.pt", "o.pt", "--dtype", "float16").err == ""
+    np.testing.assert_array_equal(ptfmt.load("o.pt")["mask"], special)
+
+
+@pytest.mark.parametrize("target", [*TARGETS, ["o.pt", "--whole-storages"]], ids=" ".join)
+def test_a_view_is_judged_by_what_it_shows(cli, target):
+    base = np.array([1, 2, 1e-9, 1e-9, 1e9, 3], np.float32)
+    storage = ptfmt.Storage.from_array(base)
+    tree = {
+        "first": view(base, (4,), (1,), 0, storage),
+        "tiny": view(base, (2,), (1,), 2, storage),
+        "odd": view(base, (3,), (2,), 1, storage),
+    }
+    ptfmt.save(tree, "m.pt", whole_storages=True)
+    command = ["convert", "m.pt", *target, "--dtype", "float16"]
+    refusal = cli(*command, status=2).err
+    assert "'tiny' would be all zeros" in refusal and "range" not in refusal
+    assert cli(*command, "--exclude", "tiny", "--json").json["flushed"] == {"first": 2, "odd": 1}
+
+
+def test_the_values_of_a_sparse_tensor_are_judged(cli):
+    with ptfmt.open(case("sparse/coo")) as checkpoint:
+        sparse = checkpoint["x"]
+        sparse.values = np.full(sparse.values.shape, 1e9, np.float32)
+        with pytest.raises(ptfmt.UnsupportedError, match="in 'x'"):
+            ptfmt.convert({"x": sparse}, "o.pt", dtype="float16")
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn"])
+@pytest.mark.parametrize("packed", ["float8_e4m3fn", "float8_e8m0fnu", "float4_e2m1fn_x2"])
+def test_float8_and_float4_are_refused_for_their_scales(cli, dtype, packed):
+    weight = ptfmt.Tensor.from_storage(ptfmt.Storage.from_array(arange(4, dtype="u1")), packed, 4)
+    scale = np.array([0.001234567], np.float32)
+    saved_at("m.pt", {"fc": {"weight": weight, "scale": scale}, "norm": arange(2)})
+    command = ["convert", "m.pt", "o.safetensors", "--dtype", dtype]
+    assert "scales are not known: 'fc.weight'; " in cli(*command, status=2).err
+    assert os.listdir() == ["m.pt"]
+    cli(*command, "--keep", "fc")
+    assert [row[1] for row in cli("ls", "o.safetensors").rows] == [packed, "float32", dtype]
+    cli(*command, "--exclude", "fc.weight", "--include", "norm", "--force")
+
+
+@pytest.mark.parametrize("target", ["o.pt", "o.safetensors"])
+def test_a_whole_number_that_rounding_would_change_keeps_its_dtype(cli, target):
+    scalars = {"step": 1001.0, "exact": 1000.0, "huge": 1e9, "rate": 0.1, "infinite": np.inf}
+    tree = {name: np.array(value, np.float32) for name, value in scalars.items()}
+    tree["wide"] = np.array(1001.0)
+    tree["vector"] = np.array([1001], np.float32)
+    tree["view"] = view(np.array([0.5, 1001], np.float32), (), (), 1)
+    ptfmt.save(tree, "m.pt", whole_storages=True)
+    assert cli("convert", "m.pt", target, "--dtype", "bfloat16").err == ""
+    kept = {name: a.item() for name, a in ptfmt.load(target).items() if a.itemsize > 2}
+    assert kept == {"step": 1001, "huge": 1e9, "wide": 1001, "view": 1001}
+    cli("convert", "m.pt", target, "--dtype", "bfloat16", "--force-dtype", "--force")
+    assert float(ptfmt.load(target)["step"]) == 1000
+
+
+@pytest.mark.torch
+def test_adam_resumes_at_its_step(torch, tmp_path):
+    weight = torch.nn.Parameter(torch.ones(2))
+    optimizer = torch.optim.Adam([weight])
+    weight.grad = torch.ones(2)
+    optimizer.step()
+    optimizer.state[weight]["step"] += 1000
+    ptfmt.convert(optimizer.state_dict(), tmp_path / "o.pt", dtype="bfloat16")
+    optimizer.load_state_dict(torch.load(tmp_path / "o.pt", weights_only=True))
+    assert optimizer.state[weight]["step"].item() == 1001
+
+
+def test_tied_weights_are_kept_together(cli):
+    tied = arange(2)
+    saved_at("m.pt", {"embed": tied, "head": tied, "other": arange(3)})
+    cli("convert", "m.pt", "o.pt", "--dtype", "float16", "--keep", "head")
+    loaded = ptfmt.load("o.pt")
+    assert [array.dtype for array in loaded.values()] == ["float32", "float32", "float16"]
+    assert np.shares_memory(loaded["embed"], loaded["head"])
+
+
+@pytest.mark.parametrize(
+    ("values", "dtype", "words"),
+    [
+        (np.array([1, 1e5], np.float32), "float16", "beyond the range"),
+        (np.array([0, 1e-9], np.float32), "float16", "all zeros"),
+        (np.array(2049, np.float32), "float16", "whole number 2049"),
+    ],
+)
+def test_fill_only_rounds(cli, values, dtype, words):
+    ptfmt.create({"w": ptfmt.empty(values.shape, dtype)}, "s.pt")
+    np.save("a.npy", values)
+    refusal = cli("fill", "s.pt", "w", "a.npy", "--round", status=2).err
+    assert words in refusal and "--force-dtype" in refusal
+    with ptfmt.open("s.pt", "r+") as skeleton:
+        assert skeleton.missing() == ["w"]
+    assert cli("fill", "s.pt", "w", "a.npy", "--force-dtype").err == ""
+    ptfmt.finalize("s.pt")
+    with np.errstate(over="ignore"):
+        np.testing.assert_array_equal(ptfmt.load("s.pt")["w"], values.astype(dtype))

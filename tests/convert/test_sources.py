@@ -74,8 +74,7 @@ def test_a_change_to_an_open_checkpoints_tree_is_converted():
 
 def test_arrays_on_the_same_memory_are_tied():
     tree = ptfmt.load(saved(training_state()["model"]))
-    with pytest.warns(UserWarning, match="tied"):
-        ptfmt.convert(tree, "o.safetensors", drop_tied=True, dtype="float16")
+    assert ptfmt.convert(tree, "o.safetensors", drop_tied=True, dtype="float16").notes == []
     assert read_safetensors("o.safetensors")[0]["head.weight"] == "embed.weight"
     ptfmt.convert(tree, "o.pt", dtype="float16")
     loaded = ptfmt.load("o.pt")
@@ -158,8 +157,8 @@ def test_torchs_own_tensors(torch):
     model = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Linear(3, 3))
     model[1].weight = model[0].weight
     state = model.state_dict()
-    with pytest.warns(UserWarning):
-        ptfmt.convert(state, "o.safetensors", dtype=torch.bfloat16, drop_tied=True)
+    result = ptfmt.convert(state, "o.safetensors", dtype=torch.bfloat16, drop_tied=True)
+    assert (result.notes, result.dropped) == ([], ["_metadata"])
     expected = {name: t.bfloat16() for name, t in state.items() if name != "1.weight"}
     torch.testing.assert_close(load_file("o.safetensors"), expected, rtol=0, atol=0)
     with pytest.raises(ptfmt.UnsupportedError, match="state_dict"):

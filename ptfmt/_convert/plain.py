@@ -3,28 +3,32 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from typing import Any
 
 import numpy as np
 
-from .._errors import Advice, Error, UnsupportedError
+from .._errors import Error
+from .._formats.embedded import embedded_bytes
 from .._limits import Budget
 from .._opaque import Opaque, plain_contents, simple_value, unwrapped
-from .._pickling.globals.known import SAFE
+from .._pickling.globals.known import FROZENSET, SAFE
 from .._pickling.write.emitter import Emitter
 from .._pickling.write.keys import StorageKeys
+from .._storage.storage import Storage
 from .._tensors.base import BaseTensor
-from .._tensors.dense import Tensor
+from .._tensors.dense import dense_parts
 from .._tensors.tensor_like import TENSOR_LIKE, is_numeric_array, is_tensor_like
 from .._tensors.ties import tie_of
 from .._tensors.wrapper import WrapperTensor
 from .._tree.children import KEY, child_values, is_container, members
 from .._tree.modules import is_module
 from .._tree.names import name_tensors
-from .._tree.rebuild import DROP, rebuild
+from .._tree.rebuild import DROP, transform
 from .._tree.survey import Survey
-from .losses import Losses
+from .._tree.walk import Path, name_of, walk
+from .notes import Note
+from .rows import Row, is_unread_data, row_aside, unread_data
 
 _ALWAYS_WRITABLE = (str, float, bool, type(None))
 
@@ -38,32 +42,48 @@ def _is_allowed(value: Opaque, allowed: Collection[str]) -> bool:
     return value._global in SAFE or str(value._global) in allowed
 
 
-def without_foreign(
-    survey: Survey, allowed: Collection[str], budget: Budget, losses: Losses
-) -> Survey:
+def make_plain(
+    survey: Survey, allowed: Collection[str], budget: Budget
+) -> tuple[Survey, list[Row]]:
     """The structure with each foreign object reduced to the data that it holds, or left out.
 
-    If torch takes the structure as it is, the result is `survey` itself.
+    There is a row for each value that is changed. If there is none, the result is `survey` itself.
     """
-    if is_all_accepted(survey, allowed):
-        return survey
-    rule = _Rule(survey, allowed, budget, losses)
-    result = Survey(rebuild(survey.root, rule.decide, budget), budget.limits)
-    after = _data_in(result, budget)
-    for identity, name in _data_in(survey, budget).items():
-        if identity not in after:
-            raise UnsupportedError(
-                "it cannot be parted from the foreign object that it is in",
-                advice=Advice.naming(
-                    "use {} with a .safetensors target, which gives every tensor a flat name",
-                    ("ptfmt.convert", "'ptfmt convert'"),
-                ),
-                tensor=name,
-            )
-    return result
+    if _is_all_accepted(survey, allowed):
+        return survey, []
+    rule = _Rule(survey, allowed, budget)
+    root = transform(survey.root, rule.decide, budget)
+    if not rule.rows:
+        return survey, []
+    plain = Survey(root, budget.limits)
+    lost = _data_in(survey) - _data_in(plain)
+    return plain, rule.rows + _rows_of(lost, survey, budget)
 
 
-def is_all_accepted(survey: Survey, allowed: Collection[str]) -> bool:
+def _data_in(survey: Survey) -> set[Hashable]:
+    return set(map(_data_key, [*survey.tensor_likes, *unread_data(survey)]))
+
+
+def _data_key(value: Any) -> Hashable:
+    """Equal for a value and what it is reduced to. None if it has no data of its own."""
+    if isinstance(value, BaseTensor):
+        return tuple(tie_of(part) for part in dense_parts(value) if part.size) or None
+    if isinstance(value, Storage) or is_numeric_array(value) or is_unread_data(value):
+        return id(embedded_bytes(value) or value)
+    return None
+
+
+def _rows_of(lost: set[Hashable], survey: Survey, budget: Budget) -> list[Row]:
+    """Those of data that went with some object that was left out."""
+    lost.discard(None)
+    if not lost:
+        return []
+    paths = walk(survey, budget, lambda path: embedded_bytes(path.value) is None, show="all")
+    found = [(name_of(path), value) for path, value in paths if _data_key(value) in lost]
+    return [row_aside(name, value, Note.DROPPED) for name, value in found]
+
+
+def _is_all_accepted(survey: Survey, allowed: Collection[str]) -> bool:
     for node in survey.containers:
         values, _ = child_values(node)
         if isinstance(node, dict):  # A key can be an integer that is too long.
@@ -80,40 +100,35 @@ def _is_accepted(value: Any, allowed: Collection[str]) -> bool:
     if type(value) is Opaque:
         return _is_allowed(value, allowed)
     if type(value) is frozenset:
-        return False
-    return is_container(value) or _is_writable(value)
-
-
-def _data_in(survey: Survey, budget: Budget) -> dict[Any, str]:
-    named = name_tensors(survey, budget)
-    return {tie_of(t): name for name, t in named.items() if isinstance(t, Tensor) and t.size}
+        return str(FROZENSET) in allowed
+    return is_container(value) or _is_writable(value, allowed)
 
 
 class _Rule:
-    def __init__(
-        self, survey: Survey, allowed: Collection[str], budget: Budget, losses: Losses
-    ) -> None:
+    def __init__(self, survey: Survey, allowed: Collection[str], budget: Budget) -> None:
+        self.rows: list[Row] = []
         self._with_tensors = survey.with_tensors
         self._allowed = allowed
         self._budget = budget
-        self._losses = losses
         self._entered: dict[int, Any] = {}
 
-    def decide(self, name: str, value: Any, owner: Any) -> Any:
+    def decide(self, path: Path, value: Any) -> Any:
         if _is_accepted(value, self._allowed):
             return value
+        plain = self._reduce(value, is_key=path.kind is KEY)
+        if not (plain is DROP or is_container(plain) or _is_accepted(plain, self._allowed)):
+            plain = DROP
+        note = Note.UNWRAPPED if isinstance(value, WrapperTensor) else Note.SIMPLIFIED
+        self.rows.append(row_aside(name_of(path), value, Note.DROPPED if plain is DROP else note))
+        return plain
+
+    def _reduce(self, value: Any, *, is_key: bool) -> Any:
         if isinstance(value, BaseTensor):
-            self._losses.simplified.append(name)
             return self._plain_tensor(value)
         if type(value) is frozenset:
-            self._losses.simplified.append(name)
-            return tuple(value) if owner is KEY else set(value)
+            return tuple(value) if is_key else set(value)
         if type(value) is Opaque:
-            plain = self._data_of(value, is_key=owner is KEY)
-            if plain is not DROP:
-                self._losses.simplified.append(name)
-                return plain if is_container(plain) else self.decide(name, plain, owner)
-        self._losses.dropped.append(name)
+            return embedded_bytes(value) or self._data_of(value, is_key=is_key)
         return DROP
 
     def _data_of(self, value: Opaque, *, is_key: bool) -> Any:
@@ -159,7 +174,7 @@ class _Rule:
         return self._entered[id(tensor)]
 
 
-def _is_writable(value: Any) -> bool:
+def _is_writable(value: Any, allowed: Collection[str]) -> bool:
     if isinstance(value, np.ndarray):
         return is_numeric_array(value)
     if type(value) in _ALWAYS_WRITABLE or is_tensor_like(value):
@@ -167,7 +182,7 @@ def _is_writable(value: Any) -> bool:
     if type(value) is int and value.bit_length() < 64:
         return True
     try:
-        Emitter(StorageKeys(allow_reserved=True)).dump(value)
+        Emitter(StorageKeys(allow_reserved=True), frozenset(allowed)).dump(value)
     except Error:
         return False
     return True

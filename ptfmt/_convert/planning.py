@@ -1,0 +1,318 @@
+"""From a table to the files that will hold it. Whatever would refuse them does so here.
+
+Nothing is read or written: `outputs` does that.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+from .._errors import Advice, RequestError, UnsupportedError, option
+from .._formats.embedded import embedded_bytes
+from .._formats.flat import Entry
+from .._formats.ranks.partial_file import part_advice
+from .._formats.table import EXTENSIONS, Format, format_of_name
+from .._io.sink import Sink
+from .._io.threads import Meter
+from .._opaque import Opaque
+from .._save import Draft
+from .._tensors.base import BaseTensor, kind_of
+from .._tensors.compaction import compact, wasted_bytes
+from .._tensors.dense import Tensor
+from .._tensors.streaming import check_expansion
+from .._tensors.tensor_like import is_numeric_array
+from .._tensors.ties import sharing, ties
+from .._text import quote_all
+from .._tree.children import is_empty
+from .._tree.rebuild import DROP, rebuild_at, substitute
+from .._tree.survey import Survey
+from .._tree.walk import Path, is_spelt, name_of
+from .._zip.planner import default_name
+from . import sharding
+from .flat_values import TensorValues
+from .notes import Note
+from .outputs import Index, Output
+from .rows import Row, Table, build, changes_in, refuse_lost_data
+from .select import is_metadata, is_module_versions
+from .sources import METADATA, TREE
+
+
+class Target(NamedTuple):
+    """Where a table is to go, and in what form."""
+
+    path: str
+    format: Format
+    extension: str  # as it is written in `path`
+    max_bytes: int | None  # of a shard
+    drop_tied: bool
+    whole_storages: bool
+
+    @property
+    def is_pt(self) -> bool:
+        return self.format.name == "zip"
+
+
+def target_at(
+    path: str, max_shard_size: int | str | None, *, drop_tied: bool, whole_storages: bool
+) -> Target:
+    """The format is the one that the extension asks for."""
+    found = format_of_name(path)
+    if found is None:
+        raise RequestError(
+            f"the extension says which format to write, so end the name in {quote_all(EXTENSIONS)}",
+            file=path,
+        )
+    format, extension = found
+    if drop_tied and format.name != "safetensors":
+        raise RequestError("only safetensors can record the names of tied weights that it drops")
+    if whole_storages and format.name != "zip":
+        raise RequestError("only a .pt file has storages, and so can have them whole")
+    max_bytes = None if max_shard_size is None else sharding.checked_size(max_shard_size)
+    return Target(path, format, extension, max_bytes, drop_tied, whole_storages)
+
+
+@dataclass
+class Files:
+    """One planned file, or shards and their index."""
+
+    outputs: list[Output]
+    index: Index | None
+    tensors: int
+
+
+def plan_files(table: Table, target: Target, *, is_renamed: bool) -> Files:
+    """What the files cannot keep is noted on the rows."""
+    make: Callable[[Any, str], Output] = partial(PtOutput, whole_storages=target.whole_storages)
+    if not target.is_pt:
+        tensors, metadata = _flat_tensors(table, target)
+        make = partial(FlatOutput, format=target.format, metadata=metadata)
+    elif is_renamed or target.max_bytes is not None or _has_orphans(table):
+        tensors = _flat_pt(table)
+    else:
+        return Files([make(pt_structure(table), target.path)], None, len(table.tensors()))
+    if target.max_bytes is None:
+        return Files([make(tensors, target.path)], None, len(tensors))
+    groups = sharding.split(tensors, target.max_bytes, tie=target.is_pt)
+    _note(table, sharding.parted(groups), Note.COPIED)
+    paths = sharding.paths(target.path, target.extension, len(groups))
+    outputs = list(map(make, groups, paths))
+    text = sharding.index(groups, paths, sum(output.nbytes for output in outputs))
+    return Files(outputs, Index(target.path + sharding.INDEX, text), len(tensors))
+
+
+def _note(table: Table, names: Iterable[str], note: Note) -> None:
+    if chosen := set(names):
+        for row in table.tensors():
+            if row.name in chosen:
+                row.notes += (note,)
+
+
+def pt_structure(table: Table) -> Any:
+    """What a whole .pt file is to hold."""
+    _drop_plain_values(filter(is_metadata, table.aside), table)
+    _note_changed_data(table)
+    return build(table)
+
+
+def _note_changed_data(table: Table) -> None:
+    """In a tree, an array is the usual way to give a tensor."""
+    for row in table.rows:
+        if row.value is DROP or type(row.path.value) is Tensor:
+            continue
+        if is_numeric_array(row.path.value):
+            if table.checkpoint.format != TREE and not _is_in_object(row.path):
+                row.notes += (Note.ARRAY,)
+        elif embedded_bytes(row.value) is not None:
+            row.notes += (Note.EMBEDDED,)
+
+
+def _is_in_object(path: Path) -> bool:
+    """An array in a foreign object that is kept stays one, since the class expects that."""
+    return any(step.parent and type(step.parent.value) is Opaque for step in path.steps())
+
+
+def _has_orphans(table: Table) -> bool:
+    """Whether a chosen tensor lies in one that is left out, and so has no place to stand."""
+    entered = [row.path for row in table.rows if row.value is DROP and row.path.is_entered]
+    owners = {path for path in entered if isinstance(path.value, BaseTensor)}
+    return bool(owners) and any(_owner(row.path, owners) for row in table.tensors())
+
+
+def _owner(path: Path, owners: set[Path]) -> Path | None:
+    """The outermost of those paths that `path` goes on from."""
+    steps = path.steps() if owners else []
+    return next((step.parent for step in steps if step.parent in owners), None)
+
+
+def _flat_pt(table: Table) -> dict[str, BaseTensor]:
+    """The tensors of a .pt file by name. Each takes its attributes along, and those in them."""
+    owners = {row.path for row in table.tensors() if row.path.is_entered}
+    outer = [row for row in table.rows if _owner(row.path, owners) is None]
+    _drop_plain_values([*filter(is_metadata, table.aside), *outer], table)
+    _note_changed_data(table)
+    _note_hidden_keys(outer)
+    changes: dict[Path, dict[Path, Any]] = {owner: {} for owner in owners}
+    for path, value in changes_in(table).items() if owners else ():
+        changes.get(_owner(path, owners) or path, {})[path] = value
+    tensors = {}
+    for row in outer:
+        if row.path in owners:
+            tensors[row.name] = rebuild_at(table.survey, changes[row.path], table.budget, row.path)
+        elif row.value is not DROP:
+            tensors[row.name] = row.value
+    return tensors
+
+
+def _flat_tensors(table: Table, target: Target) -> tuple[dict[str, BaseTensor], dict[str, str]]:
+    """The tensors and the metadata of safetensors or npz. It raises if those cannot hold them."""
+    source = table.checkpoint
+    metadata = {"format": "pt"}  # transformers refuses a file without it.
+    if target.format.name == source.format == "safetensors":
+        excluded = {row.name for row in table.aside if row.value is DROP}
+        given = source.details["metadata"]
+        metadata |= {name: given[name] for name in given if METADATA + name not in excluded}
+        _drop_plain_values(table.rows, table)
+    else:
+        _drop_plain_values(table, table)
+    rows = table.tensors()
+    if target.drop_tied:
+        aliases = ties({row.name: row.value for row in rows})
+        metadata |= aliases  # The safetensors library's save_model puts them there.
+        rows = [row for row in rows if row.name not in aliases]
+    tensors = {row.name: row.value for row in rows}
+    _check_holdable(tensors, target.format)
+    check_expansion(tensors.values(), table.budget.limits, "the converted data")
+    _note_flags(rows)
+    _note_hidden_keys(rows)
+    _note(table, sharing(tensors), Note.COPIED)
+    return tensors, metadata
+
+
+def _drop_plain_values(rows: Iterable[Row], table: Table) -> None:
+    """Leave out all but the tensors. Nothing is lost with an empty value, or a link to tensors."""
+    for row in rows:
+        value = row.value
+        if value is DROP or isinstance(value, BaseTensor):
+            continue
+        if is_empty(value) or (row.path.is_link and id(value) in table.survey.with_tensors):
+            row.leave_out()
+        else:
+            row.leave_out(Note.VERSIONS if is_module_versions(row.path) else Note.DROPPED)
+    refuse_lost_data(table)
+
+
+def _note_flags(rows: list[Row]) -> None:
+    """What only a .pt file can say of a tensor."""
+    for row in rows:
+        tensor = row.value
+        if tensor.is_parameter or tensor.requires_grad:
+            row.notes += (Note.PARAMETER if tensor.is_parameter else Note.REQUIRES_GRAD,)
+        if tensor.device != "cpu":
+            row.notes += (Note.DEVICE,)
+        if tensor.subclass is not None:
+            row.notes += (Note.SUBCLASS,)
+
+
+def _note_hidden_keys(rows: list[Row]) -> None:
+    """Where a name is all that is left of some keys, it may not say them, or may say others too."""
+    rows = [row for row in rows if isinstance(row.value, BaseTensor)]
+    counts = Counter(name_of(row.path) for row in rows)
+    for row in rows:
+        if counts[name_of(row.path)] > 1 or not is_spelt(row.path):
+            row.notes += (Note.KEY,)
+
+
+class PtOutput:
+    """One .pt file."""
+
+    def __init__(
+        self,
+        tree: Any,
+        path: str,
+        *,
+        alignment: int = 64,
+        allowed: Collection[str] = (),
+        whole_storages: bool,
+    ) -> None:
+        self.path = path
+        name = default_name(path)
+        survey = Survey(tree)
+        self.freed = 0 if whole_storages else wasted_bytes(survey.tensor_likes)
+        if not whole_storages and (new := compact(survey.tensor_likes, None).replacements):
+            tree = substitute(survey, new)
+        self._draft = Draft(tree, name, alignment, allowed, allow_reserved=False)
+        self.nbytes = sum(self._draft.keys.sizes)
+
+    def write(self, sink: Sink, meter: Meter) -> None:
+        start = meter.done
+
+        def catch_up(done: int, total: int) -> None:
+            """`total` counts the pickle too, which comes first."""
+            meter.advance(max(start + self.nbytes - (total - done) - meter.done, 0))
+
+        self._draft.write(sink, catch_up, skip_data=False)
+
+
+def _check_holdable(tensors: Mapping[str, BaseTensor], format: Format) -> None:
+    """Raise, naming every tensor that the format cannot hold."""
+    if not tensors:
+        raise UnsupportedError(f"there are no tensors in it, and {format.name} holds nothing else")
+    refused: dict[str, list[str]] = {}
+    roundable = False
+    writer = format.flat_writer()
+    reason: str | None
+    for name, tensor in tensors.items():
+        dtype = tensor._dtype
+        if not isinstance(tensor, Tensor):
+            reason = f"{kind_of(tensor)} tensors"
+        elif tensor.storage._is_empty:
+            reason = "tensors with no data"
+        else:
+            reason = writer.objection(Entry(name, dtype, tensor.shape), tensors)
+            roundable |= reason == dtype.name and dtype.kind == "float"
+        if reason is not None:
+            refused.setdefault(reason, []).append(name)
+    if refused:
+        found = " or ".join(
+            f"{reason} ({quote_all(names, 4)})" for reason, names in refused.items()
+        )
+        is_any_left = sum(map(len, refused.values())) < len(tensors)
+        advice = _advice(roundable, "quantized tensors" in refused, is_any_left)
+        part = next((t for t in tensors.values() if kind_of(t) == "dtensor" and t._file), None)
+        if part is not None:
+            advice = part_advice(str(part._file))
+        raise UnsupportedError(f"{format.name} cannot hold {found}", advice=advice)
+
+
+def _advice(roundable: bool, quantized: bool, is_any_left: bool) -> Advice | str:
+    ways = {}
+    if quantized:
+        ways["make them floats with {}, "] = "dequantize=True", "--dequantize"
+    if roundable:
+        ways["widen them with {}, "] = option("dtype")
+    if is_any_left:
+        ways["leave them out with {}, "] = option("exclude")
+    if not ways:
+        return "write a .pt"
+    return Advice.naming("".join(ways) + "or write a .pt", *ways.values())
+
+
+class FlatOutput:
+    """One file of tensors that the format is known to hold."""
+
+    def __init__(
+        self, tensors: Mapping[str, Any], path: str, format: Format, metadata: dict[str, str]
+    ) -> None:
+        self.path = path
+        self._tensors: Mapping[str, Tensor] = tensors
+        entries = [Entry(name, tensor._dtype, tensor.shape) for name, tensor in tensors.items()]
+        self.nbytes = sum(entry.nbytes for entry in entries)
+        self._writer = format.flat_writer()(entries, metadata)
+
+    def write(self, sink: Sink, meter: Meter) -> None:
+        sink.expect(self.nbytes)
+        self._writer.write(sink, TensorValues(self._tensors, meter))

@@ -1,0 +1,241 @@
+"""A checkpoint as a table, with a row for each tensor and each plain value.
+
+`read_table` walks the structure once. The steps of a conversion then change rows: they leave one
+out, give it a new value or name, or hang a note on it. `build` makes the new structure once.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from .._checkpoint import Checkpoint, opened_of
+from .._errors import Advice, Error, UnsupportedError
+from .._formats.embedded import embedded_bytes, may_embed
+from .._limits import Budget
+from .._lookup import as_named, find
+from .._opaque import Opaque
+from .._pickling.write.keys import _identity
+from .._storage.storage import Storage
+from .._tensors.base import BaseTensor
+from .._tensors.dense import Tensor, tensor
+from .._tensors.tensor_like import TENSOR_LIKE, as_tensor, is_numeric_array, is_tensor_like
+from .._text import quote, quote_all, shell_word
+from .._tree.children import child_values
+from .._tree.paths import is_pickled_array
+from .._tree.rebuild import DROP, rebuild_at, substitute
+from .._tree.survey import Survey
+from .._tree.walk import Names, Path, name_of, root_path, walk
+from .notes import Note, sentences
+from .sources import metadata_of
+
+
+@dataclass(slots=True, eq=False)
+class Row:
+    """`path.value` is what the source has. `value` is what is to be written, or `DROP`."""
+
+    path: Path
+    name: str
+    value: Any
+    notes: tuple[Note, ...] = ()
+
+    def leave_out(self, *notes: Note) -> None:
+        """With no note, the caller asked for this."""
+        self.value, self.notes = DROP, notes
+
+
+def row_aside(name: str, value: Any, *notes: Note) -> Row:
+    """A row for a value that is not in the structure, or no longer is."""
+    return Row(root_path(value), name, value, notes)
+
+
+@dataclass(eq=False)
+class Table:
+    """`rows` are the values in the surveyed structure, in order.
+
+    `aside` are those that it lacks: a file's metadata, and what was changed before the walk. They
+    are chosen by name like the rest, and are reported only if they are chosen.
+    """
+
+    checkpoint: Checkpoint
+    survey: Survey
+    budget: Budget
+    rows: list[Row]
+    aside: list[Row]
+
+    def __iter__(self) -> Iterator[Row]:
+        return chain(self.aside, self.rows)
+
+    def tensors(self) -> list[Row]:
+        """The rows of the tensors that are to be written."""
+        return [row for row in self.rows if isinstance(row.value, BaseTensor)]
+
+    def names_noted(self, *notes: Note) -> list[str]:
+        noted = (row for row in self if row.notes)
+        return list(dict.fromkeys(row.name for row in noted if any(n in row.notes for n in notes)))
+
+    def sentences(self) -> list[str]:
+        noted: dict[Note, dict[str, Path]] = {}
+        for row in self:
+            for note in row.notes:
+                noted.setdefault(note, {}).setdefault(row.name, row.path)
+        return list(sentences(noted))
+
+
+def metadata_rows(checkpoint: Checkpoint) -> list[Row]:
+    return [row_aside(name, value) for name, value in metadata_of(checkpoint.details).items()]
+
+
+def part_at(checkpoint: Checkpoint, key: str | None, budget: Budget | None = None) -> Any:
+    """The part of the structure that `key` names. A lone tensor keeps the last part of its name."""
+    root = checkpoint.tree if key is None else find(checkpoint, key, budget)
+    root = as_named(root, checkpoint, budget)
+    if key is not None and is_tensor_like(root):
+        return {key.rpartition(".")[2]: root}
+    return root
+
+
+def read_table(
+    checkpoint: Checkpoint,
+    survey: Survey,
+    budget: Budget,
+    aside: list[Row],
+    looks_inside: Callable[[Path], bool],
+) -> Table:
+    """A part without tensors is one row, unless it holds other data or `looks_inside` says so."""
+    unread = {id(value) for value in unread_data(survey)}
+    holders = _holders_of(unread, survey) | survey.with_tensors
+
+    def enter(path: Path) -> bool:
+        value = path.value
+        if id(value) in unread and id(value) not in survey.with_tensors:
+            return False
+        is_open = id(value) in holders or isinstance(value, BaseTensor) or path.parent is None
+        return is_open or looks_inside(path)
+
+    rows: list[Row] = []
+    names = Names()
+    for path, value in walk(survey, budget, enter):
+        if rows and rows[-1].path is path.parent and not is_tensor_like(rows[-1].value):
+            rows.pop()  # Its members stand for it.
+        if isinstance(value, TENSOR_LIKE):
+            rows.append(Row(path, names.unique(name_of(path)), value))
+        elif path.parent is not None or not path.is_entered:
+            rows.append(Row(path, name_of(path), value))
+    return Table(checkpoint, survey, budget, rows, aside)
+
+
+def _holders_of(ids: set[int], survey: Survey) -> set[int]:
+    """The ids of the containers that have one of those values somewhere below them."""
+    found = set(ids)
+    for node in survey.containers if ids else ():
+        if not found.isdisjoint(map(id, child_values(node)[0])):
+            found.add(id(node))
+    return found - ids
+
+
+def wrap_arrays(table: Table) -> None:
+    """Give each numeric array and bare storage a tensor to stand for it."""
+    wrapped: dict[int, Any] = {}
+    first: dict[Hashable, Tensor] = {}  # Arrays on the same memory are tied, as in `save`.
+    for row in table.rows:
+        value = row.value
+        if not (isinstance(value, Storage) or is_numeric_array(value)):
+            continue
+        if id(value) not in wrapped:
+            made: Any = as_tensor(value) if isinstance(value, Storage) else tensor(value)
+            made._name, made._file = row.name, table.checkpoint._name
+            if isinstance(value, np.ndarray) and value.size:
+                made.storage = first.setdefault(_identity(value), made).storage
+            wrapped[id(value)] = made
+        row.value = wrapped[id(value)]
+        if isinstance(value, Storage):
+            row.notes += (Note.STORAGE,)
+
+
+def changes_in(table: Table) -> dict[Path, Any]:
+    """By path, what the structure is to have instead of what it has."""
+    return {row.path: row.value for row in table.rows if _is_changed(row)}
+
+
+def _is_changed(row: Row) -> bool:
+    """A bare storage stays one, unless its values change."""
+    old = row.path.value
+    return row.value is not old and not (type(row.value) is Tensor and row.value.storage is old)
+
+
+def build(table: Table) -> Any:
+    """The structure with the rows' values. The source is not changed."""
+    changes = changes_in(table)
+    if not changes or any(value is DROP for value in changes.values()):
+        return rebuild_at(table.survey, changes, table.budget)
+    # A tensor is replaced alike under all its names, and that is several times faster done by id.
+    return substitute(table.survey, {id(path.value): new for path, new in changes.items()})
+
+
+def unread_data(survey: Survey) -> list[Any]:
+    """The numbers in bulk that no tensor can stand for: embedded checkpoints, and odd arrays."""
+    values: Iterable[Any] = (node for node in survey.containers if type(node) is Opaque)
+    if may_embed(survey):
+        members = (child_values(node)[0] for node in survey.containers)
+        values = chain([survey.root], *members)
+    arrays = (value for value in survey.tensor_likes if type(value) is not Tensor)
+    return [value for value in chain(values, arrays) if is_unread_data(value)]
+
+
+def is_unread_data(value: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.size > 0 and _has_numbers(value.dtype) and not is_numeric_array(value)
+    if is_pickled_array(value):  # An array of objects holds its items as plain values.
+        return not isinstance(value._wrapped(), list)
+    return embedded_bytes(value) is not None
+
+
+def _has_numbers(dtype: np.dtype[Any]) -> bool:
+    if dtype.names is None:
+        return dtype.base.kind not in "SUOMm"  # text, objects and dates
+    return any(_has_numbers(dtype[name]) for name in dtype.names)
+
+
+def refuse_lost_data(table: Table) -> None:
+    """Raise if numbers in bulk would be left out though nobody asked for that."""
+    dropped = [row for row in table if Note.DROPPED in row.notes]
+    lost = {row.name: row.path.value for row in dropped if _holds_data(row.path.value, table)}
+    if not lost:
+        return
+    name, value = next(iter(lost.items()))
+    python = f"leave it out with exclude={quote(name)}"
+    command = f"leave it out with --exclude {shell_word(name)}"
+    if embedded_bytes(value) is not None:
+        what = "a checkpoint that is held as bytes"
+        python += f", or convert that checkpoint with key={quote(name)}"
+        command += f", or read that checkpoint with 'ptfmt convert' and --key {shell_word(name)}"
+    elif isinstance(value, (BaseTensor, Storage)) or is_numeric_array(value):
+        what = "a tensor that cannot be parted from the foreign object that it is in"
+        python += ", or use ptfmt.convert with a .safetensors target, which names every tensor"
+        command += ", or use 'ptfmt convert' with a .safetensors target, which names every tensor"
+    else:
+        what = "a numpy array of a kind that torch lacks"
+    raise UnsupportedError(
+        f"the data of {quote_all(lost, 4)} would be lost: {quote(name)} is {what}",
+        advice=Advice(python, command),
+    )
+
+
+def _holds_data(value: Any, table: Table) -> bool:
+    """An embedded checkpoint is opened to tell, since Megatron saves even None in one."""
+    if isinstance(value, (BaseTensor, Storage)) or is_numeric_array(value):
+        return True
+    data = embedded_bytes(value)
+    if data is None:
+        return is_unread_data(value)
+    try:
+        tree = opened_of(table.checkpoint).reading.read_nested(bytes(data))
+    except Error:
+        return True  # Nothing shows that it holds none.
+    inner = Survey(tree, table.budget.limits, budget=table.budget)
+    return any(_holds_data(found, table) for found in [*inner.tensor_likes, *unread_data(inner)])

@@ -1,0 +1,184 @@
+"""Choosing rows by their names, and renaming them. An option that fits nothing is an error."""
+
+from __future__ import annotations
+
+import re
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from .._errors import Advice, RequestError, option
+from .._tensors.tensor_like import is_tensor_like
+from .._text import matches, quote, quote_all, suggestion
+from .._tree.children import ATTRIBUTE
+from .._tree.rebuild import DROP
+from .._tree.walk import Path, name_of
+from .rows import Row, Table
+from .sources import METADATA
+
+Strings = str | Iterable[str] | None
+Rules = Iterable[tuple[str | re.Pattern[str], str]]
+
+
+def as_strings(value: Strings, argument: str) -> list[str]:
+    """An argument that is one string or several."""
+    if value is None:
+        return []
+    is_single = isinstance(value, str) or not isinstance(value, Iterable)
+    strings: list[Any] = [value] if is_single else list(value)
+    if not all(isinstance(string, str) for string in strings):
+        raise RequestError(f"{argument} takes a string, or a list of strings")
+    return strings
+
+
+def check_fit(patterns: list[str], names: list[str], what: str = "name") -> None:
+    for pattern in patterns:
+        if not any(matches(name, [pattern]) for name in names):
+            raise RequestError(f"no {what} fits {quote(pattern)}; {suggestion(pattern, names)}")
+
+
+class Selector:
+    """Shell patterns to include and to exclude. A name stands for all that lies under it."""
+
+    def __init__(self, include: Strings, exclude: Strings) -> None:
+        self._include = as_strings(include, "include")
+        self._exclude = as_strings(exclude, "exclude")
+
+    def looks_inside(self, path: Path) -> bool:
+        """Whether a pattern may fit some of what a container holds, and not all."""
+        if not (self._include or self._exclude) or is_module_versions(path):
+            return False
+        return any(_may_part(pattern, path) for pattern in (*self._include, *self._exclude))
+
+    def apply(self, table: Table) -> list[str]:
+        """Leave out the rows that are not chosen. Gives the plain values that were excluded."""
+        if not (self._include or self._exclude):
+            return []
+        names = [row.name for row in table]
+        check_fit([*self._include, *self._exclude], names, "tensor's name, or other value's,")
+        had_tensors = any(is_tensor_like(row.value) for row in table.rows)
+        excluded = []
+        for row in table:
+            if matches(row.name, self._exclude):
+                if not is_tensor_like(row.value):
+                    excluded.append(row.name)
+                row.leave_out()
+            elif self._include and not (matches(row.name, self._include) or _goes_along(row)):
+                row.leave_out()
+        if had_tensors and not any(is_tensor_like(row.value) for row in table.rows):
+            raise RequestError("the patterns leave no tensor to write")
+        table.rows += self._emptied_objects(table)
+        return list(dict.fromkeys(excluded))
+
+    def _emptied_objects(self, table: Table) -> list[Row]:
+        """An object that is excluded as a whole goes, though objects outlast their fields."""
+        owners: dict[Path, None] = {}
+        for row in table.rows:
+            owner = row.path.parent if row.value is DROP else None
+            while owner and owner not in owners and matches(name_of(owner), self._exclude):
+                owners[owner] = None
+                owner = owner.parent
+        return [Row(path, name_of(path), DROP) for path in owners if path.parent is not None]
+
+
+def _may_part(pattern: str, path: Path) -> bool:
+    name = name_of(path)
+    if matches(name, [pattern]):
+        return False
+    if pattern.startswith(name + "."):
+        return True
+    # A list of losses can be long, so its items must be asked for by name.
+    if type(path.value) in (list, tuple) and not any(type(item) is dict for item in path.value):
+        return False
+    before_wildcard = re.split(r"[*?[]", pattern, maxsplit=1)
+    return len(before_wildcard) > 1 and (name + ".").startswith(before_wildcard[0])
+
+
+def is_metadata(row: Row) -> bool:
+    """Whether this is one of the file's own values, which are in no structure."""
+    return row.path.parent is None and row.name.startswith(METADATA)
+
+
+def is_module_versions(path: Path) -> bool:
+    """Whether this is a state_dict's `_metadata`."""
+    if path.kind is not ATTRIBUTE or path.parent is None:
+        return False
+    return type(path.parent.value) is OrderedDict and path.label == "_metadata"
+
+
+def _goes_along(row: Row) -> bool:
+    """Whether it belongs with whatever is included: metadata, or another way to a container."""
+    return is_metadata(row) or is_module_versions(row.path) or row.path.is_link
+
+
+class Renamer:
+    """Each prefix and each rule is applied in turn, to the names that the one before it left."""
+
+    def __init__(self, prefixes: Strings, rules: Rules | None) -> None:
+        self._prefixes = list(filter(None, as_strings(prefixes, "strip_prefix")))
+        self._rules = [_compiled(pair) for pair in rules or ()]
+
+    def fits_prefix(self, names: Iterable[str]) -> bool:
+        return any(name.startswith(tuple(self._prefixes)) for name in names)
+
+    def apply(self, names: Sequence[str], others: Sequence[str] = ()) -> list[str]:
+        """The new `names` of tensors, and then those of `others`, which have no say in them."""
+        new = [*names, *others]
+        if not (self._prefixes or self._rules):
+            return new
+        count = len(names) or len(new)
+        for prefix in self._prefixes:
+            fitting = [name for name in new[:count] if name.startswith(prefix)]
+            if not fitting:
+                first = quote_all(new[:count], 3)
+                raise RequestError(f"no name begins with {quote(prefix)}; the first are {first}")
+            # "module" is taken to mean "module.": nobody wants names that begin with a dot.
+            if all(name.startswith(prefix + ".") for name in fitting):
+                prefix += "."
+            new = [name.removeprefix(prefix) for name in new]
+        for pattern, replacement in self._rules:
+            if not any(map(pattern.search, new[:count])):
+                first = quote_all(new[:count], 3)
+                raise RequestError(f"no name fits {quote(pattern.pattern)}; the first are {first}")
+            new = [pattern.sub(replacement, name) for name in new]
+        _check_distinct(names, new)
+        return new
+
+    def rename(self, rows: list[Row]) -> dict[str, str]:
+        """Give the rows their new names. Gives the new name for each old one that changed."""
+        changed = {}
+        for row, name in zip(rows, self.apply([row.name for row in rows]), strict=True):
+            if name != row.name:
+                changed[row.name] = name
+                row.name = name
+        return changed
+
+
+def _check_distinct(names: Sequence[str], renamed: list[str]) -> None:
+    """Raise if a name has become empty, or two have become the same."""
+    found: dict[str, str] = {}
+    for old, new in zip(names, renamed, strict=False):
+        if old and not new:
+            raise RequestError(f"nothing would be left of the name {quote(old)}")
+        earlier = found.setdefault(new, old)
+        if earlier != old:
+            raise RequestError(
+                f"{quote(earlier)} and {quote(old)} would have one name, {quote(new)}",
+                advice=Advice.naming("leave one out with {}", option("exclude")),
+            )
+
+
+def _compiled(rule: Any) -> tuple[re.Pattern[str], str]:
+    is_pair = isinstance(rule, (tuple, list)) and len(rule) == 2
+    if not (is_pair and isinstance(rule[0], (str, re.Pattern)) and isinstance(rule[1], str)):
+        raise RequestError(f"rename takes a list of (regex, replacement) pairs, not {quote(rule)}")
+    try:
+        pattern = re.compile(rule[0])
+    except re.error as error:
+        raise RequestError(f"{quote(rule[0])} is not a regular expression: {error}") from None
+    try:
+        pattern.sub(rule[1], "")  # This parses the replacement, even where nothing fits.
+    except (re.error, IndexError) as error:
+        cause = f"{quote(rule[1])} cannot replace {quote(pattern.pattern)}: {error}"
+        raise RequestError(cause) from None
+    return pattern, rule[1]

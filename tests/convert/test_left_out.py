@@ -1,0 +1,154 @@
+"""What is to be left out is, and no other data."""
+
+import argparse
+import io
+import os
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import ptfmt
+from tests.support.arrays import arange, ramp
+from tests.support.saving import saved, saved_at
+
+SECRET = ramp(8, start=4242)
+PT = [["convert", "m.pt", "o.pt"], ["repack", "m.pt", "o.pt", "--drop-foreign"]]
+FLAT = [
+    ["convert", "m.pt", "o.safetensors"],
+    ["convert", "m.pt", "o.npz"],
+    ["convert", "m.pt", "o.pt", "--max-shard-size", "1GB"],
+    ["convert", "m.pt", "o.pt", "--rename", "^w$", "weight"],
+]
+
+
+def pickled(tree):
+    Path("m.pt").write_bytes(pickle.dumps(tree, 3))
+
+
+def written():
+    return b"".join(path.read_bytes() for path in Path().glob("o*"))
+
+
+def private_trees():
+    yield "private", {"private": {"m": SECRET, "token": "hunter2"}}
+    yield "private", {"private.m": SECRET, "private.token": "hunter2"}
+    yield "private", {"private": argparse.Namespace(m=SECRET, token="hunter2")}
+    yield "*.private", {"args": argparse.Namespace(lr=1, private=[SECRET, "hunter2"])}
+    yield "args.token", {"args": argparse.Namespace(lr=1, token="hunter2")}
+    yield "*.token", {"groups": [{"lr": 1, "token": "hunter2"}]}
+    shared = argparse.Namespace(m=SECRET)
+    yield "private", {"private": shared, "again": shared}
+
+
+@pytest.mark.parametrize("command", PT + FLAT, ids=" ".join)
+@pytest.mark.parametrize(("pattern", "tree"), private_trees())
+def test_a_name_excludes_all_that_lies_under_it(cli, command, pattern, tree):
+    pickled({"w": arange(2), "privateer": ramp(2), **tree})
+    cli(*command, "--exclude", pattern)
+    assert SECRET.tobytes() not in written() and b"hunter2" not in written()
+    assert b"privateer" in written()
+
+
+@pytest.mark.parametrize(("pattern", "tree"), private_trees())
+def test_exclude_reaches_into_an_object_that_is_kept(cli, pattern, tree):
+    pickled({"w": arange(2), **tree})
+    cli("repack", "m.pt", "o.pt", "--allow-global", "argparse.*", "--exclude", pattern)
+    assert "hunter2" not in repr(ptfmt.load("o.pt")) and b"hunter2" not in written()
+    assert b"\x90\x84E" not in written()  # a part of 4242.0, however it is encoded
+    assert "private" not in ptfmt.load("o.pt")
+
+
+@pytest.mark.parametrize("command", PT + FLAT, ids=" ".join)
+def test_exclude_reaches_into_a_tensors_attributes(cli, command):
+    attrs = {"m": SECRET, "token": "hunter2", "inner": arange(3)}
+    saved_at("m.pt", {"w": arange(1), "p": ptfmt.tensor(arange(2), attrs=attrs)})
+    flags = ["--dtype", "float64"] if command[0] == "convert" else []
+    cli(*command, "--exclude", "p.m", "--exclude", "p.token", *flags)
+    assert b"hunter2" not in written()
+    with ptfmt.open(min(Path().glob("o.*"))) as checkpoint:
+        outer = checkpoint["p"]
+        inner = outer.attrs.get("inner", checkpoint.get("p.inner"))
+        assert {outer.torch_dtype, inner.torch_dtype} == {"float64" if flags else "float32"}
+        assert "m" not in outer.attrs and "p.m" not in checkpoint
+
+
+def test_a_pt_keeps_its_structure_when_a_part_of_an_object_is_excluded(cli):
+    pickled({"epoch": 3, "run": argparse.Namespace(a=arange(1), b=arange(2))})
+    cli("convert", "m.pt", "o.pt", "--exclude", "run.a")
+    loaded = ptfmt.load("o.pt", weights_only=True)
+    assert (loaded["epoch"], list(loaded["run"])) == (3, ["b"])
+
+
+def test_a_foreign_object_that_is_excluded_needs_no_decision(cli):
+    pickled({"w": arange(2), "args": argparse.Namespace(lr=1)})
+    assert "foreign" not in cli("repack", "m.pt", "o.pt", "--exclude", "args").err
+    assert list(ptfmt.load("o.pt", weights_only=True)) == ["w"]
+    assert "fits 'arg'" in cli("repack", "m.pt", "p.pt", "--exclude", "arg", status=2).err
+
+
+def test_metadata_goes_along_unless_it_is_excluded(cli):
+    header = (
+        b'{"__metadata__":{"a":"1","b":"2"},"w":{"dtype":"U8","shape":[],"data_offsets":[0,1]}}'
+    )
+    Path("m.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + b"\7")
+    cli("convert", "m.safetensors", "o.safetensors", "--include", "w", "--exclude", "*.b")
+    with ptfmt.open("o.safetensors") as checkpoint:
+        assert checkpoint.details["metadata"] == {"format": "pt", "a": "1"}
+
+
+ODD_ARRAYS = {
+    "masked": np.ma.masked_array([1.0, 2.0], [True, False]),
+    "records": np.zeros(2, [("x", "f4"), ("label", "U2")]),
+    "nested records": np.zeros(2, [("x", [("y", "f4")])]),
+}
+
+
+@pytest.mark.parametrize("command", PT + FLAT, ids=" ".join)
+@pytest.mark.parametrize("kind", ODD_ARRAYS)
+@pytest.mark.parametrize("owner", [dict, argparse.Namespace])
+def test_numbers_that_no_tensor_can_hold_are_not_dropped_unasked(cli, command, kind, owner):
+    pickled({"w": arange(2), "stats": owner(n=1, seen=ODD_ARRAYS[kind])})
+    assert "--exclude stats.seen" in cli(*command, status=3).err
+    assert os.listdir() == ["m.pt"]
+    assert "seen" not in cli(*command, "--exclude", "stats.seen").err
+
+
+@pytest.mark.parametrize("command", PT + FLAT, ids=" ".join)
+def test_arrays_of_text_and_objects_are_plain_values(cli, command):
+    pickled({"w": arange(2), "words": np.array(["a"]), "things": np.array([None, "a"], object)})
+    assert "'words'" in cli(*command).err
+
+
+@pytest.mark.parametrize("command", FLAT, ids=" ".join)
+@pytest.mark.parametrize("holder", [bytes, io.BytesIO])
+def test_a_checkpoint_in_a_field_is_not_dropped_unasked(cli, command, holder):
+    nested = pickle.dumps({"again": saved({"x": arange(3)})}, 3)
+    for inner in saved({"x": arange(3)}), nested:
+        pickled({"w": arange(2), "net": {"n": 1, "module": holder(inner)}})
+        refusal = cli(*command, status=3).err
+        assert "--key net.module" in refusal and "--exclude net.module" in refusal
+        assert os.listdir() == ["m.pt"]
+    if "--rename" not in command:
+        assert "module" not in cli(*command, "--include", "w").err
+    pickled({"w": arange(2), "_extra_state": holder(saved(None))})
+    assert "'_extra_state'" in cli(*command, "--force").err
+
+
+@pytest.mark.parametrize("command", PT, ids=" ".join)
+@pytest.mark.parametrize("holder", [bytes, io.BytesIO])
+def test_a_pt_keeps_a_checkpoint_in_a_field(cli, command, holder):
+    inner = saved({"x": arange(3)})
+    pickled({"w": arange(2), "module": holder(inner)})
+    cli(*command)
+    assert ptfmt.load("o.pt", weights_only=True)["module"] == inner
+
+
+def test_a_damaged_tensor_that_is_excluded_is_not_lost(cli):
+    data = saved({"w": arange(2), "bad": SECRET})
+    Path("m.pt").write_bytes(data.replace(SECRET.tobytes(), bytes(SECRET.nbytes)))
+    assert (
+        cli("repack", "m.pt", "o.pt", "--salvage", "--exclude", "bad", "--json").json["lost"] == []
+    )
+    assert list(ptfmt.load("o.pt")) == ["w"]
