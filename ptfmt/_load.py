@@ -58,6 +58,7 @@ def load(
     reading = Reading(
         lossless=False,
         reads_all=not mmap,
+        in_turn=True,
         weights_only=weights_only,
         mmap=mmap,
         verify=verify,
@@ -134,14 +135,14 @@ def _check_map_location(map_location: object) -> None:
         )
 
 
-def open_damaged(path: str, limits: Limits | None) -> Checkpoint:
+def open_damaged(path: str, limits: Limits | None, *, assume_complete: bool = False) -> Checkpoint:
     """Open a checkpoint even if it is cut short. Reading a tensor that is gone raises."""
     try:
-        return open(path, limits=limits)
+        return open(path, assume_complete=assume_complete, limits=limits)
     except CorruptError as error:
         refusal = error
     name = display_name(path)
-    reading = Reading(limits=limits)
+    reading = Reading(assume_complete=assume_complete, limits=limits)
     try:
         source = reading.open(path)
         if not source.size:  # or the first attempt would not have found damage
@@ -177,9 +178,6 @@ def open_input(f: Input, reading: Reading, *, writable: bool = False, warn: bool
 
         file.read_as(with_whole_shards(file.survey(), reading.budget))
     _prepare(file, writable=writable, warn=warn)
-    for warning in contents.warnings:  # No report has these, so `warn` does not hold them back.
-        # The frames are this one, the public function, and its caller.
-        warnings.warn(f"{escape(name)}: {warning}", stacklevel=3)
     return file
 
 
@@ -221,6 +219,7 @@ class Shards(Mapping[str, BaseTensor]):
         self.open_files: dict[str, OpenFile] = {}
         self._index = index
         self._warn = warn
+        self._checked: set[str] = set()
         self._whole: OpenFile | None = None
 
     @property
@@ -232,14 +231,18 @@ class Shards(Mapping[str, BaseTensor]):
 
     def whole(self) -> OpenFile:
         if self._whole is None:
-            tree = {}
-            for name, shard in self._index.files.items():
-                tree[name] = _tensor_in(self.file(shard), name)
+            tree = dict(self)
             self._whole = OpenFile(self.name, Contents(tree, self.contents.format), self.reading)
         return self._whole
 
     def __getitem__(self, name: str) -> BaseTensor:
-        return _tensor_in(self.file(self._index.files[name]), name)
+        shard = self._index.files[name]
+        file = self.file(shard)
+        tensor = file.tensors().get(name)
+        if tensor is None:
+            raise not_in_shard(name, file.name)
+        self.check_listed(shard)
+        return tensor
 
     def __contains__(self, name: object) -> bool:
         return name in self._index.files
@@ -270,28 +273,22 @@ class Shards(Mapping[str, BaseTensor]):
         name, contents = self._index.read(shard)
         file = OpenFile(name, contents, self.reading)
         with located(file=name):
-            if self._warn:
-                self._warn_of_unlisted(file)
             _prepare(file, writable=False, warn=self._warn)
         return file
 
-    def _warn_of_unlisted(self, file: OpenFile) -> None:
+    def check_listed(self, shard: str) -> None:
+        """Raise if a shard has more than the index says: the rest would pass for the model."""
+        if shard in self._checked:
+            return
+        file = self.file(shard)
         unlisted = [name for name in file.tensors() if name not in self]
         if unlisted:
-            # The frames are this one, `_open`, `file`, `__getitem__` or `whole`, the public
-            # function, and its caller.
-            warnings.warn(
-                f"{escape(file.name)} also holds {quote_all(unlisted)}, which the index does not "
-                "list; to read those, open that shard by itself",
-                stacklevel=6,
+            raise CorruptError(
+                f"this shard also holds {quote_all(unlisted)}, which the index does not list",
+                file=file.name,
+                advice="fetch the index that goes with it, or open each shard by its own path",
             )
-
-
-def _tensor_in(shard: OpenFile, name: str) -> BaseTensor:
-    tensor = shard.tensors().get(name)
-    if tensor is None:
-        raise not_in_shard(name, shard.name)
-    return tensor
+        self._checked.add(shard)
 
 
 def not_in_shard(tensor: str, shard: str) -> CorruptError:

@@ -53,6 +53,7 @@ class Report:
 def verify(
     f: Input,
     *,
+    assume_complete: bool = False,
     limits: Limits | None = None,
     progress: Progress | None = None,
     storage_options: dict[str, Any] | None = None,
@@ -63,7 +64,11 @@ def verify(
     be judged raises: one that is no checkpoint, is unsupported or passes a limit.
     """
     reading = Reading(
-        lossless=False, reads_all=True, limits=limits, storage_options=storage_options
+        lossless=False,
+        reads_all=True,
+        assume_complete=assume_complete,
+        limits=limits,
+        storage_options=storage_options,
     )
     try:
         with closing(reading), located(file=display_name(f)):
@@ -161,6 +166,9 @@ def _audit_shards(shards: Shards, report: Report) -> Iterator[_Audit]:
             report.problems += [_about(name, error, shard) for name in names]
             continue
         report.problems += [not_in_shard(name, shard) for name in names if name not in audit.named]
+        unlisted = fault_in(partial(shards.check_listed, shard))
+        if unlisted is not None:
+            report.problems.append(unlisted)
         yield audit
 
 

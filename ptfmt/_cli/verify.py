@@ -20,12 +20,18 @@ from .failures import PROBLEM_FOUND, SUCCESS, explain
 def configure(parser: argparse.ArgumentParser) -> None:
     options.add_file(parser)
     options.add_json(parser)
+    options.add_assume_complete(parser)
     options.add_limit(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     with output.progress("verifying") as progress:
-        report = verify(args.file, limits=options.limits(args), progress=progress)
+        report = verify(
+            args.file,
+            assume_complete=args.assume_complete,
+            limits=options.limits(args),
+            progress=progress,
+        )
     if args.json:
         problems = list(map(problem_json, report.problems))
         output.print_json({**vars(report), "ok": report.ok, "problems": problems})

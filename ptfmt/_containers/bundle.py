@@ -6,7 +6,6 @@ zipped, unzipped, inside an outer archive or remote.
 
 from __future__ import annotations
 
-import enum
 import functools
 import re
 from collections.abc import Iterator, Sequence
@@ -27,15 +26,6 @@ _LITTER = re.compile(r"(^|/)(__MACOSX/|\._|\.git/|\.cache/)|\.journal/")
 def is_litter(name: str) -> bool:
     """Whether a member is an archiver's note, a tool's copy or a skeleton's journal."""
     return _LITTER.search(name) is not None
-
-
-class Likeness(enum.Enum):
-    """How much the first bytes of a member look like those of a checkpoint."""
-
-    NONE = enum.auto()
-    JSON = enum.auto()
-    POSSIBLE = enum.auto()  # It is another archive, a compressed file or a pickle.
-    CERTAIN = enum.auto()
 
 
 class Bundle:
@@ -98,6 +88,8 @@ class Bundle:
         """
         self.size(name)
         return self._opened(self.root + name, pin=pin)
+
+    __getitem__ = source
 
     def storages(self, folder: str) -> StorageTable:
         """For a pickle whose storage keys are the names of members in `folder`."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import closing
 
 from .._io.folders import Files, stays_inside
 from .._io.source import Source
@@ -26,3 +27,8 @@ class Folder(Bundle):
 
     def _open(self, path: str) -> Source:
         return self.inputs.admit(self._files.open(path))
+
+    def _head(self, path: str, size: int) -> bytes:
+        # A file that is only looked at is no input, and need not stay open.
+        with closing(self._files.open(path)) as source:
+            return source.read(0, size)

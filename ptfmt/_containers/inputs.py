@@ -37,7 +37,7 @@ class Inputs:
         self.shared = shared
         self.progress = progress
         self.lock = threading.RLock()  # Whatever goes on reading after `open` returns holds it.
-        self.in_turn = False  # whether the caller's file object is left at any save that follows
+        self.file_object: Source | None = None  # the caller's own, if it can seek
         self.paths: list[str] = []  # of every file that has been opened as input
         self._depth = 0
         self._closed = False
@@ -53,7 +53,7 @@ class Inputs:
         start = position_of(f)
         source = self.admit(open_source(f, self.storage_options))
         if start is not None:
-            self.in_turn = True
+            self.file_object = source
             self._resources.callback(move_past, f, start, source, process_id())
         return source
 

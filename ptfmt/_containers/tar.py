@@ -1,35 +1,38 @@
-"""The files in a tar archive, as a bundle."""
+"""The files in a tar archive, as a bundle. `tarfile` reads the headers, and nothing else."""
 
 from __future__ import annotations
 
-import re
+import io
+import tarfile
 from collections.abc import Iterator
 
-from .._errors import CorruptError
+from .._errors import CorruptError, Error, UnsupportedError
 from .._io.folders import stays_inside
 from .._io.source import Source, Window
 from .._limits import Budget, Steps
 from .._text import quote
 from .bundle import Bundle
-from .downloads import cut_short
+from .downloads import FETCH_AGAIN, cut_short
 from .inputs import Inputs
 
-_BLOCK = 512
-_EXTENDED = re.compile(rb"(?m)^\d+ (path|size(?==\d{1,19}$))=(.*)$")
-_PAX_HEADER, _LONG_NAME = b"x", b"L"
-_REGULAR_FILE = (b"0", b"\0")
+_BLOCK = tarfile.BLOCKSIZE
 
 
 class TarBundle(Bundle):
     part = "member"
 
-    def __init__(self, source: Source, members: dict[str, Source], inputs: Inputs) -> None:
-        ends = (member.start - source.start + member.size for member in members.values())
-        needed = max(ends, default=0) + _BLOCK
-        if source.size < needed:  # A cut between two members would hide the later ones.
-            raise cut_short(source.size, needed, "at least ")
+    def __init__(self, source: Source, inputs: Inputs) -> None:
         super().__init__(source.name, inputs)
-        self._members = {name: member for name, member in members.items() if stays_inside(name)}
+        self.remote = source.remote
+        self._source = source
+        self._members: dict[str, tarfile.TarInfo] = {}
+        for member in _regular_files(source, inputs.budget):
+            name = member.name.lstrip("/").removeprefix("./")
+            if name in self._members:
+                raise CorruptError(f"the tar archive has two members named {quote(name)}")
+            if stays_inside(name):
+                self._members[name] = member
+            inputs.limits.check("zip_entries", len(self._members), "the number of members")
 
     def _paths(self) -> Iterator[str]:
         return (path for path in self._members if path.startswith(self.root))
@@ -38,58 +41,62 @@ class TarBundle(Bundle):
         return self._members[path].size if path in self._members else None
 
     def _open(self, path: str) -> Source:
-        member = self._members[path]  # Its bytes were counted with the archive's.
-        return Window(member, 0, member.size, f"{self.name}/{path}")
+        member, name = self._members[path], f"{self.name}/{path}"
+        if member.issparse():
+            advice = "unpack the archive, and open what is inside"
+            raise UnsupportedError("tar left out its runs of zeros", file=name, advice=advice)
+        # Its bytes were counted with the archive's.
+        return Window(self._source, member.offset_data, member.size, name)
 
 
-def tar_members(source: Source, budget: Budget) -> dict[str, Source]:
-    """The regular files of any tar archive, by name."""
-    members: dict[str, Source] = {}
-    extended: dict[bytes, bytes] = {}  # what earlier headers say of the next member
-    position = 0
-    while position < source.size:
-        header = source.read(position, _BLOCK)
-        if not any(header):
-            break
-        budget.work(Steps.TAR_HEADER, "listing a tar archive")
-        if _number(header[148:156]) != sum(header[:148] + b" " * 8 + header[156:]):
-            raise CorruptError(f"the tar header at byte {position:,} is damaged")
-        kind, size = header[156:157], _number(header[124:136])
-        if kind in (_PAX_HEADER, _LONG_NAME):
-            budget.limits.check("name_bytes", size // 4, "a tar header")
-            text = source.read(position + _BLOCK, size)
-            if kind == _PAX_HEADER:
-                extended.update(_EXTENDED.findall(text))
-            else:
-                extended[b"path"] = text
-        else:
-            size = int(extended.get(b"size", size))
-            name = _name(header, extended)
-            extended = {}
-            if kind in _REGULAR_FILE:
-                if name in members:
-                    raise CorruptError(f"the tar archive has two members named {quote(name)}")
-                members[name] = Window(source, position + _BLOCK, size)
-                budget.limits.check("zip_entries", len(members), "the number of members")
-        padding = -size % _BLOCK
-        position += _BLOCK + size + padding
-    return members
+def _regular_files(source: Source, budget: Budget) -> list[tarfile.TarInfo]:
+    files = []
+    end = 0  # of the last member that could be read
+    try:
+        archive = tarfile.TarFile(fileobj=_Headers(source, budget), encoding="utf-8")
+        for member in archive:
+            budget.work(Steps.DICT_ITEMS * len(member.pax_headers), "listing a tar archive")
+            if member.size < 0:
+                raise tarfile.HeaderError
+            end = archive.offset
+            if source.size < end + _BLOCK:  # A cut between two members would hide the later ones.
+                raise cut_short(source.size, end + _BLOCK, "at least ")
+            if member.isreg():
+                files.append(member)
+        # tarfile takes a damaged header for the end, which should be a block of zeros.
+        if any(source.read(end, _BLOCK)):
+            raise tarfile.HeaderError
+    except Error:
+        raise
+    except (tarfile.TarError, ValueError, IndexError, RecursionError):
+        raise CorruptError(
+            f"the tar header at byte {end:,} is damaged or cut short", advice=FETCH_AGAIN
+        ) from None
+    return files
 
 
-def _name(header: bytes, extended: dict[bytes, bytes]) -> str:
-    folder = _text(header[345:500]) if header[257:263] == b"ustar\0" else ""
-    name = _text(extended.get(b"path", b"")) or f"{folder}/{_text(header[:100])}"
-    return name.lstrip("/").removeprefix("./")
+class _Headers(io.RawIOBase):
+    """A source as the file object from which `tarfile` reads headers, under the budget."""
 
+    def __init__(self, source: Source, budget: Budget) -> None:
+        self._source = source
+        self._budget = budget
+        self._position = 0
 
-def _text(field: bytes) -> str:
-    return field.partition(b"\0")[0].decode("utf-8", "replace")
+    def tell(self) -> int:
+        return self._position
 
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset
+        return offset
 
-def _number(field: bytes) -> int:
-    if field[0] == 0x80:  # GNU tar's form for what octal cannot hold
-        return int.from_bytes(field[1:], "big")
-    digits = field.strip(b"\0 ")
-    if digits.strip(b"01234567"):
-        raise CorruptError(f"a tar header has {quote(field)} in place of a number")
-    return int(digits or b"0", 8)
+    def read(self, size: int = -1) -> bytes:
+        start = min(self._position, self._source.size)
+        size = max(min(size, self._source.size - start), 0)
+        self._budget.limits.check("name_bytes", size // 4, "a tar header")
+        # Before Python 3.12.6, the time to parse an extended header grows with its square.
+        self._budget.work(Steps.TAR_HEADER + size * size // 256, "listing a tar archive")
+        # tarfile reads the byte before a header first. One request should bring both.
+        self._source.prefetch(start, start + size + _BLOCK)
+        self._position += size
+        return self._source.read(start, size)

@@ -13,8 +13,11 @@ from .._storage.storage import Storage
 from .._zip.directory import fold
 from .._zip.reader import Archive
 from .._zip.storages import RecordStorages
-from .bundle import Bundle, is_litter
+from .bundle import Bundle
 from .inputs import Inputs
+
+_QUICK_METHODS = (0, 8)  # stored and deflated
+_BLOCK_STEPS = 20_000  # The other methods unpack a whole block before they give a byte.
 
 
 class ZipBundle(Bundle):
@@ -36,12 +39,16 @@ class ZipBundle(Bundle):
         self._needs_its_crc = needs_its_crc
 
     def exact_names(self) -> dict[str, int]:
-        """The index of each file in the whole archive, but for litter. "a" and "A" differ here."""
-        return {
-            name: index
-            for name, index in self.archive.directory.index.items()
-            if not name.endswith("/") and not is_litter(name)
-        }
+        """The index of each file in the whole archive. "a" and "A" differ here."""
+        entries = self.archive.directory.index.items()
+        return {name: index for name, index in entries if not name.endswith("/")}
+
+    def head_at(self, index: int, size: int) -> bytes:
+        """At most `size` of the first bytes of the record at this place in the directory."""
+        entries = self.archive.directory
+        if entries.methods[index] not in _QUICK_METHODS:
+            self.inputs.budget.work(_BLOCK_STEPS, "looking into compressed records")
+        return self.archive.head(index, min(size, entries.size(index)))
 
     def index(self, path: str) -> int:
         """The place in the archive's directory of a record that is known to be there."""
@@ -64,7 +71,7 @@ class ZipBundle(Bundle):
         return self.archive.read(self.index(path), limit, verify=self.inputs.verify)
 
     def _head(self, path: str, size: int) -> bytes:
-        return self.archive.head(self.index(path), size)
+        return self.head_at(self.index(path), size)
 
     def _open(self, path: str) -> Source:
         index = self.index(path)

@@ -1,8 +1,11 @@
 """From whatever the caller passed to the reader of its format.
 
-An input is unwrapped until a checkpoint shows: a compressed file gives another source, an archive
-or a folder gives a bundle, and a bundle is either a checkpoint itself or is searched for one. Every
-module that the plain zip format does not need is imported only when it is reached.
+Opening is one loop. At each turn it has a file or a bundle of files in hand, and asks the table of
+formats what that is. A checkpoint is read, which ends the loop. Anything else is unwrapped: a
+compressed file gives another file, an archive gives a bundle, and a bundle gives the member that
+the path names, or its only checkpoint.
+
+Every module that the plain zip format does not need is imported only when it is reached.
 """
 
 from __future__ import annotations
@@ -11,10 +14,11 @@ import errno
 import re
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-from .._containers.bundle import Bundle, Likeness
+from .._containers.bundle import Bundle
 from .._containers.zip import ZipBundle
 from .._errors import CorruptError, Error, NotACheckpointError, UnsupportedError, located
 from .._io.opening import (
@@ -33,7 +37,7 @@ from .._zip.reader import Archive
 from .._zip.records import PICKLE, SERIALIZATION_ID
 from . import table
 from .reading import Contents, Reading, TrailingBytes
-from .table import HEAD, Form, Format, format_of_bundle, format_of_head, imported, recognise
+from .table import Form, Format, format_of_bundle, format_of_source, head_of, imported
 
 _USUAL_RECORDS = {
     PICKLE,
@@ -48,6 +52,15 @@ Beside = Callable[[], tuple[Bundle, str]]
 """Gives the folder that a file is in, and the file's name there."""
 
 
+class _Place(NamedTuple):
+    """How far opening has come."""
+
+    item: Source | Bundle
+    path: str = ""  # what is left of the caller's path, to be followed inside the item
+    beside: Beside | None = None
+    is_nested: bool = False  # whether the item is a file that came out of the one before
+
+
 def read(f: Any, reading: Reading) -> Contents:
     """The contents of whatever `f` is. No tensor's data is read."""
     if sys.byteorder != "little":
@@ -58,7 +71,7 @@ def read(f: Any, reading: Reading) -> Contents:
         if path is None:
             return _read_source(reading.open(f), reading)
         reading.storage_options = options_of(f, reading.storage_options)
-        return _read_path(path, reading)
+        return _read_from(_locate(path, reading), reading)
     except Error as error:
         raise error.at(file=display_name(f)) from None
 
@@ -66,59 +79,78 @@ def read(f: Any, reading: Reading) -> Contents:
 def recover(source: Source, reading: Reading) -> Contents | None:
     """What is left of a damaged file, or None if its format's structure cannot outlast damage."""
     reading.read_source = _read_source
-    format = format_of_head(_head(source))
+    format = format_of_source(source)
     if format is None or not format.recovery:
         return None
+    _refuse_further_saves(source, reading, 0)
     contents: Contents | None = imported(format.recovery)(source, reading)
+    if 0 < source.consumed < source.size:  # Only recovery could tell where a damaged save ends.
+        _refuse_further_saves(source, reading, source.consumed)
     return contents
 
 
-def _head(source: Source) -> bytes:
-    return source.read(0, min(source.size, HEAD))
+def _read_source(source: Source, reading: Reading) -> Contents:
+    return _read_from(_Place(source), reading)
 
 
-def _run_reader(format: Format, *arguments: object) -> Contents:
-    contents: Contents = imported(format.reader)(*arguments)
-    return contents
+def _read_from(place: _Place, reading: Reading) -> Contents:
+    with ExitStack() as outer_files:
+        while True:
+            item = place.item
+            if place.is_nested:
+                outer_files.enter_context(reading.nested())
+                outer_files.enter_context(located(file=item.name))
+            if isinstance(item, Bundle):
+                found = _open_bundle(item, place.path, reading)
+            else:
+                found = _open_file(item, place.path, place.beside, reading)
+            if isinstance(found, Contents):
+                return found
+            place = found
 
 
-def _read_path(path: str, reading: Reading) -> Contents:
+# Where a path leads
+
+
+def _locate(path: str, reading: Reading) -> _Place:
+    """The file or folder that a path leads to, or into."""
     if path.endswith(".distcp"):  # Its content is that of zips in a row.
         raise NotACheckpointError(
             "this is one part of a distributed checkpoint", advice="open its folder"
         )
-    chain = split_chain(path, reading.storage_options)
-    if chain is not None:
-        return _read_chain(path, *chain, reading)
-    member = ""
+    outer, inner = split_chain(path, reading.storage_options) or (path, "")
     try:
-        source = reading.open(path)
+        source = reading.open(outer)
     except IsADirectoryError:
-        return _read_bundle(_folder(path, reading), reading)
-    except (FileNotFoundError, NotADirectoryError):
-        inside = split_member(path)
-        if inside is None:
+        return _Place(_folder(outer, reading), inner)
+    except OSError as error:
+        # Windows calls a name with a "*" invalid.
+        is_absent = isinstance(error, (FileNotFoundError, NotADirectoryError))
+        if inner or not (is_absent or error.errno == errno.EINVAL):
             raise
-        archive, member = inside
-        source = reading.open(archive)
-    if reading.reads_all:
+        outer, inner = split_member(path) or _split_pattern(path)
+        if not inner:
+            raise
+        return _locate(outer, reading)._replace(path=inner, beside=None)
+    if reading.reads_all and not inner:
         source.expect_full_read()
 
     def beside() -> tuple[Bundle, str]:
         folder, name = split_name(path)
         return _folder(folder, reading), name
 
-    return _read_source(source, reading, member, None if member else beside)
+    return _Place(source, inner, beside)
 
 
-def _read_chain(url: str, archive: str, member: str, reading: Reading) -> Contents:
-    """To fsspec, a member that is not there is a missing file."""
-    from .._containers.searching import MissingMember
-
-    try:
-        return _read_source(reading.open(archive), reading, member)
-    except MissingMember as error:
-        raise FileNotFoundError(errno.ENOENT, error._problem, display_name(url)) from None
+def _split_pattern(path: str) -> tuple[str, str]:
+    """The folder and the pattern in a path such as "run/rank*/model.pt"."""
+    names: list[str] = []
+    while "*" in display_name(path):
+        path, name = split_name(path)
+        if not name:
+            break
+        names.insert(0, name)
+    return path, "/".join(names)
 
 
 def _folder(path: str, reading: Reading) -> Bundle:
@@ -127,70 +159,69 @@ def _folder(path: str, reading: Reading) -> Bundle:
     return Folder(open_folder(path, reading.storage_options), reading)
 
 
-def _read_source(
-    source: Source, reading: Reading, member: str = "", beside: Beside | None = None
-) -> Contents:
-    """`member` is a path inside the source, which must then be an archive."""
-    head = _head(source)
-    format = format_of_head(head)
-    if member and format is not None and re.fullmatch("[0-9]{1,9}", member):
+# A turn with a file in hand
+
+
+def _open_file(
+    source: Source, path: str, beside: Beside | None, reading: Reading
+) -> _Place | Contents:
+    format = format_of_source(source)
+    if format in table.APPENDABLE and path and re.fullmatch("[0-9]{1,9}", path):
         from .saves import numbered_save
 
-        can_repeat = format is table.ZIP_ARCHIVE or format.name in ("legacy", "pickle")
-        save = numbered_save(source, int(member), reading) if can_repeat else None
+        save = numbered_save(source, int(path), reading)
         if save is not None:
-            return _read_source(save, reading)
+            return _Place(save)
     if format is table.ZIP_ARCHIVE:
-        return _read_zip(source, reading, member)
+        return _unzip(source, path, reading)
     if format is not None and format.form is Form.COMPRESSED:
-        with reading.nested():
-            return _read_source(_decompress(source, format.name, reading), reading, member, beside)
+        return _Place(_decompress(source, format.name, reading), path, beside, is_nested=True)
     if format is not None and not source.pinned:  # No checksum would show that it has changed.
-        return _read_source(reading.hold(source.pin()), reading, member, beside)
+        return _Place(reading.hold(source.pin()), path, beside)
     if format is table.TAR_ARCHIVE:
-        return _read_tar(source, reading, member)
-    if member:
+        from .._containers.tar import TarBundle
+
+        return _Place(TarBundle(source, reading), path)
+    if path:
         raise NotADirectoryError(errno.ENOTDIR, "Not a folder or an archive", source.name)
     if format is None:
         from .damage.diagnosis import diagnose
 
-        raise diagnose(head)
-    return _read_file(source, format, reading, beside)
-
-
-def _read_file(source: Source, format: Format, reading: Reading, beside: Beside | None) -> Contents:
-    if format.form is Form.INDEX:
-        return _run_reader(format, source, beside()[0] if beside else None, reading)
+        raise diagnose(head_of(source))
     if format is table.PLAIN_PICKLE and beside is not None:
         # The main pickle of a checkpoint that is a folder stands for the whole folder.
         folder, name = beside()
         if name in (PICKLE, *table.DISTRIBUTED_INDEXES) and format_of_bundle(folder):
-            return _read_bundle(folder, reading)
+            return _Place(folder)
+    return _read_file(source, format, beside, reading)
+
+
+def _read_file(source: Source, format: Format, beside: Beside | None, reading: Reading) -> Contents:
+    if format.form is Form.INDEX:
+        return format.read(source, beside()[0] if beside else None, reading)
     try:
-        contents = _run_reader(format, source, reading)
+        contents = format.read(source, reading)
     except TrailingBytes as error:
-        several = _several_saves(source, reading)
-        raise UnsupportedError(error._problem, advice=several or error._advice) from None
-    if 0 < source.consumed < source.size:
-        _remark_on_later_saves(contents, source, reading)
+        advice = _several_saves(source, reading, error.end) or error._advice
+        raise UnsupportedError(error._problem, advice=advice) from None
+    is_in_turn = reading.in_turn and source is reading.file_object
+    if 0 < source.consumed < source.size and not is_in_turn:
+        _refuse_further_saves(source, reading, source.consumed)
     return contents
 
 
-def _several_saves(source: Source, reading: Reading) -> str | None:
-    """None also for a remote file, all of which might have to be fetched to tell."""
+def _several_saves(source: Source, reading: Reading, first_end: int = 0) -> str | None:
     from .saves import several_saves
 
-    return None if source.remote else several_saves(source, reading)
+    return several_saves(source, reading, first_end)
 
 
-def _remark_on_later_saves(contents: Contents, source: Source, reading: Reading) -> None:
-    if reading.in_turn and not reading.context.lossless:  # `load` shows no remarks.
-        return
-    several = _several_saves(source, reading)
-    contents.has_later_saves = several is not None or source.remote
+def _refuse_further_saves(source: Source, reading: Reading, first_end: int) -> None:
+    """Other bytes after a checkpoint are let be, as torch lets them be."""
+    several = _several_saves(source, reading, first_end)
     if several is not None:
-        told = contents.remarks if reading.in_turn else contents.warnings
-        told.append(f"only the first save is read, but {several}")
+        source.consumed = 0  # A file object is put back where it stood.
+        raise UnsupportedError(several)
 
 
 def _decompress(source: Source, method: str, reading: Reading) -> Source:
@@ -209,17 +240,31 @@ def _decompress(source: Source, method: str, reading: Reading) -> Source:
         raise error.at(place=f"{source.size:,} bytes of {method}") from None
 
 
-def _read_tar(source: Source, reading: Reading, member: str) -> Contents:
-    from .._containers.tar import TarBundle, tar_members
+def _unzip(source: Source, path: str, reading: Reading) -> _Place:
+    """An archive's records: those in its top folder, if that is a checkpoint."""
+    archive = _archive_of(source, reading)
+    entries = archive.directory
+    if not source.pinned and not (reading.verify and entries.has_every_crc):
+        return _Place(reading.hold(source.pin()), path)
+    if not source.remote:
+        archive.check_names(_USUAL_RECORDS)
+    bundle = ZipBundle(archive, reading, partial(_needs_its_crc, reading))
+    if path or not entries.top_folder or entries.names[0].endswith(".npy"):
+        return _Place(bundle, path)
+    top = bundle.within(entries.top_folder)
+    if format_of_bundle(top) is not None:
+        return _Place(top)
+    # torch closes the archive even after an error, and so writes its last records alone.
+    if "version" in top and _USUAL_RECORDS.issuperset(top.names()):
+        raise NotACheckpointError(
+            "the torch.save that made this file failed before it wrote anything, most often "
+            "on an object that cannot be pickled",
+            advice="nothing can be salvaged, so use an earlier checkpoint",
+        )
+    return _Place(bundle)
 
-    members = tar_members(source, reading.budget)
-    format = None if member else recognise(members, Form.WHOLE_TAR)
-    if format is not None:
-        return _run_reader(format, members, reading)
-    return _read_bundle(TarBundle(source, members, reading), reading, member)
 
-
-def _read_zip(source: Source, reading: Reading, member: str) -> Contents:
+def _archive_of(source: Source, reading: Reading) -> Archive:
     try:
         archive = Archive(source, reading.budget)
     except MissingDirectory as error:
@@ -232,95 +277,48 @@ def _read_zip(source: Source, reading: Reading, member: str) -> Contents:
         raise explained or error from None
     except MisplacedDirectory:
         several = _several_saves(source, reading)
-        if several is None:
-            raise
-        raise CorruptError("at least two archives were joined", advice=several) from None
-    contents = _read_archive(archive, reading, member)
+        if several is not None:
+            raise CorruptError("at least two archives were joined", advice=several) from None
+        raise
     if archive.directory.end < source.size:
-        _remark_on_later_saves(contents, source, reading)
-    return contents
-
-
-def _read_archive(archive: Archive, reading: Reading, member: str) -> Contents:
-    source = archive.source
-    entries = archive.directory
-    if not source.pinned:
-        is_checked = reading.verify and entries.has_every_crc
-        if not is_checked:
-            return _read_zip(reading.hold(source.pin()), reading, member)
-    bundle = ZipBundle(archive, reading, partial(_needs_its_crc, reading))
-    if not source.remote:
-        archive.check_names(_USUAL_RECORDS)
-    if member:
-        return _read_bundle(bundle, reading, member)
-    if entries.names and not entries.names[0].endswith(".npy"):
-        top = bundle.within(entries.top_folder)
-        format = format_of_bundle(top)
-        if format is not None:
-            return _read_checkpoint(top, format, reading)
-        if _is_failed_save(top):
-            raise NotACheckpointError(
-                "the torch.save that made this file failed before it wrote anything, most often "
-                "on an object that cannot be pickled",
-                advice="nothing can be salvaged, so use an earlier checkpoint",
-            )
-    format = recognise(bundle, Form.WHOLE_ZIP)
-    if format is not None:
-        return _run_reader(format, bundle, reading)
-    return _read_bundle(bundle, reading)
-
-
-def _is_failed_save(top: Bundle) -> bool:
-    """torch closes the archive even after an error, and so writes its last records alone."""
-    return "version" in top and all(name in _USUAL_RECORDS for name in top.names())
+        _refuse_further_saves(source, reading, archive.directory.end)
+    return archive
 
 
 def _needs_its_crc(reading: Reading, member: Source) -> bool:
     """Whether a member of a zip will be read whole, and has no CRCs inside."""
-    format = format_of_head(_head(member))
+    format = format_of_source(member)
     if format is not None and format.form is Form.INDEX:
         return True
     return reading.reads_all and format is not table.ZIP_ARCHIVE
 
 
-def _read_bundle(bundle: Bundle, reading: Reading, member: str = "") -> Contents:
-    format = None if member else format_of_bundle(bundle)
+# A turn with a bundle in hand
+
+
+def _open_bundle(bundle: Bundle, path: str, reading: Reading) -> _Place | Contents:
+    format = None if path else format_of_bundle(bundle)
     if format is not None:
-        return _read_checkpoint(bundle, format, reading)
+        return _read_bundle(bundle, format, reading)
 
-    from .._containers.searching import Recognisers, follow, only_candidate
+    from .folders import choose
 
-    if member:
-        name, rest = follow(bundle, member)
-        return _read_member(bundle, name, rest, reading)
-    recognisers = Recognisers(
-        is_checkpoint=lambda folder: format_of_bundle(folder) is not None,
-        head_bytes=HEAD,
-        likeness=_likeness,
-        shard_names=lambda index: imported(table.SHARD_NAMES)(index, reading),
-    )
-    found = only_candidate(bundle, recognisers)
-    if isinstance(found, str):
-        return _read_member(bundle, found, "", reading)
-    contents: Contents = imported(table.RANKS)(bundle, found, reading)
-    return contents
+    chosen = choose(bundle, path, reading)
+    if isinstance(chosen, Contents):
+        return chosen
+    name, rest = chosen
+    if name.endswith("/"):
+        return _Place(bundle.within(name))
+
+    def beside() -> tuple[Bundle, str]:
+        folder, slash, base = name.rpartition("/")
+        return bundle.within(folder + slash), base
+
+    return _Place(bundle.source(name, pin=False), rest, beside, is_nested=True)
 
 
-def _likeness(head: bytes) -> Likeness:
-    format = format_of_head(head)
-    if format is None:
-        return Likeness.NONE
-    if format.form is Form.INDEX:
-        return Likeness.JSON
-    if format is table.ZIP_ARCHIVE and b"/data.pkl" in head:
-        return Likeness.CERTAIN
-    if format.form is Form.FILE and format is not table.PLAIN_PICKLE:
-        return Likeness.CERTAIN
-    return Likeness.POSSIBLE
-
-
-def _read_checkpoint(bundle: Bundle, format: Format, reading: Reading) -> Contents:
-    contents = _run_reader(format, bundle, reading)
+def _read_bundle(bundle: Bundle, format: Format, reading: Reading) -> Contents:
+    contents = format.read(bundle, reading)
     if isinstance(bundle, ZipBundle):
         contents.records = bundle.records
         contents.root = bundle.root
@@ -329,18 +327,3 @@ def _read_checkpoint(bundle: Bundle, format: Format, reading: Reading) -> Conten
 
         settle_widths(contents.tree, reading.limits)
     return contents
-
-
-def _read_member(bundle: Bundle, name: str, rest: str, reading: Reading) -> Contents:
-    """`name` is a member or a folder, and `rest` a path inside a member that is an archive."""
-    if name.endswith("/"):
-        return _read_bundle(bundle.within(name), reading)
-
-    def beside() -> tuple[Bundle, str]:
-        folder, slash, base = name.rpartition("/")
-        return bundle.within(folder + slash), base
-
-    with reading.nested():
-        source = bundle.source(name, pin=False)
-        with located(file=source.name):
-            return _read_source(source, reading, rest, beside)

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import ast
 import functools
 import math
 import re
+import sys
 from collections.abc import Callable, Container
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._containers.bundle import is_litter
 from .._containers.zip import ZipBundle
-from .._dtypes import DTYPES, DType
+from .._dtypes import DTYPES, Array, DType
 from .._errors import CorruptError, UnsupportedError, located
 from .._io.sink import Sink
 from .._io.source import Source
 from .._lazy.derived import after_header, swapped
-from .._limits import Steps
+from .._limits import MiB, Steps
 from .._pickling.read.unpickler import unpickle
 from .._storage.file_stores import SourceStore
 from .._storage.storage import Storage
@@ -28,18 +31,22 @@ from .reading import Contents, Reading
 
 MAGIC = b"\x93NUMPY"
 _USUAL_HEADER = 128
-_MAX_HEADER_BYTES = 10_000  # numpy's own limit
+_MAX_HEADER_BYTES = 1 * MiB  # A structured array has about 20 for each field.
+_STEPS_PER_LITERAL_BYTE = 8
 _UNIX = 3
 _MAX_NAME_BYTES = 4000  # ptfmt's own limits let it read this much back.
 # numpy saves these two under codes that it cannot load again, and the others as bytes of no type.
 _FROM_ML_DTYPES = {"<f1": DTYPES["float8_e5m2"], "<c4": DTYPES["complex32"]}
 
-# The header is a Python literal. It is matched, never evaluated.
+# The header is a Python literal. These match the usual one, which is quicker than parsing it.
 _FIELDS = {
     "descr": r"""["']([<>|=]?(?:[biufcSUV]\d{1,9}|[mM]8(?:\[\w{1,12}\])?|O\d?))["']""",
     "fortran_order": r"(True|False)",
     "shape": r"\(((?:\d{1,19}L?,){0,99}(?:\d{1,19}L?)?)\)",
 }
+_STRING = re.compile(r"""'[^'\\]*(?:\\.[^'\\]*)*'|"[^"\\]*(?:\\.[^"\\]*)*"|['"].*""", re.DOTALL)
+# An operator, a call or a subscript. A long chain of those could overflow the parser's stack.
+_EXPRESSION = re.compile(r"[^\w,:()\[\]{}]|[^,:(\[][(\[]")
 
 
 class Header(NamedTuple):
@@ -51,14 +58,30 @@ class Header(NamedTuple):
 
 
 def read_npz(bundle: ZipBundle, reading: Reading) -> Contents:
-    archive, records = bundle.archive, bundle.records
+    """What `numpy.load` gives: an array for each .npy file, and the bytes of any other."""
+    files = bundle.exact_names()
     tree = {}
-    for file, index in bundle.exact_names().items():
+    for file, index in files.items():
+        head = functools.partial(bundle.head_at, index)
         name = file.removesuffix(".npy")
-        head = functools.partial(archive.head, index)
-        with located(tensor=name, place=archive.place(index)):
-            tree[name] = _read_array(records.storage(index), head, reading)
-    return Contents(tree, "npz", records)
+        is_array = name != file
+        if is_array and name in files and not name.endswith(".npy"):
+            name = file  # The other file has the shorter name.
+        with located(tensor=name, place=bundle.archive.place(index)):
+            if is_litter(file) and head(len(MAGIC)) != MAGIC:
+                continue
+            member = bundle.records.storage(index)
+            if is_array:
+                tree[name] = _read_array(member, head, reading)
+            else:
+                tree[name] = _bytes_of(member, "a file among the arrays", reading).tobytes()
+    return Contents(tree, "npz", bundle.records)
+
+
+def _bytes_of(member: Storage, what: str, reading: Reading) -> Array:
+    reading.limits.check("pickle_bytes", member.nbytes, what)
+    data: Array = member._read(0, member.nbytes)
+    return data
 
 
 def read_npy(source: Source, reading: Reading) -> Any:
@@ -69,7 +92,10 @@ def read_npy(source: Source, reading: Reading) -> Any:
 
 def _read_array(member: Storage, head: Callable[[int], bytes], reading: Reading) -> Any:
     header = read_header(head, member.nbytes)
-    reading.budget.work(Steps.NPY_HEADER + len(header.raw), "reading the headers of arrays")
+    per_byte = 1 if header.dtype.names is None else _STEPS_PER_LITERAL_BYTE
+    reading.budget.work(
+        Steps.NPY_HEADER + len(header.raw) * per_byte, "reading the headers of arrays"
+    )
     shape = checked_counts(header.shape, "shape", reading.limits)
     size = member.nbytes - len(header.raw)
     needed = math.prod(shape) * header.dtype.itemsize
@@ -77,7 +103,6 @@ def _read_array(member: Storage, head: Callable[[int], bytes], reading: Reading)
         raise CorruptError(f"its shape and dtype take {needed:,} bytes, but it has {size:,}")
     dtype = header.torch_dtype
     if dtype is None:
-        reading.limits.check("pickle_bytes", size, "an array that is not a tensor")
         return _read_now(member, header, reading)
     view = contiguous_view(dtype, shape, reading.limits)
     if header.fortran_order:
@@ -90,20 +115,31 @@ def _read_array(member: Storage, head: Callable[[int], bytes], reading: Reading)
 
 
 def _read_now(member: Storage, header: Header, reading: Reading) -> Any:
-    """Strings, dates and objects are values, not tensors, so they are not left in the file."""
-    data = member._read(0, member.nbytes)[len(header.raw) :]
+    """Strings, dates, records and objects are no tensors, so they are not left in the file."""
+    data = _bytes_of(member, "an array that is not a tensor", reading)[len(header.raw) :]
     if header.dtype.hasobject:
         return unpickle(data.tobytes(), reading.context)[0]
     if not header.dtype.itemsize:  # any number of these take no room in the file
         reading.budget.expand(4 * math.prod(header.shape), "an array of empty strings")
-    if header.dtype.kind == "U" and (data.view(f"{header.dtype.str[0]}u4") > 0x10FFFF).any():
-        raise CorruptError("its text holds a number that is no character")
     try:
         order: Any = "F" if header.fortran_order else "C"
         array: Any = np.ndarray(header.shape, header.dtype, data, order=order)
+        is_text = _has_valid_text(array)
     except (TypeError, ValueError) as error:
         raise UnsupportedError(f"numpy cannot hold this array: {error}") from None
+    if not is_text:
+        raise CorruptError("its text holds a number that is no character")
     return array.astype(header.dtype.newbyteorder("="), copy=False)
+
+
+def _has_valid_text(array: Array) -> bool:
+    if not array.nbytes:
+        return True
+    if array.dtype.names is not None:
+        return all(_has_valid_text(array[name]) for name in array.dtype.names)
+    if array.dtype.kind != "U":
+        return True
+    return bool(np.frombuffer(array.tobytes(), f"{array.dtype.str[0]}u4").max() <= sys.maxunicode)
 
 
 def read_header(head: Callable[[int], bytes], size: int) -> Header:
@@ -122,9 +158,7 @@ def read_header(head: Callable[[int], bytes], size: int) -> Header:
 def _parse_header(raw: bytes, start: int) -> Header:
     text = re.sub(r"(?<=[:,(]) +", "", raw[start:].decode("latin-1").rstrip())
     if re.search(r"descr.:\[", text):
-        raise UnsupportedError(
-            "it is a structured array, which torch lacks", advice="use numpy.load"
-        )
+        return _parse_structured(raw, start)
     found = [re.findall(rf"""["']{key}["'] ?:{form}""", text) for key, form in _FIELDS.items()]
     if any(len(values) != 1 for values in found):
         raise CorruptError(f"its .npy header cannot be understood: {quote(text)}")
@@ -138,6 +172,20 @@ def _parse_header(raw: bytes, start: int) -> Header:
     except (TypeError, ValueError):
         raise UnsupportedError(f"numpy has no dtype {quote(descr)} on this machine") from None
     return Header(dtype, DTYPES.get(dtype.name), order == "True", sizes, raw)
+
+
+def _parse_structured(raw: bytes, start: int) -> Header:
+    """The fields of records are nested lists, so this header is parsed. No code is run."""
+    text = raw[start:].decode("utf-8" if raw[6] == 3 else "latin-1", "replace").strip()
+    try:
+        if _EXPRESSION.search("".join(_STRING.sub("0", text).split())):
+            raise ValueError
+        match ast.literal_eval(text):
+            case {"descr": list(descr), "fortran_order": bool(order), "shape": tuple(shape)}:
+                return Header(np.lib.format.descr_to_dtype(descr), None, order, shape, raw)
+    except (ValueError, TypeError, SyntaxError, LookupError, OverflowError, MemoryError):
+        pass
+    raise CorruptError(f"its .npy header cannot be understood: {quote(text)}")
 
 
 class Writer:

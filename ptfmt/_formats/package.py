@@ -45,9 +45,11 @@ def read_package(bundle: Bundle, reading: Reading) -> Contents:
 
 def _is_pickle(bundle: Bundle, name: str) -> bool:
     """A pickle can have any name. The exporter writes protocol 3 or 4."""
-    if name.startswith(_OWN) or name.endswith(".py") or is_litter(name):
+    if name.startswith(_OWN) or name.endswith(".py"):
         return False
-    return name.endswith(".pkl") or re.match(rb"\x80[\x03\x04]", bundle.head(name, 2)) is not None
+    if name.endswith(".pkl") and not is_litter(name):
+        return True
+    return re.match(rb"\x80[\x03\x04]", bundle.head(name, 2)) is not None
 
 
 class _PackageTable(StorageTable):

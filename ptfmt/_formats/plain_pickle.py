@@ -25,6 +25,7 @@ def read_plain_pickle(source: Source, reading: Reading) -> Contents:
     if source.size - end > 2 or source.read(end, source.size - end).strip():
         raise TrailingBytes(
             f"{source.size - end:,} bytes follow the pickle that ends at byte {end:,}",
+            end=end,
             advice="the file is probably damaged",
         )
     return Contents(tree, "pickle")

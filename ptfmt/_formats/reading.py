@@ -28,6 +28,7 @@ class Reading(Inputs):
     `reads_all` says that the caller will go on to read every tensor, so that a checksum which
     covers a whole nested file is worth checking as that is opened. `shared` lets any pickler send
     the tensors as references to their file. `progress` hears of the check before a partial read.
+    `in_turn` says that the caller's file object may be left at a further save, for the next call.
     """
 
     def __init__(
@@ -35,6 +36,7 @@ class Reading(Inputs):
         *,
         lossless: bool = True,
         reads_all: bool = False,
+        in_turn: bool = False,
         weights_only: bool = False,
         mmap: bool = False,
         verify: bool = True,
@@ -43,9 +45,10 @@ class Reading(Inputs):
         limits: Limits | None = None,
         progress: Progress | None = None,
         storage_options: dict[str, Any] | None = None,
+        budget: Budget | None = None,
     ) -> None:
         super().__init__(
-            Budget(limits),
+            budget or Budget(limits),
             mmap=mmap,
             verify=verify,
             assume_complete=assume_complete,
@@ -54,10 +57,17 @@ class Reading(Inputs):
             storage_options=storage_options,
         )
         self.reads_all = reads_all
+        self.in_turn = in_turn
         self.context: Context = _NestingContext(self, weights_only=weights_only, lossless=lossless)
         self.foreign = self.context.foreign
         # `detect`, which lies above the readers, sets this for those that meet nested files.
         self.read_source: Callable[[Source, Reading], Contents] = _refuse_nesting
+
+    def trial(self, budget: Budget) -> Reading:
+        """For finding out what a file is. Nothing that it meets is refused or noted as foreign."""
+        trial = Reading(lossless=False, budget=budget)
+        trial.read_source, trial._depth = self.read_source, self._depth
+        return trial
 
     def note_foreign(self, name: Global) -> None:
         self.context.note_foreign(name)
@@ -100,6 +110,10 @@ def _refuse_nesting(source: Source, reading: Reading) -> Contents:
 class TrailingBytes(UnsupportedError):
     """A reader found more after the end of what it reads. That may be further saves."""
 
+    def __init__(self, cause: str, *, end: int, advice: str) -> None:
+        super().__init__(cause, advice=advice)
+        self.end = end
+
 
 class ShardIndex(NamedTuple):
     """What stands for the tensors of a sharded model until its files are opened."""
@@ -134,9 +148,6 @@ class Contents:
     modules: dict[int, Opaque] = field(default_factory=dict, kw_only=True)
 
     root: str = field(default="", kw_only=True)  # the folder of `archive` that it is in
-
-    # Unlike remarks, these are given to a program too, since it may get what it does not expect.
-    warnings: list[str] = field(default_factory=list, kw_only=True)
 
     # A sharded model has this in place of a tree.
     shards: ShardIndex | None = field(default=None, kw_only=True)

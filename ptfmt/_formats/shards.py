@@ -7,15 +7,17 @@ from functools import partial
 from typing import Any
 
 from .._containers.bundle import Bundle
-from .._errors import CorruptError, NotACheckpointError, located
+from .._containers.downloads import FETCH_AGAIN, as_text
+from .._errors import CorruptError, NotACheckpointError
 from .._io.folders import stays_inside
 from .._io.source import Source
 from .._io.threads import run_jobs
-from .._limits import Steps
 from .._text import quote, quote_all
-from .damage.diagnosis import other_json
+from .damage.diagnosis import diagnose, other_json
 from .json_text import parse_json
 from .reading import Contents, Reading, ShardIndex
+
+_START_BYTES = 1024
 
 
 def read_index(source: Source, folder: Bundle | None, reading: Reading) -> Contents:
@@ -45,26 +47,24 @@ def read_index(source: Source, folder: Bundle | None, reading: Reading) -> Conte
     return Contents(None, "sharded", shards=ShardIndex(files, read_shard), details=details)
 
 
-def shard_names(source: Source, reading: Reading) -> set[str] | None:
-    """The files that an index lists, or None if this is some other JSON."""
-    try:
-        return set(_parse_index(source, reading)["weight_map"].values())
-    except NotACheckpointError:
-        return None
+def shard_names(source: Source, reading: Reading) -> set[str]:
+    """The files that an index lists. It raises `NotACheckpointError` for any other file."""
+    return set(_parse_index(source, reading)["weight_map"].values())
 
 
 def _read_shard(folder: Bundle, reading: Reading, file: str) -> tuple[str, Contents]:
-    with reading.nested():
-        source = folder.source(file, pin=False)
-        reading.budget.work(Steps.FILE, "opening shards")
-        with located(file=source.name):
-            return source.name, reading.read_source(source, reading).whole()
+    contents = reading.read_member(folder, file)
+    return folder.source(file, pin=False).name, contents
 
 
 def _parse_index(source: Source, reading: Reading) -> dict[str, Any]:
-    """It raises `NotACheckpointError` for any other JSON."""
     reading.limits.check("index_bytes", source.size, "this JSON file")
     text = source.read(0, source.size)
+    start = as_text(text[:_START_BYTES])
+    if not start and len(text) <= _START_BYTES:
+        raise NotACheckpointError("this index is empty", advice=FETCH_AGAIN)
+    if start and not start.startswith(("{", "[")):
+        raise diagnose(text[:_START_BYTES])
     try:
         index = parse_json(text, "the index", reading.budget)
     except CorruptError:
@@ -76,6 +76,8 @@ def _parse_index(source: Source, reading: Reading) -> dict[str, Any]:
     files = index["weight_map"]
     if type(files) is not dict or not all(type(file) is str for file in files.values()):
         raise CorruptError("the index's weight_map must give a file name for each tensor")
+    if not files:
+        raise CorruptError("this index is empty: its weight_map lists no tensor")
     return index
 
 

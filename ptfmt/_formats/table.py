@@ -10,16 +10,18 @@ import enum
 import functools
 import importlib
 import re
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from .._containers.bundle import Bundle
+from .._containers.bundle import Bundle, is_litter
 from .._containers.downloads import as_text
 from .._containers.zip import ZipBundle
+from .._io.source import Source
 from .._zip.records import LOCAL_SIGNATURE, PICKLE
 
 if TYPE_CHECKING:
     from .flat import FlatWriter
+    from .reading import Contents
 
 HEAD = 1024  # This is enough for a tar header, and for the title of most error pages.
 LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
@@ -43,9 +45,7 @@ class Form(enum.Enum):
     INDEX = enum.auto()  # The same, but its reader also gets the folder that it is in.
     ARCHIVE = enum.auto()  # It is recognised by its first bytes, and holds other files.
     COMPRESSED = enum.auto()  # It is recognised by its first bytes, and holds one other file.
-    BUNDLE = enum.auto()  # It is recognised in any `Bundle`, and read from that.
-    WHOLE_ZIP = enum.auto()  # The same, but only in a `ZipBundle` of a whole archive.
-    WHOLE_TAR = enum.auto()  # The same, but only in the members of a whole tar archive.
+    BUNDLE = enum.auto()  # It is recognised in a `Bundle`, and read from that.
 
 
 class Format(NamedTuple):
@@ -56,6 +56,10 @@ class Format(NamedTuple):
     extensions: tuple[str, ...] = ()  # These ask `convert` for the format.
     writer: str = ""  # A `FlatWriter`. The zip format has none, since `save` writes it.
     recovery: str = ""  # It takes a damaged source and the reading, and gives contents or None.
+
+    def read(self, *arguments: object) -> Contents:
+        contents: Contents = imported(self.reader)(*arguments)
+        return contents
 
     def flat_writer(self) -> type[FlatWriter]:
         writer: type[FlatWriter] = imported(self.writer)
@@ -103,19 +107,24 @@ def _is_old_torchscript(bundle: Bundle) -> bool:
     return "model.json" in bundle and _is_from_torch(bundle)
 
 
-def _has_any(*names: str) -> Callable[[Container[str]], bool]:
+def _has_any(*names: str) -> Callable[[Bundle], bool]:
     return lambda bundle: any(name in bundle for name in names)
 
 
-def _is_npz(bundle: ZipBundle) -> bool:
-    names = bundle.exact_names()
-    return bool(names) and all(name.endswith(".npy") for name in names)
+def _is_npz(bundle: Bundle) -> bool:
+    """A whole zip of arrays. numpy allows other files among them, but none may be a checkpoint."""
+    if bundle.root or not isinstance(bundle, ZipBundle):
+        return False
+    records = bundle.exact_names()
+    others = [name for name in records if not name.endswith(".npy")]
+    if len(others) == len(records):
+        return False
+    heads = (bundle.head_at(records[name], HEAD) for name in others if not is_litter(name))
+    return all(format_of_head(head) in (None, INDEX) for head in heads)
 
 
-def _is_torch_tar(members: Container[str]) -> bool:
-    if "sys_info" in members:  # It comes first, so it is there even if the file is cut short.
-        return True
-    return all(name in members for name in ("storages", "tensors", "pickle"))
+def _is_torch_tar(bundle: Bundle) -> bool:
+    return all(name in bundle for name in ("storages", "tensors", "pickle"))
 
 
 ZIP_ARCHIVE = Format("zip archive", Form.ARCHIVE, _is_zip, recovery="damage.recovery:recover_zip")
@@ -123,11 +132,20 @@ TAR_ARCHIVE = Format("tar archive", Form.ARCHIVE, _is_tar)
 PLAIN_PICKLE = Format(
     "pickle", Form.FILE, _begins(_PICKLE_OPENING), "plain_pickle:read_plain_pickle"
 )
-SHARD_NAMES = "shards:shard_names"  # It gives the files that an index lists, for searching.
-RANKS = "ranks.folder:read_ranks"  # It reads the set of files that a search has found.
+LEGACY_STREAM = Format(
+    "legacy",
+    Form.FILE,
+    _begins(_LEGACY_MAGIC_AS_TEXT + b"|" + _LEGACY_MAGIC_AS_BINARY),
+    "legacy:read_legacy",
+    recovery="damage.recovery:recover_legacy",
+)
+INDEX = Format("sharded", Form.INDEX, _is_json, "shards:read_index")
+APPENDABLE = (ZIP_ARCHIVE, LEGACY_STREAM, PLAIN_PICKLE)  # A loop may save many into one file.
 
 # The first row that recognises an input wins.
 FORMATS = (
+    # This comes first because its names may differ only in case, which the others would refuse.
+    Format("npz", Form.BUNDLE, _is_npz, "npy:read_npz", extensions=(".npz",), writer="npy:Writer"),
     Format(
         "zip",
         Form.BUNDLE,
@@ -147,6 +165,7 @@ FORMATS = (
         "distributed", Form.BUNDLE, _has_any(*DISTRIBUTED_INDEXES), "distributed:read_distributed"
     ),
     Format("package", Form.BUNDLE, _has_any(".data/extern_modules"), "package:read_package"),
+    Format("tar", Form.BUNDLE, _is_torch_tar, "legacy:read_tar"),
     ZIP_ARCHIVE,
     # This comes early because it opens with a length, which can look like any other signature.
     Format(
@@ -158,44 +177,43 @@ FORMATS = (
         writer="safetensors:Writer",
         recovery="damage.recovery:recover_safetensors",
     ),
-    Format(
-        "legacy",
-        Form.FILE,
-        _begins(_LEGACY_MAGIC_AS_TEXT + b"|" + _LEGACY_MAGIC_AS_BINARY),
-        "legacy:read_legacy",
-        recovery="damage.recovery:recover_legacy",
-    ),
+    LEGACY_STREAM,
     Format("gzip", Form.COMPRESSED, _begins(rb"\x1f\x8b\x08")),
     Format("bzip2", Form.COMPRESSED, _begins(rb"BZh")),
     Format("xz", Form.COMPRESSED, _begins(rb"\xfd7zXZ\0")),
     TAR_ARCHIVE,
-    Format("sharded", Form.INDEX, _is_json, "shards:read_index"),
+    INDEX,
     PLAIN_PICKLE,  # This has the weakest signature, so it comes after the others.
-    Format(
-        "npz", Form.WHOLE_ZIP, _is_npz, "npy:read_npz", extensions=(".npz",), writer="npy:Writer"
-    ),
-    Format("tar", Form.WHOLE_TAR, _is_torch_tar, "legacy:read_tar"),
 )
 
 EXTENSIONS = {extension: row for row in FORMATS for extension in row.extensions}
+_BUNDLES = [row for row in FORMATS if row.form is Form.BUNDLE]
+_FILES = [row for row in FORMATS if row.form is not Form.BUNDLE]
 
 
-def recognise(subject: object, *forms: Form) -> Format | None:
-    """The first format of one of these forms that `subject` is in."""
-    for row in FORMATS:
-        if row.form in forms and row.recognises(subject):
-            return row
-    return None
+def head_of(source: Source) -> bytes:
+    return source.read(0, min(source.size, HEAD))
 
 
 def format_of_head(head: bytes) -> Format | None:
     """The format of a file, by its first `HEAD` bytes."""
-    return recognise(head, Form.FILE, Form.INDEX, Form.ARCHIVE, Form.COMPRESSED)
+    return _first(_FILES, head)
+
+
+def format_of_source(source: Source) -> Format | None:
+    return _first(_FILES, head_of(source))
 
 
 def format_of_bundle(bundle: Bundle) -> Format | None:
     """The format, if the bundle as a whole is one checkpoint."""
-    return recognise(bundle, Form.BUNDLE)
+    return _first(_BUNDLES, bundle)
+
+
+def _first(rows: list[Format], subject: bytes | Bundle) -> Format | None:
+    for row in rows:
+        if row.recognises(subject):
+            return row
+    return None
 
 
 def format_of_name(path: str) -> tuple[Format, str] | None:

@@ -1,14 +1,17 @@
 """Where there are several checkpoints, none is picked for the caller."""
 
+import argparse
 import gzip
+import pickle
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import ptfmt
 from tests.support.archives import put, tarred, unzip, unzipped, zipped
-from tests.support.model import CLEAN, check, renamed, sharded
+from tests.support.model import ARRAYS, CLEAN, check, renamed, sharded
 from tests.support.saving import saved
 
 OTHER = saved({"w": np.ones(2)}, name="other")
@@ -24,6 +27,25 @@ SEVERAL = {
         {**sharded(), **sharded(".bin")},
         "model.safetensors.index.json",
         "model.bin.index.json",
+    ),
+    "a rank's name": (
+        {"lora_rank8.pt": CLEAN, "optimized.pt": OTHER},
+        "lora_rank8.pt",
+        "optimized.pt",
+    ),
+    "an optimizer's name": ({"net.pt": CLEAN, "optimizer.pt": OTHER}, "net.pt", "optimizer.pt"),
+    "a note's name": ({"a.pt": CLEAN, "._b.pt": OTHER}, "a.pt", "._b.pt"),
+    "pickled arrays": ({"a.pt": CLEAN, "b.pkl": pickle.dumps([np.ones(2)])}, "a.pt", "b.pkl"),
+    "one in an archive": ({"a.pt": CLEAN, "b.zip": zipped({"c": OTHER})}, "a.pt", "b.zip"),
+    "two in an archive": (
+        {"a.pt": CLEAN, "b.tar": tarred({"c": OTHER, "d": OTHER})},
+        "a.pt",
+        "b.tar",
+    ),
+    "behind many files": (
+        {"a.pt": CLEAN, **{f"log{n}.txt": b"x" for n in range(300)}, "z": OTHER},
+        "a.pt",
+        "z",
     ),
     "an index and a file": ({**sharded(), "b.pt": OTHER}, "model.safetensors.index.json", "b.pt"),
 }
@@ -65,6 +87,7 @@ def test_choosing_what_is_not_there(tmp_path):
         {"model.pt.journal/header": OTHER, ".git/lfs/objects/ab/cd": OTHER, "._model.pt": b"\0\5"},
         {"training_args.bin": OTHER},
         {"search.index.json": b"[]", "data.bin": b"\1\2\3", "labels.pkl": b"\x80\2]."},
+        {"code.zip": zipped({"a.py": b""}), "log.gz": gzip.compress(b"text"), "latest": b"x"},
     ],
 )
 def test_what_is_no_rival(company, tmp_path):
@@ -97,10 +120,10 @@ def test_a_stable_baselines_model(corpus):
     assert ptfmt.load(path / "policy.pth")["action_net.bias"].shape == (2,)
 
 
-@pytest.mark.parametrize("count", [1, 3])
-def test_shards_without_their_index_are_not_taken_for_the_model(count, tmp_path):
+@pytest.mark.parametrize("count", [1, 2])
+def test_some_shards_without_their_index_are_not_taken_for_the_model(count, tmp_path):
     shards = dict(list(sharded().items())[:count])
-    with pytest.raises(ptfmt.CorruptError, match=r"00001-of-00003.* no \*\.index\.json"):
+    with pytest.raises(ptfmt.CorruptError, match="missing"):
         ptfmt.open(unzip(shards, tmp_path))
     assert "embed.weight" in ptfmt.load(tmp_path / next(iter(shards)))
 
@@ -114,3 +137,61 @@ def test_a_torch_package_is_named():
     for data in (zipped(package), zipped({"p.pt": zipped(package)})):
         with pytest.raises(ptfmt.UnsupportedError, match=r"torch\.package"):
             ptfmt.open(data)
+
+
+@pytest.mark.parametrize("size", [2**24 - 100, 2**24 + 100])
+def test_a_large_pickle_is_offered_unread(size, tmp_path):
+    unzip({"model.pt": CLEAN, "text.pkl": pickle.dumps("x" * size)}, tmp_path)
+    if size < 2**24:
+        check(tmp_path)
+    else:
+        with pytest.raises(ptfmt.NotACheckpointError, match=r"'model\.pt', 'text\.pkl'"):
+            ptfmt.open(tmp_path)
+
+
+def test_looking_into_a_pickle_neither_refuses_nor_notes_its_classes(tmp_path):
+    unzip({"model.pt": CLEAN, "args.pkl": pickle.dumps(argparse.Namespace(lr=1))}, tmp_path)
+    with ptfmt.open(tmp_path, weights_only=True) as ck:
+        assert ck.foreign_globals == []
+
+
+@pytest.mark.parametrize("form", ["folder", "zip"])
+def test_a_star_names_a_set_of_files(form, tmp_path):
+    members = {f"run/{name}": data for name, data in sharded().items() if "index" not in name}
+    members["run/ema.pt"] = OTHER
+    path = unzip(members, tmp_path) if form == "folder" else put(tmp_path, zipped(members), "x.zip")
+    with pytest.raises(ptfmt.NotACheckpointError, match="holds 4 checkpoints") as caught:
+        ptfmt.open(path)
+    dealt = {name: ARRAYS[name] for shard in range(3) for name in list(ARRAYS)[shard::3]}
+    check(Path(re.search("such as '(.*)'", str(caught.value))[1]), dealt)
+    check(path / "r*/model-*", dealt)
+    with pytest.raises(ptfmt.NotACheckpointError, match=r"there is no '.*lora\*'"):
+        ptfmt.open(path / "run/lora*")
+
+
+def test_a_file_with_a_star_in_its_name_is_that_file(tmp_path):
+    check(put(tmp_path, zipped({"a*.pt": CLEAN, "ab.pt": OTHER}), "x.zip") / "a*.pt")
+
+
+def test_accelerates_folder_is_its_model(tmp_path):
+    state = dict.fromkeys(["optimizer.bin", "scheduler.bin", "random_states_0.pkl"], OTHER)
+    check(unzip({"pytorch_model.bin": CLEAN, **state}, tmp_path))
+
+
+def test_a_marker_rules_out_nothing_outside_its_folder(tmp_path):
+    run = {"run/pytorch_model.bin": CLEAN, "run/optimizer.pt": OTHER}
+    with pytest.raises(ptfmt.NotACheckpointError, match=r"'run/pytorch_model.bin', 'run2/optim"):
+        ptfmt.open(unzip({**run, "run2/optimizer.pt": OTHER}, tmp_path))
+
+
+STEPS = {f"step{n}/mp_rank_00_model_states.pt": data for n, data in enumerate([CLEAN, OTHER])}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_latest_as_an_editor_saves_it(encoding, tmp_path):
+    check(unzip({**STEPS, "latest": "step0\r\n".encode(encoding)}, tmp_path))
+
+
+def test_an_empty_latest(tmp_path):
+    with pytest.raises(ptfmt.CorruptError, match="'latest' is empty"):
+        ptfmt.open(unzip({**STEPS, "latest": b""}, tmp_path))

@@ -1,14 +1,17 @@
 """Several saves in one file."""
 
+import gzip
+import io
 import pickle
 import re
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import ptfmt
-from tests.support.archives import zipped
+from tests.support.archives import put, zipped
 from tests.support.arrays import ramp
 from tests.support.pickles import dense, legacy, storage_id
 from tests.support.saving import saved
@@ -51,11 +54,69 @@ def test_any_formats_in_a_row(cli, first, later):
         ptfmt.load("a.pt/3")
 
 
-@pytest.mark.parametrize("read", [ptfmt.load, lambda path: ptfmt.open(path).close()])
-def test_a_program_is_told_too(read):
-    with pytest.warns(UserWarning, match=r"holds 2 saves.*twice_legacy\.pt/1") as caught:
-        read(FILES / "twice_legacy.pt")
-    assert [warning.filename for warning in caught] == [__file__]
+READERS = {
+    "load": ptfmt.load,
+    "assuming": partial(ptfmt.load, assume_complete=True),
+    "open": ptfmt.open,
+    "verify": ptfmt.verify,
+    "convert": lambda f: ptfmt.convert(f, "out.safetensors"),
+    "diff": lambda f: ptfmt.diff(f, f),
+}
+
+
+@pytest.mark.parametrize("read", READERS)
+@pytest.mark.parametrize("first", ["zip", "legacy", "pickle"])
+def test_the_first_never_passes_for_the_file(read, first, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    data = one_save(first, 0) + one_save("pickle", 1)
+    Path("a.pt").write_bytes(data)
+    Path("a.pt.gz").write_bytes(gzip.compress(data))
+    for f in ("a.pt", "a.pt.gz", data, io.BytesIO(zipped({"a.pt": data}))):
+        with pytest.raises(ptfmt.UnsupportedError, match=r"holds 2 saves.*adding its number"):
+            READERS[read](f)
+
+
+@pytest.mark.parametrize("first", ["zip", "legacy", "pickle"])
+@pytest.mark.parametrize("later", ["zip", "legacy", "long pickle"])
+def test_a_last_save_that_is_cut_short(first, later, tmp_path):
+    last = one_save(later, 1)
+    path = put(tmp_path, one_save(first, 0) + last[: min(len(last) // 4, 150) + 30])
+    with pytest.raises(ptfmt.Error, match="bytes that begin as another"):
+        ptfmt.load(path)
+    assert ptfmt.load(path / "0")["n"] == 0
+
+
+@pytest.mark.parametrize("form", ["zip", "legacy"])
+def test_padding_is_no_further_save(form):
+    assert ptfmt.load(one_save(form, 7) + bytes(512))["n"] == 7
+
+
+@pytest.mark.parametrize("flags", [["--force"], ["--force", "--salvage"]])
+@pytest.mark.parametrize("form", ["zip", "legacy"])
+def test_repacking_in_place_loses_none(cli, form, flags):
+    data = b"".join(one_save(form, number) for number in range(3))
+    Path("a.pt").write_bytes(data)
+    assert "holds 3 saves" in cli("repack", "a.pt", "a.pt", *flags, status=3).err
+    assert Path("a.pt").read_bytes() == data
+
+
+@pytest.mark.needs("fsspec")
+@pytest.mark.parametrize("first", ["zip", "legacy", "pickle"])
+def test_at_a_url(first):
+    import fsspec
+
+    url = f"memory://saves/{first}.pt"
+    with fsspec.open(url, "wb") as file:
+        file.write(one_save(first, 0) + one_save("pickle", 1))
+    with pytest.raises(ptfmt.UnsupportedError, match="adding its number"):
+        ptfmt.load(url)
+
+
+def test_a_refused_file_object_is_put_back():
+    file = io.BytesIO(one_save("legacy", 0) + one_save("legacy", 1))
+    with pytest.raises(ptfmt.UnsupportedError, match="holds 2 saves"):
+        ptfmt.open(file)
+    assert file.tell() == 0
 
 
 @pytest.mark.filterwarnings("error")

@@ -121,9 +121,43 @@ def test_a_shard_that_is_replaced_before_it_is_opened(tmp_path):
 
 def test_index_and_shard_disagree(tmp_path):
     unzip({**sharded(), THIRD: as_safetensors({"stray": ARRAYS["codes"]})}, tmp_path)
-    lacking = pytest.raises(ptfmt.CorruptError, match=f"{THIRD}: tensor 'Layer.steps'.*no such")
-    with pytest.warns(UserWarning, match="also holds 'stray'"), lacking:
+    with pytest.raises(ptfmt.CorruptError, match=f"{THIRD}: tensor 'Layer.steps'.*no such"):
         ptfmt.load(tmp_path)
+
+
+@pytest.mark.parametrize("suffix", [".safetensors", ".bin"])
+def test_a_tensor_that_the_index_does_not_list(suffix, tmp_path):
+    files, name = sharded(suffix), f"model{suffix}.index.json"
+    index = json.loads(files[name])
+    shard = index["weight_map"].pop("codes")
+    folder = unzip({**files, name: json.dumps(index).encode()}, tmp_path / "model")
+    for read in (ptfmt.load, lambda f: ptfmt.convert(f, tmp_path / "out.pt")):
+        with pytest.raises(ptfmt.CorruptError, match=f"{shard}: .*also holds 'codes'.*own path"):
+            read(folder)
+    (problem,) = ptfmt.verify(folder).problems
+    assert "also holds 'codes'" in problem.cause
+    assert same_bits(ptfmt.load(folder / shard)["codes"], ARRAYS["codes"])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (b"", "empty"),
+        (b"\xef\xbb\xbf\r\n", "empty"),
+        (b'{"weight_map": {}}', "empty"),
+        (b"{}", "no weight_map"),
+        (POINTER, "git-lfs pointer"),
+    ],
+)
+def test_an_index_that_did_not_arrive_is_not_called_absent(text, message, tmp_path):
+    unzip({**sharded(), INDEX: text}, tmp_path)
+    with pytest.raises(ptfmt.Error, match=f"{INDEX}: .*{message}"):
+        ptfmt.open(tmp_path)
+
+
+def test_the_notes_of_macos_beside_an_index(tmp_path):
+    files = sharded()
+    check(unzip(files | {f"._{name}": b"\0\5\x16\7" for name in files}, tmp_path))
 
 
 def test_damage_names_the_shard_and_the_tensor(tmp_path):

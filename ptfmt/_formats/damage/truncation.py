@@ -8,7 +8,7 @@ from ..._containers.downloads import FETCH_AGAIN, shortfall
 from ..._dtypes import DType
 from ..._errors import Error
 from ..._io.source import Source
-from ..._limits import KiB
+from ..._limits import Budget, KiB
 from ..._pickling.read.persistent import StorageTable
 from ..._pickling.read.unpickler import unpickle
 from ..._storage.storage import Storage
@@ -61,10 +61,8 @@ def _original_plan(source: Source, reading: Reading) -> tuple[Plan, int, int]:
         raise MissingDirectory(f"it does not begin with {PICKLE}")
     start = LOCAL.size + name_length + extra_length
     table = _Sizes()
-    with closing(Reading(limits=reading.limits)) as scratch:
-        scratch.read_source = reading.read_source
-        scratch.budget.input_bytes = source.size
-        _, end = unpickle(source, scratch.context, table, start=start)
+    with closing(reading.trial(Budget(reading.limits, source.size))) as trial:
+        _, end = unpickle(source, trial.context, table, start=start)
     plan = Plan(top)
     leading = leading_records(source.read(start, end - start), 64)
     plan.add(leading, map(len, leading.values()))

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from typing import Any
 
 from ..._containers.bundle import Bundle
 from ..._errors import CorruptError, Error
@@ -154,13 +153,3 @@ def _read_shards(
     if len(files) > len(expected):
         return None
     return Contents(tensors, "ranks", details={"files": files})
-
-
-def read_ranks(bundle: Bundle, found: Any, reading: Reading) -> Contents:
-    from ..._containers.searching import several
-
-    candidates = sorted([*found.files, *found.beside])
-    contents = read_as_ranks(bundle, candidates, reading)
-    if contents is None:
-        raise several(bundle, choices(candidates))
-    return contents
