@@ -68,10 +68,10 @@ def read_module(bundle: Bundle, reading: Reading, folders: Folders) -> Opaque:
         raise CorruptError("a TorchScript archive should hold a module and a tuple of constants")
     if constants:
         table = {f"c{number}": value for number, value in enumerate(constants)}
-        if type(module.state) is dict and _CONSTANTS not in module.state:
-            module.state[_CONSTANTS] = table
+        if type(Opaque.state(module)) is dict and _CONSTANTS not in Opaque.state(module):
+            Opaque.state(module)[_CONSTANTS] = table
         else:  # the module has a __getstate__ of its own
-            module.dict_items = {**(module.dict_items or {}), _CONSTANTS: table}
+            Opaque.dict_items.set(module, {**(Opaque.dict_items(module) or {}), _CONSTANTS: table})
     return module
 
 
