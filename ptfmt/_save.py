@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,8 +9,7 @@ import numpy as np
 
 from ._bridge import from_torch
 from ._checkpoint import Checkpoint
-from ._errors import Error, LimitError, UnsupportedError
-from ._formats.table import format_of_name
+from ._errors import Advice, Error, LimitError, RequestError, UnsupportedError
 from ._io.opening import Output, display_name, open_sink, path_of
 from ._io.sink import Sink
 from ._io.threads import Meter, Progress
@@ -21,14 +19,15 @@ from ._pickling.write.emitter import Emitter
 from ._pickling.write.keys import StorageKeys
 from ._storage.storage import Storage
 from ._tensors.base import BaseTensor
+from ._tensors.compaction import compact
 from ._tensors.dense import storages_of
-from ._text import escape
 from ._tree.names import name_tensors
 from ._tree.survey import Survey
 from ._zip.planner import CLOSING, DEFAULT_NAME, Plan, default_name, leading_records
 from ._zip.writer import ArchiveWriter, Payload
 
 _STRUCTURES = (dict, list, tuple, np.ndarray, BaseTensor)
+_OTHER_FORMATS = (".safetensors", ".npz", ".npy", ".json", ".gz", ".bz2", ".xz")
 
 
 def save(
@@ -36,6 +35,7 @@ def save(
     f: Output,
     *,
     skip_data: bool = False,
+    whole_storages: bool = False,
     name: str | None = None,
     alignment: int = 64,
     allow_globals: Iterable[str] = (),
@@ -49,14 +49,24 @@ def save(
     its global is in `allow_globals`. A path is replaced atomically; `fsync=None` syncs only if
     there was a file to lose. `skip_data=True` reserves each storage's space and reads no data.
     `name` is the archive's top folder.
+
+    Bytes that no saved tensor shows are left out, and views that share an element still do.
+    `whole_storages=True`, which `skip_data` implies, saves all that lies behind a view, as torch
+    does.
     """
     if isinstance(f, _STRUCTURES) and path_of(obj) is not None:
         raise UnsupportedError("the object comes first and the file second: save(obj, path)")
     shown = display_name(f)
     try:
-        name = default_name(path_of(f)) if name is None else name
-        draft = Draft(obj, name, alignment, allow_globals, allow_reserved=skip_data)
-        warn_of_extension(shown)
+        check_pt_name(f)
+        draft = Draft(
+            obj,
+            top_folder(f) if name is None else name,
+            alignment,
+            allow_globals,
+            allow_reserved=skip_data,
+            whole_storages=whole_storages or skip_data,
+        )
         with open_sink(f, fsync, storage_options) as sink:
             draft.write(sink, progress, skip_data=skip_data)
     except Error as error:
@@ -65,18 +75,30 @@ def save(
 
 
 def plan(
-    obj: Any, *, name: str = DEFAULT_NAME, alignment: int = 64, allow_globals: Iterable[str] = ()
+    obj: Any,
+    *,
+    whole_storages: bool = False,
+    name: str = DEFAULT_NAME,
+    alignment: int = 64,
+    allow_globals: Iterable[str] = (),
 ) -> Layout:
     """The layout that `save` would give `obj`, with no I/O.
 
     `name` moves every offset, so it must be the one that the file is saved with. By default,
-    that is the file's name without its extension, or "archive" for a file object.
+    that is the file's name without its extension, or "archive" for a file object. For the layout
+    of `skip_data=True`, pass `whole_storages=True`.
     """
-    return Draft(obj, name, alignment, allow_globals, allow_reserved=True).layout
+    draft = Draft(
+        obj, name, alignment, allow_globals, allow_reserved=True, whole_storages=whole_storages
+    )
+    return draft.layout
 
 
 class Draft:
-    """An object that has been pickled and laid out, and so can no longer be refused."""
+    """An object that has been pickled and laid out, and so can no longer be refused.
+
+    `freed` counts the bytes of its storages that no tensor shows, and that are left out.
+    """
 
     def __init__(
         self,
@@ -87,6 +109,7 @@ class Draft:
         *,
         allow_reserved: bool,
         reserve_meta: bool = False,
+        whole_storages: bool = False,
     ) -> None:
         if isinstance(obj, Checkpoint):
             raise UnsupportedError("save a checkpoint's .tree, or dict() of it for flat names")
@@ -97,7 +120,13 @@ class Draft:
             obj = from_torch(obj, survey, allow_reserved=allow_reserved, reserve_meta=reserve_meta)
             if obj is not survey.root:
                 survey = Survey(obj, unfold=False)
-            pickle = Emitter(self.keys, allowed_names(allow_globals)).dump(obj)
+            try:
+                replacements, self.freed = compact(() if whole_storages else survey.tensor_likes)
+            except Error as error:
+                named = name_tensors(survey, Budget())
+                raise error.at(tensor=_name_at_fault(error, named)) from None
+            emitter = Emitter(self.keys, allowed_names(allow_globals), None, replacements)
+            pickle = emitter.dump(obj)
             budget = Budget(input_bytes=len(pickle))
             self._named = name_tensors(survey, budget, (BaseTensor, np.ndarray))
         except LimitError as error:  # `save` takes no `limits=`, so it must not advise one.
@@ -109,8 +138,10 @@ class Draft:
             [*self.leading, *storages, *CLOSING],
             [*map(len, self.leading.values()), *self.keys.sizes, *CLOSING.values()],
         )
-        places = _places(self._named, self.keys)
-        self.layout = Layout(self.plan, len(self.leading), places, self._named)
+        named = self._named
+        if replacements:
+            named = {name: replacements.get(id(value), value) for name, value in named.items()}
+        self.layout = Layout(self.plan, len(self.leading), _places(named, self.keys), named)
 
     def write(self, sink: Sink, progress: Progress | None, *, skip_data: bool) -> None:
         """Write the archive. A storage that has no data gets reserved space."""
@@ -129,26 +160,34 @@ class Draft:
         try:
             writer.write(payloads)
         except Error as error:
-            raise error.at(tensor=self._name_at_fault(error)) from None
+            raise error.at(tensor=_name_at_fault(error, self._named)) from None
         writer.finish()
 
-    def _name_at_fault(self, error: Error) -> str | None:
-        for name, tensor in self._named.items():
-            if any(storage._identity == error._storage for storage in storages_of(tensor)):
-                return name
-        return None
+
+def _name_at_fault(error: Error, named: dict[str, Any]) -> str | None:
+    for name, tensor in named.items():
+        if any(storage._identity == error._storage for storage in storages_of(tensor)):
+            return name
+    return None
 
 
-def warn_of_extension(name: str) -> None:
-    """Warn the caller's caller if a .pt is about to get the name of another format."""
-    found = format_of_name(name)
-    if found is not None and found[0].writer:
-        kind = found[0].name
-        warnings.warn(
-            f"{escape(name)} is written in torch's zip format whatever its name, so readers of "
-            f"{kind} will refuse it; to write {kind}, use ptfmt.convert",
-            stacklevel=3,
+def check_pt_name(f: object) -> None:
+    """Refuse to give a .pt the name of another format, whose file it might replace."""
+    name = "" if path_of(f) is None else display_name(f)
+    if name.lower().endswith(_OTHER_FORMATS):
+        raise RequestError(
+            "this writes torch's zip format, which the name's extension denies",
+            file=name,
+            advice=Advice.naming(
+                "end the name in .pt, or use {} to write .safetensors or .npz",
+                ("ptfmt.convert", "'ptfmt convert'"),
+            ),
         )
+
+
+def top_folder(f: object) -> str:
+    """What torch would call the archive that it saves to `f`. A URL's secrets are no part of it."""
+    return default_name(None if path_of(f) is None else display_name(f))
 
 
 def allowed_names(allow_globals: Iterable[str]) -> frozenset[str]:

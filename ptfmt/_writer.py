@@ -12,13 +12,14 @@ from typing import Any, NoReturn
 from ._bridge import from_torch
 from ._errors import Error, UnsupportedError, located
 from ._io.forks import process_id
-from ._io.opening import Output, display_name, open_sink, path_of
+from ._io.opening import Output, display_name, open_sink
 from ._io.sink import Sink
 from ._pickling.write.appending import GrowingDict
-from ._save import allowed_names, warn_of_extension
+from ._save import allowed_names, check_pt_name, top_folder
+from ._tensors.compaction import compact
 from ._text import escape, quote
 from ._tree.survey import Survey
-from ._zip.planner import CLOSING, Plan, default_name, leading_records
+from ._zip.planner import CLOSING, Plan, leading_records
 from ._zip.records import PICKLE
 from ._zip.writer import ArchiveWriter, Payload
 
@@ -34,12 +35,16 @@ class Writer:
     Each `writer[name] = value` is written at once, and the value may then be changed or dropped.
     It may be anything that `save` takes, and the keywords are those of `save`. The file is
     finished by `close`, or at the end of a `with` block; an exception there discards it.
+
+    Later entries cannot be seen, so a tensor that shows part of its storage is written by itself,
+    unless `whole_storages`.
     """
 
     def __init__(
         self,
         f: Output,
         *,
+        whole_storages: bool = False,
         name: str | None = None,
         alignment: int = 64,
         allow_globals: Iterable[str] = (),
@@ -49,13 +54,12 @@ class Writer:
         self._name = display_name(f)
         self._lock = threading.RLock()
         self._names: set[str] = set()
+        self._whole_storages = whole_storages
         self._failed = False
         with located(file=self._name):
-            if name is None:
-                name = default_name(path_of(f))
-            self._plan = Plan(name, alignment)
+            check_pt_name(f)
+            self._plan = Plan(top_folder(f) if name is None else name, alignment)
             self._pickle = GrowingDict(allowed_names(allow_globals))
-            warn_of_extension(self._name)
             self._sink = open_sink(f, fsync, storage_options).__enter__()
         self._process = process_id()
         self._unclosed = weakref.finalize(self, _abandon, self._sink, self._name, self._process)
@@ -76,9 +80,10 @@ class Writer:
                     raise UnsupportedError("this name was already written, and cannot be again")
                 survey = Survey({name: value}, unfold=False)  # refuses what is too deep to load
                 entry = from_torch(survey.root, survey)
-                if entry is not survey.root:
-                    Survey(entry, unfold=False)  # The attributes of torch's tensors show only now.
-                new = self._pickle.add(name, entry[name])
+                if entry is not survey.root:  # The attributes of torch's tensors show only now.
+                    survey = Survey(entry, unfold=False)
+                replacements, _ = compact(() if self._whole_storages else survey.tensor_likes)
+                new = self._pickle.add(name, entry[name], replacements)
                 self._names.add(name)
                 self._write(map("data/{}".format, new.keys), new.sizes, [*new.payloads])
             except Error as error:

@@ -17,7 +17,7 @@ from .._storage.view import View, checked_view, contiguous_view
 from .._tensors.base import BaseTensor
 from .._tensors.dense import _WITHOUT_STORAGE, Tensor
 from .._tensors.nested import NESTED_PARTS, NestedTensor
-from .._tensors.quantized import INTEGERS, PACKED_BITS, QuantizedTensor
+from .._tensors.quantized import INTEGERS, PACKED_BITS, QuantizedTensor, packed_bytes
 from .._tensors.sparse import COO, INDEX_NAMES, SparseTensor
 from .._text import escape
 from .._values import Device, QScheme, Size, TensorLayout
@@ -220,7 +220,7 @@ class Importer(Translator):
                 "itself cannot read back; save the whole tensor"
             )
         else:
-            fields["stored"] = Tensor(storage, View(UINT8, (storage.nbytes,), (1,)))
+            fields["stored"] = packed_bytes(storage, view)
             fields["_packed"] = view
         if tensor.qscheme() == self._torch.per_tensor_affine:
             fields.update(scale=tensor.q_scale(), zero_point=tensor.q_zero_point())

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import shutil
 import tempfile
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -14,7 +13,7 @@ from functools import partial
 from pathlib import Path
 
 from .. import __version__
-from .._errors import Error, MissingPackageError, UnsealedWarning
+from .._errors import Error, MissingPackageError
 from .._load import open as open_checkpoint
 from .._pickling.globals.known import HARMLESS
 from .._save import save
@@ -152,10 +151,8 @@ def _run(title: str, attempt: Attempt, cases: Sequence[Case], jobs: int = 1) -> 
 
     pool = ThreadPoolExecutor(jobs)
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", UnsealedWarning)
-            results = pool.map(run_one, cases) if jobs > 1 else map(run_one, cases)
-            return Suite(title, list(results))
+        results = pool.map(run_one, cases) if jobs > 1 else map(run_one, cases)
+        return Suite(title, list(results))
     finally:
         pool.shutdown(cancel_futures=True)
 
@@ -232,7 +229,8 @@ def _ptfmt_outcomes() -> Iterator[None]:
 
 
 def _ptfmt_read(path: Path) -> Node:
-    with _ptfmt_outcomes(), open_checkpoint(path) as opened:
+    """As torch does, it takes the zeros of a skeleton for its values."""
+    with _ptfmt_outcomes(), open_checkpoint(path, assume_complete=True) as opened:
         return describe_checkpoint(opened)
 
 
@@ -249,4 +247,6 @@ def _ptfmt_write(case: Case, target: Path) -> None:
         with open_checkpoint(source) as opened:
             # As in torch, only a skeleton can hold a meta storage.
             skip_data = case.name == "valid/meta/storage"
-            save(opened.tree, target, allow_globals=unsafe, skip_data=skip_data)
+            save(
+                opened.tree, target, allow_globals=unsafe, skip_data=skip_data, whole_storages=True
+            )

@@ -15,14 +15,13 @@ from .._io.opening import display_name
 from .._io.sink import AtomicFileSink
 from .._io.threads import Progress
 from .._layout import Layout
-from .._save import Draft, warn_of_extension
+from .._save import Draft, check_pt_name, top_folder
 from .._storage.storage import Storage
 from .._tensors.base import BaseTensor, kind_of
 from .._tensors.dense import Tensor, storages_of
 from .._tensors.quantized import QuantizedTensor
 from .._tensors.sparse import SparseTensor
 from .._tree.survey import Survey
-from .._zip.planner import default_name
 from .._zip.records import PICKLE
 from .journal import make_frame, start_journal
 from .resuming import resume_from
@@ -34,6 +33,7 @@ def create(
     *,
     resume: bool = False,
     preallocate: bool = False,
+    whole_storages: bool = False,
     name: str | None = None,
     alignment: int = 64,
     allow_globals: Iterable[str] = (),
@@ -51,9 +51,16 @@ def create(
     """
     with located(file=display_name(path)):
         target = local_path(path)
-        name = default_name(target) if name is None else name
-        draft = Draft(obj, name, alignment, allow_globals, allow_reserved=True, reserve_meta=True)
-        warn_of_extension(target)
+        check_pt_name(target)
+        draft = Draft(
+            obj,
+            top_folder(target) if name is None else name,
+            alignment,
+            allow_globals,
+            allow_reserved=True,
+            reserve_meta=True,
+            whole_storages=whole_storages,
+        )
         if resume and has_content(target):
             resume_from(target, draft)
             return draft.layout

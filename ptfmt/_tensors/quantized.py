@@ -12,6 +12,7 @@ import numpy as np
 from .._dtypes import Array, DType
 from .._errors import CorruptError, UnsupportedError
 from .._storage.boxes import blocks
+from .._storage.storage import Storage
 from .._storage.view import Shape, View, c_strides
 from .._text import quote, quote_all
 from .composite import (
@@ -38,6 +39,13 @@ INTEGERS = {
 PACKED_BITS = {"quint4x2": 4, "quint2x4": 2}
 _CHANNEL_DTYPES = (("float64", "int64"), ("float32", "float32"))
 _BLOCK = 1 << 16  # elements dequantized at a time, so that the steps stay in the cache
+
+
+def packed_bytes(storage: Storage, view: View) -> Tensor:
+    """The bytes that hold a packed `view`. torch allots whole bytes to each of its rows."""
+    *outer, columns = view.shape or (1,)
+    nbytes = math.prod(outer) * -(-columns * PACKED_BITS[view.dtype.name] // 8)
+    return Tensor(storage, View(DType("uint8"), (min(nbytes, storage.nbytes),), (1,)))
 
 
 class QuantizedTensor(CompositeTensor):

@@ -34,10 +34,12 @@ def _variant(draw, torch, base):
     if tensor.dtype in (torch.float32, torch.complex64) and draw(st.booleans()):
         tensor = tensor._neg_view()
     grad = (tensor.is_floating_point() or tensor.is_complex()) and draw(st.booleans())
+    loadable = torch.half, torch.bfloat16, torch.float, torch.double, torch.cfloat, torch.cdouble
     if draw(st.booleans()):
         tensor = torch.nn.Parameter(tensor, grad)
     else:
-        tensor = tensor.detach().requires_grad_(grad)
+        # torch cannot load its own bytes for a plain float8 tensor that requires grad.
+        tensor = tensor.detach().requires_grad_(grad and tensor.dtype in loadable)
     if draw(st.integers(0, 3)) == 0:
         tensor.note = draw(st.sampled_from(["a", 3, [base, torch.int8], {"me": torch.Size([1])}]))
     return tensor

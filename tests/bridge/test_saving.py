@@ -40,7 +40,7 @@ def test_views_ties_parameters_and_attributes(torch, data, late):
     tensors = [tensor for group in groups for tensor in group]
     state = OrderedDict((f"w{n}", tensor) for n, tensor in enumerate(tensors))
     obj = [FULL_MEMO, state, groups] if late else state
-    assert saved(obj) == torch_saved(torch, obj)
+    assert saved(obj, whole_storages=True) == torch_saved(torch, obj)
 
 
 def test_every_dtype(torch):
@@ -118,7 +118,7 @@ def test_sparse_quantized_and_nested(torch):
     tensors = [*sparse_tensors(torch).values(), *quantized_tensors(torch).values(), nested]
     tensors[0].note = torch.ones(1)
     for obj in (*tensors, tensors):
-        assert saved(obj) == torch_saved(torch, obj)
+        assert saved(obj, whole_storages=True) == torch_saved(torch, obj)
 
 
 def test_a_training_checkpoint(torch):

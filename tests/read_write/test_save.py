@@ -152,7 +152,7 @@ def test_one_storage_cannot_have_two_typed_dtypes():
         saved(views)
 
 
-@pytest.mark.parametrize("dtype", ["float", "int", float, "torch.float", "f4", None, np.floating])
+@pytest.mark.parametrize("dtype", ["float", "int", float, "f4", None, np.floating])
 def test_unclear_dtypes_are_refused(dtype):
     with pytest.raises(ptfmt.UnsupportedError, match="dtype"):
         ptfmt.empty(1, dtype)

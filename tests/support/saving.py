@@ -24,8 +24,10 @@ def saved_at(path, obj, **options):
 
 
 def saved_again(f, **options):
+    """As torch would save what it loads from `f`."""
     with zipfile.ZipFile(io.BytesIO(f) if isinstance(f, bytes) else f) as archive:
         name = archive.namelist()[0].partition("/")[0]
+    options.setdefault("whole_storages", True)
     with ptfmt.open(f) as ck:
         return saved(ck.tree, name=name, allow_globals=ck.foreign_globals, **options)
 

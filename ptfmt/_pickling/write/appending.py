@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from ..._dtypes import Array, DType
@@ -36,12 +36,12 @@ class GrowingDict:
         self._sizes: list[int] = []
         self._earlier: _Earlier = FileStorageMap()
 
-    def add(self, name: str, value: Any) -> NewStorages:
+    def add(self, name: str, value: Any, replacements: Mapping[int, Any]) -> NewStorages:
         """Add an entry. If it is refused, the pickle is left as it was."""
         first = len(self._sizes)
         keys = _ContinuedKeys(self._sizes, self._earlier)
         memo_count = self._memo.count
-        emitter = Emitter(keys, self._allowed, self._memo)
+        emitter = Emitter(keys, self._allowed, self._memo, replacements)
         try:
             emitter.write(value)
             self._out += op.text(name) + emitter.out + op.SETITEM

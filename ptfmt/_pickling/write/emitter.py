@@ -44,7 +44,7 @@ from ..globals.known import (
 )
 from ..globals.plain_values import check_attribute_name
 from ..globals.registry import COMMON, builder_for, reducer_for, tensor_reducer_for
-from ..globals.tensors import reduce_array, reduce_tensor
+from ..globals.tensors import flag_comes_later, reduce_array, reduce_tensor
 from .keys import StorageKeys
 from .memo import Memo
 from .templates import Template
@@ -60,15 +60,23 @@ _MAX_INT_BITS = 2039  # what LONG1 can hold; weights_only=True refuses LONG4
 
 
 class Emitter:
-    """Writes one pickle, and collects in `keys` the storages that it refers to."""
+    """Writes one pickle, and collects in `keys` the storages that it refers to.
+
+    `replacements` has, by the id of a tensor, another to write in its place.
+    """
 
     def __init__(
-        self, keys: StorageKeys, allow_globals: Collection[str] = (), memo: Memo | None = None
+        self,
+        keys: StorageKeys,
+        allow_globals: Collection[str] = (),
+        memo: Memo | None = None,
+        replacements: Mapping[int, Any] | None = None,
     ) -> None:
         self.keys = keys
         self.out = bytearray()
         self.memo = Memo() if memo is None else memo
         self._allowed = allow_globals
+        self._replacements = replacements
         self._origins: Origins | None = None  # set while inside a foreign object
         self._unfinished: set[int] = set()
         # A form is all that a tensor's opcodes depend on, and a kind is that less the geometry.
@@ -237,21 +245,23 @@ class Emitter:
         if value._making == "reference":
             self._global(value._global)
             return
-        if value.kwargs:
-            raise UnsupportedError(f"protocol 2 cannot pass keywords to {quote(value.name)}")
+        if Opaque.kwargs(value):
+            raise UnsupportedError(
+                f"protocol 2 cannot pass keywords to {quote(Opaque.name(value))}"
+            )
         self._begin(value)
         yield value._callee
         outer = self._origins
         if value._origins is not None and value._global not in SAFE:
             self._origins = value._origins
-        yield tuple(value.args)
+        yield tuple(Opaque.args(value))
         self.out += op.NEWOBJ if value._making == "new" else op.REDUCE
         self._end(value)
-        yield from self._batches(list(value.list_items or ()), 1, exact=False)
-        pairs = chain.from_iterable((value.dict_items or {}).items())
+        yield from self._batches(list(Opaque.list_items(value) or ()), 1, exact=False)
+        pairs = chain.from_iterable((Opaque.dict_items(value) or {}).items())
         yield from self._batches(list(pairs), 2, exact=False)
-        if value._has_state or value.state is not None:
-            yield value.state
+        if value._has_state or Opaque.state(value) is not None:
+            yield Opaque.state(value)
             self.out += op.BUILD
         self._origins = outer
 
@@ -260,7 +270,7 @@ class Emitter:
         form = None if self._origins is None else self._origins.form_of(value)
         return None if form is None else self._standing_for(form, value)
 
-    def _standing_for(self, form: Opaque, value: Any) -> Members:
+    def _standing_for(self, form: Any, value: Any) -> Members:
         yield form
         self.memo.alias_object(value, form)
 
@@ -335,6 +345,8 @@ class Emitter:
         return None
 
     def _tensor(self, tensor: Tensor) -> Members | None:
+        if self._replacements and id(tensor) in self._replacements:
+            return self._standing_for(self._replacements[id(tensor)], tensor)
         view, storage = tensor._view, tensor.storage
         if not _is_plain(tensor):
             return self._call(reduce_tensor(tensor, COMMON.tensor_reducers[Tensor]), tensor)
@@ -467,6 +479,8 @@ class Emitter:
         memo.alias_value(text, memo.by_identity[id(text)])
 
     def _other(self, value: Any) -> Members | None:
+        if self._replacements and id(value) in self._replacements:
+            return self._standing_for(self._replacements[id(value)], value)
         members = self._as_it_came(value)
         if members is not None:
             return members
@@ -524,6 +538,7 @@ def _is_plain(tensor: Tensor) -> bool:
         or tensor._conj
         or tensor._neg
         or tensor._host_copy_of
+        or (tensor.requires_grad and flag_comes_later(tensor._dtype, not tensor.is_parameter))
         or tensor.storage.device == "meta"
     )
 
