@@ -19,6 +19,7 @@ from typing import NoReturn
 
 from .. import __version__
 from .._errors import Error
+from .._io.opening import display_name, is_url
 from . import output
 from .failures import CLOSED_PIPE, INTERRUPTED, USAGE, UsageError, explain, status_for
 
@@ -69,7 +70,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
     except UsageError as error:
         program = f"ptfmt {command}" if command else "ptfmt"
-        output.note(f"{explain(error)}; see '{program} --help'")
+        output.note(f"{explain(_without_secrets(str(error), words))}; see '{program} --help'")
         return USAGE
     except BrokenPipeError:
         _abandon_output()
@@ -82,6 +83,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         output.note("interrupted")
         return INTERRUPTED
     return status
+
+
+def _without_secrets(message: str, words: list[str]) -> str:
+    """argparse repeats the words that it does not understand, and any of them may be a URL."""
+    for word in words:
+        url = word.partition("=")[2] if word.startswith("-") else word
+        if is_url(url):
+            message = message.replace(url, display_name(url))
+    return message
 
 
 def _run(command: str | None, words: list[str]) -> int:

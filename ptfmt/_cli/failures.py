@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import errno
 
-from .._errors import Error, NoDataError, RequestError, UnsealedWarning
+from .._errors import Error, NoDataError, RequestError
 from .._text import escape
 
 SUCCESS = 0
@@ -42,15 +42,11 @@ def explain(problem: BaseException | str) -> str:
         return escape(_explain_system(problem), None)
     if isinstance(problem, Error):
         return problem._message(problem._command_cause)
-    if isinstance(problem, UnsealedWarning) and problem._command_text is not None:
-        return escape(problem._command_text, None)
     return escape(str(problem), None)
 
 
 def _explain_system(error: OSError) -> str:
-    if error.strerror is None:  # fsspec gives only the path
-        if isinstance(error, FileNotFoundError):
-            return f"{error}: not found; check the address"
+    if error.strerror is None:
         return str(error) or repr(error)
     text = error.strerror
     if error.filename is not None:

@@ -22,7 +22,14 @@ IDLE_TIMEOUT = 120  # seconds of silence; a whole request may take any time
 # These are synchronous, but keep no position or conversation from one call to the next.
 _STATELESS = ("memory", "file", "local", "hf", "hdfs", "arrow_hdfs", "webhdfs")
 _WRAPPING_OPTIONS = {"fo", "fs", "target_protocol"}
-_SECRETS = re.compile(r"(?<=://)[^/@\s]*@|\?[^\s'\"]+")
+_SECRETS = re.compile(r"(?<=://)[^/\s]*@|[^/\s:'\"]*:[^/\s]*@|\?[^\s'\"]+")
+_NUMBERS: dict[type, int] = {
+    FileNotFoundError: errno.ENOENT,
+    FileExistsError: errno.EEXIST,
+    IsADirectoryError: errno.EISDIR,
+    NotADirectoryError: errno.ENOTDIR,
+    PermissionError: errno.EACCES,
+}
 
 _locks: dict[tuple[int, str], threading.RLock] = {}
 
@@ -38,9 +45,9 @@ def protocols_of(url: str) -> list[str]:
 class Location:
     """A URL and its options. It holds no connection, so it can be sent to another process."""
 
-    url: str
+    url: str = field(repr=False)
     name: str  # for messages
-    options: dict[str, Any]
+    options: dict[str, Any] = field(repr=False)
     process: int = field(default_factory=os.getpid)  # where the objects in `options` belong
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -76,7 +83,13 @@ class Location:
             step = "pip install 'ptfmt[remote]'" if lacking else str(error)
             raise UnsupportedError(f"this URL needs another package: {step}") from None
         except ValueError as error:
-            raise UnsupportedError(f"fsspec cannot use this URL: {error}") from None
+            # Its words may quote any piece of a URL that it could not take apart.
+            cause = f": {without_secrets(str(error))}" if self.url == self.name else ""
+            raise UnsupportedError(
+                f"fsspec cannot use this URL{cause}",
+                file=self.name,
+                advice=None if cause else "check its scheme, and percent-encode its password",
+            ) from None
         if type(filesystem).__name__ == "SFTPFileSystem":
             channel = filesystem.ftp.get_channel()
             if channel.closed and not fresh:  # fsspec keeps even a connection that has ended
@@ -148,9 +161,17 @@ def forget(filesystem: Any, path: str) -> None:
         filesystem.invalidate_cache(filesystem._parent(path.rstrip("/")))
 
 
+def without_secrets(text: str) -> str:
+    """A library's message, less the credentials and queries of the URLs in it."""
+    return _SECRETS.sub("", text)
+
+
 @contextmanager
 def as_os_errors(name: str) -> Iterator[None]:
-    """Each store's client has errors of its own, which a caller of ptfmt cannot know."""
+    """Each store's client has errors of its own, which a caller of ptfmt cannot know.
+
+    They may quote a whole URL, so each is kept only as a `__context__`, out of tracebacks.
+    """
     began = time.monotonic()
     try:
         yield
@@ -160,16 +181,22 @@ def as_os_errors(name: str) -> Iterator[None]:
         kind = type(error)
         if any("Timeout" in base.__name__ for base in kind.__mro__):
             cause = f"the request timed out after {time.monotonic() - began:.1f} seconds"
-            raise TimeoutError(errno.ETIMEDOUT, cause, name) from error
+            raise TimeoutError(errno.ETIMEDOUT, cause, name) from None
         if kind is EOFError or _is_reset(error):
             cause = "the server closed the connection"
-            raise ConnectionResetError(errno.ECONNRESET, cause, name) from error
+            raise ConnectionResetError(errno.ECONNRESET, cause, name) from None
         if kind.__module__ != "builtins":
-            cause = _SECRETS.sub("", f"{kind.__name__}: {error}")
-            raise OSError(errno.EIO, cause, name) from error
-        if isinstance(error, OSError) and error.errno and error.filename is None:
-            error.filename = name
-        raise
+            raise OSError(errno.EIO, without_secrets(f"{kind.__name__}: {error}"), name) from None
+        if not isinstance(error, OSError):
+            error.args = (without_secrets(str(error)),)
+            raise error from None
+        number = error.errno or _NUMBERS.get(kind, errno.EIO)
+        cause = without_secrets(error.strerror or str(error))
+        if (
+            kind in _NUMBERS and kind is not PermissionError and not error.strerror
+        ):  # fsspec gives only the path.
+            cause = os.strerror(number)
+        raise OSError(number, cause, name) from None
 
 
 def _is_reset(error: Exception) -> bool:

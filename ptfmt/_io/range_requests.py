@@ -70,7 +70,8 @@ def request_s3(
             code = errno.EISDIR if filesystem.isdir(path) else errno.ENOENT
         raise OSError(code, os.strerror(code), name) from None
     except OSError as error:
-        details = getattr(error.__cause__, "response", {}).get("Error", {})
+        botos = getattr(error.__context__, "__cause__", None)
+        details = getattr(botos, "response", {}).get("Error", {})
         if details.get("Code") != "InvalidRange":
             raise
         yield EMPTY

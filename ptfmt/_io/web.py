@@ -152,7 +152,7 @@ def wait_to_retry(error: OSError, tries: int, name: str) -> None:
     """Pause after fsspec failed to fetch a file that is known to be there, or else raise."""
     # fsspec calls any failure of its first request a missing file.
     is_vague = isinstance(error, FileNotFoundError)
-    status = getattr(error.__cause__, "status", 0)
+    status = getattr(error.__context__, "status", 0)
     if not (is_vague or isinstance(error, ConnectionResetError) or _is_transient(status)):
         raise error
     if tries == _MAX_TRIES:
