@@ -14,7 +14,6 @@ from __future__ import annotations
 import argparse
 import re
 import sys
-import warnings
 from contextlib import ExitStack, closing
 from os.path import realpath
 from typing import Any
@@ -22,10 +21,11 @@ from typing import Any
 from .._checkpoint import survey_of
 from .._convert.losses import Losses
 from .._convert.repacking import savable
-from .._errors import Error, UnsealedWarning, located
-from .._io.opening import open_sink, open_source
-from .._io.targets import Targets
+from .._errors import Error, located
+from .._io.opening import display_name, open_sink, open_source, path_of
+from .._io.targets import refuse_existing
 from .._layout import Layout
+from .._save import check_pt_name
 from .._skeleton.creating import create, reserve
 from .._skeleton.specs import read_spec
 from .._storage.storage import device_tag
@@ -71,14 +71,14 @@ def run(args: argparse.Namespace) -> int:
     if args.like is None and args.device is not None:
         raise UsageError('--device goes with --like; in a spec, give each tensor a "device"')
     to_file = args.layout not in (None, "-")
-    over_target = to_file and realpath(args.layout) == realpath(args.target)
+    over_target = to_file and _real(args.layout) == _real(args.target)
     if over_target or (args.layout == "-" and args.json):
         raise UsageError("give --layout a file of its own")
-    options.check_pt_name(args.target)
-    targets = Targets(args.force)
-    targets.check(args.target)
-    if to_file:
-        targets.check(args.layout)
+    check_pt_name(args.target)
+    if not args.force:
+        refuse_existing(args.target)
+        if to_file:
+            refuse_existing(args.layout)
     with ExitStack() as stack:
         allowed: list[str] = []
         if args.spec:
@@ -100,14 +100,17 @@ def run(args: argparse.Namespace) -> int:
     return SUCCESS
 
 
+def _real(name: str) -> str:
+    return realpath(str(path_of(name)))
+
+
 def _from_spec(args: argparse.Namespace) -> Any:
-    with located(file=args.spec), closing(open_source(args.spec)) as source:
+    with located(file=display_name(args.spec)), closing(open_source(args.spec)) as source:
         options.limits(args).check("index_bytes", source.size, "the spec")
         return read_spec(source.read(0, source.size), dict(args.dim))
 
 
 def _from_checkpoint(args: argparse.Namespace, stack: ExitStack) -> tuple[Any, list[str]]:
-    warnings.simplefilter("ignore", UnsealedWarning)  # its data is not used
     checkpoint = stack.enter_context(options.open_checkpoint(args.like, args))
     losses = Losses()
     survey = survey_of(checkpoint)
@@ -125,11 +128,13 @@ def _report(layout: Layout, args: argparse.Namespace) -> None:
         sys.stdout.write(layout.to_json() + "\n")
     elif args.json:
         output.print_json(
-            {"file": args.target, "tensors": len(layout.tensors), "size": layout.size}
+            {"file": display_name(args.target), "tensors": len(layout.tensors), "size": layout.size}
         )
     else:
         count = output.counted(len(layout.tensors), "tensor")
-        output.line(f"wrote {args.target}: {count} to fill, {format_bytes(layout.size)}")
+        output.line(
+            f"wrote {display_name(args.target)}: {count} to fill, {format_bytes(layout.size)}"
+        )
 
 
 def _device(text: str) -> str:

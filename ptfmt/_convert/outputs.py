@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+from .._checkpoint import Checkpoint, opened_of
+from .._io.opening import display_name, path_of
 from .._io.sink import Sink
-from .._io.targets import Place, Targets, make_folder_of, new_token
+from .._io.targets import INDEX, Place, Target, new_token
 from .._io.threads import Meter, Progress
 from .._tensors.rounding import Tally
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor, Future
-
-    from .._checkpoint import Checkpoint
 
 
 class Output(Protocol):
@@ -25,17 +25,11 @@ class Output(Protocol):
     def write(self, sink: Sink, meter: Meter) -> None: ...
 
 
-class Index:
-    """The file that lists the shards. Its bytes are not counted as data."""
+class Index(NamedTuple):
+    """The file that lists the shards."""
 
-    nbytes = 0
-
-    def __init__(self, path: str, text: bytes) -> None:
-        self.path = path
-        self._text = text
-
-    def write(self, sink: Sink, meter: Meter) -> None:
-        sink.write_at(0, self._text)
+    path: str
+    text: bytes
 
 
 def write_files(
@@ -55,28 +49,28 @@ def write_files(
     `tally` is the one in which the outputs' tensors count as they round. `before_replacing` runs
     once all is written and counted; if it raises, the old target stays.
     """
-    files = [*outputs] if index is None else [*outputs, index]
-    paths = [file.path for file in files]
+    paths = [str(path_of(output.path)) for output in outputs]
+    if index is None:
+        target = Target(paths[0], (), storage_options)
+    else:
+        target = Target(str(path_of(index.path)).removesuffix(INDEX), paths, storage_options)
+    target.check(overwrite, () if source is None else opened_of(source).reading.paths)
     meter = Meter(progress, sum(output.nbytes for output in outputs))
-    targets = Targets(overwrite is not False, storage_options)
-    make_folder_of(paths[0])
-    with targets.writing(paths, by_workers=executor is not None) as places:
-        pairs = zip(outputs, places, strict=False)
+    accept = before_replacing or (lambda: None)
+    text = None if index is None else index.text
+    with target.writing(text, by_workers=executor is not None) as places:
+        pairs = zip(outputs, places, strict=True)
         if executor is None:
             for output, place in pairs:
                 with place.open() as sink:
                     output.write(sink, meter)
-                    if index is None and before_replacing is not None:
-                        before_replacing()
+                    if output is outputs[-1]:  # A whole file takes its name as the sink closes.
+                        accept()
         else:
             for counted in _run([_Task(*pair, tally) for pair in pairs], executor, meter):
                 tally.merge(counted)
-        if before_replacing is not None and (index is not None or executor is not None):
-            before_replacing()
-        if index is not None:
-            with places[-1].open() as sink:
-                index.write(sink, meter)
-    return paths
+            accept()
+    return list(map(display_name, target.files))
 
 
 class _Task:

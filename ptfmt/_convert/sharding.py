@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import json
 import os
-import re
 from collections.abc import Mapping
 from numbers import Integral
 
 from .._errors import RequestError
-from .._io.targets import names_beside
+from .._io.targets import INDEX as INDEX
 from .._tensors.base import BaseTensor
 from .._tensors.ties import sharing, ties
 from .._text import parse_bytes, quote
 
-INDEX = ".index.json"
 _MODEL_NAMES = ("model", "pytorch_model", "diffusion_pytorch_model")
 Group = dict[str, BaseTensor]
 
@@ -60,10 +58,7 @@ def paths(path: str, extension: str, count: int) -> list[str]:
 
 
 def rivals(path: str, extension: str, written: list[str]) -> list[str]:
-    """Other files that go by the name `path`, whole or in shards. A loader may prefer them."""
-    stem, ending = map(re.escape, (os.path.basename(path).removesuffix(extension), extension))
-    form = re.compile(rf"{stem}(-\d{{5}}-of-\d{{5}}{ending}|{ending}({re.escape(INDEX)})?)")
-    return sorted({*filter(form.fullmatch, names_beside(path))} - {*map(os.path.basename, written)})
+    return []
 
 
 def variant_index(path: str, extension: str) -> str | None:

@@ -36,9 +36,15 @@ class _Writable(Protocol):
 Input = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes] | io.IOBase
 Output = str | os.PathLike[str] | _Writable
 
+_SECRETS = r"""(?isx)
+    (?<=://) [^/:?\[]* : (?!:|[0-9]+[/?]) (?:(?!://)[^@])* @ (?:[^/]*@)?  # user:password@
+  | (?:(?<=http://)|(?<=https://)) [^/?]* @  # a token in the user's place
+  | \? .*  # a query, which may be signed
+"""
+
 
 def path_of(f: object) -> str | None:
-    """The path or URL that `f` names, or None if it is data or a file object."""
+    """The path or URL that `f` names, or None if it is data or a file object. "~" is expanded."""
     if isinstance(f, str):
         path = f
     elif _is_remote_path(f):
@@ -47,24 +53,18 @@ def path_of(f: object) -> str | None:
         path = os.fsdecode(f)
     else:
         return None
-    return _path_in(path) if path.startswith("file://") else path
+    return _path_in(path) if path.startswith("file://") else os.path.expanduser(path)
 
 
 def _path_in(file_url: str) -> str:
-    """Programs also put "file://" before a plain path, so a name that exists is not decoded."""
     from urllib.parse import unquote
 
     path = re.sub(r"^file://(localhost(?=/))?", "", file_url)
     if os.name == "nt":
         path = re.sub(r"^/(?=[A-Za-z]:)", "", path)
-    decoded = unquote(path, sys.getfilesystemencoding(), sys.getfilesystemencodeerrors())
-    if decoded == path or os.path.lexists(path):
-        return path
-    if os.path.lexists(decoded):
-        return decoded
-    # It is a new file or a member of an archive, so the first name with an escape decides.
-    start = re.match(r".*?%[0-9A-Fa-f]{2}[^/]*", path, re.DOTALL)
-    return path if start and os.path.lexists(start[0]) else decoded
+    return os.path.expanduser(
+        unquote(path, sys.getfilesystemencoding(), sys.getfilesystemencodeerrors())
+    )
 
 
 def _is_remote_path(f: Any) -> bool:
@@ -92,12 +92,13 @@ def is_url(path: str) -> bool:
 
 
 def display_name(f: object) -> str:
-    """What messages call `f`."""
-    path = path_of(f)
-    if path is not None:  # a password, and a signed URL's query, stay out of messages and logs
-        return re.sub(r"(?<=://)[^/@:]*:[^/@]*@|\?.*", "", path) if is_url(path) else path
-    name = getattr(f, "name", None)
-    return name if isinstance(name, str) else f"<{type(f).__name__}>"
+    """What messages and results call `f`. A URL has no password, token or query in it."""
+    name = path_of(f)
+    if name is None:
+        name = getattr(f, "name", None)
+    if not isinstance(name, str):
+        return f"<{type(f).__name__}>"
+    return re.sub(_SECRETS, "", name) if is_url(name) else name
 
 
 def open_source(f: Any, storage_options: dict[str, Any] | None = None) -> Source:

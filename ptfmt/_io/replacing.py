@@ -14,16 +14,13 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from time import sleep
 from typing import Any, Protocol
 
 from .maps import is_mapped
 
 LOCKS_OPEN_FILES = sys.platform == "win32"
-Move = tuple[str, str]
-"""A new file, and the path that it is to have."""
-
 _PAUSES = (0.01, 0.02, 0.05, 0.1, 0.2, 0.4, 0.8)  # A virus scanner holds a file only briefly.
 _NOT_PERMITTED, _IN_USE = 5, 32  # Windows gives the first for any file that it will not replace.
 _DELETE_ON_CLOSE = getattr(os, "O_TEMPORARY", 0)
@@ -50,71 +47,59 @@ def note_reader(reader: _Reader) -> None:
             _readers.add(reader)
 
 
-def replace_files(moves: Sequence[Move]) -> None:
-    """Make the moves. Of several, the last is the index of the others, and its old file goes first.
-
-    If an old file stays in use, the error says by what, and where the new files were put.
-    """
-    if LOCKS_OPEN_FILES:
-        _replace_locked_files(moves)
-    else:
-        _move(list(moves))
+def replace_file(new: str, path: str) -> None:
+    """`os.replace`. If the old file stays in use, the error says by what, and where `new` is."""
+    if not LOCKS_OPEN_FILES:
+        os.replace(new, path)
+        return
+    for pause in _PAUSES:
+        if _try_replacing(new, path):
+            return
+        if pause == _PAUSES[0] and is_mapped(path):
+            gc.collect()  # Arrays that were dropped may linger in a cycle.
+        sleep(pause)
+    if not _try_replacing(new, path):
+        raise _in_use(new, path)
 
 
 def remove_file(path: str) -> None:
     """`os.unlink`, which on Windows waits for a reader that has the file open for a moment."""
-    for pause in _PAUSES if LOCKS_OPEN_FILES else ():
-        with contextlib.suppress(PermissionError):
-            return os.unlink(path)
-        sleep(pause)
+    if LOCKS_OPEN_FILES:
+        for pause in _PAUSES:
+            with contextlib.suppress(PermissionError), _making_way(path) as is_free:
+                if is_free:
+                    os.unlink(path)
+                    return
+            sleep(pause)
     os.unlink(path)
 
 
-def _move(waiting: list[Move]) -> None:
-    """Each move leaves the list once it is made."""
-    if len(waiting) > 1:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(waiting[-1][1])
-    while waiting:
-        os.replace(*waiting[0])
-        del waiting[0]
-
-
-def _replace_locked_files(moves: Sequence[Move]) -> None:
-    waiting = list(moves)
-    for pause in _PAUSES:
-        obstacle = _try_moves(waiting)
-        if obstacle is None:
-            return
-        if pause == _PAUSES[0] and is_mapped(obstacle):
-            gc.collect()  # Arrays that were dropped may linger in a cycle.
-        sleep(pause)
-    obstacle = _try_moves(waiting)
-    if obstacle is not None:
-        raise _in_use(obstacle, waiting)
-
-
-def _try_moves(waiting: list[Move]) -> str | None:
-    """Make the moves, or give the path that is in the way."""
-    with _turn, contextlib.ExitStack() as stack:
-        links = {path: stack.enter_context(_let_go(path)) for _, path in waiting}
-        for path, link in links.items():
-            # No file of a set is touched until all are free, and a link to one in use would stay.
-            if (link is not None or len(links) > 1) and _refusal_to_move(path) == _IN_USE:
-                return path
-        for path, link in links.items():
-            if link is not None:
-                with contextlib.suppress(OSError):  # FAT has no hard links.
-                    os.link(path, link)
+def _try_replacing(new: str, path: str) -> bool:
+    """False if one of the two is in use."""
+    with _making_way(path) as is_free:
+        if not is_free:
+            return False
         try:
-            _move(waiting)
+            os.replace(new, path)
         except PermissionError:
-            new, path = waiting[0]
-            is_free = not os.path.lexists(path) and _refusal_to_move(new) != _IN_USE
-            if is_free or _refusal_to_move(path) == _NOT_PERMITTED:
+            is_unused = not os.path.lexists(path) and _refusal_to_move(new) != _IN_USE
+            if is_unused or _refusal_to_move(path) == _NOT_PERMITTED:
                 raise
-            return path
-    return None
+            return False
+    return True
+
+
+@contextlib.contextmanager
+def _making_way(path: str) -> Iterator[bool]:
+    """Move ptfmt's readers of a file to a link. Gives False if something else has it open too."""
+    with _turn, _let_go(path) as link:
+        if link is not None and _refusal_to_move(path) == _IN_USE:  # A link to it would stay.
+            yield False
+            return
+        if link is not None:
+            with contextlib.suppress(OSError):  # FAT has no hard links.
+                os.link(path, link)
+        yield True
 
 
 def _refusal_to_move(path: str) -> int | None:
@@ -191,22 +176,21 @@ def _reopen(reader: _Reader, path: str, flags: int = 0) -> None:
         os.close(descriptor)
 
 
-def _in_use(obstacle: str, waiting: list[Move]) -> OSError:
-    """The error for a file that stays in use. The work that went into the new files is kept."""
-    if is_mapped(obstacle):
+def _in_use(new: str, path: str) -> OSError:
+    """The error for a file that stays in use. The work that went into the new file is kept."""
+    if is_mapped(path):
         cause = "arrays that were read from it with mmap=True still map it"
         cure = "delete or copy those arrays first, or write to another name"
     else:
         cause = "another program, or a file object in this one, has it open"
         cure = "close it there first, or write to another name"
     text = f"Windows cannot replace this file while {cause}; {cure}"
-    folder = _beside(waiting[-1][1], "", ".new")
+    folder = _beside(path, "", ".new")
     with contextlib.suppress(OSError):
         os.mkdir(folder)
-        for new, path in waiting:
-            os.rename(new, os.path.join(folder, os.path.basename(path)))
+        os.rename(new, os.path.join(folder, os.path.basename(path)))
         text += f". What was to replace it is kept in the folder {folder}"
-    return OSError(errno.EBUSY, text, obstacle)
+    return OSError(errno.EBUSY, text, path)
 
 
 def _beside(path: str, prefix: str, suffix: str) -> str:

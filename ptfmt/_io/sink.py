@@ -14,7 +14,7 @@ from types import TracebackType
 from typing import Any, TypeVar
 
 from .._limits import GiB
-from .replacing import replace_files
+from .replacing import replace_file
 from .source import open_descriptor
 from .threads import PIECE, ranges
 
@@ -70,16 +70,18 @@ class Sink:
 class AtomicFileSink(Sink):
     """Writes beside the target and renames over it, so the path never holds part of a file.
 
-    The old file is never truncated, which keeps its readers and memory maps valid.
+    The old file is never truncated, which keeps its readers and memory maps valid. The new
+    one gets its permissions, or those of the file `like`.
     """
 
     positional = True
     _descriptor: int | None = None
     _temporary: str | None = None
 
-    def __init__(self, path: str, fsync: bool | None) -> None:
+    def __init__(self, path: str, fsync: bool | None, like: str | None = None) -> None:
         self.name = path
         self._target = os.path.realpath(path)  # a symlink stays; what it points to is replaced
+        self._like = like
         self._fsync = fsync
         self._lock = threading.Lock()
         self._process = os.getpid()
@@ -104,6 +106,8 @@ class AtomicFileSink(Sink):
             check_writable(self._target, self.name)
         if self._fsync is None:
             self._fsync = old is not None
+        if self._like is not None:
+            old = os.stat(self._like)
         folder, base = os.path.split(self._target)
         self._temporary = os.path.join(folder, f".{base[:40]}.{os.urandom(8).hex()}.tmp")
         flags = os.O_RDWR | os.O_CREAT | os.O_EXCL
@@ -113,7 +117,7 @@ class AtomicFileSink(Sink):
             self._temporary = None  # someone else made it, so it must not be removed
             raise
         if old is not None:
-            _copy_permissions(self._target, old, self._temporary)
+            _copy_permissions(self._like or self._target, old, self._temporary)
 
     @contextlib.contextmanager
     def _named_in_errors(self, *refusals: int) -> Iterator[None]:
@@ -156,7 +160,7 @@ class AtomicFileSink(Sink):
             self._descriptor = None
             os.close(descriptor)  # a network file system may report a full disk only here
         with self._named_in_errors(errno.EPERM, errno.EXDEV):
-            replace_files([(str(self._temporary), self._target)])
+            replace_file(str(self._temporary), self._target)
         self._temporary = None
         if self._fsync:
             sync_folder(os.path.dirname(self._target))

@@ -6,7 +6,6 @@ import contextlib
 import errno
 import os
 import tempfile
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +15,7 @@ from .connections import S3, WEB, Location, as_os_errors, forget
 from .sink import AtomicFileSink, Sink, StreamSink
 
 # Stores whose `mv` replaces a file in one step, and those whose `put_file` does.
-RENAMING = ("ftp", "sftp", "ssh", "memory", "local")
+_RENAMING = ("ftp", "sftp", "ssh", "memory", "local")
 _ATOMIC = ("gs", "gcs", "az", "abfs", "abfss")
 
 _MAX_PARTS = 10_000
@@ -33,28 +32,30 @@ def open_upload(location: Location, committed: Callable[[], None]) -> Sink:
         return _PartsUpload(location, committed)
     if location.scheme == "hf":  # its file object collects the bytes, and commits them on closing
         return _StreamedUpload(location, committed)
-    if location.scheme in RENAMING:
+    if location.scheme in _RENAMING:
         return _RenamedUpload(location, committed)
     if location.scheme in _ATOMIC:
         return _StagedUpload(location, committed)
     return _DirectUpload(location, committed)
 
 
-def move(scheme: str, filesystem: Any, old: str, new: str) -> None:
-    """Replace `new` in one step, on S3 or a store that can rename."""
-    if scheme in (*S3, "memory"):  # their `mv` would take brackets in a name for a pattern
-        filesystem.cp_file(old, new)
-        filesystem.rm_file(old)
-    else:
-        filesystem.mv(old, new)
+def check_replaceable(location: Location) -> None:
+    """Refuse to write over an object where a failed upload could lose it."""
+    if location.scheme not in (*S3, "hf", *_RENAMING, *_ATOMIC):
+        raise UnsupportedError(
+            "this store is not known to replace a file in one step, so a failure could lose it",
+            file=location.name,
+            advice="write to a new name, or remove the old file first",
+        )
 
 
-def warn_of_replacing(name: str, what: str) -> None:
-    warnings.warn(
-        f"{name}: this store is not known to replace {what} in one step, so if the upload fails, "
-        "the old one may be lost; to be sure of it, save under a new name",
-        stacklevel=2,
-    )
+def is_file(filesystem: Any, path: str) -> bool:
+    """fsspec's own `isfile` and `exists` answer False for any failure."""
+    forget(filesystem, path)
+    try:
+        return bool(filesystem.info(path)["type"] != "directory")
+    except FileNotFoundError:
+        return False
 
 
 class _StreamedUpload(StreamSink):
@@ -158,7 +159,11 @@ class _RenamedUpload(_StagedUpload):
             if sent != size:
                 cause = f"the server kept {sent:,} of the {size:,} bytes that it was sent"
                 raise OSError(errno.EIO, cause, self.name)
-            move(self._location.scheme, filesystem, temporary, self._path)
+            if self._location.scheme == "memory":  # Its `mv` takes brackets for a pattern.
+                filesystem.cp_file(temporary, self._path)
+                filesystem.rm_file(temporary)
+            else:
+                filesystem.mv(temporary, self._path)
         except BaseException:
             # The old connection may be in the middle of a transfer.
             with contextlib.suppress(Exception):
@@ -167,23 +172,21 @@ class _RenamedUpload(_StagedUpload):
 
 
 class _DirectUpload(_StagedUpload):
-    """For a store of which nothing is known."""
+    """For a store of which nothing is known. It only takes new names."""
 
     def __init__(self, location: Location, committed: Callable[[], None]) -> None:
         super().__init__(location, committed)
         with contextlib.ExitStack() as on_error:
             on_error.callback(self._folder.cleanup)
             with as_os_errors(self.name):
-                self._replaces = self._filesystem.exists(self._path)
-            if self._replaces:
-                warn_of_replacing(self.name, "a file")
+                if is_file(self._filesystem, self._path):
+                    check_replaceable(location)
             on_error.pop_all()
 
     def _send(self) -> None:
         try:
             super()._send()
         except BaseException:
-            if not self._replaces:
-                with contextlib.suppress(Exception):
-                    self._filesystem.rm_file(self._path)
+            with contextlib.suppress(Exception):
+                self._filesystem.rm_file(self._path)
             raise

@@ -21,12 +21,13 @@ from .range_requests import RequestRange, request_s3, request_store, version_of
 from .remote import open_remote, replaced
 from .sink import Sink
 from .source import FileSource, Source, Window
-from .uploads import RENAMING, move, open_upload
+from .uploads import check_replaceable, is_file, open_upload
 from .web import WebServer, chain_options, wait_to_retry
 
 _FILE_CACHES = ("filecache", "simplecache")  # these keep whole files
 _BLOCK_CACHES = ("blockcache", "cached")
 _CACHES = (*_FILE_CACHES, *_BLOCK_CACHES)
+_COPYING = (*S3, "gs", "gcs", "memory")  # These copy an object by themselves, in one step.
 
 
 class Address(Location):
@@ -116,8 +117,7 @@ class Address(Location):
         if self.uncached().scheme in WEB:  # only a writer asks, and it will be refused
             return False
         with Connection(self.uncached()).use() as (filesystem, path):
-            forget(filesystem, path)
-            return bool(filesystem.isfile(path))
+            return is_file(filesystem, path)
 
     def files(self) -> Files:
         if self._cache in _FILE_CACHES:
@@ -130,15 +130,18 @@ class Address(Location):
     def remove(self) -> None:
         with Connection(self.uncached()).use() as (filesystem, path):
             filesystem.rm_file(path)
+        self._drop_copies()
 
-    def can_move(self) -> bool:
-        return self.uncached().scheme in (*S3, *RENAMING)
+    def check_replaceable(self) -> None:
+        check_replaceable(self.uncached())
 
-    def move_to(self, target: Address) -> None:
-        """Within one store, if it `can_move`."""
-        store = self.uncached()
-        with Connection(store).use() as (filesystem, path):
-            move(store.scheme, filesystem, path, filesystem._strip_protocol(target.uncached().url))
+    def can_copy(self) -> bool:
+        return self.uncached().scheme in _COPYING
+
+    def copy_to(self, target: Address) -> None:
+        """Within one store, if it `can_copy`."""
+        with Connection(self.uncached()).use() as (filesystem, path):
+            filesystem.cp_file(path, filesystem._strip_protocol(target.uncached().url))
         target._drop_copies()
 
     def _drop_copies(self) -> None:

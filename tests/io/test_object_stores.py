@@ -333,20 +333,18 @@ def test_a_cached_listing_hides_no_change(listed):
             ck["w"][200]
 
 
-@pytest.mark.filterwarnings("error")
-def test_an_unknown_store_warns_before_it_replaces(listed):
-    store, root, _ = listed
+def test_an_unknown_store_takes_only_new_names(listed):
+    store, root, filesystem = listed
     ptfmt.save(ARRAYS, f"{root}/model.pt")
-    with pytest.raises(UserWarning, match="the old one may be lost"):
+    with pytest.raises(ptfmt.UnsupportedError, match="write to a new name"):
         ptfmt.save({}, f"{root}/model.pt")
     assert store.read() == CLEAN
-    with pytest.warns(UserWarning, match="a file in one step"):
-        ptfmt.save({}, f"{root}/model.pt")
-    assert ptfmt.load(store.read()) == {}
     pair, options = saved({"a": np.ones(3), "b": np.ones(3)}), {"max_shard_size": 24}
     ptfmt.convert(pair, f"{root}/m.safetensors", **options)
-    with pytest.raises(UserWarning, match="a set of shards"):
+    before = filesystem.ls(root)
+    with pytest.raises(ptfmt.UnsupportedError, match="write to a new name"):
         ptfmt.convert(pair, f"{root}/m.safetensors", overwrite=True, **options)
+    assert filesystem.ls(root) == before
     assert list(ptfmt.load(f"{root}/m.safetensors.index.json")) == ["a", "b"]
 
 

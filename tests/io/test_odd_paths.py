@@ -1,6 +1,7 @@
 """Names that are valid, but look like something else."""
 
 import os
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -25,17 +26,39 @@ def test_a_file_url_is_decoded(tmp_path, name):
     check("zip://a.pt::" + path.with_name("runs.zip").as_uri())
 
 
-def test_a_file_url_that_names_what_exists_is_not_decoded(tmp_path):
-    folder, twin = tmp_path / "a%20b", tmp_path / "a b"
-    folder.mkdir()
-    ptfmt.save(ARRAYS, f"file://{folder}/top%25.pt", name="model")
-    assert (folder / "top%25.pt").read_bytes() == CLEAN
-    (folder / "runs.zip").write_bytes(zipped({"a.pt": CLEAN}))
-    twin.mkdir()
-    ptfmt.save(PAIR, twin / "pair.pt")
-    check(f"file://{folder}/top%25.pt")
-    check(f"file://{folder}/runs.zip/a.pt")
-    check((twin / "pair.pt").as_uri(), PAIR)
+def test_a_file_url_is_decoded_whatever_is_on_the_disk(tmp_path):
+    for name in ("a%20b", "a b"):
+        (tmp_path / name).mkdir()
+    ptfmt.save(PAIR, tmp_path / "a%20b" / "model.pt")
+    ptfmt.save(ARRAYS, f"file://{tmp_path}/a%20b/model.pt")
+    assert (tmp_path / "a b" / "model.pt").read_bytes() == CLEAN
+    check(tmp_path / "a%20b" / "model.pt", PAIR)
+
+
+@pytest.mark.parametrize("kind", [str, Path])
+def test_a_tilde_is_the_home_folder(kind, tmp_path, monkeypatch, cli):
+    home = tmp_path / "home"
+    home.mkdir()
+    monkeypatch.chdir(tmp_path)
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(home))
+    ptfmt.save(PAIR, kind("~/saved.pt"))
+    with ptfmt.Writer(kind("~/written.pt")) as writer:
+        for name, array in PAIR.items():
+            writer[name] = array
+    ptfmt.convert(kind("~/saved.pt"), kind("~/out/m.safetensors"), max_shard_size=24)
+    ptfmt.create({name: ptfmt.empty(3, "float64") for name in PAIR}, kind("~/filled.pt"))
+    with ptfmt.open(kind("~/filled.pt"), "r+") as skeleton:
+        for name, array in PAIR.items():
+            skeleton[name] = array
+    ptfmt.finalize(kind("~/filled.pt"))
+    cli("repack", "~/saved.pt", "~/repacked.pt")
+    cli("repack", "~/saved.pt", "~/repacked.pt", status=3)
+    cli("skeleton", "--like", "~/saved.pt", "~/like.pt", "--layout=~/layout.json")
+    for name in ("saved.pt", "written.pt", "out", "filled.pt", "repacked.pt"):
+        check(kind(f"~/{name}"), PAIR)
+        check(home / name, PAIR)
+    assert (home / "layout.json").exists() and not (tmp_path / "~").exists()
 
 
 @pytest.mark.parametrize(("kind", "pack"), [("zip", zipped), ("tar", tarred)])

@@ -6,7 +6,6 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -184,15 +183,15 @@ def test_a_brief_hold_is_waited_for(path, monkeypatch):
 
 @windows
 @pytest.mark.parametrize("held", range(3))
-def test_one_file_in_use_leaves_the_whole_set(held, tmp_path, pauses):
+def test_one_file_in_use_leaves_a_whole_set(held, tmp_path, pauses):
     target = tmp_path / "model.safetensors"
     files = ptfmt.convert(STATE, target, max_shard_size=100).files
     doubled = {name: 2 * array for name, array in STATE.items()}
     with open(files[held], "rb"), pytest.raises(OSError, match="has it open") as caught:
         ptfmt.convert(doubled, target, max_shard_size=100)
     assert caught.value.filename == files[held]
-    assert_holds(ptfmt.load(files[-1]), STATE)
-    assert_holds(ptfmt.load(kept_folder(caught.value, target) / Path(files[-1]).name), doubled)
+    is_index = files[held] == files[-1]  # which is switched before any shard is replaced
+    assert_holds(ptfmt.load(files[-1]), STATE if is_index else doubled)
 
 
 @windows
