@@ -192,10 +192,8 @@ def as_os_errors(name: str) -> Iterator[None]:
             raise error from None
         number = error.errno or _NUMBERS.get(kind, errno.EIO)
         cause = without_secrets(error.strerror or str(error))
-        if (
-            kind in _NUMBERS and kind is not PermissionError and not error.strerror
-        ):  # fsspec gives only the path.
-            cause = os.strerror(number)
+        if kind in _NUMBERS and kind is not PermissionError and not error.strerror:
+            cause = os.strerror(number)  # fsspec gives only the path.
         raise OSError(number, cause, name) from None
 
 

@@ -86,11 +86,11 @@ class _Footprint(NamedTuple):
     def end(self) -> int:
         return self.start + self.run + sum((count - 1) * step for count, step in self.repeats)
 
-    def overlaps_itself(self) -> bool:
+    def overlaps_itself(self, budget: Budget) -> bool:
         reach = self.run
         for count, step in self.repeats:
-            if step < reach:
-                return True
+            if step < reach:  # Two axes interleave, so only the runs can tell.
+                return bool(np.diff(np.sort(self.starts(budget), None)).min() < self.run)
             reach += (count - 1) * step
         return False
 
@@ -295,7 +295,7 @@ def _closed_up(group: list[_Footprint], budget: Budget) -> _Cut:
     """For views that share bytes, or a single one: what they show, in the order that it had."""
     if _is_stretch(group):
         return _stretch(group)
-    if len(group) == 1 and not group[0].overlaps_itself():
+    if len(group) == 1 and not group[0].overlaps_itself(budget):
         (only,) = group
         counts = [count for count, _ in only.repeats]
         *steps, size = accumulate(counts, operator.mul, initial=only.run)

@@ -1,4 +1,4 @@
-"""No password, token or signed query of a URL is in anything that ptfmt prints, raises or writes."""
+"""No password, token or signed query of a URL is in what ptfmt prints, raises or writes."""
 
 import traceback
 import uuid
@@ -92,7 +92,7 @@ def test_tracebacks(server, folder):
         f"zip://a.pt::{folder}/absent.zip",
         f"simplecache::{folder}/absent.pt",
         f"unknown://me:{SECRET}@host/m.pt",
-        f"ftp://me:{SECRET}/2@127.0.0.1:{{port}}/m.pt",
+        f"ftp://127.0.0.1:{SECRET}/2@127.0.0.1:{{port}}/m.pt",
         signed(server.url("absent.pt")),
         "simplecache::" + signed(server.url("absent.pt")),
         "tar://a.pt::" + signed(server.url("absent.tgz")),

@@ -229,7 +229,7 @@ def test_a_writer_writes_a_partly_shown_tensor_by_itself(torch, whole):
 
 
 def test_a_damaged_storage_is_not_passed_on_in_part(torch):
-    x = torch.full((100,), 0x5A5A5A5A, dtype=torch.int32)
-    data = torch_saved(torch, {"v": x[:2]}).replace(b"ZZZZ", b"ZZZY", 1)
+    x = torch.full((100,), 0x51515151, dtype=torch.int32)
+    data = torch_saved(torch, {"v": x[:2]}).replace(b"QQQQ", b"QQQR", 1)
     with ptfmt.open(data) as checkpoint, pytest.raises(ptfmt.CorruptError, match="'v'"):
         saved(checkpoint.tree)

@@ -1,5 +1,6 @@
 """A name holds the old checkpoint or the new one, whole, as a file or as shards, on any store."""
 
+import contextlib
 import errno
 import itertools
 import json
@@ -153,10 +154,8 @@ def test_a_store_that_fails_at_every_request(old, new, after, monkeypatch):
         folder = f"memory://{uuid.uuid4().hex}"
         write(folder, 1, old)
         countdown[0] = number
-        try:
+        with contextlib.suppress(OSError):
             write(folder, 2, new)
-        except OSError:
-            pass
         is_done, countdown[0] = countdown[0] > 0, -1
         names = sorted(map(os.path.basename, MemoryFileSystem().ls(folder, detail=False)))
         found = values_in(folder, names)
