@@ -18,9 +18,7 @@ from contextlib import ExitStack, closing
 from os.path import realpath
 from typing import Any
 
-from .._checkpoint import survey_of
-from .._convert.losses import Losses
-from .._convert.repacking import savable
+from .._convert.repack import savable
 from .._errors import Error, located
 from .._io.opening import display_name, open_sink, open_source, path_of
 from .._io.targets import refuse_existing
@@ -112,10 +110,8 @@ def _from_spec(args: argparse.Namespace) -> Any:
 
 def _from_checkpoint(args: argparse.Namespace, stack: ExitStack) -> tuple[Any, list[str]]:
     checkpoint = stack.enter_context(options.open_checkpoint(args.like, args))
-    losses = Losses()
-    survey = survey_of(checkpoint)
-    survey, allowed = savable(checkpoint, survey, args.allow_global, args.drop_foreign, losses)
-    output.warn(losses.sentences())
+    survey, allowed, notes = savable(checkpoint, args.allow_global, args.drop_foreign)
+    output.warn(notes)
     reserve(survey, args.device)
     meta = [name for name, tensor in checkpoint.items() if tensor.device == "meta"]
     if meta:

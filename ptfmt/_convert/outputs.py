@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 from .._checkpoint import Checkpoint, opened_of
 from .._io.opening import display_name, path_of
 from .._io.sink import Sink
-from .._io.targets import INDEX, Place, Target, new_token
+from .._io.targets import INDEX, Destination, Place, new_token
 from .._io.threads import Meter, Progress
 from .._tensors.rounding import Tally
 
@@ -51,9 +51,9 @@ def write_files(
     """
     paths = [str(path_of(output.path)) for output in outputs]
     if index is None:
-        target = Target(paths[0], (), storage_options)
+        target = Destination(paths[0], (), storage_options)
     else:
-        target = Target(str(path_of(index.path)).removesuffix(INDEX), paths, storage_options)
+        target = Destination(str(path_of(index.path)).removesuffix(INDEX), paths, storage_options)
     target.check(overwrite, () if source is None else opened_of(source).reading.paths)
     meter = Meter(progress, sum(output.nbytes for output in outputs))
     accept = before_replacing or (lambda: None)

@@ -57,10 +57,6 @@ def paths(path: str, extension: str, count: int) -> list[str]:
     return [f"{stem}-{number:05d}-of-{count:05d}{extension}" for number in range(1, count + 1)]
 
 
-def rivals(path: str, extension: str, written: list[str]) -> list[str]:
-    return []
-
-
 def variant_index(path: str, extension: str) -> str | None:
     """Where transformers looks for the index, if `path` names a variant, such as fp16."""
     model, _, variant = os.path.basename(path).removesuffix(extension).partition(".")

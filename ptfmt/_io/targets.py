@@ -68,7 +68,7 @@ class Place(NamedTuple):
         return sink
 
 
-class Target:
+class Destination:
     """A name such as "out/model.safetensors", and the files that now stand under it.
 
     With `shards`, which are paths beside it, the new checkpoint is those and an index.
@@ -366,7 +366,7 @@ class Targets:
         self._overwrite = overwrite
 
     def check(self, path: str) -> None:
-        Target(str(path_of(path))).check(self._overwrite)
+        Destination(str(path_of(path))).check(self._overwrite)
 
     def writing(self, paths: Sequence[str]) -> contextlib.AbstractContextManager[list[Place]]:
-        return Target(str(path_of(paths[0]))).writing()
+        return Destination(str(path_of(paths[0]))).writing()

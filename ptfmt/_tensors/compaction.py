@@ -26,11 +26,11 @@ from .._dtypes import UINT8, Array
 from .._errors import Advice, Error, LimitError, UnsupportedError
 from .._lazy.derived import copy_of
 from .._limits import Budget, GiB, Limits
-from .._storage.arrays import address_of
 from .._storage.storage import Storage
 from .._storage.view import View
 from .base import BaseTensor
 from .dense import Tensor, dense_parts
+from .ties import array_identity
 
 # Views that cross irregularly are compared run by run, in memory.
 _LIMITS = Limits(expansion_bytes=1 * GiB)
@@ -44,10 +44,6 @@ _KEEP_WHOLE = Advice.naming(
 class Compaction(NamedTuple):
     replacements: dict[int, BaseTensor]  # by the id of each tensor that changes
     freed: int  # the bytes that are left out
-
-    @property
-    def separated(self) -> list[str]:
-        return []
 
 
 class _Cut(NamedTuple):
@@ -172,7 +168,7 @@ def _identity(data: Storage | Array) -> Hashable:
         if data._wrapped_array is None:
             return data._identity
         data = data._wrapped_array
-    return address_of(data), data.dtype, data.shape, data.strides
+    return array_identity(data)
 
 
 def _refusal(error: Error, tensor: Tensor) -> Error:
