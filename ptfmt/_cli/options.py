@@ -8,11 +8,9 @@ import re
 from typing import Any
 
 from .._checkpoint import Checkpoint
-from .._formats.table import format_of_name
 from .._limits import Limits
 from .._load import open as open_file
 from .._text import parse_bytes, quote
-from .failures import UsageError
 
 
 def size(text: str) -> int:
@@ -132,12 +130,6 @@ def add_saving(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="begin each tensor's data at a multiple of N bytes (default: %(default)s)",
     )
-
-
-def check_pt_name(path: str) -> None:
-    found = format_of_name(path)
-    if found is not None and found[0].name != "zip":
-        raise UsageError("this command writes a .pt file; 'ptfmt convert' writes other formats")
 
 
 def limits(args: argparse.Namespace) -> Limits:

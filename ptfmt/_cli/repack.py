@@ -15,8 +15,9 @@ import warnings
 
 from .._convert.repack import repack
 from .._errors import UnsealedWarning
-from .._io.targets import Targets
+from .._io.targets import refuse_existing
 from .._load import open_damaged
+from .._save import check_pt_name
 from .._text import format_bytes
 from .._verify import examine
 from . import options, output
@@ -40,10 +41,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.salvage and not args.verify:
         raise UsageError("--salvage goes by the checksums, so it cannot have --no-verify")
-    options.check_pt_name(args.target)
+    check_pt_name(args.target)
     warnings.simplefilter("ignore", UnsealedWarning)  # it is refused, or salvaged, instead
     if not args.force:
-        Targets(False).check(args.target)
+        refuse_existing(args.target)
     if args.salvage:
         checkpoint = open_damaged(args.source, options.limits(args))
     else:

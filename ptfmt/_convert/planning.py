@@ -16,22 +16,20 @@ from .._formats.embedded import embedded_bytes
 from .._formats.flat import Entry
 from .._formats.ranks.partial_file import part_advice
 from .._formats.table import EXTENSIONS, Format, format_of_name
+from .._io.opening import display_name
 from .._io.sink import Sink
 from .._io.threads import Meter
 from .._opaque import Opaque
-from .._save import Draft
+from .._save import Draft, top_folder
 from .._tensors.base import BaseTensor, kind_of
-from .._tensors.compaction import compact, wasted_bytes
 from .._tensors.dense import Tensor
 from .._tensors.streaming import check_expansion
 from .._tensors.tensor_like import is_numeric_array
 from .._tensors.ties import sharing, ties
 from .._text import quote_all
 from .._tree.children import is_empty
-from .._tree.rebuild import DROP, rebuild_at, substitute
-from .._tree.survey import Survey
+from .._tree.rebuild import DROP, rebuild_at
 from .._tree.walk import Path, is_spelt, name_of
-from .._zip.planner import default_name
 from . import sharding
 from .flat_values import TensorValues
 from .notes import Note
@@ -64,7 +62,7 @@ def target_at(
     if found is None:
         raise RequestError(
             f"the extension says which format to write, so end the name in {quote_all(EXTENSIONS)}",
-            file=path,
+            file=display_name(path),
         )
     format, extension = found
     if drop_tied and format.name != "safetensors":
@@ -239,12 +237,11 @@ class PtOutput:
         whole_storages: bool,
     ) -> None:
         self.path = path
-        name = default_name(path)
-        survey = Survey(tree)
-        self.freed = 0 if whole_storages else wasted_bytes(survey.tensor_likes)
-        if not whole_storages and (new := compact(survey.tensor_likes, None).replacements):
-            tree = substitute(survey, new)
-        self._draft = Draft(tree, name, alignment, allowed, allow_reserved=False)
+        name = top_folder(path)
+        self._draft = Draft(
+            tree, name, alignment, allowed, allow_reserved=False, whole_storages=whole_storages
+        )
+        self.freed = self._draft.freed
         self.nbytes = sum(self._draft.keys.sizes)
 
     def write(self, sink: Sink, meter: Meter) -> None:

@@ -19,11 +19,11 @@ from .._formats.embedded import embedded_bytes, may_embed
 from .._limits import Budget
 from .._lookup import as_named, find
 from .._opaque import Opaque
-from .._pickling.write.keys import _identity
 from .._storage.storage import Storage
 from .._tensors.base import BaseTensor
 from .._tensors.dense import Tensor, tensor
 from .._tensors.tensor_like import TENSOR_LIKE, as_tensor, is_numeric_array, is_tensor_like
+from .._tensors.ties import array_identity
 from .._text import quote, quote_all, shell_word
 from .._tree.children import child_values
 from .._tree.paths import is_pickled_array
@@ -150,7 +150,7 @@ def wrap_arrays(table: Table) -> None:
             made: Any = as_tensor(value) if isinstance(value, Storage) else tensor(value)
             made._name, made._file = row.name, table.checkpoint._name
             if isinstance(value, np.ndarray) and value.size:
-                made.storage = first.setdefault(_identity(value), made).storage
+                made.storage = first.setdefault(array_identity(value), made).storage
             wrapped[id(value)] = made
         row.value = wrapped[id(value)]
         if isinstance(value, Storage):

@@ -11,6 +11,7 @@ from .._dtypes import DType
 from .._errors import NotACheckpointError, RequestError, located
 from .._formats import npy
 from .._formats.reading import Reading
+from .._io.opening import display_name
 from .._io.source import Source
 from .._lookup import unknown_name
 from .._storage.file_stores import SourceStore
@@ -40,7 +41,7 @@ def fill(
             raise RequestError(
                 f"its shape is {quote(values.shape)}, but {quote(target.shape)} is to be filled; "
                 "--at picks a part of the tensor",
-                file=path,
+                file=display_name(path),
             )
         if values._dtype is target._dtype:
             target[...] = values
@@ -49,9 +50,9 @@ def fill(
         if not (floats and (rounding or force)):
             problem = f"it holds {values.torch_dtype}, but {quote(name)} is {target.torch_dtype}"
             advice = "pass --round to round it" if floats else "save it again with .astype()"
-            raise RequestError(f"{problem}; {advice}", file=path)
+            raise RequestError(f"{problem}; {advice}", file=display_name(path))
         rounded = Rounder(target._dtype).cast(values)
-        with located(file=path):
+        with located(file=display_name(path)):
             flushed = 0 if force else _check_rounding(name, values, target._dtype)
         target[...] = rounded
         return flushed
@@ -84,7 +85,7 @@ def _dense_tensor(skeleton: Checkpoint, name: str) -> Tensor:
 
 
 def _read_array(path: str, wanted: DType, reading: Reading) -> Tensor:
-    with located(file=path):
+    with located(file=display_name(path)):
         source = reading.open(path)
         if source.read(0, min(source.size, len(npy.MAGIC))) != npy.MAGIC:
             raise NotACheckpointError("this is not a .npy file; make one with numpy.save")
