@@ -138,6 +138,8 @@ def split_member(path: str) -> tuple[str, str] | None:
     """The archive and the member in a path such as "runs.zip/best.pt", if it is one."""
     if is_url(path):
         found = re.fullmatch(r"((?:\w+::)*\w+://.*?/.*?\.(?:zip|tar|tgz|gz))/([^?]+)(\?.*)?", path)
+        # One of several saves in a file goes by its number.
+        found = found or re.fullmatch(r"((?:\w+::)*\w+://[^?]*/[^/?]*\.\w+)/(\d+)(\?.*)?", path)
         if found is None:
             return None
         archive, inner, query = found.groups("")

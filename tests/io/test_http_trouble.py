@@ -225,5 +225,5 @@ def test_listing_a_member_fetches_little(server, kind):
     with ptfmt.open(f"{kind}://a.pt::{url}", storage_options=options) as ck:
         assert list(ck) == ["w"] and server.drain()[1] < len(data) / 8
         assert same_bits(ck["w"][300], LARGE["w"][300])
-    with pytest.raises(FileNotFoundError, match=r"no 'c\.pt' in it"):
+    with pytest.raises(ptfmt.NotACheckpointError, match=r"no 'c\.pt' in it"):
         ptfmt.open(f"{kind}://c.pt::{url}", storage_options=options)

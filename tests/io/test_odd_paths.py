@@ -63,10 +63,10 @@ def test_a_tilde_is_the_home_folder(kind, tmp_path, monkeypatch, cli):
 
 @pytest.mark.parametrize(("kind", "pack"), [("zip", zipped), ("tar", tarred)])
 @pytest.mark.parametrize("member", ["b.pt", "folder/a.pt"])
-def test_a_member_that_a_chain_lacks_is_a_missing_file(tmp_path, kind, pack, member):
+def test_a_member_that_a_chain_lacks(tmp_path, kind, pack, member):
     path = tmp_path / f"runs.{kind}"
     path.write_bytes(pack({"a.pt": CLEAN, "notes": b"not a checkpoint"}))
-    with pytest.raises(FileNotFoundError, match=r"only 'a\.pt'"):
+    with pytest.raises(ptfmt.NotACheckpointError, match=r"only 'a\.pt'"):
         ptfmt.load(f"{kind}://{member}::{path}")
     for there in f"{kind}://notes::{path}", path / member:
         with pytest.raises(ptfmt.NotACheckpointError):
