@@ -19,7 +19,7 @@ from ._pickling.write.emitter import Emitter
 from ._pickling.write.keys import StorageKeys
 from ._storage.storage import Storage
 from ._tensors.base import BaseTensor
-from ._tensors.compaction import compact
+from ._tensors.compaction import Compaction, compact
 from ._tensors.dense import storages_of
 from ._tree.names import name_tensors
 from ._tree.survey import Survey
@@ -120,15 +120,11 @@ class Draft:
             obj = from_torch(obj, survey, allow_reserved=allow_reserved, reserve_meta=reserve_meta)
             if obj is not survey.root:
                 survey = Survey(obj, unfold=False)
-            try:
-                replacements, self.freed = compact(() if whole_storages else survey.tensor_likes)
-            except Error as error:
-                named = name_tensors(survey, Budget())
-                raise error.at(tensor=_name_at_fault(error, named)) from None
+            replacements, self.freed = compact(()) if whole_storages else _compacted(survey)
             emitter = Emitter(self.keys, allowed_names(allow_globals), None, replacements)
             pickle = emitter.dump(obj)
             budget = Budget(input_bytes=len(pickle))
-            self._named = name_tensors(survey, budget, (BaseTensor, np.ndarray))
+            named = name_tensors(survey, budget, (BaseTensor, np.ndarray))
         except LimitError as error:  # `save` takes no `limits=`, so it must not advise one.
             advice = "nest the containers less deeply, or refer to the same ones less often"
             raise LimitError(error._problem, advice=advice) from None
@@ -138,9 +134,9 @@ class Draft:
             [*self.leading, *storages, *CLOSING],
             [*map(len, self.leading.values()), *self.keys.sizes, *CLOSING.values()],
         )
-        named = self._named
         if replacements:
             named = {name: replacements.get(id(value), value) for name, value in named.items()}
+        self._named = named
         self.layout = Layout(self.plan, len(self.leading), _places(named, self.keys), named)
 
     def write(self, sink: Sink, progress: Progress | None, *, skip_data: bool) -> None:
@@ -162,6 +158,13 @@ class Draft:
         except Error as error:
             raise error.at(tensor=_name_at_fault(error, self._named)) from None
         writer.finish()
+
+
+def _compacted(survey: Survey) -> Compaction:
+    try:
+        return compact(survey.tensor_likes)
+    except Error as error:
+        raise error.at(tensor=_name_at_fault(error, name_tensors(survey, Budget()))) from None
 
 
 def _name_at_fault(error: Error, named: dict[str, Any]) -> str | None:
