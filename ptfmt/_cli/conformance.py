@@ -119,7 +119,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _export(cases: list[Case], folder: str) -> int:
     try:
-        manifest = export(cases, Path(folder))
+        manifest = export(cases, Path(folder).expanduser())
     except ValueError as error:
         raise UsageError(f"--export: {error}") from None
     output.line(f"wrote {output.counted(len(cases), 'case')}, listed in {manifest}")
@@ -128,7 +128,7 @@ def _export(cases: list[Case], folder: str) -> int:
 
 def _read_expected(path: str) -> dict[str, str | None]:
     try:
-        return parse_expected(Path(path).read_text(encoding="utf-8-sig"))
+        return parse_expected(Path(path).expanduser().read_text(encoding="utf-8-sig"))
     except UnicodeDecodeError:
         raise UsageError(f"--expect: {path} is not UTF-8 text; save it as UTF-8") from None
     except ValueError as error:

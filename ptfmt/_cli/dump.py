@@ -15,6 +15,7 @@ import sys
 from .._conformance.description import document, to_text
 from .._conformance.ptfmt_describer import describe_checkpoint
 from .._errors import Error, UnsupportedError
+from .._io.opening import display_name
 from .._limits import DEFAULT_LIMITS
 from . import options, output
 from .failures import PROBLEM_FOUND, SUCCESS, explain
@@ -33,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
     try:
         sys.stdout.write(_dump(args) + "\n")
     except Error as error:
-        output.note(explain(error.at(file=args.file)))
+        output.note(explain(error.at(file=display_name(args.file))))
         return PROBLEM_FOUND
     finally:
         sys.setrecursionlimit(usual)

@@ -194,7 +194,7 @@ def as_os_errors(name: str) -> Iterator[None]:
         cause = without_secrets(error.strerror or str(error))
         if kind in _NUMBERS and kind is not PermissionError and not error.strerror:
             cause = os.strerror(number)  # fsspec gives only the path.
-        raise OSError(number, cause, name) from None
+        raise kind(number, cause, name) from None
 
 
 def _is_reset(error: Exception) -> bool:

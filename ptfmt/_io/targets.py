@@ -82,9 +82,10 @@ class Destination:
         self._options = options
         self._store = _store_of(path, options)
         self.files = [*shards, self._index] if shards else [path]
+        self._old = [path] if self._store.is_file(path) else []
         self._listed = self._listed_shards()
-        names = dict.fromkeys([*shards, *self._listed, self._index, path])
-        self._old = list(filter(self._store.is_file, names))
+        others = dict.fromkeys([*shards, *self._listed, self._index])
+        self._old += filter(self._store.is_file, others)
 
     def check(self, overwrite: bool | None, sources: Iterable[str] = ()) -> None:
         """Raise unless all that would be replaced or removed may be. `sources` are being read."""
@@ -359,14 +360,3 @@ def _copy_bytes(source: Source, place: Place) -> None:
         sink.expect(source.size)
         for start, stop in ranges(0, source.size, SPAN):
             sink.write_at(start, source.read(start, stop - start))
-
-
-class Targets:
-    def __init__(self, overwrite: bool) -> None:
-        self._overwrite = overwrite
-
-    def check(self, path: str) -> None:
-        Destination(str(path_of(path))).check(self._overwrite)
-
-    def writing(self, paths: Sequence[str]) -> contextlib.AbstractContextManager[list[Place]]:
-        return Destination(str(path_of(paths[0]))).writing()

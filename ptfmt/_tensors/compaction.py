@@ -100,7 +100,7 @@ class _Footprint(NamedTuple):
         return starts
 
 
-def compact(values: Sequence[Any], limits: object = None) -> Compaction:
+def compact(values: Sequence[Any]) -> Compaction:
     """Replacements for the tensors among the tensor-likes of one file."""
     groups = _partly_shown(values)
     if not groups:

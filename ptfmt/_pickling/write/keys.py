@@ -133,8 +133,3 @@ def _check_is_empty(storage: Storage) -> None:
 
 def _form(array: Array) -> Form:
     return array.dtype, array.shape, array.strides
-
-
-def _identity(array: Array) -> Hashable:
-    """Equal for arrays that are tied."""
-    return address_of(array), _form(array)
