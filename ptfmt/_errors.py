@@ -106,6 +106,10 @@ class NotACheckpointError(Error):
     """The input is some other kind of thing."""
 
 
+class ChoiceError(NotACheckpointError):
+    """A folder or an archive holds checkpoints, and the caller must say which is meant."""
+
+
 class CorruptError(Error):
     """The input breaks the rules of its format, or fails a checksum."""
 

@@ -33,6 +33,14 @@ RELEASES = {
 }
 
 
+# This file is two saves in a row, of which torch.load gives only the first.
+SEVERAL_SAVES = "e3nn+e3nn/5.torch"
+
+
+def public(name):
+    return ROOT / "public" / name / ("0" if name == SEVERAL_SAVES else "")
+
+
 def files(condition):
     """Without a corpus there is one case, which the mark then skips."""
     return [name for name, entry in PUBLIC.items() if condition(entry)] or [None]
@@ -55,6 +63,11 @@ def dense_digests(checkpoint):
     return {digest(t) for t in checkpoint.values() if isinstance(t, ptfmt.Tensor)}
 
 
+OPAQUE_PARTS = [
+    getattr(ptfmt.Opaque, name) for name in ("args", "state", "list_items", "dict_items")
+]
+
+
 def arrays_in(tree):
     """Every array that `load` gave, found through public attributes alone."""
     waiting, seen = [tree], {}
@@ -70,7 +83,7 @@ def arrays_in(tree):
         elif isinstance(node, (list, tuple, set, frozenset)):
             waiting += node
         elif isinstance(node, ptfmt.Opaque):
-            waiting += [node.args, node.state, node.list_items, node.dict_items]
+            waiting += [part(node) for part in OPAQUE_PARTS]
 
 
 def test_the_corpus_is_whole():
@@ -80,7 +93,7 @@ def test_the_corpus_is_whole():
 
 @pytest.mark.parametrize("name", files(lambda entry: entry["tensors"] is not None))
 def test_public_file_has_every_digest(name):
-    path, expected = ROOT / "public" / name, set(PUBLIC[name]["tensors"])
+    path, expected = public(name), set(PUBLIC[name]["tensors"])
     with ptfmt.open(path) as checkpoint:
         assert checkpoint.format == PUBLIC[name]["format"]
         assert dense_digests(checkpoint) == expected
@@ -90,7 +103,7 @@ def test_public_file_has_every_digest(name):
 
 @pytest.mark.parametrize("name", files(lambda entry: entry["tensors"] is None))
 def test_public_file_that_torch_could_not_digest_opens(name):
-    path = ROOT / "public" / name
+    path = public(name)
     if PUBLIC[name]["format"] == "wrapper zip":
         with pytest.raises(ptfmt.Error, match=r"policy\.pth"):  # there are several to choose from
             ptfmt.open(path)
@@ -102,14 +115,14 @@ def test_public_file_that_torch_could_not_digest_opens(name):
 
 @pytest.mark.parametrize("name", files(lambda entry: entry["torch_weights_only"]))
 def test_weights_only_takes_what_torch_takes(name):
-    with ptfmt.open(ROOT / "public" / name, weights_only=True) as checkpoint:
+    with ptfmt.open(public(name), weights_only=True) as checkpoint:
         assert checkpoint.foreign_globals == []
 
 
 @pytest.mark.parametrize("name", files(lambda entry: entry["format"] in ("zip", "legacy", "tar")))
 def test_public_file_can_be_saved_again_with_its_foreign_names(name):
     copy = io.BytesIO()
-    with ptfmt.open(ROOT / "public" / name) as original:
+    with ptfmt.open(public(name)) as original:
         ptfmt.save(original.tree, copy, allow_globals=original.foreign_globals)
         with ptfmt.open(copy.getvalue()) as again:
             assert again.foreign_globals == original.foreign_globals
@@ -141,7 +154,7 @@ def test_torch_loads_what_ptfmt_saved_again(torch, name):
             warnings.simplefilter("ignore")  # about pickle protocols other than 2
             return torch.load(file, map_location="cpu", weights_only=True)
 
-    path = ROOT / "public" / name
+    path = public(name)
     with ptfmt.open(path) as checkpoint:
         for tree in (checkpoint.tree, ptfmt.load(path)):
             copy = io.BytesIO()

@@ -16,6 +16,7 @@ from .downloads import FETCH_AGAIN, cut_short
 from .inputs import Inputs
 
 _BLOCK = tarfile.BLOCKSIZE
+_MAX_PADDING = tarfile.RECORDSIZE + _BLOCK  # two blocks of zeros, and the rest of their record
 
 
 class TarBundle(Bundle):
@@ -72,6 +73,11 @@ def _regular_files(source: Source, budget: Budget) -> list[tarfile.TarInfo]:
         raise CorruptError(
             f"the tar header at byte {end:,} is damaged or cut short", advice=FETCH_AGAIN
         ) from None
+    padding = source.read(end, min(source.size - end, _MAX_PADDING + _BLOCK))
+    if b"ustar" in padding:  # tarfile stops at the end of the first.
+        raise CorruptError(
+            "at least two tar archives were joined", advice="unpack them with tar --ignore-zeros"
+        )
     return files
 
 

@@ -16,7 +16,14 @@ from itertools import islice
 
 from .._containers.bundle import Bundle, is_litter
 from .._containers.downloads import as_text
-from .._errors import CorruptError, Error, NotACheckpointError, UnsupportedError, located
+from .._errors import (
+    ChoiceError,
+    CorruptError,
+    Error,
+    NotACheckpointError,
+    UnsupportedError,
+    located,
+)
 from .._limits import MiB
 from .._text import quote, quote_all
 from .._tree.survey import Survey
@@ -57,10 +64,6 @@ class _Look(enum.Enum):
     CERTAIN = enum.auto()
 
 
-class SeveralCheckpointsError(NotACheckpointError):
-    """A folder or an archive holds more than one checkpoint."""
-
-
 def choose(bundle: Bundle, path: str, reading: Reading) -> tuple[str, str] | Contents:
     """The member to open next and the rest of `path`, or what a set of members makes together.
 
@@ -91,7 +94,7 @@ def _kind_of(bundle: Bundle) -> str:
     return "folder" if bundle.part == "file" else "archive"
 
 
-def _several(bundle: Bundle, candidates: list[str]) -> SeveralCheckpointsError:
+def _several(bundle: Bundle, candidates: list[str]) -> ChoiceError:
     shown = [name.rstrip("/") for name in choices(candidates)]
     folder = f"{bundle.name.rstrip('/')}/{bundle.root}"
     text = (
@@ -101,7 +104,7 @@ def _several(bundle: Bundle, candidates: list[str]) -> SeveralCheckpointsError:
     shards = [name for name in shown if stated_count(name) > 1]
     if len(shards) > 1:
         text += f". Shards open together with a *, such as {quote(folder + pattern_of(shards[0]))}"
-    return SeveralCheckpointsError(text)
+    return ChoiceError(text)
 
 
 # What a path names
@@ -142,7 +145,7 @@ def _search(bundle: Bundle, reading: Reading) -> list[str]:
         if len(choices(sorted(certain))) > 1:
             raise _several(bundle, sorted(certain))
         such_as = f", such as {quote(min(certain))}" if certain else ""
-        raise NotACheckpointError(
+        raise ChoiceError(
             f"this {_kind_of(bundle)} has too many files to search",
             advice=f"add the checkpoint's name to its path{such_as}",
         )
@@ -215,7 +218,7 @@ def _may_hold_tensors(bundle: Bundle, name: str, reading: Reading) -> bool:
             contents = trial.read_member(bundle, name)
             return bool(Survey(contents.tree, trial.limits, budget=trial.budget).tensor_likes)
         except Error as error:
-            return type(error) is not NotACheckpointError
+            return isinstance(error, ChoiceError) or not isinstance(error, NotACheckpointError)
 
 
 # Markers. Each function gets a folder, the marker's name in it and the names of all that lies under

@@ -42,3 +42,10 @@ def test_long_extended_headers_are_paid_for():
     check(with_fields(fields))
     with pytest.raises(ptfmt.LimitError, match="listing a tar archive"):
         ptfmt.load(with_fields(fields, 20, b""))
+
+
+@pytest.mark.parametrize("blocks", range(20))
+def test_two_archives_joined(blocks):
+    first = tarred({"a.pt": CLEAN, "notes": bytes(512 * blocks)})
+    with pytest.raises(ptfmt.CorruptError, match="two tar archives"):
+        ptfmt.load(first + tarred({"b.pt": CLEAN}))

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from itertools import islice
 
 from ..._containers.bundle import Bundle
-from ..._errors import ASSUME_COMPLETE, Advice, CorruptError, NoDataError, NotACheckpointError
+from ..._errors import ASSUME_COMPLETE, Advice, ChoiceError, CorruptError, NoDataError
 from ..._text import escape, quote, quote_all
 from ..reading import Contents, Reading
 
@@ -69,9 +69,9 @@ def path_of_member(bundle: Bundle, name: str) -> str:
     return "'" + escape(f"{bundle.name.rstrip('/')}/{bundle.root}{name}", None) + "'"
 
 
-def unrecorded_cuts(bundle: Bundle, files: list[str]) -> NotACheckpointError:
+def unrecorded_cuts(bundle: Bundle, files: list[str]) -> ChoiceError:
     example = path_of_member(bundle, files[0])
-    return NotACheckpointError(
+    return ChoiceError(
         f"{quote_all(files, 50)} look like the files of ranks, but do not record how the tensors "
         "were cut, so only the model's code knows how to join them. Open each by adding its name "
         f"to the path, as in {example}, and join the tensors with ptfmt.lazy.concatenate: "
