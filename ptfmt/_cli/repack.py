@@ -46,7 +46,9 @@ def run(args: argparse.Namespace) -> int:
     if not args.force:
         refuse_existing(args.target)
     if args.salvage:
-        checkpoint = open_damaged(args.source, options.limits(args))
+        checkpoint = open_damaged(
+            args.source, options.limits(args), assume_complete=args.assume_complete
+        )
     else:
         checkpoint = options.open_checkpoint(args.source, args)
     with checkpoint:

@@ -15,7 +15,6 @@ from .._opaque import Opaque, plain_contents, simple_value, unwrapped
 from .._pickling.globals.known import FROZENSET, SAFE
 from .._pickling.write.emitter import Emitter
 from .._pickling.write.keys import StorageKeys
-from .._storage.storage import Storage
 from .._tensors.base import BaseTensor
 from .._tensors.dense import dense_parts
 from .._tensors.tensor_like import TENSOR_LIKE, is_numeric_array, is_tensor_like
@@ -27,8 +26,9 @@ from .._tree.names import name_tensors
 from .._tree.rebuild import DROP, transform
 from .._tree.survey import Survey
 from .._tree.walk import Path, name_of, walk
+from .lost_data import is_data, is_unread_data, unread_data
 from .notes import Note
-from .rows import Row, is_unread_data, row_aside, unread_data
+from .rows import Row, row_aside
 
 _ALWAYS_WRITABLE = (str, float, bool, type(None))
 
@@ -68,7 +68,7 @@ def _data_key(value: Any) -> Hashable:
     """Equal for a value and what it is reduced to. None if it has no data of its own."""
     if isinstance(value, BaseTensor):
         return tuple(tie_of(part) for part in dense_parts(value) if part.size) or None
-    if isinstance(value, Storage) or is_numeric_array(value) or is_unread_data(value):
+    if is_data(value) or is_unread_data(value):
         return id(embedded_bytes(value) or value)
     return None
 

@@ -32,9 +32,10 @@ from .._tree.rebuild import DROP, rebuild_at
 from .._tree.walk import Path, is_spelt, name_of
 from . import sharding
 from .flat_values import TensorValues
+from .lost_data import refuse_lost_data
 from .notes import Note
 from .outputs import Index, Output
-from .rows import Row, Table, build, changes_in, refuse_lost_data
+from .rows import Row, Table, build, changes_in
 from .select import is_metadata, is_module_versions
 from .sources import METADATA, TREE
 
@@ -200,7 +201,8 @@ def _drop_plain_values(rows: Iterable[Row], table: Table) -> None:
             row.leave_out()
         else:
             row.leave_out(Note.VERSIONS if is_module_versions(row.path) else Note.DROPPED)
-    refuse_lost_data(table)
+    dropped = [(row.name, row.path.value) for row in table if Note.DROPPED in row.notes]
+    refuse_lost_data(dropped, table.checkpoint, table.budget)
 
 
 def _note_flags(rows: list[Row]) -> None:

@@ -6,30 +6,26 @@ out, give it a new value or name, or hang a note on it. `build` makes the new st
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from .._checkpoint import Checkpoint, opened_of
-from .._errors import Advice, Error, UnsupportedError
-from .._formats.embedded import embedded_bytes, may_embed
+from .._checkpoint import Checkpoint
 from .._limits import Budget
 from .._lookup import as_named, find
-from .._opaque import Opaque
 from .._storage.storage import Storage
 from .._tensors.base import BaseTensor
 from .._tensors.dense import Tensor, tensor
 from .._tensors.tensor_like import TENSOR_LIKE, as_tensor, is_numeric_array, is_tensor_like
 from .._tensors.ties import array_identity
-from .._text import quote, quote_all, shell_word
 from .._tree.children import child_values
-from .._tree.paths import is_pickled_array
 from .._tree.rebuild import DROP, rebuild_at, substitute
 from .._tree.survey import Survey
 from .._tree.walk import Names, Path, name_of, root_path, walk
+from .lost_data import unread_data
 from .notes import Note, sentences
 from .sources import metadata_of
 
@@ -175,67 +171,3 @@ def build(table: Table) -> Any:
         return rebuild_at(table.survey, changes, table.budget)
     # A tensor is replaced alike under all its names, and that is several times faster done by id.
     return substitute(table.survey, {id(path.value): new for path, new in changes.items()})
-
-
-def unread_data(survey: Survey) -> list[Any]:
-    """The numbers in bulk that no tensor can stand for: embedded checkpoints, and odd arrays."""
-    values: Iterable[Any] = (node for node in survey.containers if type(node) is Opaque)
-    if may_embed(survey):
-        members = (child_values(node)[0] for node in survey.containers)
-        values = chain([survey.root], *members)
-    arrays = (value for value in survey.tensor_likes if type(value) is not Tensor)
-    return [value for value in chain(values, arrays) if is_unread_data(value)]
-
-
-def is_unread_data(value: Any) -> bool:
-    if isinstance(value, np.ndarray):
-        return value.size > 0 and _has_numbers(value.dtype) and not is_numeric_array(value)
-    if is_pickled_array(value):  # An array of objects holds its items as plain values.
-        return not isinstance(value._wrapped(), list)
-    return embedded_bytes(value) is not None
-
-
-def _has_numbers(dtype: np.dtype[Any]) -> bool:
-    if dtype.names is None:
-        return dtype.base.kind not in "SUOMm"  # text, objects and dates
-    return any(_has_numbers(dtype[name]) for name in dtype.names)
-
-
-def refuse_lost_data(table: Table) -> None:
-    """Raise if numbers in bulk would be left out though nobody asked for that."""
-    dropped = [row for row in table if Note.DROPPED in row.notes]
-    lost = {row.name: row.path.value for row in dropped if _holds_data(row.path.value, table)}
-    if not lost:
-        return
-    name, value = next(iter(lost.items()))
-    python = f"leave it out with exclude={quote(name)}"
-    command = f"leave it out with --exclude {shell_word(name)}"
-    if embedded_bytes(value) is not None:
-        what = "a checkpoint that is held as bytes"
-        python += f", or convert that checkpoint with key={quote(name)}"
-        command += f", or read that checkpoint with 'ptfmt convert' and --key {shell_word(name)}"
-    elif isinstance(value, (BaseTensor, Storage)) or is_numeric_array(value):
-        what = "a tensor that cannot be parted from the foreign object that it is in"
-        python += ", or use ptfmt.convert with a .safetensors target, which names every tensor"
-        command += ", or use 'ptfmt convert' with a .safetensors target, which names every tensor"
-    else:
-        what = "a numpy array of a kind that torch lacks"
-    raise UnsupportedError(
-        f"the data of {quote_all(lost, 4)} would be lost: {quote(name)} is {what}",
-        advice=Advice(python, command),
-    )
-
-
-def _holds_data(value: Any, table: Table) -> bool:
-    """An embedded checkpoint is opened to tell, since Megatron saves even None in one."""
-    if isinstance(value, (BaseTensor, Storage)) or is_numeric_array(value):
-        return True
-    data = embedded_bytes(value)
-    if data is None:
-        return is_unread_data(value)
-    try:
-        tree = opened_of(table.checkpoint).reading.read_nested(bytes(data))
-    except Error:
-        return True  # Nothing shows that it holds none.
-    inner = Survey(tree, table.budget.limits, budget=table.budget)
-    return any(_holds_data(found, table) for found in [*inner.tensor_likes, *unread_data(inner)])

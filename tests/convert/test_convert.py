@@ -277,7 +277,7 @@ def test_a_failure_leaves_the_old_shards(cli):
     "geometry", [((6, 8), (8, 1)), ((8, 6), (1, 8)), ((8,), (1,)), ((6,), (8,))]
 )
 def test_damage_is_never_copied(cli, target, geometry):
-    saved_at("m.pt", {"w": view(arange(48), *geometry)})
+    saved_at("m.pt", {"w": view(arange(48), *geometry)}, whole_storages=True)
     flip("m.pt", arange(48))
     assert "tensor 'w'" in cli("convert", "m.pt", target, status=3).err
     assert os.listdir() == ["m.pt"]

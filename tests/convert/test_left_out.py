@@ -1,6 +1,7 @@
 """What is to be left out is, and no other data."""
 
 import argparse
+import collections
 import io
 import os
 import pickle
@@ -143,6 +144,24 @@ def test_a_pt_keeps_a_checkpoint_in_a_field(cli, command, holder):
     pickled({"w": arange(2), "module": holder(inner)})
     cli(*command)
     assert ptfmt.load("o.pt", weights_only=True)["module"] == inner
+
+
+@pytest.mark.parametrize("target", ["o.pt", "o.safetensors"])
+@pytest.mark.parametrize(
+    "value",
+    [
+        argparse.Namespace(lr=1, ema={"w": SECRET}),
+        collections.deque([SECRET]),
+        np.array([SECRET, SECRET[:1]], object),
+    ],
+    ids=["object", "deque", "ragged"],
+)
+def test_arrays_in_a_live_object_are_not_dropped_unasked(tmp_path, target, value):
+    tree = {"w": arange(2), "run": {"state": value, "args": argparse.Namespace(lr=1)}}
+    with pytest.raises(ptfmt.UnsupportedError, match=r"exclude='run\.state'"):
+        ptfmt.convert(tree, tmp_path / target)
+    with pytest.warns(UserWarning, match=r"cannot hold them: 'run\.args'$"):
+        ptfmt.convert(tree, tmp_path / target, exclude="run.state")
 
 
 def test_a_damaged_tensor_that_is_excluded_is_not_lost(cli):

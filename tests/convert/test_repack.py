@@ -45,7 +45,7 @@ def test_views_are_compacted_and_still_share(cli):
     storage = ptfmt.Storage.from_array(base)
     rows = view(base, (2, 10), (10, 1), 50, storage)
     tree = {"rows": rows, "tied": rows, "row": view(base, (10,), (1,), 60, storage)}
-    saved_at("m.pt", {**tree, "column": view(base, (100,), (10,), 3)})
+    saved_at("m.pt", {**tree, "column": view(base, (100,), (10,), 3)}, whole_storages=True)
     assert cli("repack", "m.pt", "o.pt", "--json").json["freed_bytes"] == 8000 - 480
     assert stored_bytes("o.pt") == 80 + 400
     loaded = ptfmt.load("o.pt")
@@ -58,7 +58,6 @@ def test_views_are_compacted_and_still_share(cli):
 axes = st.lists(st.tuples(st.integers(0, 4), st.integers(0, 12)), max_size=3)
 
 
-@pytest.mark.filterwarnings("ignore:views that lay across")
 @given(st.lists(st.tuples(axes, st.integers(0, 80)), min_size=1, max_size=4), st.booleans())
 def test_any_views_keep_their_values(tmp_path_factory, layouts, rounded):
     base, path = arange(200), tmp_path_factory.getbasetemp() / "views.pt"
@@ -70,12 +69,17 @@ def test_any_views_keep_their_values(tmp_path_factory, layouts, rounded):
         expected.append(
             np.lib.stride_tricks.as_strided(base[offset:], shape, [4 * s for s in stride])
         )
-    saved_at(path, views, fsync=False)
+    saved_at(path, views, fsync=False, whole_storages=True)
     target = path.with_name("compact.pt")
     target.unlink(missing_ok=True)
-    ptfmt.convert(path, target, dtype="float16" if rounded else None)
+    dtype = "float16" if rounded else None
+    try:
+        ptfmt.convert(path, target, dtype=dtype)
+        assert stored_bytes(target) <= min(800, sum(e.size * 4 for e in expected))
+    except ptfmt.UnsupportedError as error:
+        assert "share elements" in str(error) and "whole_storages=True" in str(error)
+        ptfmt.convert(path, target, dtype=dtype, whole_storages=True)
     assert [array.tolist() for array in ptfmt.load(target)] == [e.tolist() for e in expected]
-    assert stored_bytes(target) <= min(800, sum(e.size * 4 for e in expected))
 
 
 def test_strip_marks(cli):
@@ -212,6 +216,6 @@ def test_salvage_keeps_the_places_in_a_list(cli):
 
 
 def test_repack_in_place(cli):
-    saved_at("m.pt", {"w": view(arange(1000), (3,), (1,), 5)})
+    saved_at("m.pt", {"w": view(arange(1000), (3,), (1,), 5)}, whole_storages=True)
     cli("repack", "m.pt", "m.pt", "--force")
     assert ptfmt.load("m.pt")["w"].tolist() == [5, 6, 7] and stored_bytes("m.pt") == 12

@@ -151,7 +151,7 @@ def files():
 
 
 @pytest.mark.parametrize("target", TARGETS, ids=" ".join)
-@pytest.mark.parametrize("size", [2, 3_000_000])
+@pytest.mark.parametrize("size", [2, 1_100_000])
 @pytest.mark.parametrize(
     ("usual", "last", "words"),
     [(1, -1e5, "range of float16: 1 in 'model.w'"), (0, 1e-9, "'model.w' would be all zeros")],
@@ -210,13 +210,13 @@ def test_a_view_is_judged_by_what_it_shows(cli, target):
     tree = {
         "first": view(base, (4,), (1,), 0, storage),
         "tiny": view(base, (2,), (1,), 2, storage),
-        "odd": view(base, (3,), (2,), 1, storage),
+        "last": view(base, (1,), (1,), 5, storage),
     }
     ptfmt.save(tree, "m.pt", whole_storages=True)
     command = ["convert", "m.pt", *target, "--dtype", "float16"]
     refusal = cli(*command, status=2).err
     assert "'tiny' would be all zeros" in refusal and "range" not in refusal
-    assert cli(*command, "--exclude", "tiny", "--json").json["flushed"] == {"first": 2, "odd": 1}
+    assert cli(*command, "--exclude", "tiny", "--json").json["flushed"] == {"first": 2}
 
 
 def test_the_values_of_a_sparse_tensor_are_judged(cli):
