@@ -10,12 +10,18 @@ from ..._errors import CorruptError, UnsupportedError
 from ..._opaque import Global, Opaque
 from ..._storage.arrays import lay_out
 from ..._storage.storage import Storage
-from ..._storage.view import View, checked_counts
+from ..._storage.view import checked_counts
 from ..._tensors.composite import PART_COST, CompositeTensor, Part
 from ..._tensors.dense import Tensor, tensor
 from ..._tensors.dtensor import DTensor
 from ..._tensors.nested import NESTED_PARTS, NestedTensor
-from ..._tensors.quantized import INTEGERS, PACKED_BITS, QuantizedTensor, channel_parameters
+from ..._tensors.quantized import (
+    INTEGERS,
+    PACKED_BITS,
+    QuantizedTensor,
+    channel_parameters,
+    packed_bytes,
+)
 from ..._tensors.sparse import COO, INDEX_NAMES, SparseTensor
 from ..._tensors.wrapper import WrapperTensor
 from ..._text import quote
@@ -129,7 +135,7 @@ def _build_quantized(context: BuildContext, args: Args) -> QuantizedTensor:
                 f"it is a slice or transpose of a {dtype.name} tensor, whose values torch itself "
                 "cannot read back; save the whole tensor"
             )
-        stored = Tensor(storage, View(UINT8, (storage.nbytes,), (1,)))
+        stored = packed_bytes(storage, view)
     fields.update(stored=stored, _quantized=dtype)
     return assemble(context, QuantizedTensor, requires_grad, **fields)
 
