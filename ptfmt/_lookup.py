@@ -6,16 +6,13 @@ from collections import deque
 from collections.abc import Iterable
 from typing import Any
 
-from ._checkpoint import Checkpoint, opened_of, survey_of
+from ._checkpoint import Checkpoint, opened_of
 from ._errors import RequestError, located
-from ._formats.embedded import embedded_bytes, may_embed
+from ._formats.embedded import embedded_bytes
 from ._formats.ranks.partial_file import with_whole_shards
 from ._limits import Budget
 from ._opaque import SHARDED_TENSOR
-from ._tensors.base import BaseTensor
-from ._tensors.tensor_like import TENSOR_LIKE, as_tensor
 from ._text import quote, suggestion
-from ._tree.names import name_tensors
 from ._tree.survey import Survey
 from ._tree.walk import Names, Path, name_of, walk
 
@@ -25,48 +22,46 @@ def budget_of(checkpoint: Checkpoint) -> Budget:
     return opened_of(checkpoint).reading.budget
 
 
-def bulk_data(
-    tree: Any, checkpoint: Checkpoint, budget: Budget | None = None
-) -> dict[str, BaseTensor]:
-    """The tensors in a part of a checkpoint by name, with numpy arrays and bare storages too."""
-    return bulk_data_in(Survey(tree, budget_of(checkpoint).limits), checkpoint, budget)
-
-
-def bulk_data_in(
-    survey: Survey, checkpoint: Checkpoint, budget: Budget | None = None
-) -> dict[str, BaseTensor]:
-    """`bulk_data`, for a part that has been surveyed."""
-    found = {}
-    budget = budget or budget_of(checkpoint).renewed()
-    for name, value in name_tensors(survey, budget, TENSOR_LIKE).items():
-        tensor = as_tensor(value)
-        if tensor is None:
-            continue
-        if tensor is not value:
-            tensor._name, tensor._file = name, checkpoint._name
-        found[name] = tensor
-    return found
-
-
-def as_named(tree: Any, checkpoint: Checkpoint, budget: Budget | None = None) -> Any:
+def as_named(tree: Any, checkpoint: Checkpoint, budget: Budget) -> Any:
     """A part of a checkpoint as its names show it: a ShardedTensor of one shard is that tensor."""
     if SHARDED_TENSOR not in opened_of(checkpoint).reading.foreign:
         return tree
-    budget = budget or budget_of(checkpoint).renewed()
     return with_whole_shards(Survey(tree, budget.limits), budget)
 
 
-def find(checkpoint: Checkpoint, name: str, budget: Budget | None = None) -> Any:
+def find(checkpoint: Checkpoint, name: str, budget: Budget) -> Any:
     """The value at a dotted name. A prefix of flat names, as in a state_dict, gives their dict.
 
     A field that holds a checkpoint as bytes gives the structure that is saved in it.
     """
     if name in checkpoint:
         return checkpoint[name]
-    budget = budget or budget_of(checkpoint).renewed()
-    root = _unpacked(checkpoint.tree, checkpoint)
+    exact, below, near = _search(checkpoint, name, budget)
+    if len(set(map(id, exact))) > 1:
+        cause = f"{len(exact)} values are named {quote(name)}, as their keys read alike"
+        raise RequestError(cause, file=checkpoint._name, advice="name what holds them")
+    if exact:
+        return unpacked(exact[0], checkpoint)
+    if not below:
+        raise unknown_name(name, [*near, *checkpoint], checkpoint)
+    return below
+
+
+def has_name(checkpoint: Checkpoint, name: str, budget: Budget) -> bool:
+    """Whether anything has that name, or lies under it."""
+    if name in checkpoint:
+        return True
+    exact, below, _ = _search(checkpoint, name, budget)
+    return bool(exact or below)
+
+
+def _search(
+    checkpoint: Checkpoint, name: str, budget: Budget
+) -> tuple[list[Any], dict[str, Any], list[str]]:
+    """The values of that name, those whose flat names go on from it, and the names on the way."""
+    root = unpacked(checkpoint.tree, checkpoint)
     if not name and root is not checkpoint.tree:
-        return root
+        return [root], {}, []
     exact: list[Any] = []
     below = Names()
     near: list[str] = []
@@ -81,15 +76,8 @@ def find(checkpoint: Checkpoint, name: str, budget: Budget | None = None) -> Any
             elif found.startswith(rest + "."):
                 below.unique(found.removeprefix(rest + "."), value)
             elif rest.startswith(found + ".") and embedded_bytes(value) is not None:
-                waiting.append((_unpacked(value, checkpoint), rest.removeprefix(found + ".")))
-    if len(set(map(id, exact))) > 1:
-        cause = f"{len(exact)} values are named {quote(name)}, as their keys read alike"
-        raise RequestError(cause, file=checkpoint._name, advice="name what holds them")
-    if exact:
-        return _unpacked(exact[0], checkpoint)
-    if not below.values:
-        raise unknown_name(name, [*near, *checkpoint], checkpoint)
-    return below.values
+                waiting.append((unpacked(value, checkpoint), rest.removeprefix(found + ".")))
+    return exact, below.values, near
 
 
 def _towards(name: str, tree: Any, budget: Budget) -> list[tuple[Path, Any]]:
@@ -104,28 +92,13 @@ def _towards(name: str, tree: Any, budget: Budget) -> list[tuple[Path, Any]]:
     return list(walk(Survey(tree, budget.limits), budget, is_on_the_way, shared="always"))[1:]
 
 
-def _unpacked(value: Any, checkpoint: Checkpoint) -> Any:
+def unpacked(value: Any, checkpoint: Checkpoint) -> Any:
+    """The structure that is saved in a field of bytes, or else the value as it is."""
     data = embedded_bytes(value)
     if data is None:
         return value
     with located(file=checkpoint._name):
         return opened_of(checkpoint).reading.read_nested(bytes(data))
-
-
-def embedded_checkpoints(checkpoint: Checkpoint, budget: Budget | None = None) -> list[str]:
-    """The names of the fields that hold a checkpoint as bytes. No shard is opened for this."""
-    if opened_of(checkpoint).contents.shards is not None:
-        return []
-    budget = budget or budget_of(checkpoint).renewed()
-    return [name_of(path) for path in embedded_in(survey_of(checkpoint), budget)]
-
-
-def embedded_in(survey: Survey, budget: Budget) -> list[Path]:
-    """The paths of the checkpoints that a structure holds as bytes."""
-    if not may_embed(survey):
-        return []
-    paths = walk(survey, budget, lambda path: embedded_bytes(path.value) is None)
-    return [path for path, value in paths if embedded_bytes(value) is not None]
 
 
 def unknown_name(name: str, known: Iterable[str], checkpoint: Checkpoint) -> RequestError:

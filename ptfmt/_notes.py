@@ -1,14 +1,17 @@
-"""What `ls`, `info` and `convert` tell the user of a file, beside what was asked."""
+"""What the commands tell the user of a file, beside what was asked."""
 
 from __future__ import annotations
 
 from ._checkpoint import Checkpoint, OpenFile, opened_of, survey_of
+from ._formats.embedded import embedded_bytes, may_embed
 from ._formats.ranks.partial_file import remarks_on_part
 from ._limits import Budget
-from ._lookup import budget_of, embedded_checkpoints
+from ._lookup import budget_of
 from ._storage.storage import Storage
 from ._text import quote, quote_all, shell_word
 from ._tree.names import name_tensors
+from ._tree.survey import Survey
+from ._tree.walk import name_of, walk
 
 
 def file_remarks(checkpoint: Checkpoint) -> list[str]:
@@ -20,20 +23,20 @@ def file_remarks(checkpoint: Checkpoint) -> list[str]:
     return sentences
 
 
-def remarks(
-    checkpoint: Checkpoint, key: str | None = None, budget: Budget | None = None
-) -> list[str]:
+def remarks(checkpoint: Checkpoint, key: str | None = None) -> list[str]:
     """Sentences on what the file holds, or lacks, that its list of tensors does not show.
 
-    With `key`, fields outside the part that it names are not spoken of.
+    With `key`, fields outside the part that it names are not spoken of. No shard is opened.
     """
-    budget = budget or budget_of(checkpoint).renewed()
     sentences = file_remarks(checkpoint)
+    if opened_of(checkpoint).contents.shards is not None:
+        return sentences
+    survey, budget = survey_of(checkpoint), budget_of(checkpoint)
     prefix = "" if key is None else key + "."
-    fields = [name for name in embedded_checkpoints(checkpoint, budget) if name.startswith(prefix)]
+    fields = [name for name in _embedded_checkpoints(survey, budget) if name.startswith(prefix)]
     if fields:
         sentences.append(_embedded_text(fields))
-    storages = [name for name in _bare_storages(checkpoint, budget) if name.startswith(prefix)]
+    storages = [name for name in _bare_storages(survey, budget) if name.startswith(prefix)]
     if storages:
         sentences.append(
             "data that is in no tensor has no known shape, so it is not listed, and converts as "
@@ -42,11 +45,15 @@ def remarks(
     return sentences
 
 
-def _bare_storages(checkpoint: Checkpoint, budget: Budget) -> list[str]:
-    """A tensor that is made by a function that ptfmt does not know leaves one of these."""
-    if opened_of(checkpoint).contents.shards is not None:
+def _embedded_checkpoints(survey: Survey, budget: Budget) -> list[str]:
+    if not may_embed(survey):
         return []
-    survey = survey_of(checkpoint)
+    found = walk(survey, budget, lambda path: embedded_bytes(path.value) is None)
+    return [name_of(path) for path, value in found if embedded_bytes(value) is not None]
+
+
+def _bare_storages(survey: Survey, budget: Budget) -> list[str]:
+    """A tensor that is made by a function that ptfmt does not know leaves one of these."""
     if Storage not in map(type, survey.tensor_likes):
         return []
     return list(name_tensors(survey, budget, Storage))

@@ -61,6 +61,7 @@ _TRACED = (
 )
 COMPILED = Global("torch._dynamo.eval_frame", "OptimizedModule")
 SHARDED_TENSOR = "torch.distributed._shard.sharded_tensor.api.ShardedTensor"
+_ARRAY_MAKERS = ("_reconstruct", "_frombuffer", "_mareconstruct", "_mrreconstruct")
 _NOTHING = object()
 _MAPPING_METHODS = ("keys", "values", "items", "get")
 _KEYS_IN_REPR = 6
@@ -383,6 +384,14 @@ def unwrapped(value: Any) -> Any:
         if inner is not _NOTHING and (is_leaf or not isinstance(inner, (dict, list))):
             return inner
     return value
+
+
+def is_pickled_array(value: Any) -> bool:
+    """Whether it is a numpy array that stayed inert: masked, of objects or of long doubles."""
+    if type(value) is not Opaque or value._making == "reference":
+        return False
+    module, qualname = value._global
+    return module.startswith("numpy.") and qualname in _ARRAY_MAKERS
 
 
 def _to_plain(root: Any) -> Any:

@@ -4,12 +4,14 @@ Two values agree if they are equal, both NaN, or |a - b| <= atol + rtol * |b|. W
 tolerance, a change of dtype is a difference too. The exit status is 1 if there is any, or if
 something could not be compared, as in a skeleton that is not known to be filled.
 
---key, --strip-prefix and --rename apply to each side that they fit.
+--key, --strip-prefix and --rename apply to A, as convert would apply them. If the key or a prefix
+fits B too, say which you mean with --both or --no-both.
 
 examples:
   ptfmt diff model.pt model.safetensors --atol 1e-6
   ptfmt diff epoch3.ckpt epoch4.ckpt --values
   ptfmt diff last.ckpt export.safetensors --key state_dict --strip-prefix model.
+  ptfmt diff epoch3.ckpt epoch4.ckpt --key state_dict --both
 """
 
 from __future__ import annotations
@@ -35,6 +37,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--values", action="store_true", help="compare plain values too, such as the epoch"
     )
     options.add_naming(parser)
+    parser.add_argument(
+        "--both",
+        action=argparse.BooleanOptionalAction,
+        help="apply --key, --strip-prefix and --rename to B too",
+    )
     options.add_json(parser)
     options.add_reading(parser)
 
@@ -48,7 +55,9 @@ def run(args: argparse.Namespace) -> int:
             rtol=args.rtol,
             values=args.values,
             **options.naming(args),
+            both=args.both,
             verify=args.verify,
+            assume_complete=args.assume_complete,
             limits=options.limits(args),
             progress=progress,
         )

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from .._errors import UnsealedWarning
 from .._inspect.outline import lines, plain
 from .._inspect.summary import Filling, Summary, summarize
-from .._limits import Budget
+from .._lookup import budget_of
 from .._notes import remarks
 from .._text import format_bytes, quote_all
 from . import options, output
@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
         output.warn(remarks(checkpoint))
     details = summary.details
     summary.details = {}  # they come from the file, so only a walk with a budget may copy them
-    budget = Budget(options.limits(args))
+    budget = budget_of(checkpoint)
     if args.json:
         fields = dataclasses.asdict(summary) | {"details": plain(details, budget)}
         output.print_json({"file": checkpoint._name, **fields})

@@ -14,11 +14,12 @@ from typing import Any
 from .._errors import CorruptError
 from .._inspect.listing import Branch, Listing, listing_of, name_tree, shape_text
 from .._io.opening import is_url
+from .._lookup import unknown_name
 from .._notes import remarks
 from .._tensors.base import BaseTensor
 from .._tensors.dense import Tensor
 from .._tensors.ties import sharing, ties
-from .._text import format_bytes, matches, quote
+from .._text import format_bytes, matches
 from . import options, output
 from .failures import SUCCESS, UsageError, explain
 
@@ -48,9 +49,11 @@ def run(args: argparse.Namespace) -> int:
         if args.ties or args.json:
             # A listed tensor may be tied to one that the pattern leaves out.
             tied, shared = ties(every), sharing(every)
-        if not tensors:
-            output.note(f"no tensor fits {quote(args.glob)}" if every else "no tensors in it")
         output.warn(remarks(checkpoint))
+        if not tensors and args.glob is not None:
+            raise unknown_name(args.glob, every, checkpoint)
+        if not tensors:
+            output.note("no tensors in it")
         if args.json and args.tree:
             output.print_json(_branches_json(name_tree(tensors), "", args.depth))
         elif args.json:

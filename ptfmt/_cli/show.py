@@ -15,10 +15,10 @@ from typing import Any
 
 import numpy as np
 
-from .._checkpoint import Checkpoint, fresh_budget
+from .._checkpoint import Checkpoint
 from .._inspect import outline
 from .._inspect.statistics import EDGE, WHOLE, Statistics, corners, statistics
-from .._lookup import find
+from .._lookup import budget_of, find
 from .._notes import remarks
 from .._tensors.base import BaseTensor, kind_of
 from .._tensors.dense import Tensor
@@ -39,9 +39,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     with options.open_checkpoint(args.file, args) as checkpoint:
-        value = checkpoint.tree if args.name is None else find(checkpoint, args.name)
+        budget = budget_of(checkpoint)
+        value = checkpoint.tree if args.name is None else find(checkpoint, args.name, budget)
         output.warn(remarks(checkpoint, args.name))
-        tensor, budget = as_tensor(value), fresh_budget(checkpoint)
+        tensor = as_tensor(value)
         if tensor is not None:
             check_expansion([tensor], budget.limits, "the tensor")
             document = _examine(args.name or "", tensor, checkpoint, args.json)
@@ -59,7 +60,7 @@ def _examine(name: str, tensor: BaseTensor, file: Checkpoint, quiet: bool) -> di
     """Give a tensor's JSON, and unless `quiet` print its text."""
     document = {"name": name, "kind": kind_of(tensor), "dtype": tensor.torch_dtype}
     facts: dict[str, Any] = {**document, "shape": tensor.shape, "nbytes": tensor.nbytes}
-    budget = fresh_budget(file)
+    budget = budget_of(file)
     if not quiet:
         first, *attributes = outline.lines(tensor, budget)
         output.line(f"{name}: {first}" if name else first, "bold")

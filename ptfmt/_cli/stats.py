@@ -1,7 +1,7 @@
 """Print each tensor's minimum, maximum, mean, standard deviation, zeros, NaNs and infinities.
 
 The first four are of the finite values. With --nonfinite, the exit status is 1 if any tensor has
-a NaN or an infinity.
+a NaN or an infinity, or if some values could not be measured.
 
 examples:
   ptfmt stats model.pt '*.weight'
@@ -14,9 +14,8 @@ import argparse
 from typing import Any
 
 from .._inspect.listing import shape_text
-from .._inspect.tabulating import UNFILLED, WRAPPER, Row, choose, other_arrays, tabulate
-from .._lookup import unknown_name
-from .._notes import remarks
+from .._inspect.tabulating import UNFILLED, WRAPPER, Row, choose, tabulate
+from .._notes import file_remarks
 from .._tensors.base import kind_of
 from .._text import quote_all
 from . import options, output
@@ -37,10 +36,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     with options.open_checkpoint(args.file, args) as checkpoint:
-        tensors, others = choose(checkpoint, args.glob), other_arrays(checkpoint, args.glob)
-        if args.glob is not None and not (tensors or others):  # A slip must not pass for no NaNs.
-            raise unknown_name(args.glob, checkpoint, checkpoint)
-        output.warn(remarks(checkpoint))
+        tensors, others = choose(checkpoint, args.glob)
+        output.warn(file_remarks(checkpoint))
         with output.progress("measuring") as progress:
             rows = tabulate(checkpoint, tensors, progress)
     is_unfinished = any(row.note == UNFILLED for row in rows)
@@ -54,11 +51,12 @@ def run(args: argparse.Namespace) -> int:
         output.print_json(list(map(_entry, rows)))
     elif rows:
         _print(rows)
-    elif args.nonfinite:
+    elif args.nonfinite and not others:
         output.note(f"no NaN or infinity in {output.counted(measured, 'tensor')}")
-    else:
+    elif not others:
         output.note("no tensors in it")
-    return PROBLEM_FOUND if is_unfinished or (args.nonfinite and rows) else SUCCESS
+    fails_check = args.nonfinite and (rows or others)
+    return PROBLEM_FOUND if is_unfinished or fails_check else SUCCESS
 
 
 def _figures(row: Row, keys: tuple[str, ...]) -> dict[str, Any]:

@@ -13,16 +13,17 @@ from .._errors import UnsupportedError
 from .._formats.embedded import embedded_bytes
 from .._io.threads import Meter, ranges
 from .._lazy.casting import widened
-from .._limits import Budget
+from .._opaque import is_pickled_array
 from .._tensors.base import BaseTensor, kind_of
 from .._tensors.dense import Tensor, tensor
 from .._tensors.dtensor import DTensor
 from .._tensors.streaming import chunks
 from .._tensors.wrapper import WrapperTensor
 from .._text import escape
-from .._tree.paths import Instance, Link, Speller, is_pickled_array, items_of
 from .listing import shape_text
 from .outline import brief
+from .pairing import Instance, Link
+from .spelling import Speller
 
 _SETTINGS = ("layout", "ragged_idx", "scale", "zero_point", "axis")
 _ELEMENTS = ("values", "buffer")  # the parts that a tolerance applies to
@@ -52,9 +53,9 @@ class Comparer:
     be equal.
     """
 
-    def __init__(self, atol: float, rtol: float, budgets: list[Budget], meter: Meter) -> None:
+    def __init__(self, atol: float, rtol: float, spellers: list[Speller], meter: Meter) -> None:
         self._atol, self._rtol = atol, rtol
-        self._spellers = list(map(Speller, budgets))
+        self._spellers = spellers
         self._meter = meter
 
     def compare(self, name: str, old: Any, new: Any) -> Change | None:
@@ -195,14 +196,9 @@ def summary(value: Any) -> str:
     if isinstance(value, BaseTensor):
         return f"{value.torch_dtype} {shape_text(value)}"
     if type(value) is Link:
-        return f"the same as obj{escape(value.path)}"
+        return f"the same as {escape(value.place)}"
     if type(value) is Instance:
         return f"an object of {escape(value.name)}"
     if is_pickled_array(value):
         return "numpy masked array" if ".ma." in value._global.module + "." else "numpy array"
-    return "a checkpoint as bytes" if is_embedded(value) else brief(value)
-
-
-def is_embedded(value: Any) -> bool:
-    """Whether a leaf is a checkpoint's bytes, or holds them as the state of a BytesIO does."""
-    return any(embedded_bytes(item) is not None for item in items_of(value))
+    return brief(value) if embedded_bytes(value) is None else "a checkpoint as bytes"

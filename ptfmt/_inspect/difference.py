@@ -2,40 +2,36 @@
 
 from __future__ import annotations
 
-import enum
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
 
-import numpy as np
-
-from .._checkpoint import Checkpoint, fresh_budget, limits_of, opened_of, survey_of
-from .._convert.losses import PROGRAM_FORMATS
-from .._convert.renaming import Renamer, Rules
-from .._convert.sources import TREE, opened
-from .._errors import NoDataError, RequestError
+from .._checkpoint import Checkpoint
+from .._convert.rows import Row
+from .._convert.select import Renamer, Rules
+from .._convert.sources import PROGRAM_FORMATS, opened
+from .._errors import Advice, NoDataError, RequestError
 from .._io.threads import Meter, Progress
-from .._limits import Limits
-from .._lookup import embedded_checkpoints
-from .._notes import remarks
+from .._limits import Budget, Limits
+from .._lookup import budget_of, has_name
+from .._notes import file_remarks
 from .._tensors.base import BaseTensor
 from .._tensors.streaming import check_expansion
-from .._tensors.tensor_like import is_tensor_like
 from .._text import escape, quote
-from .._tree.children import child_values
-from .._tree.paths import Leaf, Link, is_pickled_array, items_of
-from .._values import DICTS
-from .comparing import Change, Comparer, is_embedded, summary
-from .pairing import Pair, pair_up
+from .._tree.walk import name_of
+from .comparing import Change, Comparer, summary
+from .pairing import Pair, Side, is_array, pair_up
 
 _UNFILLED = "it is not known to be wholly filled"
-_GUESSED = "its values agree, but its name on one side cannot say its key"
+_AMBIGUOUS = "its name does not say its key, and one side has only the name"
 _LIVE = "an object in memory is not looked into; pass vars() of it"
-_PLAIN_PACKAGES = ("builtins", "datetime", "decimal", "fractions", "numpy", "pathlib", "ptfmt")
-_PLAIN_BASES = (str, int, float, enum.Enum, np.generic, np.ndarray, BaseTensor)
-_STRING_KEYS_ONLY = ("safetensors", "npz", "sharded", "distributed")  # formats
+_SAY_WHICH = Advice.naming(
+    "pass {} to apply it to each side, or {} for the first alone",
+    ("both=True", "--both"),
+    ("both=False", "--no-both"),
+)
 
 
 @dataclass(frozen=True)
@@ -92,7 +88,9 @@ def diff(
     key: str | None = None,
     strip_prefix: str | Iterable[str] = "",
     rename: Rules = (),
+    both: bool | None = None,
     verify: bool = True,
+    assume_complete: bool = False,
     limits: Limits | None = None,
     progress: Progress | None = None,
     storage_options: dict[str, Any] | None = None,
@@ -101,126 +99,116 @@ def diff(
 
     Each side is anything that `open` takes, an open `Checkpoint`, or a tree. Two elements agree if
     they are equal, are both NaN, or |a - b| <= atol + rtol * |b|. With `values`, the plain values
-    are compared too, exactly. `key`, `strip_prefix` and `rename` are those of `convert`, and apply
-    to each side that they fit.
+    are compared too, exactly.
+
+    `key`, `strip_prefix` and `rename` apply to `a`, as `convert` would apply them, and with `both`
+    to `b` too. If `key` or `strip_prefix` fits `b`, then `both` must be given, as true or false.
     """
     for name, tolerance in (("atol", atol), ("rtol", rtol)):
         if not (isinstance(tolerance, Real) and 0 <= tolerance < math.inf):
             raise RequestError(f"{name} must be a number of 0 or more, not {quote(tolerance)}")
     renamer = Renamer(strip_prefix, rename)
-    with (
-        opened(a, verify, limits, storage_options) as old,
-        opened(b, verify, limits, storage_options) as new,
-    ):
-        sides = old, new
-        # A checkpoint in a field, or a live object, is a plain value that may hold tensors.
-        is_whole = values or any(_has_live(side) or embedded_checkpoints(side) for side in sides)
-        pairs, notes = pair_up(old, new, key, renamer, values=is_whole)
-        has_keys = all(side.format not in _STRING_KEYS_ONLY for side in sides)
-        if not values:
-            pairs = [pair for pair in pairs if _has_data(pair, has_keys)]
-        found = _compare(pairs, sides, has_keys, float(atol), float(rtol), progress)
-        for side in sides:
-            found.notes.extend(f"{escape(side._name)}: {note}" for note in _notes_on(side, key))
-            if opened_of(side).contents.has_later_saves:
-                found.skipped["further saves"] = "only the first save of a file is read"
-    found.notes.extend(notes)
+    reading: dict[str, Any] = {
+        "verify": verify,
+        "assume_complete": assume_complete,
+        "limits": limits,
+        "storage_options": storage_options,
+    }
+    with opened(a, **reading) as first, opened(b, **reading) as second:
+        old = Side(first, key, _budget(first, a))
+        budget = _budget(second, b)
+        if both is None and key is not None and has_name(second, key, budget):
+            raise _fits_second(f"the key {quote(key)}", second)
+        new = Side(second, key if both else None, budget)
+        # Parts that are shared too often to go through are compared whole, on both sides alike.
+        unfolds = not (old.survey.is_much_shared or new.survey.is_much_shared)
+        for side in (old, new):
+            side.read(values=values, unfolds=unfolds)
+        old.rename(renamer)
+        if both:
+            new.rename(renamer)
+        elif both is None and renamer.fits_prefix(row.name for row in new.tensors()):
+            raise _fits_second("the prefix", second)
+        found = _compare(pair_up(old, new, values=values), old, new, atol, rtol, progress)
+        for checkpoint in (first, second):
+            found.notes.extend(f"{escape(checkpoint._name)}: {n}" for n in _notes_on(checkpoint))
     return found
 
 
-def _notes_on(side: Checkpoint, key: str | None) -> list[str]:
-    notes = remarks(side, key)
-    if side.format in PROGRAM_FORMATS:
+def _budget(checkpoint: Checkpoint, source: Any) -> Budget:
+    return budget_of(checkpoint).renewed() if checkpoint is source else budget_of(checkpoint)
+
+
+def _fits_second(what: str, second: Checkpoint) -> RequestError:
+    return RequestError(f"{what} fits the second side too", file=second._name, advice=_SAY_WHICH)
+
+
+def _notes_on(checkpoint: Checkpoint) -> list[str]:
+    notes = file_remarks(checkpoint)
+    if checkpoint.format in PROGRAM_FORMATS:
         notes.append("its program is not compared, only its data")
     return notes
 
 
-def _has_data(pair: Pair, has_keys: bool) -> bool:
-    sides = [leaf for leaf in (pair.old, pair.new) if leaf is not None]
-    if any(test(leaf.value) for leaf in sides for test in (_is_array, is_embedded, _is_live)):
-        return True
-    links = [leaf for leaf in sides if type(leaf.value) is Link]
-    if len(links) == 1:  # An export holds no links, and one back to an owner adds no data.
-        return has_keys and not links[0].path.startswith(links[0].value.path)
-    return bool(links)
-
-
-def _has_live(side: Checkpoint) -> bool:
-    if side.format != TREE:
-        return False
-    return any(_is_live(list(child_values(node)[0])) for node in survey_of(side).containers)
-
-
-def _is_live(value: Any) -> bool:
-    """Whether it is an object of the caller's, whose repr need not show all that it holds."""
-    return not all(map(_is_plain, set(map(type, items_of(value)))))
-
-
-def _is_plain(kind: type) -> bool:
-    package = kind.__module__.partition(".")[0]
-    return package in _PLAIN_PACKAGES or kind in DICTS or issubclass(kind, _PLAIN_BASES)
-
-
-def _is_array(value: Any) -> bool:
-    return is_tensor_like(value) or is_pickled_array(value)
-
-
 def _compare(
     pairs: list[Pair],
-    sides: tuple[Checkpoint, Checkpoint],
-    has_keys: bool,
+    first: Side,
+    second: Side,
     atol: float,
     rtol: float,
     progress: Progress | None,
 ) -> Difference:
     read = [old.value for _, old, new, _ in pairs if old and new and _are_alike(old, new)]
-    check_expansion(read, limits_of(sides[0]), "comparing")
+    check_expansion(read, first.budget.limits, "comparing")
     meter = Meter(progress, sum(tensor.nbytes for tensor in read))
-    comparer = Comparer(atol, rtol, list(map(fresh_budget, sides)), meter)
-    unfilled = {id(side[name]) for side in sides for name in side.missing()}
+    comparer = Comparer(float(atol), float(rtol), [first.speller, second.speller], meter)
+    unfilled = first.unfilled() | second.unfilled()
     found = Difference()
-    for name, old, new, is_guess in pairs:
-        if any(_is_live(leaf.value) for leaf in (old, new) if leaf is not None):
+    for name, old, new, is_ambiguous in pairs:
+        rows = [row for row in (old, new) if row is not None]
+        if is_ambiguous:
+            found.skipped[name] = _AMBIGUOUS
+            continue
+        if any(id(row.value) in first.live or id(row.value) in second.live for row in rows):
             found.skipped[name] = _LIVE
             continue
         if old is None or new is None:
-            (only,) = filter(None, (old, new))
             word = "added" if old is None else "removed"
-            found.changes.append(Change(name, word, summary(only.value)))
+            found.changes.append(Change(name, word, summary(rows[0].value)))
             continue
         try:
             change = comparer.compare(name, old.value, new.value)
         except NoDataError:
             found.skipped[name] = _UNFILLED
             continue
-        if change is None and has_keys and _keys_differ(old, new):
-            change = Change(name, "changed", escape(_change_of_keys(old, new)))
+        change = change or _change_of_keys(name, old, new, first, second)
         if change is not None:
             found.changes.append(change)
         elif id(old.value) in unfilled or id(new.value) in unfilled:
             found.skipped[name] = _UNFILLED
-        elif is_guess:
-            found.skipped[name] = _GUESSED
-        elif _is_array(old.value):
+        elif is_array(old.value):
             found.unchanged.append(name)
     return found
 
 
-def _keys_differ(old: Leaf, new: Leaf) -> bool:
-    """Whether one name stands for two keys, as 1 and "1". A flattened name stands for any."""
-    is_flattened = any("." in leaf.name and leaf.path == f"[{leaf.name!r}]" for leaf in (old, new))
-    return old.keys != new.keys and old.name == new.name and not is_flattened
+def _change_of_keys(name: str, old: Row, new: Row, first: Side, second: Side) -> Change | None:
+    """One name may stand for two keys, as 1 and "1". A flattened name stands for any."""
+    if not (first.has_keys and second.has_keys) or name_of(old.path) != name_of(new.path):
+        return None
+    if "." in name_of(old.path) and 1 in (old.path.depth, new.path.depth):
+        return None
+    before, after = first.odd_keys(old.path), second.odd_keys(new.path)
+    if before == after:
+        return None
+    places = [first.place(old.path), second.place(new.path)]
+    if places[0] == places[1]:  # A list's index and a dict's integer key are spelt alike.
+        places = ["an index", "a dict key"]
+        if len(before) > len(after):
+            places.reverse()
+    return Change(name, "changed", escape(" -> ".join(places)))
 
 
-def _change_of_keys(old: Leaf, new: Leaf) -> str:
-    if old.path != new.path:
-        return f"obj{old.path} -> obj{new.path}"
-    # A list's index and a dict's integer key are spelt alike.
-    steps = ["an index", "a dict key"]
-    return " -> ".join(steps if len(old.keys) < len(new.keys) else reversed(steps))
-
-
-def _are_alike(old: Leaf, new: Leaf) -> bool:
+def _are_alike(old: Row, new: Row) -> bool:
     """Whether both are tensors of one shape, so that their data will be read."""
     a, b = old.value, new.value
     return isinstance(a, BaseTensor) and isinstance(b, BaseTensor) and a.shape == b.shape

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._checkpoint import Checkpoint, fresh_budget, opened_of, survey_of
+from .._checkpoint import Checkpoint, opened_of, survey_of
+from .._lookup import budget_of
 from .._tensors.base import BaseTensor, kind_of
 from .._tensors.tensor_like import as_tensor
 from .._tensors.ties import ties
@@ -36,7 +37,7 @@ def listing_of(checkpoint: Checkpoint) -> Listing:
         return Listing(checkpoint, set())
     tensors, arrays = {}, set()
     made: dict[int, BaseTensor | None] = {}  # so that an array with two names shows as tied
-    named = name_tensors(survey, fresh_budget(checkpoint), (BaseTensor, np.ndarray))
+    named = name_tensors(survey, budget_of(checkpoint), (BaseTensor, np.ndarray))
     for name, value in named.items():
         tensor = made.setdefault(id(value), as_tensor(value))
         if tensor is not None:

@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from .._checkpoint import Checkpoint, fresh_budget, limits_of, opened_of, survey_of
-from .._convert.dequantizing import as_floats
+from .._checkpoint import Checkpoint, opened_of, survey_of
+from .._convert.cast import as_floats
+from .._convert.lost_data import is_unread_data
+from .._convert.rows import Table, read_table, wrap_arrays
+from .._errors import Error
+from .._formats.embedded import embedded_bytes
 from .._io.threads import Meter, Progress
 from .._limits import Budget, MiB
-from .._lookup import bulk_data_in
+from .._lookup import budget_of, unknown_name, unpacked
+from .._opaque import is_pickled_array
+from .._storage.storage import Storage
 from .._storage.view import View
 from .._tensors.base import BaseTensor
 from .._tensors.composite import PART_COST, Part, in_blocks, read, window
@@ -22,16 +29,19 @@ from .._tensors.nested import NestedTensor
 from .._tensors.quantized import QuantizedTensor
 from .._tensors.sparse import COO, SparseTensor
 from .._tensors.streaming import check_expansion
-from .._tensors.tensor_like import as_tensor
+from .._tensors.tensor_like import is_tensor_like
 from .._tensors.wrapper import WrapperTensor
 from .._text import matches
-from .._tree.paths import is_pickled_array, leaves
+from .._tree.survey import Survey
+from .._tree.walk import Names
 from .measuring import distinct, scan
 from .moments import Moments, has_values
 from .statistics import Statistics
 
 UNFILLED = "not known to be filled"
 WRAPPER = "its data is in the tensors inside it"
+_MAGNITUDES = "magnitudes"
+_NO_FLOATS = (str, bytes, int, bool, type(None))
 _MAX_COALESCED = 24 * MiB  # of indices and values; adding up repeats takes a few times that
 
 
@@ -47,42 +57,75 @@ class Row:
     zeros: int = 0  # values that are in no piece
 
 
-def choose(checkpoint: Checkpoint, glob: str | None) -> dict[str, BaseTensor]:
-    """The tensors, arrays and bare storages whose names fit, with those inside a wrapper."""
-    every: Mapping[str, BaseTensor] = checkpoint
-    if opened_of(checkpoint).contents.shards is None:
-        every = bulk_data_in(survey_of(checkpoint), checkpoint)
-    chosen = {}
-    wrapper = None  # A tensor's attributes are listed right after it.
-    for name in every:
-        is_inside = wrapper is not None and name.startswith(wrapper)
-        if glob is None or is_inside or matches(name, [glob]):
-            chosen[name] = every[name]
-            if not is_inside:
-                wrapper = name + "." if isinstance(every[name], WrapperTensor) else None
-    return chosen
+def choose(checkpoint: Checkpoint, glob: str | None) -> tuple[dict[str, BaseTensor], list[str]]:
+    """The tensors, arrays and bare storages whose names fit, and the other numbers in bulk that do.
 
-
-def other_arrays(checkpoint: Checkpoint, glob: str | None) -> list[str]:
-    """The names of the pickled arrays that no tensor can stand for, such as masked ones."""
-
-    def is_other(value: Any) -> bool:
-        is_array = isinstance(value, np.ndarray) and as_tensor(value) is None
-        return is_array or is_pickled_array(value)
-
+    The tensors of a checkpoint inside a field are named under that field.
+    """
+    patterns = ["*" if glob is None else glob]
+    every = _bulk_data(checkpoint)
     if opened_of(checkpoint).contents.shards is not None:
-        return []
-    survey = survey_of(checkpoint)
-    if not any(map(is_other, [*survey.tensor_likes, *survey.containers])):
-        return []
-    names = (leaf.name for leaf in leaves(survey, fresh_budget(checkpoint)) if is_other(leaf.value))
-    return [name for name in names if glob is None or matches(name, [glob])]
+        # Only the shards of the chosen tensors are opened.
+        every = ((n, checkpoint[n] if matches(n, patterns) else None) for n in checkpoint)
+    tensors, others = {}, []
+    names = Names()
+    for name, value in every:
+        name = names.unique(name)
+        if not matches(name, patterns):
+            continue
+        if isinstance(value, BaseTensor):
+            tensors[name] = value
+        else:
+            others.append(name)
+    if glob is not None and not (tensors or others):
+        raise unknown_name(glob, names.values, checkpoint)
+    return tensors, others
+
+
+def _bulk_data(checkpoint: Checkpoint) -> Iterator[tuple[str, Any]]:
+    """A value is a tensor if one can stand for its numbers."""
+    budget = budget_of(checkpoint)
+    waiting = deque([("", survey_of(checkpoint))])
+    while waiting:
+        prefix, survey = waiting.popleft()
+        loose = {id(node): node for node in survey.containers if _has_loose_numbers(node)}
+        table = _table_with(loose.values(), checkpoint, survey)
+        for row in table.rows:
+            name, source = prefix + row.name, row.path.value
+            if embedded_bytes(source) is not None:
+                try:
+                    inner = Survey(unpacked(source, checkpoint), budget.limits, budget=budget)
+                except Error:
+                    yield name, source
+                else:
+                    waiting.append((name + "." if name else "", inner))
+            elif isinstance(source, Storage) and row.value._dtype is not source.dtype:
+                yield name, source  # Its bytes may be floats.
+            elif isinstance(row.value, BaseTensor) or is_unread_data(source) or id(source) in loose:
+                yield name, row.value
+
+
+def _table_with(values: Iterable[Any], checkpoint: Checkpoint, survey: Survey) -> Table:
+    """A table in which each of `values` has a row of its own."""
+    holders = survey.holders_of(values)
+    table = read_table(
+        checkpoint, survey, budget_of(checkpoint), [], lambda p: id(p.value) in holders
+    )
+    wrap_arrays(table)
+    return table
+
+
+def _has_loose_numbers(node: Any) -> bool:
+    """Whether it is a numpy array of objects, of which some may be or hold floats."""
+    if not is_pickled_array(node) or not isinstance(node._wrapped(), list):
+        return False
+    return not all(type(item) in _NO_FLOATS or is_tensor_like(item) for item in node._wrapped())
 
 
 def tabulate(
     checkpoint: Checkpoint, tensors: Mapping[str, BaseTensor], progress: Progress | None = None
 ) -> list[Row]:
-    budget = fresh_budget(checkpoint)
+    budget = budget_of(checkpoint)
     unfilled = {id(checkpoint[name]) for name in checkpoint.missing()}
     rows = [Row(name, value) for name, value in tensors.items()]
     measured = []
@@ -90,10 +133,12 @@ def tabulate(
         row.note = UNFILLED if id(row.tensor) in unfilled else _why_no_values(row.tensor)
         if row.note is None:
             with row.tensor._named_in_errors():
-                _find_pieces(row, budget)
+                row.tensor._validate(budget)
+                row.note = _find_pieces(row, budget)
+        if row.note in (None, _MAGNITUDES):
             measured.append(row)
     pieces = [piece for row in measured for piece in row.pieces]
-    check_expansion(map(distinct, pieces), limits_of(checkpoint), "the data to measure")
+    check_expansion(map(distinct, pieces), budget.limits, "the data to measure")
     results = iter(scan(pieces, Meter(progress, sum(piece.nbytes for piece in pieces))))
     for row in measured:
         whole = Moments()
@@ -108,7 +153,8 @@ def tabulate(
 
 def _why_no_values(whole: BaseTensor) -> str | None:
     if isinstance(whole, WrapperTensor):
-        return WRAPPER
+        holds_data = Survey(whole._contents(), unfold=False).tensor_likes
+        return WRAPPER if holds_data else "only its class knows its values"
     if any(part.storage._is_empty for part in dense_parts(whole)):
         return "no data"
     if not (isinstance(whole, QuantizedTensor) or has_values(whole._dtype)):
@@ -116,11 +162,9 @@ def _why_no_values(whole: BaseTensor) -> str | None:
     return None
 
 
-def _find_pieces(row: Row, budget: Budget) -> None:
+def _find_pieces(row: Row, budget: Budget) -> str | None:
+    """Gives the row's note."""
     whole = row.tensor
-    whole._validate(budget)
-    if whole._dtype.kind == "complex":
-        row.note = "magnitudes"
     if isinstance(whole, Tensor):
         row.pieces = [whole]
     elif isinstance(whole, QuantizedTensor):
@@ -128,14 +172,14 @@ def _find_pieces(row: Row, budget: Budget) -> None:
     elif isinstance(whole, SparseTensor):
         values = _entries(whole)
         if values is None:
-            row.note = "stored entries only, as it is too large to coalesce"
-        else:
-            row.zeros = whole.size - values.size
-        row.pieces = [_lazy(whole.values if values is None else values, whole)]
+            return "its entries are out of order, and too many to coalesce"
+        row.zeros = whole.size - values.size
+        row.pieces = [_lazy(values, whole)]
     elif isinstance(whole, JaggedTensor):
         row.pieces = _charged(_jagged_runs(whole), budget)
     elif isinstance(whole, NestedTensor):
         row.pieces = _charged(_nested_runs(whole), budget)
+    return _MAGNITUDES if whole._dtype.kind == "complex" else None
 
 
 def _lazy(part: Part, whole: BaseTensor) -> Tensor:

@@ -28,7 +28,7 @@ from .children import (
     is_container,
 )
 from .survey import Survey
-from .walk import SKIP_COST, Names, Path, edges_of, name_of, place_text, root_path
+from .walk import SKIP_COST, Names, Path, edges_of, place_text, root_path
 
 _FEW = 32
 
@@ -73,18 +73,6 @@ def transform(root: Any, rule: Rule, budget: Budget, *, enter_objects: bool = Fa
     Opaques and the state of tensor subclasses are kept as they are, unless `enter_objects`.
     """
     return _Copier(lambda path, _: (rule(path, path.value), None), budget, enter_objects).copy(root)
-
-
-def rebuild(
-    root: Any, rule: Callable[[str, Any, Any], Any], budget: Budget, *, enter_objects: bool = False
-) -> Any:
-    """`transform`, for a rule that takes a name, its value and its owner."""
-
-    def by_name(path: Path, value: Any) -> Any:
-        owner = KEY if path.kind is KEY else path.parent and path.parent.value
-        return rule(name_of(path), value, owner)
-
-    return transform(root, by_name, budget, enter_objects=enter_objects)
 
 
 class _Copier:
@@ -266,7 +254,7 @@ class _Editor(_Copier):
                 return value, owner
         if id(value) in self._for_links:
             return self._for_links[id(value)].answer()
-        if id(value) in survey.with_tensors or survey.has_cycles or survey.repeats_plain_values:
+        if id(value) in survey.with_tensors or survey.has_cycles or survey.is_much_shared:
             return value, None  # There may be a link below.
         return Whole(value), None
 

@@ -15,7 +15,7 @@ from .._opaque import Opaque
 from .._tensors.base import BaseTensor
 from .._tensors.dense import tensor
 from .._text import quote
-from .children import child_values, is_container, label_text
+from .children import STATE, child_values, is_container, label_text
 from .modules import (
     SCRIPT_OBJECT,
     Module,
@@ -26,6 +26,7 @@ from .modules import (
 )
 from .rebuild import substitute
 from .survey import Survey
+from .walk import Path, name_of, prefix_of, root_path, walk
 
 _ENTRY_COST = 256  # about the bytes that one entry takes, besides its name
 _SCRIPT_DTYPES = {5: "float16", 12: "qint8", 13: "quint8", 16: "quint4x2"}  # by torch's numbers
@@ -41,12 +42,14 @@ def with_state_dicts(tree: Any, budget: Budget) -> Any:
     A scripted quantized module gives the state_dict of the module that it was scripted from,
     since its own has no weights. Where the answer would take running code, this raises.
     """
-    state_dicts = {id(node): _state_dict(node, budget) for node in _outermost_modules(tree)}
-    if not state_dicts:
+    modules = list(_outermost_modules(tree))
+    if not modules:
         return tree
+    survey = Survey(tree, budget.limits)
+    state_dicts = {id(node): _state_dict(node, survey, budget) for node in modules}
     if id(tree) in state_dicts:
         return state_dicts[id(tree)]
-    return substitute(Survey(tree, budget.limits), state_dicts)
+    return substitute(survey, state_dicts)
 
 
 def _outermost_modules(tree: Any) -> Iterator[Opaque]:
@@ -63,28 +66,30 @@ def _outermost_modules(tree: Any) -> Iterator[Opaque]:
             waiting += child_values(node)[0]
 
 
-def _state_dict(root: Opaque, budget: Budget) -> OrderedDict[str, Any]:
+def _state_dict(root: Opaque, survey: Survey, budget: Budget) -> OrderedDict[str, Any]:
     entries: OrderedDict[str, Any] = OrderedDict()
     metadata: OrderedDict[str, Any] = OrderedDict()
-    # Activation checkpointing takes its wrapper out of the entries' names, but not out of the
-    # metadata's, so each has a prefix of its own.
-    waiting = [(root, "", "", 0)]
-    while waiting:
-        node, path, prefix, depth = waiting.pop()
-        budget.limits.check("depth", depth, "the depth of modules inside modules")
-        module = _known_module(node, path)
-        cost = (1 + sum(map(len, module))) * (_ENTRY_COST + len(path))
-        budget.repeat(cost, "making the state_dict")
-        metadata[path[:-1]] = {"version": _version(node, module)}
-        for name, value in _own_entries(node, module, budget):
-            budget.repeat(len(name), "making the state_dict")
-            entries[prefix + name] = value
-        _apply_hooks(module, path, metadata[path[:-1]])
-        for key, child in reversed(list(module.submodules.items())):
-            if child is not None:
-                step = label_text(key) + "."
-                inner = prefix if step == _CHECKPOINTED + "." else prefix + step
-                waiting.append((child, path + step, inner, depth + 1))
+    modules: dict[Path, Module] = {}
+
+    def is_submodule(path: Path) -> bool:
+        if path.parent is None:
+            return True
+        submodules = modules[path.parent].submodules
+        return path.kind is STATE and path.key in submodules and path.value is not None
+
+    for path, node in walk(survey, budget, is_submodule, shared="always", top=root_path(root)):
+        if not is_submodule(path):
+            continue
+        budget.limits.check("depth", path.depth, "the depth of modules inside modules")
+        name = name_of(path)
+        module = modules[path] = _known_module(node, name)
+        metadata[name] = {"version": _version(node, module)}
+        # Activation checkpointing takes its wrapper out of the entries' names only.
+        prefix = prefix_of(path).replace(_CHECKPOINTED + ".", "")
+        for label, value in _own_entries(node, module, budget):
+            budget.repeat(_ENTRY_COST + len(prefix) + len(label), "making the state_dict")
+            entries[prefix + label] = value
+        _apply_hooks(module, name, metadata[name])
     if not entries and is_script_module(root) and "CONSTANTS" in root:
         raise RequestError(
             "this module's state_dict is empty: its weights were frozen into constants",
@@ -96,7 +101,7 @@ def _state_dict(root: Opaque, budget: Budget) -> OrderedDict[str, Any]:
 
 def _known_module(node: Any, path: str) -> Module:
     if type(node) is not Opaque:
-        raise CorruptError(f"the submodule {quote(path[:-1])} is {quote(node)}")
+        raise CorruptError(f"the submodule {quote(path)} is {quote(node)}")
     module = module_of(node)
     if module is None:
         raise _unknowable(path, f"{quote(Opaque.name(node))} pickles itself in a way of its own")
@@ -104,7 +109,7 @@ def _known_module(node: Any, path: str) -> Module:
 
 
 def _unknowable(path: str, reason: str) -> RequestError:
-    subject = quote(path[:-1]) if path else "the module"
+    subject = quote(path) if path else "the module"
     cause = f"the state_dict of {subject} cannot be known without running code, as {reason}"
     return RequestError(cause, advice=_DO_WITHOUT)
 

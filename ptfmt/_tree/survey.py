@@ -8,7 +8,7 @@ on what it learns.
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
 from itertools import count
 from typing import Any
@@ -56,8 +56,8 @@ class Survey:
         self.has_odd_keys = False
         # How many more values there would be if no container with tensors were shared.
         self.repeats = 0
-        # Whether the other shared containers would, unshared, make it many times larger.
-        self.repeats_plain_values = False
+        # Whether it would be many times larger if no container at all were shared.
+        self.is_much_shared = False
         self.has_cycles = False
         self.naming_cost: int | None = None  # The walk works this out, where it matters.
         self._holding: set[int] = set()
@@ -140,7 +140,7 @@ class Survey:
         with_tensors.discard(id(top))
         distinct = size - self.repeats - plain_repeats
         allowed = _FEW_PLAIN_REPEATS + _PLAIN_REPEATS_PER_VALUE * distinct
-        self.repeats_plain_values = plain_repeats > allowed
+        self.is_much_shared = self.repeats + plain_repeats > allowed
 
     def _values_of(self, node: Any) -> Collection[Any]:
         if type(node) is dict and SCALARS.issuperset(map(type, node)):  # the usual case
@@ -179,6 +179,15 @@ class Survey:
             self.with_tensors.add(id(node))
             self._holding.add(id(node))
         return nested
+
+    def holders_of(self, values: Iterable[Any]) -> set[int]:
+        """The ids of the containers that have one of `values` somewhere below them."""
+        wanted = set(map(id, values))
+        found = set(wanted)
+        for node in self.containers if wanted else ():
+            if not found.isdisjoint(map(id, child_values(node)[0])):
+                found.add(id(node))
+        return found - wanted
 
     @cached_property
     def rank(self) -> dict[int, int]:

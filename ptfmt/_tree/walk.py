@@ -23,12 +23,11 @@ from .._limits import Budget, Steps
 from .._opaque import Opaque, unwrapped
 from .._tensors.base import BaseTensor
 from .._tensors.tensor_like import TENSOR_LIKE, is_tensor_like
-from .._text import quote
+from .._text import quote, quote_all
 from .children import (
     INDEX,
     INTERNAL,
     KEY,
-    SCALARS,
     STATE,
     EdgeKind,
     children,
@@ -52,8 +51,8 @@ class Path:
     """The way from the root to `value`. Paths are equal only to themselves.
 
     The last step is an edge of `kind` and `key` from `parent`, which is None at the root.
-    `is_entered` says that the walk goes on into the value, unless the caller clears it. `entries`
-    has every path under which the walk enters the same container, once the walk has ended.
+    `is_entered` says that the walk goes on into the value, unless the caller clears it. For a
+    shared container, `entries` has every path under which it is entered, once the walk has ended.
     """
 
     __slots__ = (
@@ -157,6 +156,8 @@ def place_text(path: Path) -> str:
 
 
 def _step_text(step: Path) -> str:
+    if step.kind is not KEY and type(step.key) is tuple and len(step.key) > 1:
+        return f"[({quote_all(step.key)})]"
     if step.kind is not KEY and not isinstance(step.key, str):
         return f"[{step.label}]"
     if step.parent is not None and isinstance(step.parent.value, (Opaque, BaseTensor)):
@@ -182,23 +183,25 @@ def walk(
     *,
     show: Literal["tensors", "members", "all"] = "members",
     shared: Literal["as named", "once", "always"] = "as named",
+    top: Path | None = None,
 ) -> Iterator[tuple[Path, Any]]:
     """Each value with its path: the root, and then depth first in the file's order.
 
-    What a module holds beyond its state_dict comes after all of that.
-
-    `enter` is asked about each container. By default, those with tensors below them are entered.
+    `top` is a part of the structure to begin at. `enter` is asked about each container. By default,
+    those with tensors below them are entered.
 
     Tensor-likes, and what leads to them, are always yielded. "members" adds the other values, and
     "all" the machinery too: dict keys, classes and the empty private fields of objects.
 
-    A shared container is entered as the top of this module says, or "once", or "always". The last
-    follows cycles too, so `enter` must end them.
+    "as named" has the order and the links of a checkpoint's names, in which what a module holds
+    beyond its state_dict comes after all of that. Otherwise a shared container is entered "once",
+    or "always". The last follows cycles too, so the caller must end them.
     """
     with_tensors = survey.with_tensors
     links = _Links(survey, budget, shared)
     extras: list[Path] = []  # of the outermost module that is being walked
-    stack: list[tuple[Iterator[Path | None], _Place]] = [(iter([root_path(survey.root)]), _OUTSIDE)]
+    stack: list[tuple[Iterator[Path | None], _Place]] = []
+    stack.append((iter([top or root_path(survey.root)]), _OUTSIDE))
     cost = 0
     while stack:
         paths, place = stack[-1]
@@ -217,16 +220,16 @@ def walk(
                     extras.append(path)
                     continue
             value = path.value
-            if type(value) in SCALARS:
-                cost += SKIP_COST + path.name_length // 4
-                yield path, value
-                continue
-            cost += NAME_COST + path.name_length
             if id(value) in with_tensors if enter is None else is_container(value) and enter(path):
                 links.try_to_enter(path)
+            if path.is_entered or isinstance(value, TENSOR_LIKE):
+                cost += NAME_COST + path.name_length
+            else:
+                cost += SKIP_COST + path.name_length // 4  # Its name is seldom spelt, or kept.
             yield path, value
             if path.is_entered:
-                if below is _OUTSIDE and type(value) is Opaque and is_module(value):
+                is_object = type(value) is Opaque and shared == "as named"
+                if is_object and below is _OUTSIDE and is_module(value):
                     below = _OUTERMOST
                 stack.append((_paths_below(path, survey, show), below))
                 break
@@ -235,6 +238,9 @@ def walk(
             if place is _OUTERMOST:
                 stack.append((iter(extras), _EXTRA))
                 extras = []
+    if show == "tensors":  # Nothing is rebuilt from these paths, and `open` must leave no cycle.
+        for entries in links.entries.values():
+            entries.clear()
     budget.repeat(cost, "naming the values")
 
 
@@ -286,17 +292,26 @@ class _Links:
         self._tensors_once = self._plain_once = shared == "once"
         if self._is_as_named:
             self._tensors_once = has_too_many_paths(survey, budget)
-            self._plain_once = survey.repeats_plain_values
-        self._entries: dict[int, list[Path]] = {}  # by the id of a container
+            self._plain_once = survey.is_much_shared
+        # Both go by the id of a container. Paths and their `entries` refer to each other, which
+        # keeps a file open until the collector runs, so only shared containers have those.
+        self._first: dict[int, Path] = {}
+        self.entries: dict[int, list[Path]] = {}
 
     def try_to_enter(self, path: Path) -> None:
-        entries = path.entries = self._entries.setdefault(id(path.value), [])
-        if self._is_as_named and self._closes_cycle(path):
+        key = id(path.value)
+        closes_cycle = self._is_as_named and self._closes_cycle(path)
+        if not closes_cycle and key not in self._first and key not in self.entries:
+            self._first[key] = path
+            path.is_entered = True
             return
-        if entries and self._is_entered_once(path.value):
-            return
-        entries.append(path)
-        path.is_entered = True
+        entries = path.entries = self.entries.setdefault(key, [])
+        if key in self._first and not entries:
+            entries.append(self._first[key])
+            entries[0].entries = entries
+        if not (closes_cycle or (entries and self._is_entered_once(path.value))):
+            entries.append(path)
+            path.is_entered = True
 
     def _closes_cycle(self, path: Path) -> bool:
         """Such an edge leads to a container that is not ranked lower than its owner."""

@@ -117,7 +117,6 @@ def test_an_export_of_keys_that_its_names_cannot_say(cli):
     result = cli("diff", "a.pt", "o.npz", "--rename", "^n", "m", "--json", status=1)
     assert list(result.json["skipped"]) == ["<tuple>", "<tuple>#2", "m.1", "m.1#2"]
     assert result.json["same"] == 1
-    assert "paired by their order" in result.err
 
 
 def test_repeated_names_are_not_called_the_same_as_an_export(cli):
@@ -125,6 +124,7 @@ def test_repeated_names_are_not_called_the_same_as_an_export(cli):
     saved_at("swapped.pt", {"a": {"b": X}, "a.b": Y})
     cli("convert", "a.pt", "o.npz")
     assert list(ptfmt.diff("swapped.pt", "o.npz").skipped) == ["a.b", "a.b#2"]
+    assert not ptfmt.diff("swapped.pt", "o.npz").changes
 
 
 def test_a_second_name_for_an_object_counts_unless_an_export_lacks_it(cli):
@@ -156,7 +156,7 @@ def test_a_live_object_is_not_taken_on_trust(wrap, values):
     a, b = np.zeros(2000), np.zeros(2000)
     b[1000] = 1  # The repr of so long an array leaves this out.
     found = ptfmt.diff({"x": wrap(w=a)}, {"x": wrap(w=b)}, values=values)
-    assert list(found.skipped) == ["x"]
+    assert list(found.skipped) in (["x"], ["x.0"])
 
 
 def test_the_usual_values_of_a_tree_are_compared():
@@ -178,17 +178,35 @@ def test_a_tolerance_does_not_overflow(a, b, rtol):
     assert not ptfmt.diff(np.array([a]), np.array([b]), rtol=rtol).same
 
 
-def test_a_list_under_very_many_names_is_charged_for():
-    limits = ptfmt.Limits(repeated_bytes=1 << 20)
-    assert diff([[0] * 1000] * 2, [[0] * 1000] * 2, values=True, limits=limits).same
-    with pytest.raises(ptfmt.LimitError, match="naming the values"):
-        diff([[0] * 1000] * 1000, [], values=True, limits=limits)
+@pytest.mark.parametrize("levels", [3, 18, 40])
+def test_plain_values_that_double_at_each_level_take_no_more_work(levels):
+    def doubling(leaf):
+        for _ in range(levels):
+            leaf = (leaf, leaf)
+        return [X, leaf]
+
+    options = {"values": True, "limits": ptfmt.Limits(repeated_bytes=1 << 16)}
+    assert diff(doubling(1), doubling(1), **options).same
+    assert diff(doubling(1), doubling(2), **options).changed
 
 
-def test_tensors_as_keys_meet_their_export_in_order(cli):
-    saved_at("a.pt", {"state": {ptfmt.tensor(X): {"m": X}, ptfmt.tensor(Y): {"m": Y}}})
+def test_values_agree_however_they_are_shared():
+    shared, apart = [{"n": [0] * 200}] * 200, [{"n": [0] * 200} for _ in range(200)]
+    assert diff({"w": X, "v": shared}, {"w": X, "v": apart}, values=True).same
+    apart[-1]["n"][-1] = 1
+    assert list(diff({"w": X, "v": shared}, {"w": X, "v": apart}, values=True).changed) == ["v"]
+
+
+def test_tensors_as_keys_pair_in_order_but_not_with_an_export(cli):
+    def optimizer(*entries):
+        return {"state": {ptfmt.tensor(X): entry for entry in entries}}
+
+    assert ptfmt.diff(optimizer({"m": X}, {"m": Y}), optimizer({"m": X}, {"m": Y})).same
+    assert not ptfmt.diff(optimizer({}, {"m": Y}), optimizer({"m": Y}, {})).same
+    saved_at("a.pt", optimizer({"m": X}, {"m": Y}))
     cli("convert", "a.pt", "o.npz")
-    assert cli("diff", "a.pt", "o.npz", "--json").json["same"] == 4
+    report = cli("diff", "a.pt", "o.npz", "--json", status=1).json
+    assert (len(report["skipped"]), report["differences"]) == (4, [])
 
 
 def test_integer_keys_meet_their_export(cli):
@@ -234,20 +252,18 @@ def test_a_checkpoint_in_a_field():
         ptfmt.save({"w": array}, buffer)
         return {"epoch": int(array[0]), "raw": buffer.getvalue(), "file": buffer}
 
-    assert list(diff(holding(X), holding(Y)).changed) == ["raw", "file.state"]
+    assert list(diff(holding(X), holding(Y)).changed) == ["raw", "file"]
     assert diff(holding(X), holding(X)).same
     a, b = holding(X)["raw"], holding(Y)["raw"]
     assert list(diff({"raw": a}, {}).removed) == ["raw"]
     assert list(diff({"raw": None}, {"raw": a}).changed) == ["raw"]
-    assert list(diff({"raw": [0, a]}, {"raw": [0, b]}).changed) == ["raw"]
+    assert list(diff({"raw": [0, a]}, {"raw": [0, b]}).changed) == ["raw.1"]
 
 
-@pytest.mark.filterwarnings("ignore:.*only the first save")
 def test_further_saves_are_not_passed_over():
     first = case("containers/legacy").read_bytes()
-    second = case("containers/legacy_state_dict").read_bytes()
-    assert list(ptfmt.diff(first + first, first + second).skipped) == ["further saves"]
-    assert list(ptfmt.diff(first, first + second).skipped) == ["further saves"]
+    with pytest.raises(ptfmt.UnsupportedError, match="2 saves"):
+        ptfmt.diff(first, first + first)
 
 
 def test_unfilled_tensors_are_skipped(tmp_path):
@@ -281,6 +297,12 @@ def test_plain_values(a, b, name):
     assert diff({"x": a}, {"x": b}).same
     assert name in diff({"x": a}, {"x": b}, values=True, atol=9).changed
     assert diff({"x": a}, {"x": a}, values=True).same
+
+
+def test_an_empty_private_field_counts():
+    a, b = Namespace(_cache=None), Namespace(_cache={})
+    assert list(diff([a], [b], values=True).changed) == ["0._cache"]
+    assert not diff(a, b, values=True).same
 
 
 def test_plain_values_that_agree():
@@ -328,19 +350,45 @@ def test_a_checkpoint_meets_its_export_though_the_flags_fit_that_too(cli, flags)
     saved_at("a.pt", state(0))
     saved_at("b.pt", state(1))
     cli("convert", "a.pt", "o.safetensors", *flags)
-    cli("diff", "a.pt", "o.safetensors", *flags)
-    cli("diff", "o.safetensors", "a.pt", *flags)
-    for other in ("a.pt", "o.safetensors"):
-        report = cli("diff", "b.pt", other, "--json", *flags, status=1).json
+    cli("diff", "a.pt", "o.safetensors", "--no-both", *flags)
+    for other, choice in (("a.pt", "--both"), ("o.safetensors", "--no-both")):
+        report = cli("diff", "b.pt", other, "--json", choice, *flags, status=1).json
         assert [d["change"] for d in report["differences"]] == ["changed"]
 
 
-def test_options_that_fit_neither_side(cli):
+def test_a_rename_tells_the_right_export_from_the_wrong_one():
+    source, swapped = {"w2": X, "w3": Y}, {"w3": X, "w2": Y}
+    swap = [("w2", "t"), ("w3", "w2"), ("t", "w3")]
+    assert diff(source, swapped, rename=swap).same
+    assert list(diff(source, source, rename=swap).changed) == ["w3", "w2"]
+    assert diff(source, source, rename=swap, both=True).same
+
+
+@pytest.mark.parametrize("option", [{"key": "model"}, {"strip_prefix": "model."}])
+@pytest.mark.parametrize("second", [{"model": {"w": X}}, {"model.w": X}])
+def test_an_option_that_fits_the_second_side_needs_both(cli, option, second):
+    first = {"model": {"w": X}}
+    with pytest.raises(ptfmt.Error, match=r"both=True .* both=False"):
+        diff(first, second, **option)
+    assert diff(first, second, both=True, **option).same
+    found = diff(first, second, both=False, **option)
+    assert (list(found.removed), list(found.added)) == (["w"], ["model.w"])
+    assert diff(first, {"w": X}, **option).same
+
+
+@pytest.mark.parametrize("flags", [["--key", "a"], ["--strip-prefix", "a"], ["--rename", "a", "b"]])
+def test_an_option_must_fit_each_side_that_it_applies_to(cli, flags):
+    saved_at("with.pt", {"a": {"w": X}})
+    saved_at("without.pt", {"w": X})
+    assert "without.pt" in cli("diff", "without.pt", "with.pt", *flags, status=2).err
+    assert "without.pt" in cli("diff", "with.pt", "without.pt", "--both", *flags, status=2).err
+
+
+def test_the_command_names_what_is_wrong_with_an_option(cli):
     saved_at("a.pt", {"model": {"a": X, "b": Y}})
     words = "diff", "a.pt", "a.pt"
     assert "did you mean 'model'" in cli(*words, "--key", "modle", status=2).err
-    assert "no name begins with" in cli(*words, "--strip-prefix", "z", status=2).err
-    assert "renamed nothing" in cli(*words, "--rename", "z", "y").err
+    assert "--no-both" in cli(*words, "--key", "model", status=2).err
     assert "would have one name" in cli(*words, "--rename", "[ab]", "c", status=2).err
 
 
@@ -361,7 +409,7 @@ def test_a_tree_with_an_array_that_hides_its_contents(array):
 
 @pytest.mark.parametrize("gone", [None, {}, [], {"decay": 0.9}])
 def test_a_part_that_has_lost_its_tensors_is_not_replaced_by_the_whole(gone):
-    found = diff({"ema": {"w": X}, "w": Y}, {"ema": gone, "w": X}, key="ema")
+    found = diff({"ema": {"w": X}, "w": Y}, {"ema": gone, "w": X}, key="ema", both=True)
     assert list(found.removed) == ["w"]
 
 

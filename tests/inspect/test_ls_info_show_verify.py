@@ -1,6 +1,7 @@
 """ls, info, show and verify."""
 
 import math
+import shlex
 from pathlib import Path
 
 import numpy as np
@@ -31,8 +32,31 @@ def test_ls_takes_a_glob_or_a_name_with_brackets(cli):
     saved_at("m.pt", {"a.w": arange(2), "a.b": arange(2), "x[0]": arange(2)})
     assert cli("ls", "m.pt", "*.w").rows == [["a.w", "float32", "[2]", "8", "B"]]
     assert cli("ls", "m.pt", "x[0]").rows[0][0] == "x[0]"
-    nothing = cli("ls", "m.pt", "z*", "--json")
-    assert nothing.json == [] and "no tensor fits 'z*'" in nothing.err
+
+
+@pytest.mark.parametrize("command", ["ls", "stats"])
+def test_a_name_selects_all_under_it_and_a_pattern_must_fit(cli, command):
+    saved_at("m.pt", {"enc": {"w": arange(2)}, "enc.b": arange(2), "encoder": arange(2)})
+    assert [row[0] for row in cli(command, "m.pt", "enc").rows] == ["enc.w", "enc.b"]
+    assert "nothing is named 'z*'" in cli(command, "m.pt", "z*", "--json", status=2).err
+
+
+@pytest.mark.parametrize("key", ["a'; echo HI; '", "$(id) `id`", "two words"])
+def test_a_suggested_key_is_one_word_for_the_shell(cli, key):
+    saved_at("m.pt", {key: saved_at("inner.pt", {"w": arange(1)}).read_bytes()})
+    assert shlex.split(cli("ls", "m.pt").err.splitlines()[0].partition("--key ")[2]) == [key]
+
+
+def test_show_does_not_choose_between_keys_that_read_alike(cli):
+    saved_at("m.pt", {"n": {1: "int", "1": "text"}})
+    assert "2 values are named 'n.1'" in cli("show", "m.pt", "n.1", status=2).err
+    assert cli("show", "m.pt", "n", "--json").json == {"1": "int", "1#2": "text"}
+
+
+@pytest.mark.parametrize("command", ["ls", "info", "show"])
+def test_listing_a_skeleton_needs_no_assumption(cli, command):
+    saved_at("s.pt", {"w": arange(2, 3)}, skip_data=True)
+    assert "float32" in cli(command, "s.pt").out
 
 
 def test_ls_shows_ties_and_devices_on_request(cli):
@@ -69,7 +93,7 @@ def test_ls_marks_a_ragged_dimension(cli):
 def test_info(cli):
     state = training_state()
     state["model"]["row"] = view(arange(100, 10), (10,), (1,), 50)
-    saved_at("m.pt", state)
+    saved_at("m.pt", state, whole_storages=True)
     facts = cli("info", "m.pt", "--json").json
     assert (facts["format"], facts["tensors"], facts["tied"]) == ("zip", 5, 1)
     assert facts["parameters"] == 12 + 3 + 10 + 1

@@ -1,5 +1,6 @@
 """`ptfmt stats`, against exact arithmetic, numpy and torch."""
 
+import io
 import pickle
 import statistics
 import zipfile
@@ -13,7 +14,7 @@ import ptfmt
 from tests.support.arrays import arange, view
 from tests.support.cases import VALID_CASES
 from tests.support.damage import flip
-from tests.support.saving import saved_at
+from tests.support.saving import saved, saved_at
 
 
 def row_of(cli, value):
@@ -118,8 +119,8 @@ def test_sparse_entries_at_one_place_add_up(cli, monkeypatch):
     monkeypatch.setattr("ptfmt._inspect.tabulating._MAX_COALESCED", 0)
     check(row_of(cli, ordered), [1, 0, 5, 0])
     row = row_of(cli, repeated)
-    check(row, [1, 5, -1])
-    assert "stored entries only" in row["note"]
+    assert (row["max"], "too many to coalesce" in row["note"]) == (None, True)
+    cli("stats", "m.pt", "--nonfinite", status=1)
 
 
 def test_what_lies_between_items_is_left_out(cli):
@@ -175,8 +176,40 @@ def test_what_has_no_values_is_named(cli):
     assert cli("stats", "m.pt", "--json").json[0]["note"] == "no data"
     assert "not measured: 'meta'\n" in cli("stats", "m.pt", "--nonfinite", status=1).err
     assert cli("stats", "m.pt", "w", "--nonfinite", status=1).rows[0][0] == "w.data"
-    Path("m.pkl").write_bytes(pickle.dumps({"masked": np.ma.array([np.nan]), "a": np.ones(1)}))
-    assert "not measured: 'masked'" in cli("stats", "m.pkl", "--nonfinite").err
+    cli("stats", "m.pt", "meta", "--nonfinite", status=1)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        np.ma.array([np.nan]),
+        np.array([np.nan], np.longdouble),
+        np.array([(1, np.nan)], "i4,f4"),
+        np.array([None, np.nan]),
+        np.array([None, [np.nan]], object),
+        b"PK\3\4" + bytes(26) + b"cut/data.pkl",
+    ],
+)
+def test_nonfinite_does_not_pass_what_it_cannot_measure(cli, value):
+    Path("m.pkl").write_bytes(pickle.dumps({"fine": np.ones(1), "odd": [{"x": value}]}))
+    result = cli("stats", "m.pkl", "--nonfinite", status=1)
+    assert "not measured: 'odd.0.x'" in result.err and "no NaN" not in result.err
+    cli("stats", "m.pkl", "fine", "--nonfinite")
+
+
+def test_nonfinite_passes_values_that_are_no_numbers(cli):
+    labels = {"text": np.array(["a"]), "objects": np.array(["a", None]), "raw": b"bytes"}
+    Path("m.pkl").write_bytes(pickle.dumps({"w": np.ones(1), **labels}))
+    assert "no NaN or infinity in 1 tensor" in cli("stats", "m.pkl", "--nonfinite").err
+
+
+@pytest.mark.parametrize("wrap", [bytes, io.BytesIO])
+@pytest.mark.parametrize("last", [1, np.nan])
+def test_a_checkpoint_inside_a_field_is_measured(cli, wrap, last):
+    innermost = saved({"x": np.array([0.0, last])})
+    Path("m.pkl").write_bytes(pickle.dumps({"model": wrap(saved({"deep": innermost}))}))
+    assert [row["name"] for row in cli("stats", "m.pkl", "--json").json] == ["model.deep.x"]
+    cli("stats", "m.pkl", "model", "--nonfinite", status=0 if last == 1 else 1)
 
 
 def test_a_skeletons_zeros_are_not_measured(cli):
@@ -188,7 +221,7 @@ def test_a_skeletons_zeros_are_not_measured(cli):
 @pytest.mark.parametrize("step", [1, 2])
 def test_damage_is_an_error(cli, size, step):
     values = arange(size, dtype="float32")
-    saved_at("m.pt", {"w": view(values, (size // step,), (step,), 0)})
+    saved_at("m.pt", {"w": view(values, (size // step,), (step,), 0)}, whole_storages=True)
     flip("m.pt", values[-4:])
     assert "m.pt: tensor 'w'" in cli("stats", "m.pt", status=3).err
     cli("stats", "m.pt", "--no-verify")

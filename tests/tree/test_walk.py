@@ -38,8 +38,8 @@ def test_paths_tell_apart_what_names_do_not():
         ("a", "obj['a']", True),
         ("a.1", "obj['a'][1]", True),
         ("a.1", "obj['a']['1']", True),
-        ("<tuple>", "obj[<tuple>]", False),
-        ("<tuple>.0", "obj[<tuple>][0]", False),
+        ("<tuple>", "obj[('x', 1)]", False),
+        ("<tuple>.0", "obj[('x', 1)][0]", False),
     ]
 
 
