@@ -1,6 +1,6 @@
 """Making a changed version of a structure. Sharing and cycles are kept, and depth costs no stack.
 
-- `rebuild_at` takes a table of changes by path, so a shared value can change under one name alone.
+- `rebuild` takes a table of changes by path, so a shared value can change under one name alone.
 - `transform` asks a rule about every value, and goes on into what the rule gives.
 - `substitute` swaps values wherever they are. It is several times faster, and can work in place.
 """
@@ -51,7 +51,7 @@ Rule = Callable[[Path, Any], Any]
 """Takes a path and its value. Gives `DROP`, a `Whole`, or a value to go on into."""
 
 
-def rebuild_at(
+def rebuild(
     survey: Survey, changes: Mapping[Path, Any], budget: Budget, top: Path | None = None
 ) -> Any:
     """A copy of the structure with a new value, or `DROP`, at each of the paths of one walk.
@@ -65,6 +65,9 @@ def rebuild_at(
     result = editor.copy(root)
     editor.check_all_made()
     return result
+
+
+rebuild_at = rebuild
 
 
 def transform(root: Any, rule: Rule, budget: Budget, *, enter_objects: bool = False) -> Any:

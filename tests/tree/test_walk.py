@@ -10,7 +10,7 @@ import pytest
 import ptfmt
 from ptfmt._limits import Budget
 from ptfmt._tree.names import name_tensors
-from ptfmt._tree.rebuild import DROP, rebuild_at
+from ptfmt._tree.rebuild import DROP, rebuild
 from ptfmt._tree.survey import Survey
 from ptfmt._tree.walk import is_spelt, name_of, place_text, walk
 
@@ -25,7 +25,7 @@ def paths_in(tree):
 def changed(tree, changes):
     survey, paths = paths_in(tree)
     by_name = {name_of(path): path for path in paths}
-    return rebuild_at(survey, {by_name[name]: new for name, new in changes.items()}, Budget())
+    return rebuild(survey, {by_name[name]: new for name, new in changes.items()}, Budget())
 
 
 def inert(value):
