@@ -10,6 +10,7 @@ import math
 import operator
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from itertools import zip_longest
 from typing import Any
 
@@ -18,7 +19,8 @@ import numpy as np
 from ._dtypes import Array, DType
 from ._errors import CorruptError, NoDataError, UnsupportedError, located
 from ._lazy.callbacks import block_dtype
-from ._lazy.rules import Apply, Cast, Copy, Generate, Join, Operand, Rule, Slice
+from ._lazy.derived import joined
+from ._lazy.rules import Apply, Cast, Copy, Generate, Operand, Rule, Slice
 from ._lazy.store import LazyStore
 from ._limits import Budget
 from ._storage.storage import Storage
@@ -118,9 +120,9 @@ def concatenate(tensors: Iterable[Tensor | Array], axis: int = 0) -> Tensor:
         if (part.ndim, part.shape[:axis], part.shape[axis + 1 :]) != (first.ndim, before, after):
             shapes = f"{quote(part.shape)} cannot be joined to {quote(first.shape)}"
             raise _refusal(part, f"the shape {shapes} along axis {axis}")
-    sizes = [part.shape[axis] for part in parts]
-    shape = (*before, sum(sizes), *after)
-    return _make(Join(axis, sizes), first._dtype, shape, parts, [*map(_uncopied, parts)])
+    shape = (*before, sum(part.shape[axis] for part in parts), *after)
+    operands = list(map(_uncopied, parts))
+    return _result(partial(joined, operands, axis), first._dtype, shape, parts, operands)
 
 
 def elementwise(fn: Callable[..., Any], *operands: Any, dtype: object = None) -> Tensor:
@@ -278,10 +280,22 @@ def _copy(t: Tensor, operand: Operand) -> Tensor:
 def _make(
     rule: Rule, dtype: DType, shape: Shape, tensors: Sequence[Tensor], operands: Sequence[Operand]
 ) -> Tensor:
-    """The result of a rule. `operands` has the values that it takes from each of `tensors`."""
+    return _result(
+        partial(LazyStore, rule, dtype, shape, operands), dtype, shape, tensors, operands
+    )
+
+
+def _result(
+    make_store: Callable[[], LazyStore],
+    dtype: DType,
+    shape: Shape,
+    tensors: Sequence[Tensor],
+    operands: Sequence[Operand],
+) -> Tensor:
+    """A computed tensor. `operands` has the values that it takes from each of `tensors`."""
     whole = _whole(dtype, shape)
     if not tensors:
-        return Tensor(Storage(LazyStore(rule, dtype, shape, []), 0, whole.nbytes, dtype), whole)
+        return Tensor(make_store().as_storage(dtype), whole)
     first = tensors[0]
     for t, operand in zip(tensors, operands, strict=True):
         with located(file=t._file, tensor=t._name):
@@ -289,8 +303,7 @@ def _make(
     if first.device == "meta" or all(t.storage._is_empty for t in tensors):
         storage = Storage._without_data(whole.nbytes, dtype, first.storage.device)
     else:
-        store = LazyStore(rule, dtype, shape, operands)
-        storage = Storage(store, 0, whole.nbytes, dtype, first.storage.device, first.storage._tag)
+        storage = make_store().as_storage(dtype, first.storage)
     made = Tensor(storage, whole)
     made._host_copy_of = first._host_copy_of
     made.is_parameter = first.is_parameter

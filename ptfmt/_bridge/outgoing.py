@@ -148,7 +148,7 @@ def _read_storages(tensors: list[Tensor]) -> dict[Hashable, Bytes]:
     try:
         placed = read_all(storages.values(), mmap=True)
     except Error as error:
-        names = (t._name for t in tensors if t.storage._identity == error._storage)
+        names = (t._name for t in tensors if t.storage._is_blamed(error))
         raise error.at(tensor=next(names, None)) from None
     read = {}
     for identity, storage in storages.items():

@@ -15,8 +15,11 @@ import numpy as np
 
 from .._dtypes import Bytes
 from .._errors import NoDataError
-from .._io.threads import SPAN, Meter
-from .._storage.storage import SMALL, Placed, Storage, Store, read_each
+from .._io.source import Maps
+from .._io.threads import SPAN
+from .._storage.check import Check
+from .._storage.storage import Storage
+from .._storage.store import SMALL, Placed, ReadHints, Store
 from .translating import torch_failure
 
 
@@ -50,52 +53,48 @@ class TorchStore(Store):
         try:
             address: int = storage._slot.data_ptr()
         except RuntimeError as error:
-            raise self.error_at(storage, torch_failure(error)) from None
+            raise storage._blame(torch_failure(error)) from None
         if storage.nbytes and (not address or storage._slot.nbytes() < storage.nbytes):
-            raise self.error_at(storage, NoDataError("torch has freed its memory, or gave it none"))
+            raise storage._blame(NoDataError("torch has freed its memory, or gave it none"))
         return address
 
 
 class HostStore(TorchStore):
     """Storages in the host's memory. Their pieces are copies, as training may go on meanwhile."""
 
-    parallel = True
-    batches = True
+    hints = ReadHints(parallel=True)
 
-    def map(self, storage: Storage) -> Bytes:
+    def map(self, storage: Storage, own: Maps | None = None) -> Bytes:
         return bytes_at(self._address(storage), storage.nbytes, storage._slot)
 
-    def read_into(self, storage: Storage, start: int, out: memoryview) -> None:
+    def read_into(self, storage: Storage, start: int, out: memoryview, check: Check) -> None:
         np.frombuffer(out, np.uint8)[:] = self.map(storage)[start : start + len(out)]
 
-    def read_many(self, storages: Sequence[Storage], meter: Meter) -> list[Placed]:
+    def read_many(self, storages: Sequence[Storage], check: Check) -> list[Placed]:
         sizes = [storage.nbytes for storage in storages]
-        if max(sizes, default=0) > SMALL:
-            return read_each(storages, meter)
         # Each begins at a multiple of the widest dtype.
         *starts, end = accumulate([size + -size % 16 for size in sizes], initial=0)
         block = np.empty(end, np.uint8)
         base = block.ctypes.data
         for storage, start in zip(storages, starts, strict=True):
             ctypes.memmove(base + start, self._address(storage), storage.nbytes)
-        meter.advance(sum(sizes))
         return [(block, start) for start in starts]
 
 
 class DeviceStore(TorchStore):
     """Storages on one accelerator, which are copied to the host a piece at a time."""
 
-    piece = SPAN
-    gap = SMALL  # Each copy waits for the device, so a few long ones beat many short ones.
+    # Each copy waits for the device, so a few long ones beat many short ones.
+    hints = ReadHints(piece=SPAN, gap=SMALL)
 
     def __init__(self, torch: Any) -> None:
         self._torch = torch
 
     def wait_for(self, storage: Storage) -> None:
         """Let the caller's stream finish its work. The threads that copy are on other streams."""
-        self.read_into(storage, 0, memoryview(bytearray(1)))
+        self.read_into(storage, 0, memoryview(bytearray(1)), Check())
 
-    def read_into(self, storage: Storage, start: int, out: memoryview) -> None:
+    def read_into(self, storage: Storage, start: int, out: memoryview, check: Check) -> None:
         if not len(out):
             return
         torch, untyped = self._torch, storage._slot
@@ -105,4 +104,4 @@ class DeviceStore(TorchStore):
             source.set_(untyped, start, (len(out),), (1,))
             torch.frombuffer(out, dtype=torch.uint8).copy_(source)
         except RuntimeError as error:
-            raise self.error_at(storage, torch_failure(error)) from None
+            raise storage._blame(torch_failure(error)) from None

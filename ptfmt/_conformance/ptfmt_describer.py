@@ -11,6 +11,7 @@ from .._checkpoint import Checkpoint
 from .._dtypes import UINT8, DType
 from .._limits import Budget, Limits
 from .._opaque import Opaque
+from .._storage.check import check_whole
 from .._storage.storage import Storage
 from .._tensors.base import BaseTensor
 from .._tensors.dense import Tensor, storages_of
@@ -61,10 +62,17 @@ class _PtfmtDescriber(Describer):
 
     def _opaque(self, value: Opaque) -> Node:
         if value._making == "reference":
-            return {"type": "global", "name": value.name}
-        entries = (value.dict_items or {}).items()
-        node = self.object_node(value.name, value.args, value.state, value.list_items, entries)
-        return node | {"kwargs": self.attributes(value.kwargs)} if value.kwargs else node
+            return {"type": "global", "name": Opaque.name(value)}
+        entries = (Opaque.dict_items(value) or {}).items()
+        node = self.object_node(
+            Opaque.name(value),
+            Opaque.args(value),
+            Opaque.state(value),
+            Opaque.list_items(value),
+            entries,
+        )
+        kwargs = Opaque.kwargs(value)
+        return node | {"kwargs": self.attributes(kwargs)} if kwargs else node
 
     def _storage(self, storage: Storage) -> Node:
         node: Node = {"type": "storage", "nbytes": storage.nbytes}
@@ -168,9 +176,9 @@ class _PtfmtDescriber(Describer):
         return node | data_field(map(little_endian_bytes, chunks(part)))
 
     def _verify(self, tensor: BaseTensor) -> None:
-        """Reading a view checks no CRC, so go through the storages first."""
+        """Even a storage that no element is read from must be sound."""
         for storage in storages_of(tensor):
-            storage._check()
+            check_whole(storage)
 
     def _count_as_input(self, storage: Storage) -> None:
         if storage.has_data and storage._identity not in self._counted:

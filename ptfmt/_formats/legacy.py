@@ -10,10 +10,10 @@ from __future__ import annotations
 import struct
 from typing import Any
 
-from .._containers.downloads import FETCH_AGAIN, cut_short
+from .._containers.bundle import Bundle
+from .._containers.downloads import cut_short
 from .._dtypes import DType
 from .._errors import CorruptError, Error, UnsupportedError
-from .._io.changes import Excerpt
 from .._io.source import Source, Window
 from .._limits import KiB
 from .._pickling.globals.known import TENSOR_CLASSES, named_by
@@ -22,11 +22,10 @@ from .._pickling.read.persistent import StorageTable, as_tuple
 from .._pickling.read.unpickler import unpickle
 from .._storage.legacy_store import COUNT_BYTES, CountedStore, read_count
 from .._storage.storage import Storage
-from .._text import quote, quote_all
+from .._text import quote
 from .reading import Contents, Reading
 
 _VERSION = 1001
-_TAR_MEMBERS = ("storages", "tensors", "pickle")
 _ENTRY_BYTES = 256  # This is far more than the pickle that opens an entry of a tar member takes.
 
 
@@ -57,8 +56,6 @@ def read_legacy(source: Source, reading: Reading) -> Contents:
         raise cut_short(source.size, position + data_bytes) from None
     table.lay_out(keys, position)
     source.consumed = position + data_bytes
-    if source.can_grow:
-        source.expect_appends(Excerpt.of(0, source.read(0, position)))
     return Contents(tree, "legacy")
 
 
@@ -99,22 +96,15 @@ class _StreamTable(StorageTable):
 # The tar archive
 
 
-def read_tar(members: dict[str, Source], reading: Reading) -> Contents:
-    missing = [name for name in _TAR_MEMBERS if name not in members]
-    if missing:
-        raise CorruptError(
-            f"this checkpoint in torch's tar format lacks {quote_all(missing)}, so it was "
-            "probably cut short",
-            advice=FETCH_AGAIN,
-        )
-    table = _TarTable(members["storages"], reading)
+def read_tar(bundle: Bundle, reading: Reading) -> Contents:
+    table = _TarTable(bundle.source("storages"), reading)
     name = "storages"
     try:
         table.read_storages()
         name = "tensors"
-        table.read_tensors(members[name])
+        table.read_tensors(bundle.source(name))
         name = "pickle"
-        tree, _ = unpickle(members[name], reading.context, table)
+        tree, _ = unpickle(bundle.source(name), reading.context, table)
     except Error as error:
         raise error.inside(f"member '{name}'") from None
     return Contents(tree, "tar")
@@ -143,7 +133,7 @@ class _TarTable(StorageTable):
             storage = self.storage(kind, _key(key), device, read_count(source, position))
             self._add(key, storage)
             self.store.starts[_key(key)] = position + COUNT_BYTES
-            source._check_range(position + COUNT_BYTES, storage.nbytes)
+            source.check_range(position + COUNT_BYTES, storage.nbytes)
             position += COUNT_BYTES + storage.nbytes
         views, _ = unpickle(source, self._context, start=position)
         if type(views) is not list:

@@ -8,8 +8,7 @@ from functools import partial
 from typing import Any
 
 from .._containers.downloads import cut_short
-from .._dtype_names import DTYPE_CODES
-from .._dtypes import DType
+from .._dtypes import DTYPE_CODES, DType
 from .._errors import Advice, CorruptError, Error, UnsupportedError, option
 from .._io.sink import Sink
 from .._io.source import Source

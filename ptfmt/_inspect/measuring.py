@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Hashable, Iterator, Sequence
-from functools import partial
+from collections.abc import Hashable, Sequence
+from typing import Any
 
 import numpy as np
 
-from .._io.threads import Job, Meter, run_jobs
-from .._lazy.derived import copy_of
-from .._storage.storage import SMALL
+from .._errors import Error
+from .._io.threads import Meter
+from .._storage.transfer import Receiver, transfer
 from .._tensors.dense import Tensor
-from .._tensors.streaming import chunks
+from .._tensors.streaming import values_of
 from .._tensors.ties import tie_of
 from .moments import Moments, measure
 
@@ -33,61 +33,35 @@ def distinct(tensor: Tensor) -> Tensor:
 
 def scan(tensors: Sequence[Tensor], meter: Meter) -> list[Moments]:
     """The moments of each tensor. Tied tensors are read once, but `meter` counts them all."""
-    scans: dict[Hashable, _Scan] = {}
-    each = [scans.setdefault(tie_of(tensor), _Scan(tensor)) for tensor in tensors]
-    in_turn: list[Job] = []
-    shared: list[Job] = []
-    for one in scans.values():
-        # Small local reads spend their time in Python, where threads get in each other's way.
-        if one.tensor.nbytes > SMALL and one.tensor.storage._suits_threads:
-            shared += one.jobs()
-        else:
-            in_turn.append(partial(one.read_through, meter))
-    unread = sum(t.nbytes for t in tensors) - sum(one.tensor.nbytes for one in scans.values())
-    meter.advance(unread)
-    run_jobs(in_turn, meter, parallel=False)
-    run_jobs(shared, meter)
-    return [one.moments for one in each]
+    firsts: dict[Hashable, Tensor] = {}
+    ties = [tie_of(tensor) for tensor in tensors]
+    for tie, tensor in zip(ties, tensors, strict=True):
+        firsts.setdefault(tie, tensor)
+    measurer = _Measurer(list(firsts.values()))
+    meter.advance(sum(t.nbytes for t in tensors) - sum(s.nbytes for s in measurer.storages))
+    transfer(measurer.storages, measurer, meter)
+    moments = dict(zip(firsts, measurer.moments, strict=True))
+    return [moments[tie] for tie in ties]
 
 
-class _Scan:
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor = distinct(tensor)
-        self.moments = Moments()
-        self._times = tensor.size // (self.tensor.size or 1)
+class _Measurer(Receiver):
+    def __init__(self, tensors: list[Tensor]) -> None:
+        self.storages = [values_of(distinct(tensor)) for tensor in tensors]
+        self.moments = [Moments() for _ in tensors]
+        self._tensors = tensors
         self._lock = threading.Lock()
 
-    def read_through(self, meter: Meter) -> int:
-        """One job for the whole tensor. It may be long, so it reports its own progress."""
-        for chunk in chunks(self.tensor):
-            self._take(0, chunk.data)
-            meter.advance(chunk.nbytes)
-        return 0
+    def take_batch(self, first: int, placed: list[Any]) -> None:
+        for index, (block, start) in enumerate(placed, first):
+            if nbytes := self.storages[index].nbytes:
+                self.take_piece(index, 0, block.data[start : start + nbytes])
 
-    def jobs(self) -> Iterator[Job]:
-        """Jobs for threads. Between them, they check the checksums."""
-        tensor = self.tensor
-        storage, view = tensor.storage, tensor._view
-        if tensor._neg:  # Conjugating leaves the magnitudes as they are.
-            yield self._read_alone
-            return
-        if not (view.is_contiguous and view.nbytes == storage.nbytes):
-            storage = copy_of(storage, view)
-        with tensor._named_in_errors():
-            jobs = storage._copy(self._take).jobs
-        for job in jobs:
-            yield partial(self._run, job)
-
-    def _read_alone(self) -> int:
-        self.read_through(Meter())
-        return self.tensor.nbytes
-
-    def _run(self, job: Job) -> int:
-        with self.tensor._named_in_errors():
-            return job()
-
-    def _take(self, offset: int, piece: memoryview) -> None:
-        dtype = self.tensor._dtype
-        found = measure(np.frombuffer(piece, dtype._raw), dtype)
+    def take_piece(self, index: int, start: int, piece: memoryview) -> None:
+        tensor = self._tensors[index]
+        found = measure(np.frombuffer(piece, tensor._dtype._raw), tensor._dtype)
         with self._lock:
-            self.moments.add(found, self._times)
+            self.moments[index].add(found, tensor.nbytes // self.storages[index].nbytes)
+
+    def fail(self, index: int, error: Error) -> None:
+        tensor = self._tensors[index]
+        raise error.at(file=tensor._file, tensor=tensor._name) from None

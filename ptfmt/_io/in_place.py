@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from .._errors import Advice, CorruptError, UnsupportedError
-from .changes import Stamp
 from .opening import path_of
 from .sink import is_replaceable, sync_file, write_fully
 from .source import FileSource, open_descriptor
@@ -27,6 +26,7 @@ class SharedFile(FileSource):
     def __init__(self, descriptor: int, name: str, path: str, writable: bool) -> None:
         super().__init__(descriptor, name, path)
         self.writable = writable
+        self.shared = int(writable)  # To send its tensors to workers is what "r+" is for.
 
     @staticmethod
     def open(path: str) -> SharedFile:
@@ -41,12 +41,11 @@ class SharedFile(FileSource):
             if file.inode != os.fstat(source.fileno()).st_ino:
                 file.close()
                 raise written_anew(source.name)
-            source.expect_writes()
         else:
             file = SharedFile(os.dup(source.fileno()), source.name, path, False)
             file._lock = source._lock  # Without pread, the two share one position.
-        if source._expects_writes:
-            file._excerpt = source._excerpt
+        file.shared += source.shared
+        file.progress = source.progress
         return file
 
     @staticmethod
@@ -117,7 +116,6 @@ class SharedFile(FileSource):
         if self._fingerprint_of(status) != self._fingerprint:
             os.close(descriptor)
             raise written_anew(self.name)
-        self._stamp = Stamp(status.st_size, 0, 0)  # With no times, the first read examines it.
         return descriptor
 
     def __getstate__(self) -> dict[str, Any]:

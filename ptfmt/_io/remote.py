@@ -92,7 +92,7 @@ class RemoteSource(Source):
         self._blocks: deque[tuple[int, bytes | bytearray]] = deque(maxlen=_MAX_CACHED_BLOCKS)
 
     def read(self, offset: int, size: int) -> bytes:
-        self._check_range(offset, size)
+        self.check_range(offset, size)
         cached = self._cached(offset)
         if len(cached) < size:
             continued = self._cached(offset - 1) and size >= _HEAD // 2

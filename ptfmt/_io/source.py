@@ -7,16 +7,15 @@ import itertools
 import os
 import stat
 import threading
-from operator import attrgetter
+from collections.abc import Hashable
 from typing import IO, TYPE_CHECKING, Any
 
 from .._errors import CorruptError, UnsupportedError
 from .._limits import KiB
-from .changes import Excerpt, Stamp, rewritten, shows_a_write
 from .forks import call_after_fork
 from .maps import map_privately
 from .replacing import note_reader
-from .threads import PIECE
+from .threads import PIECE, Progress
 
 if TYPE_CHECKING:
     from .._dtypes import Array
@@ -28,11 +27,9 @@ _WRAPPERS = {
     ("tempfile", "SpooledTemporaryFile"): "_file",
     ("fsspec.implementations.local", "LocalFileOpener"): "f",
 }
-# Members of archives, and the attributes that lead to the archive's own file object.
-_MEMBERS = {
-    ("tarfile", "ExFileObject"): "raw.fileobj",
-    ("zipfile", "ZipExtFile"): "_fileobj._file",
-}
+
+Maps = dict[Any, memoryview | None]
+"""The maps that one caller has for itself, so that nobody else sees what it writes to them."""
 
 
 class Source:
@@ -46,17 +43,17 @@ class Source:
     parallel = False  # whether reading on several threads is faster
     remote = False  # whether each read is a request, to be made sparingly
     pinned = True  # whether the bytes are sure to be those that were there when it was opened
-    can_grow = False  # whether `expect_appends` has any effect
     piece = PIECE  # the best size for one read
     gap = 1 * KiB  # unwanted bytes that cost less to read than a second call does
     consumed = 0  # the length of the checkpoint at its start, in a format that others may follow
-    writes_seen = 0  # possible writes by others, after which only a record's CRC can vouch for it
-    was_written = False  # whether one of them was sure to be a write, and not a `touch`
+    record: Any = None  # the storage in an outer archive whose checksum covers these bytes
+    progress: Progress | None = None  # for the check that comes before a partial read
+    shared = 0  # how many callers have allowed its path or URL to be pickled
     closed = False
 
     def read(self, offset: int, size: int) -> bytes:
         """Exactly `size` bytes. Nothing is allocated for bytes that are not there."""
-        self._check_range(offset, size)
+        self.check_range(offset, size)
         buffer = bytearray(size)
         self.read_into(offset, memoryview(buffer))
         return bytes(buffer)
@@ -64,7 +61,7 @@ class Source:
     def read_into(self, offset: int, out: memoryview) -> None:
         """Fill `out`, a flat view of bytes, completely."""
         size = len(out)
-        self._check_range(offset, size)
+        self.check_range(offset, size)
         done = 0
         while done < size:
             count = self._fill(offset + done, out[done:] if done else out)
@@ -91,7 +88,7 @@ class Source:
         """The same bytes from a source that is `pinned`, which may take copying them all."""
         return self
 
-    def map(self) -> memoryview | None:
+    def map(self, own: Maps | None) -> memoryview | None:
         """All the bytes as one copy-on-write map, or None if they cannot be mapped."""
         return None
 
@@ -102,30 +99,31 @@ class Source:
         if self.closed:
             raise closed_error()
 
-    def watch(self, excerpt: Excerpt | None = None) -> None:
-        """Note what the bytes are now, so that `check_unchanged` can tell a `touch` from a write.
-
-        `excerpt` is a part that any rewrite would change. Only the first call counts.
-        """
-
-    def expect_appends(self, layout: Excerpt) -> None:
-        """Say that more saves may follow. `layout` is the part that says where the data lies."""
+    @property
+    def outermost(self) -> Source:
+        """The source that this one is a stretch of, or else itself."""
+        return self
 
     def expect_writes(self) -> None:
         """Say that the file is a skeleton, so that writes to it are not a change."""
 
-    def check_unchanged(self) -> None:
-        """Raise if the source is closed, or no longer has the bytes that it was opened with.
+    def stamp(self) -> Hashable:
+        """None until the file's size or modification time moves, and then new at each move.
 
-        Reads from a local file do not ask this themselves. Ask before and after a series of them.
+        It raises if the source is closed. Reads do not ask it themselves.
         """
         self.check_open()
+        return None
+
+    def check_unchanged(self) -> None:
+        if self.stamp() is not None:
+            raise changed_error(self.name)
 
     def _fill(self, offset: int, out: memoryview) -> int:
         """Read at least one byte into `out` unless the data has ended; return the count."""
         raise NotImplementedError
 
-    def _check_range(self, offset: int, size: int) -> None:
+    def check_range(self, offset: int, size: int) -> None:
         self.check_open()
         if offset < 0 or size < 0 or offset + size > self.size:
             raise CorruptError(
@@ -139,6 +137,7 @@ class BytesSource(Source):
     """Bytes in memory, which are not copied."""
 
     parallel = True
+    shared = 1  # It is pickled as its bytes, which give nothing away.
 
     def __init__(self, data: bytes | bytearray | memoryview, name: str = "<bytes>") -> None:
         view = memoryview(data)
@@ -161,11 +160,12 @@ class ObjectSource(Source):
     its position or its connection, and no lock reaches across processes.
     """
 
+    shared = 1  # It cannot be pickled at all, and says why.
     _is_inherited = False
-    _is_settled = False  # whether it has been told to watch the bytes, or to expect writes
 
     def __init__(self, file: IO[bytes], name: str) -> None:
-        self._file = file
+        # A copy shares the bytes of a BytesIO until the caller writes to the original.
+        self._file: IO[bytes] = io.BytesIO(file.getvalue()) if type(file) is io.BytesIO else file
         self._lock = threading.Lock()
         self.name = name
         file.seek(0, io.SEEK_END)
@@ -177,24 +177,13 @@ class ObjectSource(Source):
         self._lock = threading.Lock()
         self._is_inherited = not isinstance(unwrapped(self._file), io.BytesIO)
 
-    def watch(self, excerpt: Excerpt | None = None) -> None:
-        if self._beneath is not None:
-            self._beneath.watch()
-        elif type(self._file) is io.BytesIO and not self._is_settled:
-            # The two share their bytes until the caller writes to the original.
-            self._file = io.BytesIO(self._file.getvalue())
-        self._is_settled = True
-
     def expect_writes(self) -> None:
-        self._is_settled = True
         if self._beneath is not None:
-            self._beneath.close()
-            self._beneath = None
+            self._beneath.expect_writes()
 
-    def check_unchanged(self) -> None:
+    def stamp(self) -> Hashable:
         self.check_open()
-        if self._beneath is not None:
-            self._beneath.check_unchanged()
+        return None if self._beneath is None else self._beneath.stamp()
 
     def close(self) -> None:
         self.closed = True
@@ -222,19 +211,20 @@ class ObjectSource(Source):
 
 
 class FileSource(Source):
-    """A regular file, through a descriptor that this object owns."""
+    """A regular file, through a descriptor that this object owns.
+
+    Only its size and modification time say whether it has changed. Inode numbers would not do,
+    since machines that mount one file system through FUSE differ in them.
+    """
 
     parallel = hasattr(os, "preadv")
-    can_grow = True
     writable = False
     _descriptor: int | None = None
     _map: memoryview | None = None
-    _copy = b""  # of a tiny file, for `read` to use until the file may have changed
-    _stamp = Stamp(0, 0, 0)  # of the file when it was opened, or last found unchanged
-    _excerpt: Excerpt | None = None
-    _layouts: frozenset[Excerpt] = frozenset()
+    _copy = b""  # of a tiny file, for `read` to use until the file changes
+    _moves = 0  # how often its size or time was seen to have moved
     _expects_writes = False
-    _was_rewritten = False
+    _is_unread = False  # whether it was only seen in its folder, and has yet to be opened
 
     def __init__(
         self,
@@ -249,8 +239,8 @@ class FileSource(Source):
         self.path = path
         status = status or os.fstat(descriptor)
         self.size = status.st_size
-        self._fingerprint = self._fingerprint_of(status)
-        self._stamp = Stamp.of(status)
+        self._fingerprint: tuple[int, ...] = status.st_ino, status.st_size
+        self._seen = _marks_of(status)
         call_after_fork(self)
         note_reader(self)
 
@@ -261,14 +251,10 @@ class FileSource(Source):
     def unopened(cls, path: str, name: str, status: os.stat_result) -> FileSource:
         """The file that had `status`, to be opened at the first read if it still has."""
         source = cls.__new__(cls)
-        state = {"name": name, "path": path, "size": status.st_size}
-        source.__setstate__({**state, "_fingerprint": cls._fingerprint_of(status)})
+        state = {"name": name, "path": path, "size": status.st_size, "_is_unread": True}
+        state |= {"_fingerprint": (status.st_ino, status.st_size), "_seen": _marks_of(status)}
+        source.__setstate__(state)
         return source
-
-    @staticmethod
-    def _fingerprint_of(status: os.stat_result) -> tuple[int, ...]:
-        # No device number: it differs between machines that mount one file system.
-        return status.st_ino, status.st_size, status.st_mtime_ns
 
     def fileno(self) -> int:
         """The descriptor. A copy sent to another process opens its own at the first read."""
@@ -283,26 +269,11 @@ class FileSource(Source):
 
     def _reopen(self) -> int:
         descriptor = open_descriptor(str(self.path), os.O_RDONLY)
-        status = os.fstat(descriptor)
-        if self._fingerprint_of(status) != self._fingerprint:
+        # No checksum of it is known yet, so nothing else could tell it from a newer file.
+        if self._is_unread and _marks_of(os.fstat(descriptor)) != self._seen:
             os.close(descriptor)
-            raise CorruptError(
-                "the file was changed or replaced after this tensor was opened; open it again",
-                file=self.name,
-            )
-        self._stamp = Stamp.of(status)
+            raise changed_error(self.name)
         return descriptor
-
-    def watch(self, excerpt: Excerpt | None = None) -> None:
-        if self._excerpt is None and excerpt is not None:
-            self._excerpt = excerpt
-        elif self._excerpt is None and not self._expects_writes:
-            samples = Excerpt.sampled(self.read, self.size)
-            self.check_unchanged()  # Otherwise the samples may be of the new bytes.
-            self._excerpt = samples
-
-    def expect_appends(self, layout: Excerpt) -> None:
-        self._layouts |= {layout}
 
     def expect_full_read(self) -> None:
         if self.size <= _TINY:
@@ -310,50 +281,20 @@ class FileSource(Source):
 
     def expect_writes(self) -> None:
         self._copy = b""
-        if not self._expects_writes:
-            self._expects_writes, self._excerpt = True, None
+        self._expects_writes = True
 
-    def check_unchanged(self) -> None:
+    def stamp(self) -> Hashable:
         try:
             with self._lock:  # On Windows, another thread may be replacing the file.
-                status = os.fstat(self.fileno())
+                marks = _marks_of(os.fstat(self.fileno()))
+                if self._expects_writes:
+                    return None if marks[0] == self.size else marks
+                if marks != self._seen:
+                    self._seen, self._copy = marks, b""
+                    self._moves += 1
+                return (self._moves, marks) if self._moves else None
         finally:
             self.check_open()
-        if (status.st_size, status.st_mtime_ns, status.st_ctime_ns) != self._stamp:
-            self._examine(status)
-        if self._was_rewritten:
-            raise rewritten(self.name)
-
-    def _examine(self, status: os.stat_result) -> None:
-        """Find out what became of a file whose size or times have moved."""
-        self._copy = b""
-        before, excerpt = self._stamp, self._excerpt
-        if status.st_size < before.size or (excerpt and not excerpt.matches(self.read)):
-            self._was_rewritten = True
-        elif os.fstat(self.fileno()).st_size > before.size:  # An append moves the times first.
-            self._was_rewritten |= not self._keeps_its_layout()
-        elif self._expects_writes:
-            pass
-        elif excerpt is None:
-            self._was_rewritten |= status.st_mtime_ns != before.modified
-        elif shows_a_write(status, before):
-            self._was_rewritten |= not excerpt.lists_crcs
-            self.was_written = True
-            self.writes_seen += 1
-        elif excerpt.lists_crcs and status.st_mtime_ns != before.modified:
-            self.writes_seen += 1
-        if not self._was_rewritten:
-            self._stamp = Stamp.of(status)
-            self._fingerprint = self._fingerprint_of(status)
-
-    def _keeps_its_layout(self) -> bool:
-        """Samples alone cannot tell, since data that has moved may look the same, as zeros do."""
-        excerpt = self._excerpt
-        if excerpt is None or self._expects_writes:
-            return False
-        if excerpt.length == self.size:
-            return True
-        return bool(self._layouts) and all(part.matches(self.read) for part in self._layouts)
 
     def read(self, offset: int, size: int) -> bytes:
         # Every record has a header to read, so the usual case takes the shortest way.
@@ -374,7 +315,7 @@ class FileSource(Source):
     def read_rows(self, offset: int, step: int, rows: Array) -> None:
         # A map of the file would spare the system calls, but kills the process if it is cut short.
         count, length = rows.shape
-        self._check_range(offset, (count - 1) * step + length)
+        self.check_range(offset, (count - 1) * step + length)
         if hasattr(os, "preadv"):
             offsets = itertools.count(offset, step)
             try:
@@ -400,9 +341,13 @@ class FileSource(Source):
             # If another thread closed it meanwhile, the number may have been another file's.
             self.check_open()
 
-    def map(self) -> memoryview | None:
+    def map(self, own: Maps | None) -> memoryview | None:
         with self._lock:
             descriptor = self.fileno()
+            if own is not None:
+                if self not in own:
+                    own[self] = map_privately(descriptor, self.size)
+                return own[self]
             if self._map is None:
                 self._map = map_privately(descriptor, self.size)
             return self._map
@@ -424,10 +369,17 @@ class FileSource(Source):
         self.check_open()
         if self.path is None:
             raise _not_picklable(self.name)
-        if self._descriptor is not None:
-            self.check_unchanged()  # After a `touch`, the copy must look for the new times.
-        keys = "name", "path", "size", "_fingerprint", "_excerpt", "_expects_writes", "writes_seen"
-        return {key: getattr(self, key) for key in (*keys, "_layouts", "was_written")}
+        keys = (
+            "name",
+            "path",
+            "size",
+            "shared",
+            "_fingerprint",
+            "_seen",
+            "_moves",
+            "_expects_writes",
+        )
+        return {key: getattr(self, key) for key in keys}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _lock=threading.RLock())
@@ -439,7 +391,7 @@ class Window(Source):
     """A stretch of another source. Closing it leaves that source open."""
 
     def __init__(self, outer: Source, offset: int, size: int, name: str | None = None) -> None:
-        outer._check_range(offset, size)
+        outer.check_range(offset, size)
         self._outer = outer
         self._offset = offset
         self.name = name or outer.name
@@ -448,14 +400,18 @@ class Window(Source):
         self.parallel, self.remote = outer.parallel, outer.remote
         self.placed, self.pinned = outer.placed, outer.pinned
         self.piece, self.gap = outer.piece, outer.gap
-        self.can_grow = outer.can_grow
+        self.record = outer.record
+
+    @property
+    def outermost(self) -> Source:
+        return self._outer.outermost
 
     def read(self, offset: int, size: int) -> bytes:
-        self._check_range(offset, size)
+        self.check_range(offset, size)
         return self._outer.read(self._offset + offset, size)
 
     def read_rows(self, offset: int, step: int, rows: Array) -> None:
-        self._check_range(offset, (len(rows) - 1) * step + rows.shape[1])
+        self.check_range(offset, (len(rows) - 1) * step + rows.shape[1])
         self._outer.read_rows(self._offset + offset, step, rows)
 
     def prefetch(self, start: int, stop: int) -> None:
@@ -465,52 +421,44 @@ class Window(Source):
         self._outer.read_into(self._offset + offset, out)
         return len(out)
 
-    def map(self) -> memoryview | None:
-        whole = self._outer.map()
+    def map(self, own: Maps | None) -> memoryview | None:
+        whole = self._outer.map(own)
         return None if whole is None else whole[self._offset : self._offset + self.size]
 
     def check_open(self) -> None:
         self._outer.check_open()
 
-    def watch(self, excerpt: Excerpt | None = None) -> None:
-        self._outer.watch()  # An excerpt of this stretch says nothing of the others.
-
-    def expect_appends(self, layout: Excerpt) -> None:
-        self._outer.expect_appends(layout.shifted(self._offset))
-
     def expect_writes(self) -> None:
         if self.size == self._outer.size - self._offset:  # A member of an archive is never filled.
             self._outer.expect_writes()
 
-    def check_unchanged(self) -> None:
-        self._outer.check_unchanged()
-        if self._outer.was_written:
-            raise rewritten(self.name)
+    def stamp(self) -> Hashable:
+        return self._outer.stamp()
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self.placed:
-            return Window, (self._outer, self._offset, self.size, self.name)
+            return (
+                Window,
+                (self._outer, self._offset, self.size, self.name),
+                {"record": self.record},
+            )
         # Decompressed bytes are in no file that another process could open.
         return BytesSource, (self.read(0, self.size), self.name), {"placed": False}
 
 
-def _kind_of(file: Any) -> tuple[str, str]:
-    return type(file).__module__, type(file).__name__
+def _marks_of(status: os.stat_result) -> tuple[int, int]:
+    return status.st_size, status.st_mtime_ns
 
 
 def unwrapped(file: Any) -> Any:
     """The file object that does the work of `file`, which is nearly always `file` itself."""
-    attribute = _WRAPPERS.get(_kind_of(file))
+    attribute = _WRAPPERS.get((type(file).__module__, type(file).__name__))
     return file if attribute is None else getattr(file, attribute, file)
 
 
 def _file_beneath(file: Any, name: str) -> FileSource | None:
     """The regular file from which an object takes its bytes, if it tells of one."""
-    if not hasattr(os, "pread"):  # Any other way of reading would move the object's position.
-        return None
     try:
-        while _kind_of(file) in _MEMBERS:
-            file = attrgetter(_MEMBERS[_kind_of(file)])(file)
         descriptor = unwrapped(file).fileno()
         is_regular = stat.S_ISREG(os.fstat(descriptor).st_mode)
     except (AttributeError, NotImplementedError, OSError, TypeError, ValueError):
@@ -520,6 +468,15 @@ def _file_beneath(file: Any, name: str) -> FileSource | None:
 
 def open_descriptor(path: str, flags: int, mode: int = 0o666) -> int:
     return os.open(path, flags | getattr(os, "O_BINARY", 0), mode)
+
+
+def changed_error(name: str | None) -> CorruptError:
+    return CorruptError(
+        "the file was changed after it was opened, going by its size and modification time",
+        advice="open it again; to keep its readers going, write a new file and rename it over "
+        "the old one, as ptfmt.save does",
+        file=name,
+    )
 
 
 def closed_error() -> ValueError:

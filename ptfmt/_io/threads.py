@@ -6,19 +6,26 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from .._errors import UnsupportedError
 from .._limits import MiB
 
+if TYPE_CHECKING:
+    from concurrent.futures import Executor, Future
+
 Progress = Callable[[int, int], object]
 """Called with (bytes done, bytes in all), always on the caller's thread."""
 
-Job = Callable[[], int]
-"""A piece of work that returns how many bytes it moved."""
+Job = Callable[[], object]
 
 PIECE = 1 * MiB  # still in the processor's cache when its CRC is computed
 SPAN = 8 * MiB  # one job: long enough to repay its set-up, short enough to share out evenly
+REQUESTS = 32  # in flight to a remote store: each waits on the network, and not on a processor
 _MAX_THREADS = 4  # more only queue for the memory bus or the file's lock
+
+_this_thread = threading.local()
 
 
 class Meter:
@@ -39,7 +46,10 @@ class Meter:
             self.done += nbytes
             return
         self._unreported.append(nbytes)
-        while self._unreported and threading.get_ident() == self._thread:
+        self.report()
+
+    def report(self) -> None:
+        while self._progress and self._unreported and threading.get_ident() == self._thread:
             self.done += self._unreported.popleft()
             self._progress(self.done, self.total)
 
@@ -49,72 +59,64 @@ def ranges(start: int, stop: int, step: int) -> Iterator[tuple[int, int]]:
     return ((at, min(at + step, stop)) for at in range(start, stop, step))
 
 
-def run_jobs(jobs: Sequence[Job], meter: Meter | None = None, *, parallel: bool = True) -> None:
-    """Run every job, in order unless `parallel`. No thread outlives the call."""
-    meter = meter or Meter()
-    waiting = list(reversed(jobs))
-    moved: list[int] = []
-    failures: list[BaseException] = []
+def run_jobs(jobs: Sequence[Job], threads: int = 1, parallel: bool = False) -> None:
+    """Run every job, on up to `threads` threads, of which the caller's is one.
 
-    def run_next() -> bool:
-        try:
-            job = waiting.pop()
-        except IndexError:
-            return False
-        moved.append(job())
-        return True
+    The first failure stops the rest, and no thread outlives the call. A job that has jobs of its
+    own runs them in turn, so that threads do not multiply.
+    """
+    threads = min(threads, len(jobs))
+    if threads <= 1 or getattr(_this_thread, "has_job", False):
+        for job in jobs:
+            job()
+        return
+    from concurrent.futures import ThreadPoolExecutor  # Small files never need it.
 
-    def assist(done: threading.Event) -> None:
-        try:
-            while run_next():
-                pass
-        except BaseException as failure:
-            failures.append(failure)
-            waiting.clear()
-        finally:
-            done.set()
-
-    def report() -> None:
-        if moved:
-            meter.advance(sum(moved.pop() for _ in range(len(moved))))
-
-    helpers: list[tuple[threading.Thread, threading.Event]] = []
-    threads = min(len(jobs), _thread_count()) if parallel else 1
+    waiting = deque(jobs)
+    pool = ThreadPoolExecutor(threads - 1, "ptfmt")
+    helpers: list[Future[None]] = []
     try:
-        for _ in range(threads - 1):  # the caller's thread works too
-            done = threading.Event()
-            helpers.append((threading.Thread(target=assist, args=(done,), name="ptfmt"), done))
-            try:
-                helpers[-1][0].start()
-            except RuntimeError:  # no threads on this platform, or none left
-                break
-        while run_next():
-            report()
+        with suppress(RuntimeError):  # The platform has no threads, or Python is exiting.
+            for _ in range(threads - 1):
+                helpers.append(pool.submit(_drain, waiting))
+        _drain(waiting)
     finally:
         waiting.clear()
-        _join(helpers)
-    if failures:
-        try:
-            raise failures[0]
-        finally:
-            failures.clear()  # Their tracebacks lead back to this list, and hold the caller's data.
-    report()
+        _shut_down(pool, helpers)
+    while helpers:
+        helpers.pop().result()
 
 
-def _join(helpers: list[tuple[threading.Thread, threading.Event]]) -> None:
-    """Wait even through Ctrl-C: the caller is about to close the files that they use."""
-    interruption = None
-    for thread, done in helpers:
-        while thread.is_alive():
+def _drain(waiting: deque[Job]) -> None:
+    try:
+        _this_thread.has_job = True
+        while True:
             try:
-                done.wait()  # before Python 3.13, an interrupted join marks a live thread as ended
-                thread.join()
-            except BaseException as error:  # whatever a signal's handler raised
-                interruption = error
+                job = waiting.popleft()
+            except IndexError:
+                return
+            job()
+    finally:
+        _this_thread.has_job = False
+        waiting.clear()
+
+
+def _shut_down(pool: Executor, helpers: list[Future[None]]) -> None:
+    """Wait even through Ctrl-C: the caller is about to close the files that the threads use."""
+    interruption = None
+    while True:
+        try:
+            for helper in helpers:  # Before Python 3.13, an interrupted join never waits again.
+                helper.exception()
+            pool.shutdown()
+            break
+        except BaseException as error:  # whatever a signal's handler raised
+            interruption = error
     if interruption is not None:
         raise interruption
 
 
-def _thread_count() -> int:
+def local_threads() -> int:
+    """How many threads are worth having for a disk, or for memory."""
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min(usable or 1, _MAX_THREADS)

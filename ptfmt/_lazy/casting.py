@@ -8,10 +8,14 @@ a NaN. Its payload may differ, as it does between torch's own kernels.
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
 from .._dtypes import DTYPES, Array, DType
+
+Watcher = Callable[[Array, Array], None]
+"""Is shown each block of a cast, on any thread: the values, and the bits that they became."""
 
 _COMPONENTS = {
     "complex128": "float64",
@@ -24,8 +28,8 @@ _BLOCK = 1 << 17  # elements; the several passes over them stay in the processor
 _VECTORIZED = ("float64", "float32", "bfloat16", "complex128", "complex64")
 
 
-def cast(bits: Array, source: DType, target: DType) -> Array:
-    """The bits of the same values in `target`, in a new array."""
+def cast(bits: Array, source: DType, target: DType, watch: Watcher | None = None) -> Array:
+    """The bits of the same values in `target`."""
     values = widened(bits.reshape(-1), source)
     with np.errstate(all="ignore"):
         if target.kind == "bool":
@@ -44,8 +48,10 @@ def cast(bits: Array, source: DType, target: DType) -> Array:
             result = _truncated(values.real, target)
         else:
             result = values.astype(target.numpy)
-    raw: Array = np.ascontiguousarray(result).view(target._raw).reshape(bits.shape)
-    return raw
+    raw: Array = np.ascontiguousarray(result).view(target._raw).reshape(-1)
+    if watch is not None and raw.size:
+        watch(values, raw)
+    return raw.reshape(bits.shape)
 
 
 def _truncated_in_halves(values: Array) -> Array:

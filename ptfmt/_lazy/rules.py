@@ -7,10 +7,8 @@ A rule reads nothing itself. It yields each part that it wants and is sent the v
 from __future__ import annotations
 
 import operator
-from bisect import bisect_right
 from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
 from functools import partial
-from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,11 +17,11 @@ from .._dtypes import Array, DType
 from .._storage.boxes import Box, blocks, overlap, shape_of, slices_of
 from .._storage.storage import Storage
 from .._storage.tiles import copy_into
-from .._storage.view import View, length_of
+from .._storage.view import Shape, View
 from .callbacks import block_dtype, call, function_key
-from .casting import cast
+from .casting import Watcher, cast
 
-_CAST_BLOCK = 1 << 16  # elements: the temporary arrays of a cast then stay in the cache
+_CAST_BLOCK = 1 << 17  # elements: the temporary arrays of a cast then stay in the cache
 
 
 class Operand(NamedTuple):
@@ -63,22 +61,71 @@ class Rule:
         raise NotImplementedError
 
 
-class Copy(Rule):
+class Unary(Rule):
+    """Each element is made from the same one of a single operand, whatever its shape."""
+
+    def convert(self, bits: Array, dtype: DType) -> Array:
+        """The result for some of the operand's bits, which are left as they are."""
+        raise NotImplementedError
+
+    def fill(self, bits: Array, out: Array | None, dtype: DType) -> Array:
+        out = np.empty(bits.shape, dtype._raw) if out is None else out
+        for index in blocks(bits.shape, _CAST_BLOCK):
+            out[index] = self.convert(bits[index], dtype)
+        return out
+
+    def steps(self, box: Box, out: Array | None, dtype: DType, order: Sequence[int]) -> Steps:
+        return self.fill((yield Request(0, box)), out, dtype)
+
+
+class Copy(Unary):
     """The elements of one operand, whose view does the indexing, transposing or reshaping."""
 
     key = "copy"
+
+    def convert(self, bits: Array, dtype: DType) -> Array:
+        return bits
 
     def steps(self, box: Box, out: Array | None, dtype: DType, order: Sequence[int]) -> Steps:
         return (yield Request(0, box, out))
 
 
-class Join(Rule):
-    """The operands one after another along `axis`, where they have these sizes."""
+class Cast(Unary):
+    """One operand of dtype `source`, in the tensor's own."""
 
-    def __init__(self, axis: int, sizes: Sequence[int]) -> None:
-        self.key = "join", axis
-        self._axis = axis
-        self._edges = [0, *accumulate(sizes)]
+    is_pointwise = True
+
+    def __init__(self, source: DType, watch: Watcher | None = None) -> None:
+        self.key = "cast", watch is None
+        self._source = source
+        self._watch = watch
+
+    def convert(self, bits: Array, dtype: DType) -> Array:
+        return cast(bits, self._source, dtype, self._watch)
+
+
+class Swap(Unary):
+    """One operand of unsigned integers, with the bytes of each reversed."""
+
+    key = "swap"
+    is_pointwise = True
+
+    def convert(self, bits: Array, dtype: DType) -> Array:
+        return bits.byteswap()
+
+    def steps(self, box: Box, out: Array | None, dtype: DType, order: Sequence[int]) -> Steps:
+        return (yield Request(0, box, out)).byteswap(inplace=True)
+
+
+class Join(Rule):
+    """Operands that each fill one box of the tensor, given by its offsets and its sizes."""
+
+    def __init__(self, offsets: Sequence[Shape], sizes: Sequence[Shape]) -> None:
+        self.key = "join", tuple(offsets)
+        self._offsets = offsets
+        self._sizes = sizes
+        self._lows = np.array(offsets, np.int64, ndmin=2)
+        self._highs = self._lows + np.array(sizes, np.int64, ndmin=2)
 
     def needs(self, box: Box, count: int) -> Iterator[tuple[int, Box]]:
         return ((number, part) for number, part, _ in self._parts(box))
@@ -86,36 +133,19 @@ class Join(Rule):
     def steps(self, box: Box, out: Array | None, dtype: DType, order: Sequence[int]) -> Steps:
         if out is None:
             out = np.empty(shape_of(box), dtype._raw)
-        before = (slice(None),) * self._axis
         for number, part, place in self._parts(box):
-            yield Request(number, part, out[(*before, place)])
+            yield Request(number, part, out[place])
         return out
 
-    def _parts(self, box: Box) -> Iterator[tuple[int, Box, slice]]:
-        axis, edges = self._axis, self._edges
-        left = box[axis]
-        while left:
-            number = bisect_right(edges, left[0]) - 1
-            place, inside = overlap(box[axis], edges[number], edges[number + 1] - edges[number])
-            yield number, (*box[:axis], inside, *box[axis + 1 :]), place
-            left = left[length_of(inside) :]
-
-
-class Cast(Rule):
-    """One operand of dtype `source`, in the tensor's own."""
-
-    key = "cast"
-    is_pointwise = True
-
-    def __init__(self, source: DType) -> None:
-        self._source = source
-
-    def steps(self, box: Box, out: Array | None, dtype: DType, order: Sequence[int]) -> Steps:
-        bits = yield Request(0, box)
-        out = np.empty(bits.shape, dtype._raw) if out is None else out
-        for index in blocks(bits.shape, _CAST_BLOCK):
-            out[index] = cast(bits[index], self._source, dtype)
-        return out
+    def _parts(self, box: Box) -> Iterator[tuple[int, Box, Any]]:
+        """Each operand that `box` meets, with the box of it, and that one's index in `box`."""
+        firsts, lasts = [axis[0] for axis in box], [axis[-1] for axis in box]
+        is_near = ((self._lows <= lasts) & (self._highs > firsts)).all(axis=1)
+        for number in np.flatnonzero(is_near).tolist():
+            cuts = list(map(overlap, box, self._offsets[number], self._sizes[number]))
+            part = tuple(inside for _, inside in cuts)
+            if all(part):
+                yield number, part, (*(place for place, _ in cuts), ...)
 
 
 class Apply(Rule):

@@ -1,4 +1,4 @@
-"""The store of a lazy tensor: a rule and its operands, which may be lazy in their turn.
+"""The store of a computed tensor: a rule and its operands, which may be computed in their turn.
 
 A loop over checkpoints makes a chain as long as the loop, so nothing here recurses along one, and
 making a store looks no further than its own operands.
@@ -11,32 +11,49 @@ import math
 import sys
 import weakref
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._dtypes import Array, DType
+from .._dtypes import Array, Bytes, DType
+from .._io.threads import SPAN
 from .._limits import MiB
-from .._storage.boxes import Box, blocks, box_of, boxes_of, shape_of, slices_of, sub_boxes
-from .._storage.gather import Walk, gather_into, in_storage_order, tile_reader
-from .._storage.storage import Check, Storage, Store
+from .._storage.arrays import bytes_of
+from .._storage.boxes import (
+    Box,
+    blocks,
+    box_of,
+    boxes,
+    boxes_of,
+    fill_range,
+    shape_of,
+    slices_of,
+    sub_boxes,
+)
+from .._storage.check import Check, sources_of
+from .._storage.file_stores import ALIGNMENT
+from .._storage.gather import Tiling, gather_into, in_storage_order, tile_reader, widest_gap
+from .._storage.storage import Storage
+from .._storage.store import DerivedStore, ReadHints
 from .._storage.tiles import is_reordered
-from .._storage.view import Shape, View, select
+from .._storage.view import Shape, View, c_strides
 from .._trampoline import Task, run_task
-from .derived import CHUNK, ComputedStore
-from .rules import Operand, Request, Rule, copied
+from .rules import Operand, Request, Rule, Swap, Unary, copied
 from .signs import apply_signs
 
+CHUNK = 1 << 18  # elements: a few temporary arrays of this length stay in the processor's cache
 _MAX_HELD = 16 * MiB  # the blocks that one thread has in hand
 _MAX_KEPT = 8 * MiB  # the blocks that one thread keeps because a second rule may want them
 _MIN_BLOCK = 1 << 12  # elements; with fewer, all the time would go to Python
 _MAX_BOX = 8 * MiB  # what a rule that has no operands is asked for at once
 _MIN_SHARE = 1 / 32  # of a transposed operand, from which on it is read through tiles
+_MAX_TRANSLATED = 4  # rules in a row that a batch goes through, since that takes recursion
+_GENERATED = ReadHints(parallel=True, gap=0)  # A function is asked for no more than is wanted.
 
 _Item = tuple[Rule, View, list[tuple[Any, ...]]]
 
 
-class _Tie:
+class Tie:
     """Shared by the stores that stand for the same bytes."""
 
     _numbers = itertools.count()
@@ -47,105 +64,150 @@ class _Tie:
         self._referents = referents  # Its key has their ids, which must not be given to others.
 
 
-_ties: weakref.WeakValueDictionary[Hashable, _Tie] = weakref.WeakValueDictionary()
+_ties: weakref.WeakValueDictionary[Hashable, Tie] = weakref.WeakValueDictionary()
 
 
-class LazyStore(ComputedStore):
-    computed = True
+class Plan(NamedTuple):
+    """How a store is evaluated in little memory."""
+
+    order: Sequence[int]  # of the operands, the most demanding first
+    weight: int  # the bytes that are held at once for each element of a box
+    max_box: int | None  # elements
+    reorders: bool  # whether anything beneath it is transposed
+    is_generated: bool  # whether it comes wholly from functions
+
+
+class LazyStore(DerivedStore):
+    """The elements of a tensor of `shape`, in C order, of which any box can be made alone.
+
+    Converting a checkpoint makes one for every tensor, so most of its state waits to be needed.
+    """
+
+    depth = 1
+    _tie: Tie | None = None
+    _plan: Plan | None = None
 
     def __init__(self, rule: Rule, dtype: DType, shape: Shape, operands: Sequence[Operand]) -> None:
-        super().__init__(dtype, shape, [operand.storage for operand in operands])
         self.rule = rule
+        self.whole = View(dtype, shape, c_strides(shape))
         self.operands = operands
-        self._lazy = [LazyStore.behind(part) for part in self.parts]
-        key = rule.key, dtype, shape, *map(_operand_key, operands)
-        others = [s for s, lazy in zip(self.suppliers, self._lazy, strict=True) if lazy is None]
-        self.tie: _Tie = _ties.setdefault(key, _Tie((rule, others)))
-        for store in filter(None, self._lazy):
-            store.tie.uses += 1
-        inner = [store for store in self._lazy if store is not None]
-        self.is_generated: bool = len(inner) == len(operands) and all(s.is_generated for s in inner)
-        self._transposed = [is_reordered(operand.view) for operand in operands]
-        self.reorders: bool = any(self._transposed) or any(store.reorders for store in inner)
-        self.reads_at_once |= self.reorders  # What is transposed is best read in its own order.
-        self._plan_memory()
+        self.computed = type(rule) is not Swap
+        self._suppliers = stores = [operand.storage._store for operand in operands]
+        hints = _GENERATED
+        if stores:
+            hints, self.limits, self.file = stores[0].hints, stores[0].limits, stores[0].file
+        is_reordering = False
+        for operand, store in zip(operands, stores, strict=True):
+            hints = hints.joined(store.hints)
+            is_reordering |= len(shape) > 1 and is_reordered(operand.view)
+            if store.file is None:
+                self.file = None
+            if isinstance(store, LazyStore):
+                self.depth = max(self.depth, store.depth + 1)
+                store.tie().uses += 1
+                store.plan()  # Made in this order, no plan recurses.
+        self.hints = hints_for(self.whole, hints, is_reordering)
+        if isinstance(rule, Unary) and self.depth <= _MAX_TRANSLATED:
+            storage, view, conj, neg = operands[0]
+            if view.is_contiguous and view.nbytes == storage.nbytes and not (conj or neg):
+                self.original = storage
 
-    def _plan_memory(self) -> None:
-        """Order the operands, the most demanding first, so that a chain holds only a few blocks."""
-        costs = [(0, 0) if store is None else (store.weight, store.depth) for store in self._lazy]
-        self.order = sorted(range(len(costs)), key=costs.__getitem__, reverse=True)
-        self.depth: int = 1 + max((depth for _, depth in costs), default=0)
-        self.weight: int = 0  # the bytes that are held at once for each element of a box
-        held = 0
-        for number in self.order:
-            self.weight = max(self.weight, held + costs[number][0])
+    @staticmethod
+    def behind(storage: Storage) -> LazyStore | None:
+        """A storage's store if it is lazy, so that a chain of them can be run as one."""
+        return storage._store if isinstance(storage._store, LazyStore) else None
+
+    def as_storage(self, dtype: DType | None, like: Storage | None = None) -> Storage:
+        """Its storage, with the device tag of `like`."""
+        if like is None:
+            return Storage(self, 0, self.whole.nbytes, dtype)
+        return Storage(self, 0, self.whole.nbytes, dtype, like.device, like._tag)
+
+    def tie(self) -> Tie:
+        if self._tie is None:
+            key = self.rule.key, self.whole, *map(_operand_key, self.operands)
+            others = [store for store in self._suppliers if not isinstance(store, LazyStore)]
+            self._tie = _ties.setdefault(key, Tie((self.rule, others)))
+        return self._tie
+
+    def plan(self) -> Plan:
+        if self._plan is None:
+            self._plan = self._make_plan()
+        return self._plan
+
+    def _make_plan(self) -> Plan:
+        inner = [LazyStore.behind(operand.storage) for operand in self.operands]
+        plans = [store.plan() for store in inner if store is not None]
+        costs = [(0, 0) if store is None else (store.plan().weight, store.depth) for store in inner]
+        order = sorted(range(len(costs)), key=costs.__getitem__, reverse=True)
+        weight = held = 0
+        for number in order:
+            weight = max(weight, held + costs[number][0])
             if self.rule.is_pointwise:
                 held += self.operands[number].view.dtype.itemsize
-        self.weight = max(self.weight, held + self.whole.dtype.itemsize)
-        self.max_box: int | None = None
+        weight = max(weight, held + self.whole.dtype.itemsize)
+        reorders = any(is_reordered(operand.view) for operand in self.operands)
+        reorders |= any(plan.reorders for plan in plans)
+        max_box = None
         if self.rule.is_pointwise:
-            # Small boxes stay in the cache, but each costs a read from every tile that it meets.
-            best = 4 * CHUNK if self.reorders else CHUNK
-            self.max_box = max(_MIN_BLOCK, min(best, _MAX_HELD // self.weight))
+            # Small boxes stay in the cache, but each costs a request, or a read from every tile.
+            best = 4 * CHUNK if reorders or self.hints.remote else CHUNK
+            max_box = max(_MIN_BLOCK, min(best, _MAX_HELD // weight))
         elif not self.operands:
-            self.max_box = _MAX_BOX // self.whole.dtype.itemsize
+            max_box = _MAX_BOX // self.whole.dtype.itemsize
+        is_generated = len(plans) == len(inner) and all(plan.is_generated for plan in plans)
+        return Plan(order, weight, max_box, reorders, is_generated)
 
     # The bytes.
 
-    def compute(self, box: Box, out: Array, check: Check | None) -> None:
-        if out.size:
-            run_task(_Evaluation(self, out.size, check).box(self, box, out))
+    def read_into(self, storage: Storage, start: int, out: memoryview, check: Check) -> None:
+        def fill(box: Box, block: Array) -> None:
+            run_task(_Evaluation(self, block.size, check).box(self, box, block))
 
-    def derive_view(self, view: View, out: Array, check: Check | None) -> bool:
+        fill_range(self.whole.shape, self.whole.dtype._raw, start, out, fill)
+
+    def read_view(self, view: View, out: Array, check: Check) -> bool:
         if view.dtype.itemsize != self.whole.dtype.itemsize or 0 in view.stride:
             return False
         run_task(_Evaluation(self, out.size, check).view(self, view, out))
         return True
 
+    def translate(self, data: Bytes) -> Bytes:
+        assert isinstance(self.rule, Unary)
+        bits = np.frombuffer(data, self.operands[0].view.dtype._raw)
+        made = self.rule.convert(bits, self.whole.dtype)
+        return (made.copy() if made is bits else made).view(np.uint8)
+
     # What it is made of.
 
     def stores(self) -> list[LazyStore]:
         """This store and the lazy ones beneath it, each once, and each after its operands."""
-        found, waiting = {id(self): self}, [self]
+        found: dict[LazyStore, None] = {}
+        waiting = [(self, iter(self.operands))]
         while waiting:
-            for store in filter(None, waiting.pop()._lazy):
-                if id(store) not in found:
-                    found[id(store)] = store
-                    waiting.append(store)
-        return sorted(found.values(), key=lambda store: store.depth)
+            inner = (LazyStore.behind(operand.storage) for operand in waiting[-1][1])
+            new = next((store for store in inner if store and store not in found), None)
+            if new is None:
+                found[waiting.pop()[0]] = None
+            else:
+                waiting.append((new, iter(new.operands)))
+        return list(found)
 
     def sources(self) -> list[Storage]:
-        """The storages that it draws on and that are not lazy."""
-        parts = (part for store in self.stores() for part in store.parts)
-        return list(dict.fromkeys(p for p in parts if LazyStore.behind(p) is None))
+        parts = (operand.storage for store in self.stores() for operand in store.operands)
+        plain = (part for part in parts if LazyStore.behind(part) is None)
+        return list(dict.fromkeys(source for part in plain for source in sources_of(part)))
 
-    def finish_parts(self, check: Check) -> None:
-        for source in self.sources():
-            check.finish(source)
-
-    def check_readable(self, storage: Storage, nbytes: int) -> None:
-        """Each operand is asked as it is read: a short read must not visit thousands."""
-
-    def has_checksum(self, storage: Storage) -> bool:
-        sources = self.sources()
-        return bool(sources) and all(source._has_checksum for source in sources)
-
-    def has_data(self, storage: Storage) -> bool:
-        if all(source.has_data for source in self.sources()):
+    def has_data(self, storage: Storage, view: View | None) -> bool:
+        if not self.hints.may_lack_data or all(source.has_data for source in self.sources()):
             return True
-        return self._is_filled(self.whole)
-
-    def is_filled(self, storage: Storage, view: View, index: Any) -> bool:
-        picked = select(view, index)
-        return self.has_data(storage) or self._is_filled(view if picked is None else picked)
-
-    def _is_filled(self, view: View) -> bool:
-        waiting, seen = [(self, view)], set()
+        waiting, seen = [(self, self.whole if view is None else view)], set()
         while waiting:
             store, view = waiting.pop()
             for box in _boxes_under(view, store.whole):
                 for number, part in store.rule.needs(box, len(store.operands)):
-                    operand, inner = store.operands[number], store._lazy[number]
+                    operand = store.operands[number]
+                    inner = LazyStore.behind(operand.storage)
                     needed = operand.view.part(slices_of(part))
                     if inner is None:
                         if needed.size and not operand.storage._is_filled(needed):
@@ -156,19 +218,15 @@ class LazyStore(ComputedStore):
         return True
 
     def identity(self, storage: Storage) -> Hashable:
-        return "lazy", self.tie.number
+        return "lazy", self.tie().number
 
-    def anchor(self, storage: Storage) -> tuple[Store, Hashable]:
-        """What a rule that is sure to repeat itself makes of files can be known again later."""
-        if self.file is None or not all(store.rule.is_repeatable for store in self.stores()):
-            return super().anchor(storage)
-        anchors = {source: source._anchor for source in self.sources()}
-        names = {source: (weakref.ref(store), slot) for source, (store, slot) in anchors.items()}
-        recipe = tuple(
-            (rule.key, whole, *((names.get(first, first), *rest) for first, *rest in operands))
+    def recipe(self) -> Hashable:
+        if not all(store.rule.is_repeatable for store in self.stores()):
+            return None
+        return tuple(
+            (rule.key, whole, *((_name_of(first), *rest) for first, *rest in operands))
             for rule, whole, operands in self._flattened()
         )
-        return next(iter(anchors.values()))[0], recipe
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _rebuild, (self._flattened(),)
@@ -187,12 +245,30 @@ class LazyStore(ComputedStore):
         return items
 
 
+def hints_for(whole: View, beneath: ReadHints, is_reordering: bool) -> ReadHints:
+    """Each box has a cost of its own, so pieces are long, and are whole rows, which are one box."""
+    span = min(beneath.span, SPAN)
+    if whole.nbytes > span:
+        rows = (math.lcm(size, ALIGNMENT) for size in whole.byte_strides)
+        span -= span % next((size for size in rows if size <= span), ALIGNMENT)
+    # What is transposed is best read in its own order.
+    uncut = beneath.uncut or is_reordering
+    if (span, span, uncut) == (beneath.span, beneath.piece, beneath.uncut):
+        return beneath
+    return beneath._replace(piece=span, span=span, uncut=uncut)
+
+
+def _name_of(operand: Storage | int) -> Hashable:
+    """What stands for an operand in a recipe, without keeping its file open."""
+    return operand if isinstance(operand, int) else (weakref.ref(operand._store), operand._slot)
+
+
 def _rebuild(items: list[_Item]) -> LazyStore:
     storages: list[Storage] = []
     for rule, whole, described in items:
         operands = [Operand(storages[s] if type(s) is int else s, *rest) for s, *rest in described]
         store = LazyStore(rule, whole.dtype, whole.shape, operands)
-        storages.append(Storage(store, 0, whole.nbytes, whole.dtype))
+        storages.append(store.as_storage(whole.dtype))
     return store
 
 
@@ -226,24 +302,25 @@ def _with_signs(bits: Array, operand: Operand) -> Array:
 class _Evaluation:
     """One thread's work on one read. Each task gives bits: in `out`, or else in a new array."""
 
-    def __init__(self, root: LazyStore, size: int, check: Check | None) -> None:
+    def __init__(self, root: LazyStore, size: int, check: Check) -> None:
         self._check = check
-        self._walk = Walk.of(check) if root.reorders else None
-        self._wanted = size if check is None else root.whole.size  # A pass takes all of it.
+        self._tiling = Tiling.of(check) if root.plan().reorders else None
+        self._wanted = size if check.root is None else root.whole.size
         self._kept: dict[Hashable, Array] = {}
         self._kept_bytes = 0
 
     def box(self, store: LazyStore, box: Box, out: Array | None) -> Task:
-        shape, dtype = shape_of(box), store.whole.dtype
-        if store.max_box is not None and math.prod(shape) > store.max_box:
+        shape, dtype, plan = shape_of(box), store.whole.dtype, store.plan()
+        if plan.max_box is not None and math.prod(shape) > plan.max_box:
             out = np.empty(shape, dtype._raw) if out is None else out
-            for place, inner in sub_boxes(box, store.max_box):
+            for place, inner in sub_boxes(box, plan.max_box):
                 yield self.box(store, inner, out[place])
             return out
-        key = store.tie.number, box
+        # Without this, a chain whose links are each used twice would take exponential time.
+        key = (store.tie().number, box) if store.depth > 1 and store.tie().uses > 1 else None
         if key in self._kept:
             return copied(self._kept[key], out)
-        steps, values = store.rule.steps(box, out, dtype, store.order), None
+        steps, values = store.rule.steps(box, out, dtype, plan.order), None
         while True:
             try:
                 request = steps.send(values)  # type: ignore[arg-type]
@@ -251,8 +328,7 @@ class _Evaluation:
                 values = end.value
                 break
             values = yield self._operand(store, request)
-        # Without this, a chain whose links are each used twice would take exponential time.
-        if store.tie.uses > 1 and store.depth > 1:
+        if key is not None:
             self._keep(key, values)
         return values
 
@@ -264,41 +340,72 @@ class _Evaluation:
             return values.reshape(view.shape)
         out = np.empty(view.shape, view.dtype._raw) if out is None else out
         ordered, target = in_storage_order(view, out)
-        for box, part in boxes_of(ordered, store.whole, target):
-            yield self.box(store, box, part.reshape(shape_of(box)))
+        if isinstance(store.rule, Unary) and store.operands[0].view.is_contiguous:
+            yield self._view_of_operand(store, store.rule, ordered, target)
+        elif widest_gap(ordered) <= store.hints.gap and not store.hints.may_lack_data:
+            yield self._view_across_gaps(store, ordered, target)
+        else:
+            for box, part in boxes_of(ordered, store.whole, target):
+                yield self.box(store, box, part.reshape(shape_of(box)))
         return out
+
+    def _view_of_operand(self, store: LazyStore, rule: Unary, view: View, out: Array) -> Task:
+        """The operand lies in the same order, so the same view of it has what is needed."""
+        operand = store.operands[0]
+        dtype, _, _, offset = operand.view
+        for index in blocks(view.shape, store.plan().max_box or CHUNK):
+            part = view.part(index)
+            wanted = View(dtype, part.shape, part.stride, part.offset + offset)
+            bits = yield self._read(operand.storage, wanted, None)
+            rule.fill(_with_signs(bits, operand), out[index], store.whole.dtype)
+
+    def _view_across_gaps(self, store: LazyStore, view: View, out: Array) -> Task:
+        """Making what lies in narrow gaps costs less than a box for each run between them."""
+        low, high = view.byte_range
+        if high - low > _MAX_BOX and view.size > 1:
+            axis = next(axis for axis, size in enumerate(view.shape) if size > 1)
+            for half in slice(view.shape[axis] // 2), slice(view.shape[axis] // 2, None):
+                index = (*[slice(None)] * axis, half)
+                yield self._view_across_gaps(store, view.part(index), out[index])
+            return
+        span = rest = np.empty((high - low) // out.itemsize, out.dtype)
+        for box in boxes(store.whole.shape, view.offset, view.offset + len(span)):
+            count = math.prod(shape_of(box))
+            yield self.box(store, box, rest[:count].reshape(shape_of(box)))
+            rest = rest[count:]
+        out[...] = view.on(bytes_of(span), out.dtype, -low)
 
     def _operand(self, store: LazyStore, request: Request) -> Task:
         number, box, out = request
-        operand, inner = store.operands[number], store._lazy[number]
+        operand = store.operands[number]
         view = operand.view.part(slices_of(box))
-        if self._walk and store._transposed[number] and self._is_worth_tiling(operand, inner, view):
-            tiles = self._walk.tiles_for(operand.storage, operand.view, box)
+        if self._tiling and is_reordered(operand.view) and self._is_worth_tiling(operand, view):
+            tiles = self._tiling.tiles_for(operand.storage, operand.view, box)
             if tiles is not None:
                 out = np.empty(view.shape, view.dtype._raw) if out is None else out
                 tiles.read(box, out, tile_reader(operand.storage, self._check))
                 return _with_signs(out, operand)
         distinct = view.without_repeats()
         if distinct.shape == view.shape:
-            return _with_signs((yield self._read(operand, inner, view, out)), operand)
-        values = _with_signs((yield self._read(operand, inner, distinct, None)), operand)
+            return _with_signs((yield self._read(operand.storage, view, out)), operand)
+        values = _with_signs((yield self._read(operand.storage, distinct, None)), operand)
         return copied(np.broadcast_to(values, view.shape), out)
 
-    def _read(
-        self, operand: Operand, inner: LazyStore | None, view: View, out: Array | None
-    ) -> Task:
+    def _read(self, storage: Storage, view: View, out: Array | None) -> Task:
+        inner = LazyStore.behind(storage)
         if inner is not None and inner.whole.dtype.itemsize == view.dtype.itemsize:
             return (yield self.view(inner, view, out))
         out = np.empty(view.shape, view.dtype._raw) if out is None else out
-        gather_into(operand.storage, view, out, self._check)
+        gather_into(storage, view, out, self._check)
         return out
 
-    def _is_worth_tiling(self, operand: Operand, inner: LazyStore | None, part: View) -> bool:
+    def _is_worth_tiling(self, operand: Operand, part: View) -> bool:
         """Tiles take in all of an operand, which pays only if a fair share of it is to be read."""
         if part.size >= self._wanted:
             return False
         # A function makes any box at the same cost, so it is asked for no more than is wanted.
-        share = 1 if inner is not None and inner.is_generated else _MIN_SHARE
+        inner = LazyStore.behind(operand.storage)
+        share = 1 if inner is not None and inner.plan().is_generated else _MIN_SHARE
         return self._wanted >= share * operand.view.without_repeats().size
 
     def _keep(self, key: Hashable, values: Array) -> None:

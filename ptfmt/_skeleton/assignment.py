@@ -11,8 +11,8 @@ from .._bridge import is_torch_tensor
 from .._dtypes import DTYPES, Array, DType
 from .._errors import NoDataError, UnsupportedError
 from .._io.threads import SPAN
-from .._lazy.derived import sources_of
 from .._storage.arrays import plain_array
+from .._storage.check import check_whole, sources_of
 from .._storage.memory import check_addressable
 from .._storage.storage import Storage
 from .._storage.view import View
@@ -104,16 +104,14 @@ def _tensor_parts(view: View, value: Tensor) -> Iterator[tuple[View, Array]]:
     storage = value.storage
     if not (storage.has_data or value.is_filled()):
         with value._named_in_errors():
-            storage._check_readable()
+            storage._require()
             raise NoDataError("it is not known to be filled, so it cannot fill another tensor")
-    # The whole storage is checked, or damage would be sealed under a new, valid CRC. A read that
-    # takes all of it does that on the way.
-    whole = _read(value, ...) if view.nbytes <= _MAX_READ else None
-    with value._named_in_errors():
-        storage._check()
-    if whole is not None:
-        yield view, whole
+    if view.nbytes <= _MAX_READ:
+        yield view, _read(value, ...)
         return
+    # The blocks are written before the last is read, so damage has to be found first.
+    with value._named_in_errors():
+        check_whole(storage)
     for index, bits in read_blocks(value, _MAX_READ // 2):
         yield view.part(index), bits
 

@@ -13,27 +13,25 @@ from .._dtypes import UINT8
 from .._errors import CREATE, Advice, UnsupportedError
 from .._formats.detect import read
 from .._formats.reading import Contents, Reading
-from .._io.crc import crc32
 from .._io.in_place import SharedFile, call_at_end, local_path, written_anew
 from .._io.opening import display_name
 from .._io.source import FileSource
-from .._io.threads import PIECE
 from .._limits import KiB, Limits
 from .._storage.storage import Storage
 from .._storage.view import View
 from .._tensors.base import BaseTensor
-from .._tensors.dense import dense_parts
+from .._tensors.dense import dense_parts, make_read_only
 from .._tree.names import name_tensors
 from .._zip.planner import ID_LENGTH
 from .._zip.reader import Archive
 from .._zip.records import PICKLE, SERIALIZATION_ID, STORED
-from .._zip.stores import RecordStore
+from .._zip.storages import RecordStorages
 from .assignment import assign_whole
 from .edits import Snapshot
 from .journal import Frame, Journal, Witness, make_frame
 from .patch import read_patch
 from .session import Session
-from .stores import SkeletonStore, UnjournalledStore
+from .stores import SkeletonStore
 
 
 class SkeletonFills(Fills):
@@ -58,12 +56,9 @@ class SkeletonFills(Fills):
         self._snapshot: Snapshot | None = None
         self._is_edited = False
 
-    def guard(self, old: RecordStore, session: Session | None) -> None:
-        """Put the file's storages into a store that knows which of them are reserved."""
-        archive = old.archive
-        if session is None:
-            old.hand_over(self._all, UnjournalledStore(archive, verify=old.verify, mmap=old.mmap))
-            return
+    def guard(self, records: RecordStorages, session: Session) -> None:
+        """Put the file's storages into a store that knows which of them are filled."""
+        archive, old = records.archive, records.in_place
         views = {record: list(views) for record, views in self._views.items()}
         crcs = {}
         if old.verify:
@@ -75,7 +70,8 @@ class SkeletonFills(Fills):
         self.journalled = True
         if session.file.writable:
             call_at_end(self.store, session.flush_unclosed)
-        old.hand_over(self._all, self.store)
+            make_read_only(self._survey.tensor_likes)  # `ck["w"][0][1] = 7` would change a copy.
+        records.hand_over(self._all, self.store)
 
     def missing(self, tensors: Mapping[str, BaseTensor]) -> list[str]:
         current = self.store is None or self.store.session.look()
@@ -152,8 +148,9 @@ def attach_fills(file: OpenFile, *, writable: bool) -> None:
             session = _open_session(archive, source, writable, renew=True)
         contents.unsealed = True
         fills = SkeletonFills(file, reserved)
-        if contents.records is not None:
-            fills.guard(contents.records.in_place, session)
+        archive.source.expect_writes()
+        if contents.records is not None and session is not None:
+            fills.guard(contents.records, session)
         file.fills = fills
     except BaseException:
         if session is not None:
@@ -198,15 +195,16 @@ def _open_session(
 
 
 def _is_skeleton(contents: Contents, reserved: list[Storage], writable: bool) -> bool:
-    """What can be told without a journal. A CRC of 0 nearly always marks reserved space."""
-    if len(reserved) == 1 and reserved[0].nbytes <= PIECE and not crc32(reserved[0].read()):
-        return False  # 0 is the true CRC of its data
+    """What can be told without a journal."""
     if not reserved:
         return False
     if contents.unsealed:
         return True
     # With torch's CRCs turned off, a skeleton differs from a whole file only in being blank.
-    return writable and not any(s._read(0, min(s.nbytes, 4 * KiB)).any() for s in reserved)
+    if not writable or contents.archive is None or contents.archive.directory.crcs.any():
+        return False
+    heads = (contents.archive.head(contents.storages[s], min(s.nbytes, 4 * KiB)) for s in reserved)
+    return not any(map(any, heads))
 
 
 def _views_of(value: Any) -> list[tuple[Storage, View]]:

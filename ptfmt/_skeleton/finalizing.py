@@ -5,19 +5,20 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, nullcontext
-from functools import partial
-
-import numpy as np
+from typing import Any
 
 from .._checkpoint import OpenFile
 from .._errors import ASSUME_FILLED, FILL_MODE, Advice, CorruptError, NoDataError, located
-from .._io.crc import crc_function, join_crcs
+from .._io.crc import crc_function
 from .._io.in_place import SharedFile
 from .._io.journal_folder import JournalFolder, remove_journal
 from .._io.opening import display_name
-from .._io.threads import PIECE, SPAN, Meter, Progress, ranges, run_jobs
+from .._io.threads import Meter, Progress
 from .._limits import Limits
-from .._storage.storage import crc_mismatch
+from .._storage.check import compare
+from .._storage.file_stores import SourceStore
+from .._storage.storage import Storage
+from .._storage.transfer import Receiver, transfer
 from .._text import quote_all
 from .._zip.reader import Archive
 from .._zip.records import CENTRAL_FIELDS, DESCRIPTOR_SIGNATURE
@@ -39,7 +40,6 @@ from .patch import Patch, read_patch
 _ATTEMPTS = 4  # another process that finalizes the same file writes to it in three steps
 _CRC_IN_ENTRY = 16
 _NAMES_HALF = 20  # digits of the id that the data has no part in
-_JOBS_AT_ONCE = 4096  # so that memory does not grow with the file
 
 
 def finalize(
@@ -112,7 +112,7 @@ def _patch_of(archive: Archive, folder: JournalFolder) -> Patch | None:
 def _checking(skeleton: OpenFile) -> Iterator[Callable[[], None]]:
     """Gives a function that raises if anything is missing at that moment."""
     contents = skeleton.contents
-    without_any_crcs = skeleton.lacks_crcs() and not contents.unsealed
+    without_any_crcs = not archive_of(skeleton).directory.crcs.any()
     attach_fills(skeleton, writable=False)
     with closing(skeleton.fills) as fills:
         tensors = skeleton.tensors()
@@ -227,8 +227,10 @@ class Seal:
         """Raise unless what already had a CRC still matches it."""
         recorded = self._archive.directory.crcs.tolist()
         for index, crc in enumerate(self._crcs):
-            if recorded[index] not in (0, crc):
-                raise crc_mismatch(crc, recorded[index]).at(place=self._archive.place(index))
+            try:
+                compare(crc, recorded[index] or None)
+            except CorruptError as error:
+                raise error.at(place=self._archive.place(index)) from None
 
     def write(self, file: SharedFile) -> None:
         """The directory goes last, since it is what readers take as the sign of a sealed file."""
@@ -259,39 +261,39 @@ class Seal:
     def _hash(self, meter: Meter) -> list[int]:
         """The CRC of every record but the id."""
         crcs: list[int] = self._archive.directory.crcs[:-1].tolist()
-        found: dict[tuple[int, int], tuple[int, int]] = {}
-        spans: list[tuple[int, int, int]] = []
-
-        def hash_span(index: int, start: int, stop: int) -> int:
-            found[index, start] = self._crc_of(index, start, stop), stop - start
-            return stop - start
-
-        def run() -> None:
-            bulk = sum(stop - start for _, start, stop in spans) > PIECE
-            run_jobs([partial(hash_span, *span) for span in spans], meter, parallel=bulk)
-            for index, start, _ in spans:
-                crcs[index] = join_crcs([(crcs[index], start), found.pop((index, start))])
-            spans.clear()
-
-        for index in self._records:
-            crcs[index] = 0
-            for start, stop in ranges(0, self._sizes[index], SPAN):
-                spans.append((index, start, stop))
-                if len(spans) == _JOBS_AT_ONCE:
-                    run()
-        run()
+        source = self._archive.source
+        source.expect_writes()  # Other ranks may be sealing it too, with the same bytes.
+        store = SourceStore(source, self._archive.budget.limits)
+        hasher = _Hasher([Storage(store, self._offsets[i], self._sizes[i]) for i in self._records])
+        transfer(hasher.storages, hasher, meter)
+        for index, crc, head in zip(self._records, hasher.crcs, hasher.heads, strict=True):
+            crcs[index] = crc
+            lookalike = lookalike_crc(head)
+            if lookalike is not None:
+                self._lookalikes[index] = lookalike
         return crcs
 
-    def _crc_of(self, index: int, start: int, stop: int) -> int:
-        buffer = np.empty(min(PIECE, stop - start), np.uint8).data
+
+class _Hasher(Receiver):
+    """Keeps the CRC and the first bytes of each storage."""
+
+    wants_crcs = True
+
+    def __init__(self, storages: list[Storage]) -> None:
+        self.storages = storages
+        self.crcs = [0] * len(storages)
+        self.heads = [b""] * len(storages)
+
+    def take_batch(self, first: int, placed: list[Any]) -> None:
         crc32 = crc_function()
-        crc = 0
-        for low, high in ranges(start, stop, PIECE):
-            piece = buffer[: high - low]
-            self._archive.source.read_into(self._offsets[index] + low, piece)
-            if low == 0:
-                lookalike = lookalike_crc(bytes(piece[:8]))
-                if lookalike is not None:
-                    self._lookalikes[index] = lookalike
-            crc = crc32(piece, crc)
-        return crc
+        for index, (block, start) in enumerate(placed, first):
+            data = block.data[start : start + self.storages[index].nbytes]
+            self.take_piece(index, 0, data)
+            self.end(index, crc32(data))
+
+    def take_piece(self, index: int, start: int, piece: memoryview) -> None:
+        if start == 0:
+            self.heads[index] = bytes(piece[:8])
+
+    def end(self, index: int, crc: int | None) -> None:
+        self.crcs[index] = crc or 0

@@ -1,4 +1,4 @@
-"""The stores of a skeleton's storages, which keep unfilled bytes from passing as data."""
+"""The store of a skeleton's storages, which keeps unfilled bytes from passing as data."""
 
 from __future__ import annotations
 
@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from .._dtypes import Bytes
+from .._dtypes import Array, Bytes
 from .._errors import ASSUME_FILLED, FINALIZE, Advice, Error, NoDataError, UnsupportedError
 from .._io.in_place import written_anew
-from .._io.threads import Meter
+from .._io.source import Maps
 from .._limits import Limits
-from .._storage.file_stores import SourceStore
-from .._storage.storage import Placed, Storage, Store, read_each
+from .._storage.file_stores import SourceStore, sizes_of
+from .._storage.storage import Storage
+from .._storage.store import Fillable, Store
 from .._storage.view import View, select
-from .._zip.stores import RecordStore
 from .assignment import checked_parts
 from .gaps import find_gaps
 from .regions import Region, regions_of
@@ -23,7 +23,7 @@ from .scatter import in_file_order, start_of_run
 from .session import MAX_SHORT_WRITE, Session
 
 
-class SkeletonStore(SourceStore):
+class SkeletonStore(SourceStore, Fillable):
     """Storages in a skeleton that has a journal. A slot is the index of a record.
 
     `reserved` gives each reserved record the views of it that the file saves. Once those are
@@ -42,7 +42,7 @@ class SkeletonStore(SourceStore):
     ) -> None:
         super().__init__(session.file, limits, mmap=mmap and not session.file.writable)
         self.session = session
-        self.gap = 0  # what lies between two rows may be another worker's, and unfilled
+        self.hints = self.hints._replace(may_lack_data=True)
         self._locate = locate
         self._reserved = reserved
         self._crcs = crcs
@@ -51,7 +51,11 @@ class SkeletonStore(SourceStore):
         try:
             return self._locate(storage._slot)
         except Error as error:
-            raise self.error_at(storage, error) from None
+            raise storage._blame(error) from None
+
+    def extents(self, storages: Sequence[Storage]) -> tuple[Array, Array]:
+        starts = np.array([self.position(storage) for storage in storages], np.int64)
+        return starts, starts + sizes_of(storages)
 
     def checksum(self, storage: Storage) -> int | None:
         return self._crcs.get(storage._slot)
@@ -80,13 +84,7 @@ class SkeletonStore(SourceStore):
             return storage.nbytes
         return self.session.count(storage._slot, Region(self.position(storage), storage.nbytes))
 
-    def is_filled(self, storage: Storage, view: View, index: Any) -> bool:
-        picked = _picked(view, index)
-        return self._settle(lambda: self.covers(storage, [picked]), force=True)
-
     def missing(self, storage: Storage, view: View) -> list[tuple[Any, ...]]:
-        if self.is_filled(storage, view, ...):
-            return []
         record, base = storage._slot, self.position(storage)
 
         def is_blank(part: View) -> bool:
@@ -95,42 +93,31 @@ class SkeletonStore(SourceStore):
 
         return find_gaps(view, lambda part: self.covers(storage, [part]), is_blank)
 
-    def has_data(self, storage: Storage) -> bool:
+    def has_data(self, storage: Storage, view: View | None) -> bool:
+        if view is not None:
+            return self._settle(lambda: self.covers(storage, [view]), force=True)
         if self.source.closed:  # a repr must not raise
             return storage._slot not in self._reserved
         self.session.look(force=False)
         return self._is_complete(storage)
 
-    def check_readable(self, storage: Storage, nbytes: int) -> None:
-        super().check_readable(storage, nbytes)
-        if nbytes == storage.nbytes:
-            self._require(storage, lambda: self._is_complete(storage))
+    def require(self, storage: Storage, view: View | None) -> None:
+        def is_filled() -> bool:
+            return (view is not None and self.covers(storage, [view])) or self._is_complete(storage)
 
-    def read_into(self, storage: Storage, start: int, out: memoryview) -> None:
-        region = Region(self.position(storage) + start, len(out))
-        reserved = len(out) and storage._slot in self._reserved
-        self._require(
-            storage,
-            lambda: not reserved or self._holds(storage, region) or self._is_complete(storage),
-        )
-        super().read_into(storage, start, out)
+        self.source.check_open()
+        if (view is None or view.size) and not self._settle(is_filled, force=False):
+            cause = "it is not wholly filled, or its writer has not flushed"
+            advice = Advice.naming(
+                "{} what is left. If another program filled it through its offsets, run {} with {}",
+                ("missing() and is_filled() show", "'ptfmt verify' shows"),
+                FINALIZE,
+                ASSUME_FILLED,
+            )
+            raise storage._blame(NoDataError(cause, advice=advice))
 
-    read_rows = Store.read_rows  # Each row is refused unless it is filled.
-
-    def read_many(self, storages: Sequence[Storage], meter: Meter) -> list[Placed]:
-        for storage in storages:  # before any time or memory is spent on the others
-            self.check_readable(storage, storage.nbytes)
-        return read_each(storages, meter)
-
-    def map(self, storage: Storage) -> Bytes | None:
-        return super().map(storage) if self.mmap and self.has_data(storage) else None
-
-    def for_view(self, storage: Storage, view: View) -> Storage:
-        if storage._slot not in self._reserved:
-            return storage
-        self._require(storage, lambda: self.covers(storage, [view]))
-        plain = SourceStore(self.source, self.limits)
-        return Storage(plain, self.position(storage), storage.nbytes)
+    def map(self, storage: Storage, own: Maps | None = None) -> Bytes | None:
+        return super().map(storage, own) if self.mmap and storage.has_data else None
 
     def assign(self, storage: Storage, view: View, index: Any, value: Any) -> None:
         session, record = self.session, storage._slot
@@ -179,27 +166,6 @@ class SkeletonStore(SourceStore):
         if not current:
             raise written_anew(self.source.name)
         return not force and filled()
-
-    def _require(self, storage: Storage, filled: Callable[[], bool]) -> None:
-        if not self._settle(filled, force=False):
-            cause = "it is not wholly filled, or its writer has not flushed"
-            advice = Advice.naming(
-                "{} what is left. If another program filled it through its offsets, run {} with {}",
-                ("missing() and is_filled() show", "'ptfmt verify' shows"),
-                FINALIZE,
-                ASSUME_FILLED,
-            )
-            raise self.error_at(storage, NoDataError(cause, advice=advice))
-
-
-class UnjournalledStore(RecordStore):
-    """With no journal, reserved space is read as torch reads it, but is never saved as data."""
-
-    def has_data(self, storage: Storage) -> bool:
-        return not storage.nbytes or bool(self.archive.directory.crcs[storage._slot])
-
-    def is_filled(self, storage: Storage, view: View, index: Any) -> bool:
-        return not _picked(view, index).size or self.has_data(storage)
 
 
 def _picked(view: View, index: Any) -> View:

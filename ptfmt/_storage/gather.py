@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import math
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -15,9 +13,11 @@ from .._dtypes import Array, Bytes
 from .._io.threads import PIECE, SPAN, Job, ranges, run_jobs
 from .._limits import KiB, MiB
 from .arrays import bytes_of
-from .boxes import Box, blocks, shape_of, slices_of, sub_boxes
+from .boxes import Box, blocks, slices_of
+from .check import Check, check_whole
 from .memory import check_addressable, new_array
-from .storage import Check, Storage
+from .storage import Storage
+from .store import DerivedStore
 from .tiles import MIN_RUN, TileFile, Tiles, closest_axis, copy_into, is_reordered, run_length
 from .view import View
 
@@ -32,109 +32,54 @@ _nesting = threading.local()
 
 def gather(storage: Storage, view: View, dtype: np.dtype[Any]) -> Array:
     """The elements of `view`. Repeated ones stay repeated, so this never outgrows the storage."""
-    mapped = storage._store.map(storage)
+    store = storage._store
+    store.require(storage, view)
+    mapped = store.map(storage)
     if mapped is not None:
-        storage._check_readable()
+        if store.file is not None:  # An edit would show in later reads, but never be saved.
+            check_whole(storage, reports=True)
+            mapped.flags.writeable = False
         return view.on(mapped, dtype)
-    storage = storage._store.for_view(storage, view)
     distinct = view.without_repeats()
-    low, high = view.byte_range
-    if high - low <= distinct.nbytes:
-        return view.on(storage._read(low, high), dtype, -low)
-    storage._store.check_readable(storage, distinct.nbytes)
+    nbytes, (low, high) = distinct.nbytes, view.byte_range
+    check = Check(storage if nbytes == storage.nbytes else None, reports=True)
+    if high - low <= nbytes:
+        span = new_array((high - low,))
+        if high > low:
+            check.read(storage, low, span.data)
+        else:
+            storage._check_readable()
+        check.finish()
+        return view.on(span, dtype, -low)
     check_addressable(view.shape, dtype.itemsize)
     out = new_array(distinct.shape, dtype)
-    _fill(storage, *in_storage_order(distinct, out.view(view.dtype._raw)), None)
-    storage._check_readable()  # Once for all the rows, it finds a file that changed meanwhile.
+    _fill(storage, *in_storage_order(distinct, out.view(view.dtype._raw)), check)
+    check.finish()
     if distinct.shape == view.shape:
         return out
     strides = [size if step else 0 for size, step in zip(out.strides, view.stride, strict=True)]
     return np.ndarray(view.shape, dtype, bytes_of(out), 0, tuple(strides))
 
 
-def gather_into(storage: Storage, view: View, out: Array, check: Check | None = None) -> None:
-    """Copy the elements of `view` into an array of its shape, in bounded memory.
-
-    Like a read of a range, it is checked if it takes the whole storage, or else by `check`.
-    """
-    storage._check_readable()
-    if not view.size:
-        return
-    view, raw = in_storage_order(view, out.view(view.dtype._raw))
-    is_whole = view.is_contiguous and view.nbytes == storage.nbytes
-    if check is None and is_whole and not raw.flags.c_contiguous:
-        check = Check(storage, thorough=False)
-        _fill(storage, view, raw, check)
-        check.finish(storage)
-    else:
-        _fill(storage, view, raw, check)
-        if check is None:
-            storage._check_readable()
+def gather_into(storage: Storage, view: View, out: Array, check: Check) -> None:
+    """Copy the elements of `view` into an array of its shape, in bounded memory."""
+    storage._store.require(storage, view)
+    if view.size:
+        _fill(storage, *in_storage_order(view, out.view(view.dtype._raw)), check)
 
 
-def stream_view(storage: Storage, view: View) -> Iterator[memoryview]:
-    """The bytes of a view's elements in C order, in pieces that last until the next.
-
-    A CRC covers a whole storage, so all of that is checked before the stream ends.
-    """
-    storage._check_readable()
-    if not view.size:
-        return
-    if view.is_contiguous and view.nbytes == storage.nbytes:
-        yield from storage._stream()
-        return
-    check = Check()
-    if view.is_contiguous:
-        yield from storage._store.pieces(storage, *view.byte_range, check)
-    else:
-        yield from _strided_pieces(storage, view, check)
-    check.finish(storage)
-
-
-def _strided_pieces(storage: Storage, view: View, check: Check) -> Iterator[memoryview]:
-    whole, itemsize = tuple(map(range, view.shape)), view.dtype.itemsize
-    walk, limit = Walk(), _BLOCK // itemsize
-    _, first = next(sub_boxes(whole, limit))
-    tiles = walk.tiles_for(storage, view, first)
-    if tiles is not None:
-        parallel = storage._store.parallel and not storage._store.sequential
-        run_jobs(tiles.jobs(tile_reader(storage, check)), parallel=parallel)
-        limit = min(limit, SPAN // itemsize)
-    buffer = np.empty(min(limit, view.size), view.dtype._raw)
-    for _, box in sub_boxes(whole, limit):
-        block = buffer[: math.prod(shape_of(box))]
-        walk.gather_box(storage, view, box, block.reshape(shape_of(box)), check)
-        yield bytes_of(block).data
-
-
-class Walk:
-    """Reads views box by box in C order, in linear time even if they are transposed.
-
-    Any temporary file goes when the walk does. Threads may share a walk.
-    """
+class Tiling:
+    """The tiles of the transposed views that one read meets. Threads may share it."""
 
     def __init__(self) -> None:
         self._file = TileFile(_BLOCK)
         self._tiles: dict[Hashable, Tiles | None] = {}
 
     @staticmethod
-    def of(check: Check | None) -> Walk:
-        """The walk that all the reads of a pass share, until `end` is called for it."""
-        if check is None:
-            return Walk()
-        return _walks.get(check) or _walks.setdefault(check, Walk())
-
-    @staticmethod
-    def end(check: Check) -> None:
-        _walks.pop(check, None)
-
-    def gather_box(self, storage: Storage, view: View, box: Box, out: Array, check: Check) -> None:
-        """Copy a box of `view` into an array of its shape."""
-        tiles = self.tiles_for(storage, view, box)
-        if tiles is None:
-            gather_into(storage, view.part(slices_of(box)), out, check)
-        else:
-            tiles.read(box, out, tile_reader(storage, check))
+    def of(check: Check) -> Tiling:
+        """It lasts, with any temporary file, until the check is finished."""
+        tiling: Tiling = check.kept.get(Tiling) or check.kept.setdefault(Tiling, Tiling())
+        return tiling
 
     def tiles_for(self, storage: Storage, view: View, box: Box) -> Tiles | None:
         """Tiles, if they are quicker. The first box decides, since the last may be small."""
@@ -147,10 +92,7 @@ class Walk:
         return self._tiles[key]
 
 
-_walks: WeakKeyDictionary[Check, Walk] = WeakKeyDictionary()
-
-
-def tile_reader(storage: Storage, check: Check | None) -> Callable[[View, Array], None]:
+def tile_reader(storage: Storage, check: Check) -> Callable[[View, Array], None]:
     def read(part: View, tile: Array) -> None:
         depth = getattr(_nesting, "depth", 0)
         _nesting.depth = depth + 1
@@ -163,11 +105,11 @@ def tile_reader(storage: Storage, check: Check | None) -> Callable[[View, Array]
 
 
 def _needs_tiles(storage: Storage, view: View, part: View) -> bool:
-    store, part = storage._store, part.without_repeats()
+    hints, part = storage._hints, part.without_repeats()
     if view.nbytes <= PIECE or part.size == view.size or _in_memory(storage) is not None:
         return False
     # Where a read is a request, or starts from the beginning, no run is long enough.
-    if run_length(part) >= MIN_RUN and not (store.remote or store.sequential):
+    if run_length(part) >= MIN_RUN and not (hints.remote or hints.sequential):
         return False
     return storage.has_data or storage._is_filled(view)  # A tile may take more than was asked for.
 
@@ -181,36 +123,37 @@ def in_storage_order(view: View, out: Array) -> tuple[View, Array]:
     return View(view.dtype, out.shape, stride, view.byte_range[0] // view.dtype.itemsize), out
 
 
-def _fill(storage: Storage, view: View, out: Array, check: Check | None) -> None:
+def _fill(storage: Storage, view: View, out: Array, check: Check) -> None:
     """Fill `out` from a view in storage order, reading across narrow gaps but not wide ones."""
-    store, itemsize = storage._store, view.dtype.itemsize
+    store, hints, itemsize = storage._store, storage._hints, view.dtype.itemsize
     low, high = view.byte_range
     if view.is_contiguous and out.flags.c_contiguous:
-        storage._read_into(low, bytes_of(out).data, check)
+        check.read(storage, low, bytes_of(out).data)
         return
     mapped = _in_memory(storage)
     if mapped is not None:
         copy_into(out, view.on(mapped, out.dtype))
+        check.include(storage)
         return
     is_crosswise = closest_axis(out) not in (None, out.ndim - 1)
-    if not (is_crosswise and store.computed) and store.gather_into(storage, view, out, check):
+    if isinstance(store, DerivedStore) and not is_crosswise and store.read_view(view, out, check):
         return
-    is_dense = _widest_gap(view) <= store.gap
+    is_dense = widest_gap(view) <= hints.gap
     if is_crosswise or not (is_dense or out.flags.c_contiguous):
-        for index in blocks(view.shape, max(_BUFFER, store.piece) // itemsize):
+        for index in blocks(view.shape, max(_BUFFER, hints.piece) // itemsize):
             part = view.part(index)
             buffer = np.empty(part.shape, out.dtype)
             _fill(storage, *in_storage_order(part, buffer), check)
             copy_into(out[index], buffer)
         return
-    if is_dense and high - low <= store.piece:
+    if is_dense and high - low <= hints.piece:
         span = np.empty(high - low, np.uint8)
-        storage._read_into(low, span.data, check)
+        check.read(storage, low, span.data)
         out[...] = view.on(span, out.dtype, -low)
         return
     count, step = view.shape[0], view.stride[0]
     row = View(view.dtype, view.shape[1:], view.stride[1:], view.offset)
-    rows_per_piece = (store.piece - (row.byte_range[1] - low)) // (step * itemsize) + 1
+    rows_per_piece = (hints.piece - (row.byte_range[1] - low)) // (step * itemsize) + 1
     if is_dense and rows_per_piece > 1:
         for first, last in ranges(0, count, rows_per_piece):
             part = view._replace(shape=(last - first, *row.shape), offset=row.offset + first * step)
@@ -222,22 +165,22 @@ def _fill(storage: Storage, view: View, out: Array, check: Check | None) -> None
             _fill(storage, row._replace(offset=row.offset + at * step), out[at, ...], check)
 
 
-def _fill_rows(storage: Storage, start: int, step: int, rows: Array, check: Check | None) -> None:
+def _fill_rows(storage: Storage, start: int, step: int, rows: Array, check: Check) -> None:
     """Fill each row of a matrix of bytes with one read. The rows lie `step` apart."""
-    store, (count, length) = storage._store, rows.shape
-    if check is not None or length > store.piece:
+    hints, (count, length) = storage._hints, rows.shape
+    # In a whole read, these rows may be all that is needed for the CRC.
+    if length > hints.piece or (check.root is not None and storage._checksum is not None):
         for number, row in enumerate(rows):
-            storage._read_into(start + number * step, row.data, check)
+            check.read(storage, start + number * step, row.data)
         return
 
-    def read(first: int, last: int) -> int:
-        store.read_rows(storage, start + first * step, step, rows[first:last])
-        return 0
+    def read(first: int, last: int) -> None:
+        storage._store.read_rows(storage, start + first * step, step, rows[first:last], check)
 
     per_job = min(max(SPAN // length, 1), _MAX_ROWS)
     jobs: list[Job] = [partial(read, *cut) for cut in ranges(0, count, per_job)]
     # Threads that make short reads spend their time waiting for the interpreter.
-    run_jobs(jobs, parallel=storage._suits_threads and length >= _MIN_SHARED_ROW)
+    run_jobs(jobs, hints.threads if length >= _MIN_SHARED_ROW and not hints.sequential else 1)
 
 
 def _in_memory(storage: Storage) -> Bytes | None:
@@ -246,7 +189,7 @@ def _in_memory(storage: Storage) -> Bytes | None:
     return None if mapped is None or storage._has_checksum else mapped
 
 
-def _widest_gap(view: View) -> int:
+def widest_gap(view: View) -> int:
     widest, extent = 0, 1
     for size, step in zip(reversed(view.shape), reversed(view.stride), strict=True):
         widest = max(widest, step - extent)

@@ -12,14 +12,13 @@ import itertools
 import operator
 import threading
 from collections.abc import Callable
-from functools import partial
 
 import numpy as np
 
 from .._dtypes import Array, Bytes
 from .._io.source import Source
 from .._io.temporary import Scratch
-from .._io.threads import Job, ranges
+from .._io.threads import ranges
 from .._limits import KiB
 from .boxes import Box, overlap, shape_of, slices_of
 from .view import Shape, View
@@ -112,13 +111,6 @@ class Tiles:
         self._made: dict[_Corner, tuple[Bytes | Source, Shape]] = {}  # with its strides
         self._locks: dict[_Corner, threading.Lock] = {}
 
-    def jobs(self, gather: Callable[[View, Array], None]) -> list[Job]:
-        """Jobs that make every tile, in the storage's order. `gather` reads part of the view."""
-        order = self._view.storage_order()
-        corners = itertools.product(*self._starts(tuple(map(range, self._view.shape))))
-        ordered = sorted(corners, key=lambda corner: [corner[axis] for axis in order])
-        return [partial(self._make, corner, gather, wait=True) for corner in ordered]
-
     def read(self, box: Box, out: Array, gather: Callable[[View, Array], None]) -> None:
         steps = self._view.stride
         box = tuple(axis if step else range(1) for axis, step in zip(box, steps, strict=True))
@@ -162,20 +154,19 @@ class Tiles:
                 starts.append([*range(axis[0] - axis[0] % size, axis[-1] + 1, size)])
         return starts
 
-    def _make(self, corner: _Corner, gather: Callable[[View, Array], None], *, wait: bool) -> int:
+    def _make(self, corner: _Corner, gather: Callable[[View, Array], None], *, wait: bool) -> None:
         lock = self._locks.setdefault(corner, threading.Lock())
         if not wait and lock.locked():
-            return 0
+            return
         with lock:
             if corner in self._made:
-                return 0
+                return
             box = tuple(range(at, at + size) for at, size in zip(corner, self._shape, strict=True))
             part = self._view.part(slices_of(box))
             tile = np.empty(part.shape, part.dtype._raw)
             gather(part, tile)
             data = tile.reshape(-1).view(np.uint8)
             self._made[corner] = data if self._file is None else self._file.add(data), tile.strides
-        return part.nbytes
 
 
 def _cut(axis: range, start: int, size: int) -> tuple[slice, int, int, int, int]:

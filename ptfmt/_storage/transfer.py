@@ -1,78 +1,378 @@
-"""Work on many storages at once, whatever stores they have."""
+"""The one scheduler of bulk reads, for loading, verifying, saving, converting and measuring.
+
+`transfer` cuts a list of storages into jobs. Small ones that follow each other are one job, in
+which neighbours in a file are one read. A large one is a job for each span, and the last of those
+to end finishes its check. The stores' hints decide how many jobs run at once. What becomes of the
+bytes is the business of a `Receiver`.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
+import threading
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from itertools import groupby
 from operator import attrgetter
 from typing import Any, Generic, TypeVar
 from weakref import WeakKeyDictionary
 
+import numpy as np
+
+from .._dtypes import Bytes
 from .._errors import Error, LimitError
-from .._io.threads import SPAN, Job, Meter, Progress, run_jobs
-from .._limits import Limits
-from .storage import SMALL, ArrayStore, EmptyStore, Placed, Storage, Store, read_each
+from .._io.maps import huge_pages
+from .._io.source import Maps
+from .._io.threads import PIECE, Job, Meter, Progress, local_threads, run_jobs
+from .._limits import KiB, Limits, MiB
+from .check import Check, PartialCrc, read_checked, sources_of
+from .file_stores import ALIGNMENT, PartStore
+from .memory import new_array
+from .storage import ArrayStore, Storage
+from .store import SMALL, DerivedStore, Placed, Store
+
+_ITEM_BYTES = 128  # about what frames each item, so that a batch of empty ones has an end too
+_MIN_OVERLAPPED = 8 * KiB  # an average item below this spends all its time in Python
+_MIN_SORTED = 8  # storages; fewer are read as fast in any order
 
 _V = TypeVar("_V")
+
+
+class Receiver:
+    """Is given the bytes of a transfer's items, which it knows by their index.
+
+    Unless it is `in_order`, its methods are called on several threads, and in any order.
+    """
+
+    in_order = False
+    writes = False  # whether `take_batch` returns a job that waits for a disk
+    wants_crcs = False
+    batch_bytes = PIECE
+
+    def take_batch(self, first: int, placed: list[Placed | None]) -> Job | None:
+        """Small items from `first` on, whole and checked. What needs no Python can be returned."""
+        return None
+
+    def memory_for(self, index: int) -> memoryview | None:
+        """Memory to read a large item into, if it is not to come in pieces."""
+        return None
+
+    def take_piece(self, index: int, start: int, piece: memoryview) -> None:
+        """Part of a large item, yet to be checked. It lasts only until this returns."""
+
+    def end(self, index: int, crc: int | None) -> None:
+        """A large item has all been given, and has proved sound."""
+
+    def fail(self, index: int, error: Error) -> None:
+        """An item cannot be read. If this returns, the transfer goes on with the others."""
+        raise error from None
+
+
+def transfer(
+    items: Sequence[Storage | None],
+    receiver: Receiver,
+    meter: Meter,
+    sizes: Sequence[int] | None = None,
+) -> None:
+    """Read storages whole and checked, and give them to `receiver`.
+
+    None holds the place of a small item that the receiver has already, and `sizes` then says how
+    many bytes each item counts for.
+    """
+    if sizes is None:
+        sizes = [0 if item is None else item.nbytes for item in items]
+    _Transfer(items, sizes, receiver, meter).run()
+    meter.report()
+
+
+class _Transfer:
+    def __init__(
+        self,
+        items: Sequence[Storage | None],
+        sizes: Sequence[int],
+        receiver: Receiver,
+        meter: Meter,
+    ) -> None:
+        self._items = items
+        self._sizes = sizes
+        self._receiver = receiver
+        self._meter = meter
+        self._turn: AbstractContextManager[Any] = nullcontext()
+
+    def run(self) -> None:
+        sizes, receiver = self._sizes, self._receiver
+        hints = {item._store.hints for item in self._items if item is not None}
+        is_remote = any(each.remote for each in hints)
+        batch_bytes = (
+            max(each.span for each in hints if each.remote) if is_remote else receiver.batch_bytes
+        )
+        jobs: list[Job] = []
+        batches: list[Job] = []
+        bulk = 0
+        for start, stop, is_large in self._groups(batch_bytes):
+            if is_large:
+                jobs += _Copy(self._items[start], start, receiver, self._meter).jobs()
+                bulk += sizes[start]
+            else:
+                batches.append(partial(self._batch, start, stop))
+                jobs.append(batches[-1])
+        if len(jobs) < 2 or receiver.in_order or not all(each.parallel for each in hints):
+            run_jobs(jobs, 1)
+        elif is_remote:
+            run_jobs(jobs, max(each.threads for each in hints))
+        else:
+            self._run_local(jobs, batches, bulk)
+
+    def _run_local(self, jobs: list[Job], batches: list[Job], bulk: int) -> None:
+        """A batch spends its time in Python, where threads only get in each other's way."""
+        if not self._receiver.writes:
+            run_jobs(batches, 1)
+            done = set(batches)
+            run_jobs(
+                [job for job in jobs if job not in done], local_threads() if bulk > PIECE else 1
+            )
+            return
+        # So one is prepared at a time, while those before it are being written.
+        self._turn = threading.Lock()
+        pays = sum(self._sizes) >= max(4 * PIECE, _MIN_OVERLAPPED * len(self._sizes))
+        run_jobs(jobs, local_threads() if pays or bulk > PIECE else 1)
+
+    def _groups(self, batch_bytes: int) -> Iterator[tuple[int, int, bool]]:
+        """(start, stop, is_large): one large item, or a batch of small ones."""
+        start, room = 0, batch_bytes
+        for index, size in enumerate(self._sizes):
+            if size > SMALL and (item := self._items[index]) and size > item._hints.small:
+                if start < index:
+                    yield start, index, False
+                yield index, index + 1, True
+                start, room = index + 1, batch_bytes
+                continue
+            room -= size + _ITEM_BYTES
+            if room <= 0:
+                yield start, index + 1, False
+                start, room = index + 1, batch_bytes
+        if start < len(self._sizes):
+            yield start, len(self._sizes), False
+
+    def _batch(self, start: int, stop: int) -> None:
+        with self._turn:
+            rest = self._receiver.take_batch(start, self._read_batch(start, stop))
+        if rest is not None:
+            rest()
+        self._meter.advance(sum(self._sizes[start:stop]))
+
+    def _read_batch(self, start: int, stop: int) -> list[Placed | None]:
+        items = self._items[start:stop]
+        try:
+            found: dict[Any, Placed] = _read_small(dict.fromkeys(filter(None, items)))
+            return list(map(found.get, items))
+        except Error as error:
+            at_fault = [item is not None and item._is_blamed(error) for item in items]
+            if len(items) > 1 and not any(at_fault):
+                raise
+            self._receiver.fail(start + at_fault.index(max(at_fault)), error)
+        if stop - start == 1:
+            return [None]
+        return [self._read_batch(index, index + 1)[0] for index in range(start, stop)]
+
+
+class _Copy:
+    """The jobs for one large storage."""
+
+    def __init__(self, storage: Any, index: int, receiver: Receiver, meter: Meter) -> None:
+        self._storage: Storage = storage
+        self._index = index
+        self._receiver = receiver
+        self._meter = meter
+        self._check = Check(storage)
+        self._crc = PartialCrc() if receiver.wants_crcs and storage._checksum is None else None
+        self._memory: memoryview | None = None
+        self._left = 0
+        self._has_failed = False
+        self._lock = threading.Lock()
+
+    def jobs(self) -> list[Job]:
+        storage, hints = self._storage, self._storage._hints
+        try:
+            storage._require()
+            self._memory = self._receiver.memory_for(self._index)
+        except Error as error:
+            self._receiver.fail(self._index, storage._blame(error))
+            return []
+        is_uncut = hints.uncut and self._memory is not None
+        spans = [(0, storage.nbytes)] if is_uncut else hints.spans(0, storage.nbytes)
+        self._left = len(spans)
+        return [partial(self._run, *span) for span in spans]
+
+    def _run(self, start: int, stop: int) -> None:
+        if self._has_failed:
+            self._meter.advance(stop - start)
+            return
+        try:
+            self._read(start, stop)
+            with self._lock:
+                self._left -= 1
+                is_last = not self._left
+            if is_last:
+                self._check.finish()
+                crc = self._storage._checksum if self._crc is None else self._crc.value()
+                self._receiver.end(self._index, crc)
+        except Error as error:
+            self._has_failed = True
+            self._receiver.fail(self._index, error)
+
+    def _read(self, start: int, stop: int) -> None:
+        if self._memory is not None:
+            self._check.read(self._storage, start, self._memory[start:stop])
+            self._meter.advance(stop - start)
+            return
+        for piece in self._check.pieces(self._storage, start, stop):
+            if self._crc is not None:
+                self._crc.add(start, piece)
+            self._receiver.take_piece(self._index, start, piece)
+            self._meter.advance(len(piece))
+            start += len(piece)
+
+
+def _read_small(storages: Iterable[Storage]) -> dict[Storage, Placed]:
+    """Distinct storages. One that can be made from another has that one read with the rest."""
+    groups = _by_store(storages)
+    originals = {
+        storage: (store, store.original)
+        for store, group in groups.items()
+        if isinstance(store, DerivedStore) and store.original and not store.hints.may_lack_data
+        for storage in group
+    }
+    if originals:
+        return _read_translated(groups.values(), originals)
+    placed: dict[Storage, Placed] = {}
+    for store, group in groups.items():
+        if isinstance(store, DerivedStore):
+            placed.update((storage, (storage._read(0, storage.nbytes), 0)) for storage in group)
+            continue
+        if store.hints.may_lack_data:
+            for storage in group:
+                storage._require()
+        placed.update(zip(group, read_checked(store, group), strict=True))
+    return placed
+
+
+def _read_translated(
+    groups: Iterable[list[Storage]], originals: dict[Storage, tuple[DerivedStore, Storage]]
+) -> dict[Storage, Placed]:
+    needed = (originals[s][1] if s in originals else s for group in groups for s in group)
+    try:
+        read = _read_small(dict.fromkeys(needed))
+    except Error as error:
+        for storage, (_, original) in originals.items():
+            if original._is_blamed(error):
+                storage._blame(error)
+        raise
+    placed = dict(read)
+    for storage, (store, original) in originals.items():
+        buffer, start = read[original]
+        placed[storage] = store.translate(buffer[start : start + original.nbytes]), 0
+    return placed
+
+
+def _by_store(storages: Iterable[Storage]) -> dict[Store, list[Storage]]:
+    groups: dict[Store, list[Storage]] = {}
+    for store, neighbours in groupby(storages, attrgetter("_store")):
+        groups.setdefault(store, []).extend(neighbours)
+    return groups
+
+
+def in_file_order(storages: Iterable[Storage]) -> list[Storage]:
+    """The order that reads fastest. Storages that have no bytes anywhere are left out."""
+    ordered: list[Storage] = []
+    for store, group in _by_store(storages).items():
+        extents = store.extents(group) if len(group) >= _MIN_SORTED else None
+        if extents is not None:
+            ordered += map(group.__getitem__, np.argsort(extents[0], kind="stable").tolist())
+        elif not group[0]._is_empty:
+            ordered += group
+    return ordered
+
+
+def _meter_for(storages: Iterable[Storage], progress: Progress | None) -> Meter:
+    return Meter(progress, 0 if progress is None else sum(storage.nbytes for storage in storages))
+
+
+# Loading.
+
+
+class _Loader(Receiver):
+    batch_bytes = 4 * MiB  # the least for which numpy asks for huge pages
+
+    def __init__(self, storages: list[Storage]) -> None:
+        self._storages = storages
+        self.placed: dict[Storage, Any] = {}
+
+    def take_batch(self, first: int, placed: list[Placed | None]) -> None:
+        self.placed.update(zip(self._storages[first : first + len(placed)], placed, strict=True))
+
+    def memory_for(self, index: int) -> memoryview:
+        storage = self._storages[index]
+        pages = huge_pages(storage.nbytes)
+        buffer: Bytes = np.frombuffer(pages, np.uint8) if pages else new_array((storage.nbytes,))
+        self.placed[storage] = buffer, 0
+        return buffer.data
 
 
 def read_all(
     storages: Collection[Storage], progress: Progress | None = None, *, mmap: bool = False
 ) -> dict[Storage, Placed]:
-    """Read distinct storages whole and checked, or map them. Empty ones are left out."""
-    placed: dict[Storage, Placed] = {}
-    if mmap:
-        for storage in storages:
-            mapped = storage._store.map(storage)
-            if mapped is not None:
-                placed[storage] = mapped, 0
-        for group in _by_store(placed).values():
-            group[0]._check_readable()
-        storages = [storage for storage in storages if storage not in placed]
-    groups = _by_store(storages)
-    meter = Meter(progress)
-    if progress is not None:
-        meter.total = sum(storage.nbytes for group in groups.values() for storage in group)
-    singles: list[Storage] = []
-    translated: dict[Storage, Storage] = {}
-    for store, group in groups.items():
-        if store.batches:
-            placed.update(zip(group, store.read_many(group, meter), strict=True))
-        elif store.original is not None and 0 < group[0].nbytes <= SMALL:
-            translated.update(dict.fromkeys(group, store.original))
-        else:
-            singles += group
-    if translated:
-        singles += _read_translated(translated, placed, meter)
-    if singles:
-        placed.update(zip(singles, read_each(singles, meter), strict=True))
+    """Distinct storages whole and checked, in writable memory. Empty ones are left out."""
+    mapped = _map_all(storages) if mmap else {}
+    wanted = in_file_order([s for s in storages if s not in mapped] if mapped else storages)
+    parts = {s: s._store for s in wanted if type(s._store) is PartStore}
+    if parts:
+        wholes = (parts[storage].whole if storage in parts else storage for storage in wanted)
+        wanted = in_file_order(dict.fromkeys(wholes))
+    unchecked = _unchecked(mapped)
+    meter = _meter_for([*wanted, *unchecked], progress)
+    loader = _Loader(wanted)
+    try:
+        transfer(wanted, loader, meter)
+        if mapped:
+            transfer(unchecked, Receiver(), meter)
+            _settle(mapped)
+    except Error as error:
+        for storage in (*parts, *mapped):
+            if any(source._is_blamed(error) for source in sources_of(storage)):
+                storage._blame(error)
+        raise
+    placed: dict[Storage, Placed] = loader.placed
+    for storage, store in parts.items():
+        buffer, start = placed[store.whole]
+        start += store.start
+        is_aligned = not start % (storage.dtype.itemsize if storage.dtype else ALIGNMENT)
+        placed[storage] = (
+            (buffer, start) if is_aligned else (buffer[start:][: storage.nbytes].copy(), 0)
+        )
+    placed.update(mapped)
     return placed
 
 
-def _read_translated(
-    originals: dict[Storage, Storage], placed: dict[Storage, Placed], meter: Meter
-) -> list[Storage]:
-    """Add small storages to `placed`, reading together those that they are made from.
+def _map_all(storages: Iterable[Storage]) -> dict[Storage, Placed]:
+    own: Maps = {}
+    maps = ((storage, storage._store.map(storage, own)) for storage in storages)
+    return {storage: (data, 0) for storage, data in maps if data is not None}
 
-    What meets a fault is given back, to be read alone so that the error names the right storage.
-    """
-    left = []
-    for batch in _in_spans(list(originals)):
-        try:
-            found = read_all(dict.fromkeys(originals[storage] for storage in batch))
-        except Error:
-            found = {}
-        for storage in batch:
-            original = originals[storage]
-            if original in found:
-                buffer, start = found[original]
-                data = buffer[start : start + original.nbytes]
-                placed[storage] = storage._store.translate(data), 0
-                meter.advance(storage.nbytes)
-            else:
-                left.append(storage)
-    return left
+
+def _unchecked(storages: Iterable[Storage]) -> list[Storage]:
+    """Those with a checksum, among the storages that these are made of."""
+    sources = dict.fromkeys(source for storage in storages for source in sources_of(storage))
+    return in_file_order(source for source in sources if source._checksum is not None)
+
+
+def _settle(storages: Iterable[Storage]) -> None:
+    """Raise if a file has changed under storages that have no checksum."""
+    check = Check()
+    for storage in storages:
+        if not storage._has_checksum:
+            check.include(storage)
+    check.finish()
 
 
 def keep_in_memory(storage: Storage, placed: Placed, limits: Limits) -> None:
@@ -83,37 +383,45 @@ def keep_in_memory(storage: Storage, placed: Placed, limits: Limits) -> None:
         storage._redirect(Storage(store, 0, storage.nbytes))
 
 
+# Verifying.
+
+
+class _FaultFinder(Receiver):
+    def __init__(self, storages: list[Storage], faults: dict[Hashable, Error]) -> None:
+        self._storages = storages
+        self._faults = faults
+
+    def fail(self, index: int, error: Error) -> None:
+        if isinstance(error, LimitError):  # This says nothing of whether the file is damaged.
+            raise error from None
+        self._faults.setdefault(self._storages[index]._identity, error.with_traceback(None))
+
+
 def find_faults(storages: list[Storage], progress: Progress | None) -> dict[Hashable, Error]:
     """What is wrong with each storage that cannot be read back as it was written, by identity."""
     faults: dict[Hashable, Error] = {}
-
-    def read_alone(storage: Storage) -> int:
-        fault = fault_in(partial(_read_through, storage))
+    meter = _meter_for(storages, progress)
+    to_read = []
+    for storage in storages:
+        if storage._checksum is not None:
+            to_read.append(storage)
+            continue
+        fault = fault_in(partial(_probe, storage, to_read, meter))
         if fault is not None:
             faults[storage._identity] = fault
-        return storage.nbytes
-
-    def read_together(batch: list[Storage]) -> int:
-        if fault_in(partial(read_all, batch)) is None:
-            return sum(storage.nbytes for storage in batch)
-        return sum(map(read_alone, batch))
-
-    batched: list[Storage] = []
-    small: list[Job] = []
-    large: list[Storage] = []
-    for storage in storages:
-        if storage.nbytes > SMALL:
-            large.append(storage)
-        elif storage._store.batches and storage._has_checksum:
-            batched.append(storage)
-        else:
-            small.append(partial(read_alone, storage))
-    small += [partial(read_together, batch) for batch in _batches(batched)]
-    meter = Meter(progress, sum(storage.nbytes for storage in storages))
-    run_jobs(small, meter, parallel=False)
-    parallel = all(storage._store.parallel for storage in large)
-    run_jobs([partial(read_alone, storage) for storage in large], meter, parallel=parallel)
+            meter.advance(storage.nbytes)
+    to_read = in_file_order(to_read)
+    transfer(to_read, _FaultFinder(to_read, faults), meter)
     return faults
+
+
+def _probe(storage: Storage, to_read: list[Storage], meter: Meter) -> None:
+    storage._check_readable()
+    if storage._has_checksum or storage.file_offset is None:
+        to_read.append(storage)
+    else:  # With no checksum, all that can be learnt is that the bytes are there.
+        storage._read(max(storage.nbytes - 1, 0), storage.nbytes)
+        meter.advance(storage.nbytes)
 
 
 def fault_in(attempt: Callable[[], object]) -> Error | None:
@@ -127,50 +435,28 @@ def fault_in(attempt: Callable[[], object]) -> Error | None:
     return None
 
 
-def _read_through(storage: Storage) -> None:
-    storage._check_readable()
-    if storage._has_checksum or storage.file_offset is None:
-        for _ in storage._stream():
-            pass
-    else:  # With no checksum, all that can be learnt is that the bytes are there.
-        storage._read(max(storage.nbytes - 1, 0), storage.nbytes)
-
-
-def _by_store(storages: Iterable[Storage]) -> dict[Store, list[Storage]]:
-    groups: dict[Store, list[Storage]] = {}
-    for store, neighbours in groupby(storages, attrgetter("_store")):
-        if type(store) is not EmptyStore:
-            groups.setdefault(store, []).extend(neighbours)
-    return groups
-
-
-def _batches(storages: Iterable[Storage]) -> Iterator[list[Storage]]:
-    """Groups from one store that are about a span in size."""
-    for group in _by_store(storages).values():
-        yield from _in_spans(group)
-
-
-def _in_spans(storages: list[Storage]) -> Iterator[list[Storage]]:
-    start = size = 0
-    for end, storage in enumerate(storages, 1):
-        size += storage.nbytes
-        if size >= SPAN or end == len(storages):
-            yield storages[start:end]
-            start, size = end, 0
-
-
 class FileStorageMap(Generic[_V]):
-    """Values for storages that lie in files. It keeps no storage alive, and no file open."""
+    """Values for storages whose bytes stay as they are. It keeps no storage or file alive."""
 
     def __init__(self) -> None:
-        self._by_store: WeakKeyDictionary[Store, dict[Any, _V]] = WeakKeyDictionary()
+        self._by_store: WeakKeyDictionary[Store, dict[Hashable, _V]] = WeakKeyDictionary()
 
     def get(self, storage: Storage) -> _V | None:
-        store, key = storage._anchor
+        store, key = _anchor(storage)
         return self._by_store.get(store, {}).get(key)
 
     def set(self, storage: Storage, value: _V) -> None:
-        """A storage in memory is passed over, since its bytes may change."""
-        if storage._store.file is not None:
-            store, key = storage._anchor
+        """A storage in memory or in a skeleton is passed over, since its bytes may change."""
+        if storage._store.file is not None and not storage._hints.may_lack_data:
+            store, key = _anchor(storage)
             self._by_store.setdefault(store, {})[key] = value
+
+
+def _anchor(storage: Storage) -> tuple[Store, Hashable]:
+    """A store and a key that stand for the same bytes for as long as that store lives."""
+    store = storage._store
+    if isinstance(store, DerivedStore) and store.file is not None:
+        recipe = store.recipe()
+        if recipe is not None:
+            return store.sources()[0]._store, recipe
+    return store, storage._slot

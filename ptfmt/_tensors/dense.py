@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import pairwise
 from typing import Any
 
@@ -17,6 +17,7 @@ from .._lazy.signs import resolve_signs
 from .._limits import Budget
 from .._storage.arrays import lay_out, plain_array
 from .._storage.boxes import blocks
+from .._storage.check import Check
 from .._storage.gather import gather, gather_into
 from .._storage.memory import new_array
 from .._storage.storage import ArrayStore, Storage, device_tag
@@ -36,6 +37,7 @@ class Tensor(BaseTensor):
     # torch keeps these two as flags, and leaves the stored bytes as they were.
     _conj = False
     _neg = False
+    _is_read_only = False  # whether an edit of its arrays might be mistaken for one of the file
     _host_copy_of: str | None = None  # an XLA-like device, whose tensors are saved from the CPU
 
     def __init__(self, storage: Storage, view: View) -> None:
@@ -97,9 +99,9 @@ class Tensor(BaseTensor):
         return None if start is None else start + self._view.offset * self._dtype.itemsize
 
     def numpy(self) -> Array:
-        """Read the values. If that takes the whole storage, its CRC is checked."""
+        """Read the values, checked against the CRC of their storage if it has one."""
         with self._named_in_errors():
-            return self._values(self._view)
+            return self._guarded(self._values(self._view))
 
     def item(self) -> Any:
         """Read the one element, as a Python number."""
@@ -110,7 +112,7 @@ class Tensor(BaseTensor):
     def raw(self) -> Array:
         """Read the stored bits, as unsigned integers of the dtype's width. Any dtype has them."""
         with self._named_in_errors():
-            return gather(self.storage, self._view, self._dtype._raw)
+            return self._guarded(gather(self.storage, self._view, self._dtype._raw))
 
     def unpack(self) -> Array:
         """Read float4 pairs as `ml_dtypes.float4_e2m1fn`, doubling the last dimension."""
@@ -136,7 +138,11 @@ class Tensor(BaseTensor):
                     f"{out.dtype} array of shape {out.shape}"
                 )
             target = plain_array(out)
-            gather_into(self.storage, self._view, target)
+            check = Check(
+                self.storage if self.nbytes == self.storage.nbytes else None, reports=True
+            )
+            gather_into(self.storage, self._view, target, check)
+            check.finish()
             if self._conj or self._neg:
                 for index in blocks(self.shape, SPAN // target.itemsize):
                     target[index] = resolve_signs(target[index], self._conj, self._neg)
@@ -157,8 +163,11 @@ class Tensor(BaseTensor):
         with self._named_in_errors():
             view = select(self._view, index)
             if view is None:
-                return self._pick(index if isinstance(index, tuple) else (index,))
-            values = self._values(view)
+                items = tuple(map(_plain_index, index if isinstance(index, tuple) else (index,)))
+                view = select(self._view, items)
+                if view is None:
+                    return self._guarded(self._pick(items))
+            values = self._guarded(self._values(view))
         items = index if isinstance(index, tuple) else (index,)
         return values if view.shape or any(item is ... for item in items) else values[()]
 
@@ -177,7 +186,7 @@ class Tensor(BaseTensor):
         if copy is False and not shared:
             raise ValueError("a lazy tensor cannot become an array without a copy")
         values = self.numpy()
-        if (copy and shared) or (dtype is not None and values.dtype != dtype):
+        if (copy and (shared or self._is_read_only)) or (dtype is not None and values.dtype != dtype):
             with self._named_in_errors():
                 self._budget().expand(values.nbytes, "a copy")
             return np.array(values, dtype)
@@ -208,6 +217,11 @@ class Tensor(BaseTensor):
         twin._view = view
         return twin
 
+    def _guarded(self, values: Array) -> Array:
+        if self._is_read_only and isinstance(values, np.ndarray):
+            values.flags.writeable = False
+        return values
+
     def _values(self, view: View) -> Array:
         values = gather(self.storage, view, view.dtype.numpy)
         return resolve_signs(values, self._conj, self._neg) if self._conj or self._neg else values
@@ -215,11 +229,21 @@ class Tensor(BaseTensor):
     def _pick(self, items: tuple[Any, ...]) -> Any:
         """Advanced indexing. Rows of an embedding table are the case worth reading alone."""
         rows = np.asarray(items[0]) if isinstance(items[0], (list, np.ndarray)) else None
+        if rows is not None and rows.dtype.kind == "b" and rows.shape == self.shape[:1] != ():
+            rows = np.flatnonzero(rows)
+        elif type(items[0]) is list and not items[0]:  # numpy would make it one of floats
+            rows = np.empty(0, np.int64)
         slices = all(isinstance(item, slice) or item is ... for item in items[1:])
-        if rows is None or rows.dtype.kind not in "iu" or not rows.size or not slices:
+        if (
+            rows is None
+            or rows.dtype.kind not in "iu"
+            or not self.shape
+            or not self.shape[0]
+            or not slices
+        ):
             self._budget().expand(self.nbytes, "advanced indexing")
             return self.numpy()[items]
-        for extreme in int(rows.min()), int(rows.max()):
+        for extreme in (int(rows.min()), int(rows.max())) if rows.size else ():
             self._view.part((extreme, *items[1:]))  # It raises for an index that is out of range.
         view = self._view.part((slice(None), *items[1:]))
         picked = self._rows(view, rows.ravel().astype(np.int64) % self.shape[0])
@@ -230,9 +254,12 @@ class Tensor(BaseTensor):
         row_bytes = view.nbytes // view.shape[0]
         self._budget().expand(len(rows) * row_bytes, "advanced indexing")
         picked = new_array((len(rows), *view.shape[1:]), view.dtype.numpy)
+        if not len(rows):
+            return picked
         order = np.argsort(rows)
         rows = rows[order]
-        max_skipped = self.storage._gap // max(abs(view.byte_strides[0]), 1)
+        gap = self.storage._hints.gap if self.storage.has_data else 0
+        max_skipped = gap // max(abs(view.byte_strides[0]), 1)
         max_rows = max(SPAN // max(row_bytes, 1), 1)
         is_break = (np.diff(rows) > max_skipped + 1) | (np.diff(rows // max_rows) > 0)
         bounds = [0, *(np.flatnonzero(is_break) + 1).tolist(), len(rows)]
@@ -254,6 +281,16 @@ class Tensor(BaseTensor):
         if self._neg:
             words.append("neg")
         return words if self.storage.has_data else [*words, "no data"]
+
+
+def _plain_index(item: Any) -> Any:
+    """One item of an index, with a range or another library's tensor as an integer or an array."""
+    if isinstance(item, range):
+        return np.arange(item.start, item.stop, item.step)
+    if not hasattr(item, "__array__") or isinstance(item, np.generic):
+        return item
+    array = np.asarray(item)
+    return int(array) if not array.ndim and array.dtype.kind in "iu" else array
 
 
 def tensor(
@@ -316,6 +353,13 @@ def dense_parts(value: Any) -> list[Tensor]:
     if not isinstance(value, BaseTensor):
         return []
     return [part for part in value._parts().values() if isinstance(part, Tensor)]
+
+
+def make_read_only(values: Iterable[Any]) -> None:
+    """Have the tensors among `values` give arrays that cannot be changed."""
+    for value in values:
+        for part in dense_parts(value):
+            part._is_read_only = True
 
 
 def storages_of(value: Any) -> list[Storage]:

@@ -11,17 +11,26 @@ import numpy as np
 from .._dtypes import Array
 from .._errors import Error
 from .._io.temporary import spool
-from .._lazy.signs import apply_signs, resolve_signs
+from .._lazy.derived import copy_of
+from .._lazy.store import CHUNK
 from .._limits import Budget, Limits
 from .._storage.arrays import bytes_of
 from .._storage.boxes import shape_of, sub_boxes
+from .._storage.check import Check
 from .._storage.file_stores import SourceStore
-from .._storage.gather import Walk, stream_view
-from .._storage.storage import Check, Storage
+from .._storage.storage import Storage
 from .base import BaseTensor
 from .dense import Tensor, storages_of
 
-CHUNK = 1 << 18  # elements: a few temporary arrays of this length stay in the processor's cache
+
+def values_of(tensor: Tensor) -> Storage:
+    """A storage of just the tensor's values, in C order. Nearly always that is its own."""
+    storage, view = tensor.storage, tensor._view
+    if view.nbytes == storage.nbytes and view.is_contiguous and not (tensor._conj or tensor._neg):
+        return storage
+    with tensor._named_in_errors():
+        storage._check_readable()
+    return copy_of(storage, view, conj=tensor._conj, neg=tensor._neg)
 
 
 def chunks(tensor: Tensor) -> Iterator[Array]:
@@ -31,27 +40,27 @@ def chunks(tensor: Tensor) -> Iterator[Array]:
     """
     dtype = tensor._dtype
     try:
-        for chunk in _regroup(stream_view(tensor.storage, tensor._view), CHUNK * dtype.itemsize):
-            if tensor._conj or tensor._neg:
-                chunk = resolve_signs(chunk.view(dtype.numpy), tensor._conj, tensor._neg)
+        for chunk in _regroup(values_of(tensor)._stream(), CHUNK * dtype.itemsize):
             yield chunk.view(dtype._raw)
     except Error as error:
         raise error.at(file=tensor._file, tensor=tensor._name) from None
 
 
 def read_blocks(tensor: Tensor, max_bytes: int) -> Iterator[tuple[Any, Array]]:
-    """Indices that cover a tensor in C order, each with its bits, which last until the next.
-
-    No checksum is compared, so the caller checks the storage first.
-    """
-    view, check = tensor._view, Check()
-    walk, limit = Walk.of(check), max_bytes // view.dtype.itemsize
-    buffer = np.empty(min(limit, view.size), view.dtype._raw)
-    for index, box in sub_boxes(tuple(map(range, view.shape)), limit):
-        bits = buffer[: math.prod(shape_of(box))].reshape(shape_of(box))
+    """The same in blocks of the tensor's shape, each after its index."""
+    storage, raw = values_of(tensor), tensor._dtype._raw
+    check, limit, start = Check(storage), max_bytes // raw.itemsize, 0
+    buffer = np.empty(min(limit, tensor.size), raw)
+    with tensor._named_in_errors():
+        storage._require()
+    for index, box in sub_boxes(tuple(map(range, tensor.shape)), limit):
+        bits = buffer[: math.prod(shape_of(box))]
         with tensor._named_in_errors():
-            walk.gather_box(tensor.storage, view, box, bits, check)
-        yield index, apply_signs(bits, view.dtype, tensor._conj, tensor._neg)
+            check.read(storage, start, bytes_of(bits).data)
+        yield index, bits.reshape(shape_of(box))
+        start += bits.nbytes
+    with tensor._named_in_errors():
+        check.finish()
 
 
 def spooled(tensor: Tensor) -> Tensor:

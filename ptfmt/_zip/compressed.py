@@ -8,10 +8,9 @@ from typing import NamedTuple
 from .._errors import CorruptError, UnsupportedError
 from .._io import compression
 from .._io.compression import Chunks
-from .._io.crc import crc_function
 from .._io.deflate64 import deflate64
 from .._io.source import Source
-from .._storage.storage import crc_mismatch
+from .._storage.check import checked_pieces
 from .records import STORED
 
 
@@ -47,12 +46,11 @@ class Packed(NamedTuple):
     payload: Source
     method: int
     size: int
-    crc: int  # 0 if there is none to check
+    crc: int | None
 
     def pieces(self) -> Iterator[bytes]:
-        """Exactly `size` bytes. The last piece comes only once the record has proved sound."""
-        crc32 = crc_function()
-        crc = done = 0
+        """Exactly `size` bytes, unchecked. The last piece comes only once the stream has ended."""
+        done = 0
         held = b""
         pieces: Chunks = iter(())
         if self.payload.size:
@@ -61,13 +59,14 @@ class Packed(NamedTuple):
             done += len(piece)
             if done > self.size:
                 raise compression.damaged(f"it holds more than the {self.size:,} bytes claimed")
-            crc = crc32(piece, crc) if self.crc else 0
             if done < self.size:
                 yield piece
             else:
                 held = held or piece
         if done < self.size:
             raise compression.damaged(f"it holds {done:,} bytes, not the {self.size:,} claimed")
-        if crc != self.crc:
-            raise crc_mismatch(crc, self.crc)
         yield held
+
+    def checked(self, verify: bool) -> Iterator[bytes]:
+        """`pieces`, which are sound only if the iterator ends."""
+        return checked_pieces(self.pieces(), self.crc if verify else None)

@@ -7,18 +7,16 @@ first used, and must agree with the directory: an offset is never computed and t
 from __future__ import annotations
 
 from collections.abc import Set
-from itertools import islice
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from .._dtypes import Array, Bytes
 from .._errors import CorruptError, Error
-from .._io.changes import Excerpt
 from .._io.crc import crc32
-from .._io.source import FileSource, Source, Window
+from .._io.source import Source, Window
 from .._limits import Budget, KiB, MiB
-from .._storage.storage import crc_mismatch
+from .._storage.check import compare
 from .._text import quote
 from . import records
 from .directory import Directory, windows, zip64_values
@@ -28,8 +26,6 @@ if TYPE_CHECKING:
     from .compressed import Packed
 
 _BZIP2 = 12
-_SKELETON_EXCERPT = 4 * KiB  # It is read again after every fill, so it is short.
-_MAX_BLANK_RECORDS = 64
 _ONE_READ = 32 * KiB  # Up to this size, copying a payload costs less than a second read does.
 _MAX_HEADER_BYTES = LOCAL.size + 2 * records.LONGEST_FIELD
 _DESCRIPTOR_SIZES = (DESCRIPTOR.size, DESCRIPTOR64.size, DESCRIPTOR.size - 4, DESCRIPTOR64.size - 4)
@@ -43,42 +39,6 @@ class Archive:
         self.budget = budget
         self.directory = Directory(source, budget.limits)
         self._positions: dict[int, int] = {}
-        self._watch()
-
-    def _watch(self) -> None:
-        """Tell the source what would show that the archive was rewritten."""
-        entries, source = self.directory, self.source
-        if entries.has_every_crc:
-            directory = Excerpt.of(entries.offset, entries.raw, lists_crcs=entries.is_stored)
-            source.watch(directory)
-            source.expect_appends(directory)
-        elif entries.crcs[0] or self._is_blank():
-            # It is a skeleton. Filling and sealing leave its first record, the pickle, as it is.
-            source.expect_writes()
-            if isinstance(source, FileSource):
-                start = int(entries.headers[0])
-                size = min(int(entries.ends[0]) - start, _SKELETON_EXCERPT)
-                source.watch(Excerpt.of(start, source.read(start, size)))
-        else:
-            source.watch()
-            source.expect_appends(Excerpt.of(entries.offset, entries.raw))
-
-    def _is_blank(self) -> bool:
-        """With torch's CRCs turned off, only its zeros tell a skeleton from a whole file."""
-        entries = self.directory
-        if self.source.remote or not entries.is_stored:
-            return False
-        storages = (index for index, name in enumerate(entries.names) if "/data/" in name)
-        is_blank = False
-        for index in islice(storages, _MAX_BLANK_RECORDS):
-            try:
-                record = Window(self.source, self.locate(index), int(entries.sizes[index]))
-            except Error:  # It is reported when the record is used.
-                return False
-            is_blank = Excerpt.sampled(record.read, record.size).matches(lambda _, n: bytes(n))
-            if not is_blank:
-                break
-        return is_blank
 
     def place(self, index: int) -> str:
         return f"record {quote(self.directory.names[index])}"
@@ -92,10 +52,10 @@ class Archive:
             if self.source.remote:
                 self.source.prefetch(header, min(end, header + size + _MAX_HEADER_BYTES))
             if method != STORED:
-                return b"".join(self.packed(index, verify=verify).pieces())
+                return b"".join(self.packed(index).checked(verify))
             data = self._read_short(index, entry) or self.source.read(self.locate(index), size)
-            if verify and recorded and crc32(data) != recorded:
-                raise crc_mismatch(crc32(data), recorded)
+            if verify and recorded:
+                compare(crc32(data), recorded)
         except Error as error:
             raise error.at(file=self.source.name, place=self.place(index)) from None
         return data
@@ -124,18 +84,20 @@ class Archive:
         """The first `size` bytes of a record that has that many, unchecked."""
         if self.directory.methods[index] == STORED:
             return self.source.read(self.locate(index), size)
-        from .._io.temporary import Replayed
+        from .._io.temporary import Cursor
 
-        packed = self.packed(index, verify=False)
+        packed = self.packed(index)
         # bzip2 gives nothing until it has a whole block.
         enough = MiB if packed.method == _BZIP2 else 2 * size + 16 * KiB
         packed = packed._replace(
             payload=Window(packed.payload, 0, min(enough, packed.payload.size))
         )
+        head = bytearray(size)
         try:
-            return Replayed(packed.pieces, packed.size, self.source.name).read(0, size)
+            Cursor(packed.pieces()).read_into(memoryview(head))
         except Error as error:
             raise error.at(file=self.source.name, place=self.place(index)) from None
+        return bytes(head)
 
     def open(self, index: int, *, verify: bool) -> Source:
         """A record as a source of its own. A compressed one is unpacked to a temporary file."""
@@ -145,16 +107,16 @@ class Archive:
         from .._io.temporary import spool
 
         try:
-            return spool(self.packed(index, verify=verify).pieces(), name, placed=False)
+            return spool(self.packed(index).checked(verify), name, placed=False)
         except Error as error:
             raise error.at(file=self.source.name, place=self.place(index)) from None
 
-    def packed(self, index: int, *, verify: bool) -> Packed:
+    def packed(self, index: int, verify: bool = True) -> Packed:
         from .compressed import Packed
 
         entries = self.directory
         payload = Window(self.source, self.locate(index), int(entries.packed_sizes[index]))
-        crc = int(entries.crcs[index]) if verify else 0
+        crc = int(entries.crcs[index]) or None
         return Packed(payload, int(entries.methods[index]), int(entries.sizes[index]), crc)
 
     def check_names(self, usual: Set[str]) -> None:

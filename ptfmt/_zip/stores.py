@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cached_property
 from operator import attrgetter
+from typing import Any
 
 import numpy as np
 
 from .._dtypes import Array, Bytes
-from .._errors import Error
-from .._io.crc import crc_function
+from .._errors import ASSUME_COMPLETE, ASSUME_FILLED, FINALIZE, Advice, Error, NoDataError
+from .._storage.check import Check
 from .._storage.file_stores import SourceStore
 from .._storage.storage import Storage
+from .._storage.store import Store
+from .._storage.view import View
 from .reader import Archive
 
 
@@ -27,42 +31,63 @@ class RecordStore(SourceStore):
         try:
             return self.archive.locate(storage._slot)
         except Error as error:
-            raise self.error_at(storage, error) from None
+            raise storage._blame(error) from None
 
-    def read_into(self, storage: Storage, start: int, out: memoryview) -> None:
-        try:
-            payload = self.archive.read_short(storage._slot)
-        except Error as error:
-            raise self.error_at(storage, error) from None
+    def read_into(self, storage: Storage, start: int, out: memoryview, check: Check) -> None:
+        payload = self.archive.read_short(storage._slot)
         if payload is None:
-            super().read_into(storage, start, out)
+            super().read_into(storage, start, out, check)
         else:
             out[:] = payload[start : start + len(out)]
 
+    @cached_property
+    def _crcs(self) -> list[int]:
+        crcs: list[int] = self.archive.directory.crcs.tolist()
+        return crcs
+
     def checksum(self, storage: Storage) -> int | None:
         # torch writes 0 for reserved space, and for everything when its CRCs are turned off.
-        crc = self.archive.directory.crc(storage._slot)
-        return crc if self.verify and crc else None
-
-    def recorded_crc(self, storage: Storage) -> int | None:
-        return self.archive.directory.crc(storage._slot)
+        crc: int = self._crcs[storage._slot]
+        return crc or None
 
     def place(self, storage: Storage) -> str:
         return self.archive.place(storage._slot)
 
-    def extents(self, storages: Sequence[Storage], sizes: Array) -> tuple[Array, Array]:
+    def extents(self, storages: Sequence[Storage]) -> tuple[Array, Array]:
         indices = _indices(storages)
         return self.archive.directory.headers[indices], self.archive.directory.ends[indices]
 
     def find_in_block(self, storages: Sequence[Storage], block: Bytes, base: int) -> Array | None:
-        indices, entries = _indices(storages), self.archive.directory
-        offsets = self.archive.locate_in_block(indices, block, base)
-        if offsets is None or not self.verify:
-            return offsets
-        crc32, data, recorded = crc_function(), block.data, entries.crcs[indices]
-        bounds = zip(offsets.tolist(), (offsets + entries.sizes[indices]).tolist(), strict=True)
-        computed = np.array([crc32(data[start:end]) for start, end in bounds], np.uint32)
-        return None if ((computed != recorded) & (recorded != 0)).any() else offsets
+        return self.archive.locate_in_block(_indices(storages), block, base)
+
+
+class ReservedStore(Store):
+    """A skeleton's records that no journal shows to be filled. Zeros must not pass as data."""
+
+    def __init__(self, file: str | None, records: RecordStore | None) -> None:
+        self.file = file
+        self.hints = self.hints._replace(may_lack_data=True)
+        self._records = records
+
+    def has_data(self, storage: Storage, view: View | None) -> bool:
+        return view is not None and not view.size
+
+    def require(self, storage: Storage, view: View | None) -> None:
+        if not self.has_data(storage, view):
+            cause = "it is in a skeleton that was never finalized, and no journal shows it filled"
+            advice = Advice.naming(
+                "if all is filled, run {} with {}; to read what is there, zeros and all, pass {}",
+                FINALIZE,
+                ASSUME_FILLED,
+                ASSUME_COMPLETE,
+            )
+            raise storage._blame(NoDataError(cause, advice=advice))
+
+    def locate(self, storage: Storage) -> int | None:
+        return None if self._records is None else self._records.locate(storage)
+
+    def portable(self, storage: Storage) -> tuple[Store, Any]:
+        return ReservedStore(self.file, None), storage._slot
 
 
 def _indices(storages: Sequence[Storage]) -> Array:

@@ -1,8 +1,10 @@
 """Long chains, many operands and large matrices, by counts of calls and bytes."""
 
+import cProfile
 import io
 import pickle
 import tracemalloc
+from functools import partial
 
 import numpy as np
 import pytest
@@ -119,3 +121,51 @@ def test_memory_does_not_grow_with_the_tensor(tmp_path, monkeypatch):
     assert peak_of(lambda: ptfmt.save({"w": t}, tmp_path / "out.pt")) < t.nbytes / 2
     with ptfmt.open(tmp_path / "out.pt") as found:
         assert same(found["w"][-4096:], rows[:, 0] - 2 * 4095)
+
+
+def calls_in(work):
+    """Python's function calls count work exactly, where a clock would not."""
+    profile = cProfile.Profile()
+    profile.runcall(work)
+    return sum(entry.callcount for entry in profile.getstats())
+
+
+def join_and_split(count):
+    values = np.arange(4.0 * count)
+    with ptfmt.open(saved(list(values.reshape(count, 4).copy()))) as ck:
+        flat = lazy.concatenate(list(ck.values()))
+        data = saved([lazy.index(flat, slice(4 * n, 4 * n + 4)) for n in range(count)])
+    assert same(np.concatenate(ptfmt.load(data)), values)
+
+
+def patch_rows(count, step):
+    expected = np.zeros((count, 2))
+    t = lazy.from_array(expected.copy())
+    for number in range(count):
+        at = number * step % count
+        expected[at] = row = np.full((1, 2), number + 1.0)
+        t = lazy.concatenate([lazy.index(t, slice(at)), row, lazy.index(t, slice(at + 1, None))])
+    assert same(t.numpy(), expected)
+
+
+@pytest.mark.parametrize(
+    "work", [join_and_split, *(partial(patch_rows, step=step) for step in (1, -1, 37))]
+)
+def test_joining_and_cutting_is_not_quadratic(work):
+    assert calls_in(partial(work, 400)) < 6 * calls_in(partial(work, 100))
+
+
+@pytest.mark.parametrize("index", [np.s_[:, 0], np.s_[:, :3], np.s_[::3, 1::2]])
+@pytest.mark.parametrize("width", [4, 32])
+@pytest.mark.parametrize("rule", ["cast", "add", "join"])
+def test_a_strided_index_of_a_reshaped_tensor_is_read_in_long_runs(rule, width, index):
+    values = np.arange(1 << 18, dtype=np.float32).reshape(512, 512)
+    with ptfmt.open(saved(values)) as ck:
+        made, expected = {
+            "cast": (lazy.astype(ck[""], "float64"), values.astype(np.float64)),
+            "add": (lazy.elementwise(np.add, ck[""], values[0]), values + values[0]),
+            "join": (lazy.concatenate([ck[""], ck[""]], 1), np.hstack([values, values])),
+        }[rule]
+        picked = lazy.index(lazy.reshape(made, (-1, width)), index)
+        assert calls_in(picked.numpy) < 5000
+        assert same(picked.numpy(), expected.reshape(-1, width)[index])

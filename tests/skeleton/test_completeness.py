@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import ptfmt
+from tests.support.archives import zipped
 from tests.support.cases import VALID_CASES
 from tests.support.saving import saved, to_torch
 from tests.support.skeletons import (
@@ -48,7 +49,7 @@ def nearly(path):
 def test_no_read_gives_what_is_unfilled(nearly, mmap):
     with pytest.raises(ptfmt.NoDataError, match=r"model\.pt: tensor 'w'.*not wholly filled"):
         ptfmt.load(nearly, mmap=mmap, verify=False)
-    with ptfmt.open(nearly, mmap=mmap) as ck:
+    with ptfmt.open(nearly, mmap=mmap, shared=True) as ck:
         for w in (ck["w"], pickle.loads(pickle.dumps(ck["w"]))):
             reads = [w.numpy, w.raw, w.storage.read, lambda w=w: w.read_into(np.empty_like(W))]
             reads += [lambda w=w: np.asarray(w), lambda w=w: w[:, 7], lambda w=w: w[[0, 5]]]
@@ -60,7 +61,6 @@ def test_no_read_gives_what_is_unfilled(nearly, mmap):
     assert not ptfmt.verify(nearly).ok
 
 
-@pytest.mark.filterwarnings("ignore::ptfmt.UnsealedWarning")
 @pytest.mark.parametrize("journalled", [True, False])
 def test_nothing_turns_it_into_a_sealed_file(nearly, tmp_path, journalled):
     if not journalled:
@@ -72,7 +72,10 @@ def test_nothing_turns_it_into_a_sealed_file(nearly, tmp_path, journalled):
         ptfmt.finalize(nearly)
     ptfmt.create(BLANK, tmp_path / "other.pt")
     for mmap in (False, True):
-        with ptfmt.open(nearly, mmap=mmap) as ck, ptfmt.open(tmp_path / "other.pt", "r+") as other:
+        with (
+            ptfmt.open(nearly, mmap=mmap, shared=True) as ck,
+            ptfmt.open(tmp_path / "other.pt", "r+") as other,
+        ):
             for w in (ck["w"], pickle.loads(pickle.dumps(ck["w"]))):
                 for write in (ptfmt.save, write_entries):
                     with pytest.raises(ptfmt.NoDataError):
@@ -113,13 +116,20 @@ def test_true_zeros_count_as_filled(path):
     assert_sealed(path, ZEROS)
 
 
-def test_without_a_journal_it_loads_as_in_torch_with_a_warning(nearly):
-    with open(nearly, "rb") as file, pytest.warns(ptfmt.UnsealedWarning, match="zeros") as caught:
-        assert ptfmt.load(file)["w"][5].tolist() == [*W[5, :7], 0]
-    assert caught[0].filename == __file__
+def test_without_a_journal_it_is_read_only_if_assumed_complete(nearly):
+    data = nearly.read_bytes()
     shutil.rmtree(journal_of(nearly))
-    with pytest.warns(ptfmt.UnsealedWarning), ptfmt.open(nearly) as ck:
+    for source in nearly, data, zipped({"inner.pt": data}):
+        for mmap in False, True:
+            with pytest.raises(ptfmt.NoDataError, match=r"'w'.*assume_complete=True"):
+                ptfmt.load(source, mmap=mmap, verify=False)
+        assert ptfmt.load(source, assume_complete=True)["w"][5].tolist() == [*W[5, :7], 0]
+    with ptfmt.open(nearly, shared=True) as ck:
+        assert ck["w"].shape == W.shape
         assert ck.missing() == ["w", "b"] and not ck["b"].is_filled()
+        for w in ck["w"], pickle.loads(pickle.dumps(ck["w"])), ptfmt.lazy.transpose(ck["w"]):
+            with pytest.raises(ptfmt.NoDataError, match="assume_complete"):
+                w[0]
     assert not journal_of(nearly).exists()
 
 
@@ -212,8 +222,8 @@ def test_torch_writing_it_anew_voids_the_journal(torch, path):
     fill(path, "w")
     with torch.serialization.skip_data():
         torch.save(to_torch(torch, DATA), path)
-    with pytest.warns(ptfmt.UnsealedWarning):
-        assert not ptfmt.load(path)["w"].any()
+    with pytest.raises(ptfmt.NoDataError, match="no journal"):
+        ptfmt.load(path)
     resume(path)
     assert_sealed(path)
 

@@ -38,8 +38,7 @@ def test_a_new_skeleton_has_torchs_bytes(path):
 def test_torchs_skeleton_is_filled_and_sealed(tmp_path):
     path = tmp_path / "model.pt"
     path.write_bytes((VALID_CASES / "skeleton" / "unfilled.pt").read_bytes())
-    with pytest.warns(ptfmt.UnsealedWarning):
-        data = ptfmt.load(VALID_CASES / "skeleton" / "filled.pt")
+    data = ptfmt.load(VALID_CASES / "skeleton" / "filled.pt", assume_complete=True)
     with ptfmt.open(path, "r+") as ck:
         assert ck.missing() == ["w", "b"]
         ck["w"], ck["b"] = data["w"], data["b"]

@@ -28,20 +28,19 @@ EDITS = {
 
 @pytest.mark.parametrize("edit", EDITS)
 @pytest.mark.parametrize("flushes", [False, True])
-def test_a_change_to_the_tree_warns_once(path, edit, flushes):
+def test_a_change_to_the_tree_raises_once(path, edit, flushes):
     ptfmt.create({**BLANK, "log": {"losses": [1.0]}}, path)
-    with pytest.warns(UserWarning, match=r"model\.pt: the change to \.tree is not") as caught:
-        with ptfmt.open(path, "r+") as ck:
-            ck["b"] = B
-            EDITS[edit](ck)
-            if flushes:
-                ck.flush()
-        ck.close()
-    assert [warning.filename for warning in caught] == [__file__]
+    refusal = pytest.raises(ptfmt.UnsupportedError, match=r"model\.pt: the change to \.tree")
+    with refusal, ptfmt.open(path, "r+") as ck:
+        ck["b"] = B
+        EDITS[edit](ck)
+        if flushes:
+            ck.flush()
+    ck.close()
     assert missing(path) == ["w"]
 
 
-def test_filling_through_the_tree_or_editing_in_mode_r_does_not_warn(path):
+def test_filling_through_the_tree_or_editing_in_mode_r_is_no_error(path):
     options = argparse.Namespace(rate=0.1, ids=[1])
     options = ptfmt.load(pickle.dumps({"options": options}, protocol=2))["options"]
     tree = {**BLANK, "options": options, "odd": [float("nan"), {1, 2}, (), bytearray(b"a")]}

@@ -139,7 +139,7 @@ def test_a_damaged_tensor_can_be_replaced(sealed):
 
 def test_damage_to_what_would_be_kept_is_refused(tmp_path):
     path = tmp_path / "model.pt"
-    flip(path, ptfmt.save(views(W), path).tensors["right"].offset)
+    flip(path, ptfmt.save(views(W), path, whole_storages=True).tensors["right"].offset)
     before = path.read_bytes()
     with pytest.raises(ptfmt.CorruptError, match=r"'left'.*damaged"):
         ptfmt.unseal(path, ["left"])

@@ -65,7 +65,7 @@ def test_processes_take_pickled_tensors_and_keep_one_log_each(matrix):
 
 
 def test_a_pickled_tensor_stays_readable_while_others_are_filled(matrix):
-    with ptfmt.open(matrix) as ck:
+    with ptfmt.open(matrix, shared=True) as ck:
         b, x = pickle.dumps(ck["b"]), pickle.dumps(ck["x"])
     fill(matrix, "x", data={"x": X})
     assert np.array_equal(pickle.loads(b), B) and np.array_equal(pickle.loads(x), X)

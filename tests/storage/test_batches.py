@@ -9,7 +9,7 @@ import pytest
 import ptfmt
 from ptfmt._io.source import FileSource
 from ptfmt._io.threads import PIECE, SPAN
-from ptfmt._storage.storage import SMALL
+from ptfmt._storage.store import SMALL
 from tests.support.archives import put, unzipped, zipped
 from tests.support.arrays import same_bits
 from tests.support.damage import flip, flipped
@@ -85,8 +85,8 @@ def test_a_large_array_is_writable_and_outlasts_its_file(tmp_path, size):
 
 
 @pytest.mark.parametrize("size", [40, 15_000, 17_000])
-def test_a_small_file_that_is_rewritten_during_a_load(tmp_path, size):
-    arrays = floats([size, size])
+def test_a_file_that_is_rewritten_during_a_load(tmp_path, size):
+    arrays = floats([size, SMALL + 4])
     path = saved_at(tmp_path / "in.pt", arrays)
     other = saved({name: -array for name, array in arrays.items()}) + bytes(1)
     with pytest.raises(ptfmt.CorruptError):

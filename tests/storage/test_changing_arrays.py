@@ -10,7 +10,7 @@ import pytest
 
 import ptfmt
 from ptfmt._io.crc import crc_function
-from ptfmt._storage import partial_crc
+from ptfmt._storage import check
 from ptfmt._zip import writer
 
 KiB, MiB = 1 << 10, 1 << 20
@@ -40,7 +40,7 @@ def change_after_each_crc(array, monkeypatch):
         return crc
 
     monkeypatch.setattr(writer, "crc_function", lambda: crc32)
-    monkeypatch.setattr(partial_crc, "crc32", crc32)
+    monkeypatch.setattr(check, "crc32", crc32)
 
 
 SIZES = [64, 128 * KiB, 128 * KiB + 4, 8 * MiB + 4]

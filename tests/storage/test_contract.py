@@ -16,16 +16,12 @@ import pytest
 
 import ptfmt
 from ptfmt._cli import main
-from ptfmt._dtypes import DType
-from ptfmt._tensors.rounding import Rounder
 from tests.support import distributed, pickles
 from tests.support.archives import put, tarred, unzip, unzipped, zipped
 from tests.support.arrays import same
 from tests.support.http_server import Server
 from tests.support.safetensors_files import as_safetensors, read_safetensors
 from tests.support.saving import saved
-
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 KiB, MiB = 1 << 10, 1 << 20
 COLUMNS = 32
@@ -62,7 +58,7 @@ def deflated(members):
 
 
 def pt(values):
-    return saved(with_neighbours(values))
+    return saved(with_neighbours(values), whole_storages=True)
 
 
 def big_endian(values):
@@ -206,7 +202,7 @@ def repack(source, folder):
 
 def opened(way):
     def run(source, folder):
-        with ptfmt.open(source) as checkpoint:
+        with ptfmt.open(source, shared=True) as checkpoint:
             return way(checkpoint["w"], folder)
 
     return run
@@ -310,7 +306,7 @@ def test_any_range_and_any_slice(store, tmp_path):
     generator = np.random.default_rng(0)
     with ptfmt.open(stored((CHECKED | UNCHECKED)[store](values), tmp_path)) as checkpoint:
         plain = checkpoint["w"]
-        cast = Rounder(DType("float64")).cast(plain)
+        cast = ptfmt.lazy.astype(plain, "float64")
         for tensor, expected in (plain, values), (cast, values.astype(np.float64)):
             octets = ptfmt.Tensor.from_storage(tensor.storage, "uint8", expected.nbytes)
             for _ in range(10):
@@ -395,35 +391,16 @@ def test_many_views_check_their_storages_once(pack, name, rows, tmp_path):
         for row in rows
         for n, storage in enumerate(storages)
     }
-    file = Counting(pack(unzipped(saved(views))))
+    file = Counting(pack(unzipped(saved(views, whole_storages=True))))
     ptfmt.convert(file, tmp_path / name)
     assert file.count < 5 * sum(base.nbytes for base in bases)
     found = ptfmt.load(tmp_path / name)
     assert all(same(found[key], bases[int(key[5:])][int(key[:4])]) for key in views)
 
 
-@pytest.mark.parametrize("nbytes", [1 * MiB, 20 * MiB])
-def test_a_slice_that_takes_a_chunk_whole_checks_it(nbytes, tmp_path):
-    values = values_of(nbytes)
-    contents = damaged(chunks(values, [len(values) // 2], []), values)
-    with ptfmt.open(stored(contents, tmp_path)) as checkpoint:
-        assert same(checkpoint["w"][: len(values) // 2], values[: len(values) // 2])
-        for start in 1, len(values) // 2:
-            with pytest.raises(ptfmt.CorruptError, match="CRC"):
-                checkpoint["w"][start:]
-
-
-def test_a_slice_does_not_pay_for_a_checksum():
-    values = values_of(8 * MiB)
-    file = Counting(damaged(pt(values), values))
-    with ptfmt.open(file) as checkpoint:
-        assert same(checkpoint["w"][10:20], values[10:20])
-    assert file.count < 1 * MiB
-
-
 def test_overflows_are_counted_under_each_view_of_one_storage(tmp_path):
     storage = ptfmt.Storage.from_array(np.array([1, 2, 1e9, 3, 1e9, 1e9], np.float32))
     views = {f"v{n}": ptfmt.Tensor.from_storage(storage, "float32", 2, 1, 2 * n) for n in range(3)}
     for name in "out.pt", "out.safetensors":
-        result = ptfmt.convert(saved(views), Path(tmp_path, name), dtype="float16")
-        assert result.notes[-1].endswith(": 1 in 'v1', 2 in 'v2'")
+        with pytest.raises(ptfmt.UnsupportedError, match=": 1 in 'v1', 2 in 'v2'"):
+            ptfmt.convert(saved(views), Path(tmp_path, name), dtype="float16")

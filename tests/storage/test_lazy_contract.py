@@ -40,12 +40,12 @@ WAYS = [*TENSOR_WAYS, save_a_pickled_copy]
 def assert_contract(store, call, nbytes, ways, folder):
     values, (make, expected) = values_of(nbytes), CALLS[call]
     contents = (CHECKED | UNCHECKED)[store](values)
-    with ptfmt.open(stored(contents, folder)) as checkpoint:
+    with ptfmt.open(stored(contents, folder), shared=True) as checkpoint:
         for way in ways:
             assert same(way(make(checkpoint["w"]), folder), expected(values)), way.__name__
     if store in CHECKED:
         folder = folder / "damaged"
-        with ptfmt.open(stored(damaged(contents, values), folder)) as checkpoint:
+        with ptfmt.open(stored(damaged(contents, values), folder), shared=True) as checkpoint:
             for way in ways:
                 with pytest.raises(ptfmt.CorruptError, match="CRC"):
                     way(make(checkpoint["w"]), folder)

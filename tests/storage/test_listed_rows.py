@@ -68,3 +68,25 @@ def test_unfilled_rows_between_the_listed_ones_are_not_asked_for(tmp_path):
         assert skeleton["x"][[4, 0, 2]].tolist() == [[5, 6], [1, 2], [3, 4]]
         with pytest.raises(ptfmt.NoDataError):
             skeleton["x"][[0, 1]]
+
+
+def assert_read_as_rows(index, plain):
+    values = np.arange(2000 * 512, dtype=np.float32).reshape(2000, 512)
+    file = Counting(saved(values))
+    with ptfmt.open(file, verify=False) as checkpoint:
+        assert same(checkpoint[""][index], values[plain])
+        assert same(checkpoint[""][index, 3:9], values[plain, 3:9])
+    assert file.nbytes < 32 * 1024
+
+
+@pytest.mark.parametrize(
+    "index", [range(5, 1, -2), range(0), [], np.arange(2000) % 1500 == 2, [False] * 1999 + [True]]
+)
+def test_ranges_and_masks_are_rows(index):
+    assert_read_as_rows(index, index)
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("index", [[1, 2], 1, [[3], [-1]], [True] + [False] * 1999])
+def test_so_are_torchs_tensors(torch, index):
+    assert_read_as_rows(torch.tensor(index), index)

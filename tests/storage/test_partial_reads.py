@@ -26,7 +26,7 @@ def lazy_views(draw):
         permuted = flat.reshape(shape).transpose(draw(st.permutations(range(len(shape)))))
         shape, stride, offset = permuted.shape, [step // 2 for step in permuted.strides], 0
     view = ptfmt.Tensor.from_storage(ptfmt.Storage.from_array(flat), "int16", shape, stride, offset)
-    lazy = ptfmt.open(saved(view))[""]
+    lazy = ptfmt.open(saved(view, whole_storages=True))[""]
     lazy.storage._store.piece = draw(st.sampled_from([2, 16, 256, 1 << 20]))
     lazy.storage._store.gap = draw(st.sampled_from([0, 8, 1024]))
     return lazy, np.lib.stride_tricks.as_strided(flat[offset:], shape, [2 * s for s in stride])
@@ -57,7 +57,7 @@ def test_compacting_an_array_from_any_byte(data):
     expected = array.astype("<i4").tobytes()
     start = data.draw(st.integers(0, len(expected)))
     out = bytearray(data.draw(st.integers(0, len(expected) - start)))
-    ArrayStore(array).read_into(None, start, memoryview(out))
+    ArrayStore(array).read_into(None, start, memoryview(out), None)
     assert out == expected[start : start + len(out)]
 
 
@@ -91,11 +91,15 @@ def test_bad_indices(index):
 @pytest.mark.parametrize(
     "index", [7, slice(100, 110), (slice(None), slice(8, 24)), (3, 4), [5, 900], slice(0, None, 99)]
 )
-def test_a_slice_reads_only_its_bytes(index):
+@pytest.mark.parametrize("verify", [False, True])
+def test_a_slice_reads_only_its_bytes_once_its_storage_is_checked(index, verify):
     matrix = np.arange(1000 * 1024, dtype=np.float32).reshape(1000, 1024)
     file = CountingFile(saved({"w": matrix}))
-    ck = ptfmt.open(file)
+    ck = ptfmt.open(file, verify=verify)
     assert file.bytes_read < 4096
+    if verify:
+        assert same_bits(ck["w"][index], matrix[index])
+        assert matrix.nbytes < file.bytes_read < matrix.nbytes + matrix[index].nbytes + 4096
     file.bytes_read = 0
     assert same_bits(ck["w"][index], matrix[index])
     assert file.bytes_read <= matrix[index].nbytes + 200
@@ -103,7 +107,9 @@ def test_a_slice_reads_only_its_bytes(index):
 
 def test_repeated_elements_are_not_copied():
     storage = ptfmt.Storage.from_array(np.arange(10_000, dtype=np.float32))
-    file = saved(ptfmt.Tensor.from_storage(storage, "float32", (2**40, 2), (0, 5000)))
+    file = saved(
+        ptfmt.Tensor.from_storage(storage, "float32", (2**40, 2), (0, 5000)), whole_storages=True
+    )
     lazy = ptfmt.open(file)[""]
     assert lazy.numpy()[2**39].tolist() == ptfmt.load(file)[2**39].tolist() == [0, 5000]
     with pytest.raises(ptfmt.LimitError, match="expansion_bytes"):

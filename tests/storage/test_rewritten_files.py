@@ -1,13 +1,10 @@
 """A local file that is rewritten in place while open gives an error, and never other bytes."""
 
-import gzip
 import io
 import json
 import os
 import pickle
-import tarfile
 import tempfile
-import zipfile
 
 import numpy as np
 import pytest
@@ -15,11 +12,10 @@ import pytest
 import ptfmt
 from ptfmt import lazy
 from tests.storage.test_contract import CHECKED, UNCHECKED, KiB, pt, values_of
-from tests.support.archives import tarred, unzip, zipped
+from tests.support.archives import unzip
 from tests.support.faults import intercepted
+from tests.support.marks import posix
 from tests.support.safetensors_files import as_safetensors
-
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 LONG_AGO = 10**18
 
@@ -31,7 +27,7 @@ def shards(values):
 
 STORES = CHECKED | UNCHECKED | {"shards": shards}
 del STORES["gzip"]  # It is copied as it is opened.
-SIZES = [4 * KiB, 256 * KiB]  # These lie on both sides of a batch, and of a file noted whole.
+SIZES = [4 * KiB, 256 * KiB]  # These lie on both sides of a batch.
 
 
 def write(contents, place):
@@ -84,7 +80,7 @@ def assert_all_give(values, tensor, folder):
 
 def assert_all_refuse(tensor, folder):
     for name, (read, _) in READS.items():
-        with pytest.raises(ptfmt.CorruptError, match="rewritten in place"):
+        with pytest.raises(ptfmt.CorruptError, match="was changed after"):
             read(tensor, folder)
             pytest.fail(f"{name} did not notice")
 
@@ -93,14 +89,13 @@ def assert_all_refuse(tensor, folder):
 @pytest.mark.parametrize("mmap", [False, True])
 @pytest.mark.parametrize("nbytes", SIZES)
 @pytest.mark.parametrize("store", STORES)
-@pytest.mark.parametrize("times", ["moved", "put back"])
-def test_a_rewrite_of_the_same_size_is_noticed(store, nbytes, mmap, times, tmp_path):
+def test_a_rewrite_of_the_same_size_is_noticed(store, nbytes, mmap, tmp_path):
     values, place = values_of(nbytes), tmp_path / "in"
     write_old(STORES[store](values), place)
     with ptfmt.open(place, mmap=mmap) as checkpoint:
         tensor = checkpoint["w"]
         assert_all_give(values, tensor, tmp_path)  # The storage is now known to be sound.
-        (write if times == "moved" else write_old)(STORES[store](-values), place)
+        write(STORES[store](-values), place)
         assert_all_refuse(tensor, tmp_path)
 
 
@@ -162,7 +157,7 @@ def test_a_rewrite_in_the_middle_of_a_read_is_noticed(way, tmp_path):
     with (
         ptfmt.open(place) as checkpoint,
         intercepted(rewrite_first, ["preadv"]),
-        pytest.raises(ptfmt.CorruptError, match="rewritten in place"),
+        pytest.raises(ptfmt.CorruptError, match="was changed after"),
     ):
         READS[way][0](checkpoint["w"], tmp_path)
 
@@ -173,56 +168,74 @@ def replace(path):
     new.replace(path)
 
 
-HARMLESS = {
-    "touch": lambda path: path.touch(),
-    "set times": lambda path: os.utime(path, ns=(LONG_AGO, 2 * LONG_AGO)),
-    "chmod": lambda path: path.chmod(0o600),
-    "replace": replace,
-}
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("nbytes", SIZES)
+@pytest.mark.parametrize("nbytes", [SIZES[0], pytest.param(SIZES[1], marks=pytest.mark.slow)])
 @pytest.mark.parametrize("store", STORES)
-def test_what_leaves_the_bytes_alone_is_no_error(store, nbytes, tmp_path):
+def test_after_a_touch_only_a_crc_vouches_for_the_bytes(store, nbytes, tmp_path):
     values, place = values_of(nbytes), tmp_path / "in"
     paths = write_old(STORES[store](values), place)
     with ptfmt.open(place) as checkpoint:
         tensor = checkpoint["w"]
-        if place.is_dir():
-            tensor.numpy()  # A file of a folder is opened only when it is needed.
-        for change in HARMLESS.values():
-            for path in paths:
-                change(path)
+        tensor.numpy()  # A file of a folder is opened only when it is needed.
+        for path in paths:
+            path.chmod(0o600)
+        assert_all_give(values, tensor, tmp_path)
+        for path in paths:
+            path.touch()
+        if store in CHECKED:
             assert_all_give(values, tensor, tmp_path)
+        else:
+            assert_all_refuse(tensor, tmp_path)
+
+
+@posix
+@pytest.mark.parametrize("store", ["pt", "safetensors", "legacy"])
+def test_replacing_the_path_disturbs_no_reader(store, tmp_path):
+    values, place = values_of(4 * KiB), tmp_path / "in"
+    write_old(STORES[store](values), place)
+    with ptfmt.open(place) as checkpoint:
+        replace(place)
+        assert_all_give(values, checkpoint["w"], tmp_path)
+
+
+def test_a_copy_with_its_own_old_times_is_noticed(tmp_path):
+    """`cp -p` sets the time back, but not to what it was."""
+    values, place = values_of(256 * KiB), tmp_path / "in"
+    write_old(STORES["safetensors"](values), place)
+    with ptfmt.open(place) as checkpoint:
+        write(STORES["safetensors"](-values), place)
+        os.utime(place, ns=(LONG_AGO, LONG_AGO - 10**9))
+        assert_all_refuse(checkpoint["w"], tmp_path)
+        os.utime(place, ns=(LONG_AGO, LONG_AGO))
+        assert_all_refuse(checkpoint["w"], tmp_path)
 
 
 def test_a_pickled_tensor_is_watched_too(tmp_path):
     values, place = values_of(256 * KiB), tmp_path / "in"
     write_old(pt(values), place)
-    with ptfmt.open(place) as checkpoint:
-        place.touch()
-        tensor = pickle.loads(pickle.dumps(checkpoint["w"]))
+    with ptfmt.open(place, shared=True) as checkpoint:
+        checkpoint["w"].numpy()
+        message = pickle.dumps(checkpoint["w"])
+    place.touch()
+    tensor = pickle.loads(message)
     assert_all_give(values, tensor, tmp_path)
-    HARMLESS["set times"](place)
-    assert_all_give(values, tensor, tmp_path)
-    write(pt(-values), place)
+    write_old(pt(-values), place)
+    os.utime(place, ns=(LONG_AGO, 2 * LONG_AGO))
     assert_all_refuse(tensor, tmp_path)
+    assert_all_refuse(pickle.loads(message), tmp_path)
 
 
-@pytest.mark.parametrize("opener", [open, gzip.open])
-def test_the_file_beneath_a_file_object_is_watched(opener, tmp_path):
-    values, place = values_of(4 * KiB), tmp_path / "in"
-    pack = gzip.compress if opener is gzip.open else bytes
-    write_old(pack(pt(values)), place)
-    with opener(place, "rb") as file, ptfmt.open(file) as checkpoint:
+def test_the_file_beneath_a_file_object_is_watched(tmp_path):
+    values, place = values_of(256 * KiB), tmp_path / "in"
+    write_old(pt(values), place)
+    with open(place, "rb") as file, ptfmt.open(file) as checkpoint:
         place.touch()
         assert_all_give(values, checkpoint["w"], tmp_path)
-        write(pack(pt(-values)), place)
+        write(pt(-values), place)
+        os.utime(place, ns=(LONG_AGO, 2 * LONG_AGO))
         assert_all_refuse(checkpoint["w"], tmp_path)
 
 
-def test_a_skeleton_may_be_filled_and_sealed_under_its_reader_but_not_rewritten(tmp_path):
+def test_a_skeleton_may_be_filled_and_sealed_under_its_reader(tmp_path):
     values, path = values_of(4 * KiB), tmp_path / "model.pt"
     ptfmt.create({"w": ptfmt.empty(values.shape, "float32"), "b": np.arange(5)}, path)
     with ptfmt.open(path) as reader:
@@ -231,13 +244,6 @@ def test_a_skeleton_may_be_filled_and_sealed_under_its_reader_but_not_rewritten(
         assert_all_give(values, reader["w"], tmp_path)
         ptfmt.finalize(path)
         assert_all_give(values, reader["w"], tmp_path)
-        size, other = path.stat().st_size, io.BytesIO()
-        ptfmt.save({"v": -values, "b": np.arange(5)}, other, name="model")
-        assert path.write_bytes(other.getvalue()) == size
-        with pytest.raises(ptfmt.CorruptError, match="rewritten in place"):
-            reader["b"][1:3]
-        with pytest.raises(ptfmt.CorruptError, match=r"rewritten in place|written anew"):
-            reader["w"][1:3]
 
 
 def test_a_column_is_not_checked_row_by_row(tmp_path):
@@ -249,80 +255,32 @@ def test_a_column_is_not_checked_row_by_row(tmp_path):
         intercepted(lambda name, real, *args: calls.append(name) or real(*args), ["fstat"]),
     ):
         assert np.array_equal(checkpoint["w"][:, :, 7], values[:, :, 7])
-    assert len(calls) == 2
-
-
-def without_crcs(data):
-    """As torch writes a file when its CRCs are turned off."""
-    with zipfile.ZipFile(io.BytesIO(data)) as archive:
-        crcs = {entry.CRC for entry in archive.infolist()}
-    for crc in crcs:
-        data = data.replace(crc.to_bytes(4, "little"), bytes(4))
-    return data
-
-
-REPEATABLE = {"pt": pt, "legacy": STORES["legacy"], "no CRCs": lambda v: without_crcs(pt(v))}
+    assert len(calls) == 1
 
 
 @pytest.mark.parametrize("nbytes", SIZES)
-@pytest.mark.parametrize("store", REPEATABLE)
-@pytest.mark.parametrize("earlier", [0, 1])
-def test_more_saves_may_be_appended_under_a_reader(store, nbytes, earlier, tmp_path):
-    values, place, make = values_of(nbytes), tmp_path / "in", REPEATABLE[store]
-    before = make(2 * values) * earlier
-    write_old(before + make(values), place)
-    with place.open("rb") as file:
-        file.seek(len(before))
-        with ptfmt.open(file if earlier else place) as checkpoint:
-            for _ in range(2):
-                with place.open("ab") as log:
-                    log.write(make(-values))
-                assert_all_give(values, checkpoint["w"], tmp_path)
-            write(before + make(-values) * 4, place)
-            assert_all_refuse(checkpoint["w"], tmp_path)
-
-
-def test_a_longer_file_is_not_believed_on_its_samples_alone(tmp_path):
-    def model(padding):
-        first, moved, last = (np.zeros(size, np.float32) for size in (1, padding, 1 << 16))
-        return {"a" * 600: first, "b": moved, "w": np.arange(6, dtype=np.float32), "z": last}
-
-    place = tmp_path / "in"
-    write_old(as_safetensors(model(100)), place)
+@pytest.mark.parametrize("store", ["pt", "legacy"])
+def test_a_save_that_is_appended_is_a_change(store, nbytes, tmp_path):
+    values, place = values_of(nbytes), tmp_path / "in"
+    write_old(STORES[store](values), place)
     with ptfmt.open(place) as checkpoint:
-        write(as_safetensors(model(200)), place)
-        with pytest.raises(ptfmt.CorruptError, match="rewritten in place"):
-            checkpoint["w"][1:3]
+        with place.open("ab") as log:
+            log.write(STORES[store](-values))
+        if store in CHECKED:
+            assert_all_give(values, checkpoint["w"], tmp_path)
+        else:
+            assert_all_refuse(checkpoint["w"], tmp_path)
 
 
 @pytest.mark.parametrize("nbytes", SIZES)
-@pytest.mark.parametrize("has_crcs", [True, False])
-@pytest.mark.parametrize("in_memory", [True, False])
-def test_a_skeleton_with_no_journal_may_be_filled_from_outside(
-    nbytes, has_crcs, in_memory, tmp_path
-):
-    values, place, blank = values_of(nbytes), tmp_path / "in", io.BytesIO()
-    ptfmt.save({"w": values}, blank, skip_data=True)
-    write_old(blank.getvalue() if has_crcs else without_crcs(blank.getvalue()), place)
-    file = io.BytesIO(place.read_bytes()) if in_memory else place.open("r+b", buffering=0)
-    with file, ptfmt.open(file if in_memory else place) as checkpoint:
-        file.seek(checkpoint["w"].file_offset)
+def test_a_skeleton_with_no_journal_may_be_filled_from_outside(nbytes, tmp_path):
+    values, place = values_of(nbytes), tmp_path / "in"
+    ptfmt.save({"w": values}, place, skip_data=True)
+    os.utime(place, ns=(LONG_AGO, LONG_AGO))
+    with place.open("r+b", buffering=0) as file, ptfmt.open(place, assume_complete=True) as ck:
+        file.seek(ck["w"].file_offset)
         file.write(values.tobytes())
-        assert np.array_equal(checkpoint["w"][1:3], values[1:3])
-        assert np.array_equal(checkpoint["w"].numpy(), values)
-
-
-@pytest.mark.parametrize("kind", ["tar", "zip"])
-def test_the_archive_beneath_an_open_member_is_watched(kind, tmp_path):
-    values, place = values_of(256 * KiB), tmp_path / "in"
-    pack, opener = (tarred, tarfile.open) if kind == "tar" else (zipped, zipfile.ZipFile)
-    write_old(pack({"m": pt(values)}), place)
-    with opener(place) as archive:
-        member = archive.extractfile("m") if kind == "tar" else archive.open("m")
-        with member, ptfmt.open(member) as checkpoint:
-            assert_all_give(values, checkpoint["w"], tmp_path)
-            write(pack({"m": pt(-values)}), place)
-            assert_all_refuse(checkpoint["w"], tmp_path)
+        assert_all_give(values, ck["w"], tmp_path)
 
 
 @pytest.mark.parametrize("store", ["pt", "safetensors", "legacy"])

@@ -10,7 +10,6 @@ import json
 import os
 import subprocess
 import sys
-import warnings
 from typing import NamedTuple
 
 from .cases import ROOT
@@ -66,7 +65,6 @@ def _attempt(operation, path):
     resource.setrlimit(resource.RLIMIT_CPU, (_KILL_SECONDS, _KILL_SECONDS))
     resource.setrlimit(resource.RLIMIT_DATA, (_KILL_BYTES, _KILL_BYTES))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    warnings.simplefilter("ignore", ptfmt.UnsealedWarning)
     try:
         {"load": ptfmt.load, "open": _list, "save": _resave, "verify": _verify}[operation](path)
     except Exception as error:

@@ -3,7 +3,6 @@
 import itertools
 import os
 import signal
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -48,10 +47,8 @@ def fill(path, name, index=..., data=DATA):
 
 
 def missing(path):
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", ptfmt.UnsealedWarning)
-        with ptfmt.open(path) as ck:
-            return ck.missing()
+    with ptfmt.open(path) as ck:
+        return ck.missing()
 
 
 def resume(path, data=DATA):

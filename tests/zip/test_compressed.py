@@ -41,7 +41,7 @@ def test_opening_unpacks_no_tensor(large):
 
 @pytest.mark.parametrize(
     ("rows", "passes"),
-    [(range(96), 1.01), (range(95, -1, -1), 3.1), ([n * 37 % 96 for n in range(96)], 4)],
+    [(range(96), 2.01), (range(95, -1, -1), 1.01), ([n * 37 % 96 for n in range(96)], 2.01)],
     ids=["forward", "backward", "scattered"],
 )
 def test_rows_in_any_order_take_a_few_passes(large, rows, passes):

@@ -10,7 +10,7 @@ start, so they are read as if the file had its full length.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -40,6 +40,7 @@ def recover_legacy(source: Source, reading: Reading) -> Contents:
     reading.context.lost_storage = partial(_lost_storage, source.name, reading.limits)
     lengthened = _Lengthened(source, 1 << 62)
     contents = read_legacy(lengthened, reading)
+    source.consumed = lengthened.consumed  # Further saves may follow.
     lengthened.opening = False
     return contents
 
@@ -74,11 +75,10 @@ class _Lengthened(Source):
         self.name = source.name
         self.size = size
         self.opening = True
-        source.watch()
 
-    def check_unchanged(self) -> None:
+    def stamp(self) -> Hashable:
         self.check_open()
-        self._source.check_unchanged()
+        return self._source.stamp()
 
     def _fill(self, offset: int, out: memoryview) -> int:
         count = min(max(self._source.size - offset, 0), len(out))

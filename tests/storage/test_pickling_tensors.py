@@ -1,0 +1,45 @@
+"""A tensor in a file pickles as its path or URL, and so does that only for workers."""
+
+import copy
+import io
+import pickle
+from multiprocessing.reduction import ForkingPickler
+
+import pytest
+
+import ptfmt
+from ptfmt import lazy
+from tests.storage.test_contract import CHECKED, UNCHECKED, KiB, stored, values_of
+from tests.support.archives import put
+from tests.support.arrays import same
+
+VALUES = values_of(64 * KiB)
+STORES = CHECKED | UNCHECKED
+del STORES["gzip"]  # It is in no file once it is unpacked, so it pickles as its bytes.
+
+
+@pytest.mark.parametrize("store", STORES)
+def test_only_workers_get_the_path(store, tmp_path):
+    source = stored(STORES[store](VALUES), tmp_path)
+    with ptfmt.open(source) as ck, ptfmt.open(source, shared=True) as shared:
+        for value in ck["w"], ck.tree, ck["w"].storage, lazy.transpose(ck["w"]):
+            with pytest.raises(ptfmt.UnsupportedError, match=r"ptfmt\.save.*to_torch.*shared=True"):
+                pickle.dumps(value)
+        copies = [pickle.loads(ForkingPickler.dumps(ck["w"])), copy.deepcopy(ck.tree)["w"]]
+        copies += [pickle.loads(pickle.dumps(shared["w"])), copy.copy(ck["w"])]
+        assert all(same(tensor.numpy(), VALUES) for tensor in copies)
+
+
+@pytest.mark.torch
+def test_torch_does_not_save_the_path_in_the_place_of_the_values(torch, tmp_path):
+    with ptfmt.open(put(tmp_path, STORES["pt"](VALUES))) as ck:
+        with pytest.raises(ptfmt.UnsupportedError, match="to_torch"):
+            torch.save(ck.tree, io.BytesIO())
+        torch.save(ptfmt.to_torch(ck.tree), tmp_path / "copy.pt")
+    assert same(torch.load(tmp_path / "copy.pt")["w"].numpy(), VALUES)
+
+
+@pytest.mark.parametrize("store", ["pt", "deflated", "safetensors"])
+def test_a_tensor_in_memory_has_no_path_to_give_away(store):
+    with ptfmt.open(STORES[store](VALUES)) as ck:
+        assert same(pickle.loads(pickle.dumps(ck["w"])).numpy(), VALUES)
