@@ -76,7 +76,7 @@ def _parse_index(source: Source, reading: Reading) -> dict[str, Any]:
     files = index["weight_map"]
     if type(files) is not dict or not all(type(file) is str for file in files.values()):
         raise CorruptError("the index's weight_map must give a file name for each tensor")
-    if not files:
+    if not files and index.get("metadata") != {"total_size": 0}:  # or so is the model
         raise CorruptError("this index is empty: its weight_map lists no tensor")
     return index
 

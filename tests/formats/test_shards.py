@@ -155,6 +155,11 @@ def test_an_index_that_did_not_arrive_is_not_called_absent(text, message, tmp_pa
         ptfmt.open(tmp_path)
 
 
+def test_the_index_of_a_model_with_no_tensors(tmp_path):
+    text = b'{"metadata": {"total_size": 0}, "weight_map": {}}'
+    assert ptfmt.load(put(tmp_path, text, INDEX)) == {}
+
+
 def test_the_notes_of_macos_beside_an_index(tmp_path):
     files = sharded()
     check(unzip(files | {f"._{name}": b"\0\5\x16\7" for name in files}, tmp_path))
