@@ -45,12 +45,6 @@ def may_refuse():
     """Let a `ptfmt.Error` end the block, if it is a real refusal with a message fit to show."""
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        warnings.simplefilter("ignore", ptfmt.UnsealedWarning)
-        warnings.filterwarnings("ignore", ".* which the index does not list")
-        warnings.filterwarnings("ignore", ".*: the (ranks hold|ranks had yet|model also has) ")
-        warnings.filterwarnings("ignore", ".*: (only the first save|these files record neither) ")
-        warnings.filterwarnings("ignore", ".* Unless that rank had nothing to write there")
-        warnings.filterwarnings("ignore", ".*: (by its name,|the folder's other files) ")
         try:
             yield
         except ptfmt.Error as error:

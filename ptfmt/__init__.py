@@ -14,7 +14,6 @@ from ._errors import (
     LimitError,
     NoDataError,
     NotACheckpointError,
-    UnsealedWarning,
     UnsupportedError,
 )
 from ._limits import Limits
@@ -75,7 +74,6 @@ __all__ = [
     "Storage",
     "Tensor",
     "TensorLayout",
-    "UnsealedWarning",
     "UnsupportedError",
     "WrapperTensor",
     "Writer",

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import ItemsView, Iterator, KeysView, Mapping, ValuesView
 from typing import Any, NoReturn, Protocol
 
 from ._errors import UnsupportedError
 from ._formats.reading import Contents, Reading
-from ._limits import Budget, Limits
+from ._limits import Limits
 from ._pickling.globals.known import named_by
+from ._storage.storage import allow_multiprocessing
 from ._tensors.base import BaseTensor
+from ._tensors.dense import make_read_only
 from ._text import escape, format_bytes, quote
 from ._tree.names import name_tensors
 from ._tree.survey import Survey
@@ -85,6 +86,8 @@ class OpenFile:
             file = self.name
             for name, tensor in reversed(tensors.items()):
                 tensor._name, tensor._file = name, file
+            if self.reading.mmap:  # An edit of a map would show in later reads, and be lost.
+                make_read_only(self.survey().tensor_likes)
             self._tensors = tensors
         return self._tensors
 
@@ -132,6 +135,7 @@ class Checkpoint(Mapping[str, Any]):
         self._name = opened.name
         self._opened = opened
         self._tensors = opened.tensors()
+        allow_multiprocessing()
 
     @functools.cached_property
     def tree(self) -> Any:
@@ -152,12 +156,12 @@ class Checkpoint(Mapping[str, Any]):
     def flush(self) -> None:
         """Make what was assigned so far durable, and then record it as filled."""
         self._opened.fills.flush()
-        self._warn_of_edit()
+        self._refuse_edit()
 
     def close(self) -> None:
         """Flush, and release the file. Arrays that were already read stay valid."""
         self._release()
-        self._warn_of_edit()
+        self._refuse_edit()
 
     def _release(self) -> None:
         try:
@@ -165,13 +169,13 @@ class Checkpoint(Mapping[str, Any]):
         finally:
             self._opened.reading.close()
 
-    def _warn_of_edit(self) -> None:
+    def _refuse_edit(self) -> None:
         if "tree" in vars(self) and self._opened.fills.take_edit(self.tree):
-            warnings.warn(
-                f"{escape(self._name)}: the change to .tree is not written, as mode 'r+' only "
-                "fills tensors. Assign values with checkpoint[name] = array; to change anything "
-                "else, save the edited tree to a new file",
-                stacklevel=3,
+            raise UnsupportedError(
+                "the change to .tree is not written, as mode 'r+' only fills tensors",
+                advice="assign values with checkpoint[name] = array; to change anything else, "
+                "save the edited tree to a new file",
+                file=self._name,
             )
 
     def __eq__(self, other: object) -> bool:
@@ -183,9 +187,10 @@ class Checkpoint(Mapping[str, Any]):
     def __enter__(self) -> Checkpoint:
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
         self._release()
-        self._warn_of_edit()
+        if kind is None:
+            self._refuse_edit()
 
     def __getitem__(self, name: str) -> Any:
         return self._tensors[name]
@@ -255,9 +260,3 @@ def survey_of(checkpoint: Checkpoint) -> Survey:
 def limits_of(checkpoint: Checkpoint) -> Limits:
     """The limits that it was opened with."""
     return checkpoint._opened.reading.limits
-
-
-def fresh_budget(checkpoint: Checkpoint) -> Budget:
-    """An account for one more pass over the structure, as large as opening had."""
-    budget = checkpoint._opened.reading.budget
-    return Budget(budget.limits, budget.input_bytes)

@@ -44,7 +44,7 @@ class Error(ValueError):
     apply.
     """
 
-    _storage: object = None  # the identity of the storage at fault
+    _storages: tuple[object, ...] = ()  # the identities of the storages at fault
 
     def __init__(
         self,
@@ -128,12 +128,6 @@ class TooLargeError(LimitError, MemoryError):
 
 class NoDataError(Error):
     """Bytes were needed from a tensor that has none: meta, reserved or not yet filled."""
-
-
-class UnsealedWarning(UserWarning):
-    """The file is a skeleton that was never finalized, so parts of it may be unfilled zeros."""
-
-    _command_text: str | None = None  # the message, with advice that names flags and commands
 
 
 class MissingPackageError(UnsupportedError):

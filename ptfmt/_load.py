@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING, Any
 
 from ._checkpoint import Checkpoint, Fills, Opened, OpenFile
 from ._errors import (
-    ASSUME_FILLED,
     CREATE,
     FILL_MODE,
-    FINALIZE,
     Advice,
     CorruptError,
     Error,
-    UnsealedWarning,
     UnsupportedError,
     located,
 )
@@ -27,8 +23,10 @@ from ._io.threads import Progress
 from ._limits import Limits
 from ._opaque import SHARDED_TENSOR
 from ._tensors.base import BaseTensor
-from ._text import escape, quote, quote_all
+from ._text import quote, quote_all
 from ._tree.materialize import materialize
+from ._tree.names import name_tensors
+from ._tree.survey import Survey
 from ._values import Device
 
 if TYPE_CHECKING:
@@ -52,7 +50,7 @@ def load(
     `f` is a path, a folder, a URL, bytes or a binary file object. Nothing that the file names is
     imported or run: an object of a foreign class becomes an `Opaque`, or with `weights_only=True`
     is refused. `mmap=True` maps the data copy-on-write instead of reading it. `verify` checks
-    the CRC of each storage that is read; mapped ones are not checked.
+    the CRC of each storage, mapped ones too.
     """
     _check_map_location(map_location)
     reading = Reading(
@@ -97,8 +95,7 @@ def open(
 
     The keywords are those of `load`; `progress` hears of the check that precedes a first slice.
     `shared=True` lets any pickler send a tensor as its path or URL, credentials included.
-    With `mmap=True` the tensors' arrays are views of one private map: a change to one shows in
-    later reads, but `save` streams a lazy tensor from its file, so put the array in the tree.
+    With `mmap=True` the tensors' arrays are read-only views of one map.
     Mode "r+" opens a skeleton so that its tensors can be assigned to.
     """
     _check_map_location(map_location)
@@ -109,7 +106,7 @@ def open(
         mmap=mmap,
         verify=verify,
         assume_complete=assume_complete,
-        shared=shared,
+        shared=shared or mode == "r+",
         limits=limits,
         progress=progress,
         storage_options=storage_options,
@@ -164,24 +161,24 @@ def open_damaged(path: str, limits: Limits | None, *, assume_complete: bool = Fa
         raise error from None
 
 
-def open_input(f: Input, reading: Reading, *, writable: bool = False, warn: bool = True) -> Opened:
+def open_input(f: Input, reading: Reading, *, writable: bool = False) -> Opened:
     """Read the structure of `f`. The caller closes the result's `fills`, and then `reading`."""
     name = display_name(f)
     contents = read(f, reading)
     if contents.shards is not None:
         if writable:
             raise UnsupportedError("mode 'r+' takes one file; open each shard by itself")
-        return Shards(name, contents, contents.shards, reading, warn=warn)
+        return Shards(name, contents, contents.shards, reading)
     file = OpenFile(name, contents, reading)
     if SHARDED_TENSOR in reading.foreign and not writable:
         from ._formats.ranks.partial_file import with_whole_shards
 
         file.read_as(with_whole_shards(file.survey(), reading.budget))
-    _prepare(file, writable=writable, warn=warn)
+    _prepare(file, writable=writable)
     return file
 
 
-def _prepare(file: OpenFile, *, writable: bool, warn: bool) -> None:
+def _prepare(file: OpenFile, *, writable: bool) -> None:
     """Check a file's structure, and if it is a skeleton, attach what is known of its fills."""
     file.survey()  # This comes first, so that a file that is refused never gets a journal.
     if not (writable or file.lacks_crcs()):
@@ -194,31 +191,17 @@ def _prepare(file: OpenFile, *, writable: bool, warn: bool) -> None:
     from ._skeleton.attaching import attach_fills  # an ordinary file needs none of the journal
 
     attach_fills(file, writable=writable)
-    if warn and file.contents.unsealed and not file.fills.journalled:
-        # The frames are this one, `open_input`, `load` or `open`, and its caller.
-        warnings.warn(_unsealed_warning(file.name), stacklevel=4)
-
-
-def _unsealed_warning(name: str) -> UnsealedWarning:
-    problem = f"{escape(name)} is a skeleton that was never finalized: unfilled parts read as zeros"
-    advice = Advice.naming("If it is wholly filled, run {} with {}", FINALIZE, ASSUME_FILLED)
-    warning = UnsealedWarning(f"{problem}. {advice.python}")
-    warning._command_text = f"{problem}. {advice.command}"
-    return warning
 
 
 class Shards(Mapping[str, BaseTensor]):
     """The tensors that an index names. A shard is opened when one of its tensors is asked for."""
 
-    def __init__(
-        self, name: str, contents: Contents, index: ShardIndex, reading: Reading, *, warn: bool
-    ) -> None:
+    def __init__(self, name: str, contents: Contents, index: ShardIndex, reading: Reading) -> None:
         self.name = name
         self.contents = contents
         self.reading = reading
         self.open_files: dict[str, OpenFile] = {}
         self._index = index
-        self._warn = warn
         self._checked: set[str] = set()
         self._whole: OpenFile | None = None
 
@@ -273,7 +256,7 @@ class Shards(Mapping[str, BaseTensor]):
         name, contents = self._index.read(shard)
         file = OpenFile(name, contents, self.reading)
         with located(file=name):
-            _prepare(file, writable=False, warn=self._warn)
+            _prepare(file, writable=False)
         return file
 
     def check_listed(self, shard: str) -> None:
@@ -281,7 +264,12 @@ class Shards(Mapping[str, BaseTensor]):
         if shard in self._checked:
             return
         file = self.file(shard)
-        unlisted = [name for name in file.tensors() if name not in self]
+        tensors = file.tensors()
+        unlisted = [name for name in tensors if name not in self]
+        if unlisted:  # A tensor's attributes come with it.
+            listed = Survey({name: tensors[name] for name in tensors if name in self})
+            attributes = name_tensors(listed, self.reading.budget)
+            unlisted = [name for name in unlisted if name not in attributes]
         if unlisted:
             raise CorruptError(
                 f"this shard also holds {quote_all(unlisted)}, which the index does not list",

@@ -169,7 +169,7 @@ def _compacted(survey: Survey) -> Compaction:
 
 def _name_at_fault(error: Error, named: dict[str, Any]) -> str | None:
     for name, tensor in named.items():
-        if any(storage._identity == error._storage for storage in storages_of(tensor)):
+        if any(storage._is_blamed(error) for storage in storages_of(tensor)):
             return name
     return None
 

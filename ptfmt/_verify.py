@@ -72,7 +72,7 @@ def verify(
     )
     try:
         with closing(reading), located(file=display_name(f)):
-            opened = open_input(f, reading, warn=False)  # the report says what a warning would
+            opened = open_input(f, reading)
             with closing(opened.fills):
                 return _report(opened, progress)
     except CorruptError as error:

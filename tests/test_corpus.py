@@ -175,7 +175,6 @@ def named_part(checkpoint, name):
     return getattr(tensor, {"scales": "scale", "zero_points": "zero_point"}.get(part, part))
 
 
-@pytest.mark.filterwarnings("ignore::ptfmt.UnsealedWarning")
 @pytest.mark.parametrize("name", list(RELEASES) or [None])
 def test_release_file_has_every_named_tensor(name):
     with ptfmt.open(ROOT / "releases" / name) as checkpoint:

@@ -43,7 +43,8 @@ def linear(torch):
 @pytest.fixture
 def adapt(torch, tmp_path, monkeypatch):
     """Saves a random model and a random adapter for it, and gives peft's model."""
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    # Not the variable, which huggingface_hub would keep for all later tests.
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.chdir(tmp_path)
     import peft
 

@@ -91,7 +91,7 @@ def members_of(instance):
         if isinstance(instance, base):
             names -= set(dir(base))
     members = [getattr(type(instance), name, None) for name in names]
-    return names.union(*map(parameters_of, filter(inspect.isroutine, members)))
+    return names.union(*map(parameters_of, filter(inspect.isfunction, members)))
 
 
 def public_words(scratch):

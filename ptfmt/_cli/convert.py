@@ -14,11 +14,10 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
-import warnings
 
 from .._convert.conversion import convert
 from .._dtypes import DType
-from .._errors import Error, UnsealedWarning
+from .._errors import Error
 from .._tensors.rounding import Rounder
 from .._text import format_bytes
 from . import options, output
@@ -46,7 +45,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    warnings.simplefilter("ignore", UnsealedWarning)  # it is refused instead
     with output.progress("converting") as progress:
         result = convert(
             args.source,

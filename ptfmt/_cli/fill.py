@@ -9,10 +9,8 @@ from __future__ import annotations
 
 import argparse
 import re
-import warnings
 from typing import Any
 
-from .._errors import UnsealedWarning
 from .._load import open as open_file
 from .._skeleton.from_npy import fill
 from .._tensors.rounding import flushed_text
@@ -36,7 +34,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    warnings.simplefilter("ignore", UnsealedWarning)
     with open_file(args.file, "r+", limits=options.limits(args)) as skeleton:
         flushed = fill(
             skeleton, args.name, args.array, args.at, rounding=args.round, force=args.force_dtype

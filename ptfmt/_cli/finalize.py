@@ -9,9 +9,8 @@ example:
 from __future__ import annotations
 
 import argparse
-import warnings
 
-from .._errors import NoDataError, UnsealedWarning
+from .._errors import NoDataError
 from .._load import open as open_file
 from .._skeleton.finalizing import finalize
 from . import options, output
@@ -30,7 +29,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    warnings.simplefilter("ignore", UnsealedWarning)
     limits = options.limits(args)
     try:
         with output.progress("sealing") as progress:

@@ -8,10 +8,8 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
-import warnings
 from collections.abc import Iterator
 
-from .._errors import UnsealedWarning
 from .._inspect.outline import lines, plain
 from .._inspect.summary import Filling, Summary, summarize
 from .._lookup import budget_of
@@ -31,7 +29,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    warnings.simplefilter("ignore", UnsealedWarning)  # the summary says it
     with options.open_checkpoint(args.file, args) as checkpoint:
         summary = summarize(checkpoint)
         output.warn(remarks(checkpoint))

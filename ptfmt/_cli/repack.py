@@ -11,10 +11,8 @@ examples:
 from __future__ import annotations
 
 import argparse
-import warnings
 
 from .._convert.repack import repack
-from .._errors import UnsealedWarning
 from .._io.targets import refuse_existing
 from .._load import open_damaged
 from .._save import check_pt_name
@@ -42,7 +40,6 @@ def run(args: argparse.Namespace) -> int:
     if args.salvage and not args.verify:
         raise UsageError("--salvage goes by the checksums, so it cannot have --no-verify")
     check_pt_name(args.target)
-    warnings.simplefilter("ignore", UnsealedWarning)  # it is refused, or salvaged, instead
     if not args.force:
         refuse_existing(args.target)
     if args.salvage:

@@ -61,6 +61,8 @@ class Inputs:
         """Hold a source whose bytes count as input."""
         self.budget.input_bytes += source.size
         self.paths.append(source.path or source.name)
+        source.shared += self.shared
+        source.progress = self.progress
         return self.hold(source)
 
     def hold(self, source: Source) -> Source:

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from .._dtypes import DType
-from .._errors import located
 from .._io.source import Source, Window
+from .._storage.check import check_whole
 from .._storage.storage import Storage
 from .._zip.directory import fold
 from .._zip.reader import Archive
-from .._zip.storages import RecordStorages
+from .._zip.stores import RecordStorages
 from .bundle import Bundle
 from .inputs import Inputs
 
@@ -23,8 +22,8 @@ _BLOCK_STEPS = 20_000  # The other methods unpack a whole block before they give
 class ZipBundle(Bundle):
     """Names are looked up as torch does it, without regard to case.
 
-    A record that is opened as a source is read in place, which passes by its CRC. `needs_its_crc`
-    says for which of those the CRC is checked at once.
+    A record that is opened as a source is read in place. Its CRC is checked at once if
+    `needs_its_crc` says so, and otherwise before a tensor that has none of its own is read.
     """
 
     part = "record"
@@ -76,9 +75,10 @@ class ZipBundle(Bundle):
     def _open(self, path: str) -> Source:
         index = self.index(path)
         source = self.inputs.hold(self.archive.open(index, verify=self.inputs.verify))
-        if self.inputs.verify and isinstance(source, Window) and self._needs_its_crc(source):
-            with located(file=self.name, place=self.archive.place(index)):
-                deque(self.archive.packed(index, verify=True).pieces(), maxlen=0)
+        if self.inputs.verify and isinstance(source, Window):
+            source.record = self.records.storage(index)
+            if self._needs_its_crc(source):
+                check_whole(source.record)
         return source
 
     def _storage(self, path: str, dtype: DType | None, device: str) -> Storage:

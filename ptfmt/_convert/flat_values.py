@@ -56,9 +56,10 @@ class _Row(Receiver):
     def take_piece(self, index: int, start: int, piece: memoryview) -> None:
         self._sink.write_at(self._offsets[index] + start, piece)
 
-    def fail(self, index: int, error: Error) -> None:
+    def accepts_fault(self, index: int, error: Error) -> bool:
         name = list(self._tensors)[index]
-        raise _named(error, self._tensors[name], name) from None
+        _named(error, self._tensors[name], name)
+        return False
 
 
 def _named(error: Error, tensor: Tensor, name: str) -> Error:

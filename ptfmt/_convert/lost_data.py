@@ -19,14 +19,13 @@ from .._checkpoint import Checkpoint, opened_of
 from .._errors import Advice, Error, UnsupportedError
 from .._formats.embedded import embedded_bytes, may_embed
 from .._limits import Budget
-from .._opaque import Opaque
+from .._opaque import Opaque, is_pickled_array
 from .._storage.storage import Storage
 from .._tensors.base import BaseTensor
 from .._tensors.dense import Tensor
 from .._tensors.tensor_like import is_numeric_array, is_tensor_like
 from .._text import quote, quote_all, shell_word
 from .._tree.children import child_values, is_container
-from .._tree.paths import is_pickled_array
 from .._tree.survey import Survey
 
 

@@ -6,10 +6,12 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from .._checkpoint import Checkpoint, opened_of
+from .._io.forks import new_token
 from .._io.opening import display_name, path_of
 from .._io.sink import Sink
-from .._io.targets import INDEX, Destination, Place, new_token
+from .._io.targets import INDEX, Destination, Place
 from .._io.threads import Meter, Progress
+from .._storage.storage import Storage, shared_with_workers
 from .._tensors.rounding import Tally
 
 if TYPE_CHECKING:
@@ -23,6 +25,9 @@ class Output(Protocol):
     nbytes: int
 
     def write(self, sink: Sink, meter: Meter) -> None: ...
+
+    def storages(self) -> list[Storage]:
+        """Those that it reads."""
 
 
 class Index(NamedTuple):
@@ -67,8 +72,10 @@ def write_files(
                     if output is outputs[-1]:  # A whole file takes its name as the sink closes.
                         accept()
         else:
-            for counted in _run([_Task(*pair, tally) for pair in pairs], executor, meter):
-                tally.merge(counted)
+            tasks = [_Task(output, place, tally) for output, place in pairs]
+            with shared_with_workers(s for output in outputs for s in output.storages()):
+                for counted in _run(tasks, executor, meter):
+                    tally.merge(counted)
             accept()
     return list(map(display_name, target.files))
 

@@ -21,6 +21,7 @@ from .._io.sink import Sink
 from .._io.threads import Meter
 from .._opaque import Opaque
 from .._save import Draft, top_folder
+from .._storage.storage import Storage
 from .._tensors.base import BaseTensor, kind_of
 from .._tensors.dense import Tensor
 from .._tensors.streaming import check_expansion
@@ -255,6 +256,9 @@ class PtOutput:
 
         self._draft.write(sink, catch_up, skip_data=False)
 
+    def storages(self) -> list[Storage]:
+        return [payload for payload in self._draft.keys.payloads if isinstance(payload, Storage)]
+
 
 def _check_holdable(tensors: Mapping[str, BaseTensor], format: Format) -> None:
     """Raise, naming every tensor that the format cannot hold."""
@@ -315,3 +319,6 @@ class FlatOutput:
     def write(self, sink: Sink, meter: Meter) -> None:
         sink.expect(self.nbytes)
         self._writer.write(sink, TensorValues(self._tensors, meter))
+
+    def storages(self) -> list[Storage]:
+        return [tensor.storage for tensor in self._tensors.values()]

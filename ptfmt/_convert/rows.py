@@ -86,7 +86,7 @@ def metadata_rows(checkpoint: Checkpoint) -> list[Row]:
     return [row_aside(name, value) for name, value in metadata_of(checkpoint.details).items()]
 
 
-def part_at(checkpoint: Checkpoint, key: str | None, budget: Budget | None = None) -> Any:
+def part_at(checkpoint: Checkpoint, key: str | None, budget: Budget) -> Any:
     """The part of the structure that `key` names. A lone tensor keeps the last part of its name."""
     root = checkpoint.tree if key is None else find(checkpoint, key, budget)
     root = as_named(root, checkpoint, budget)

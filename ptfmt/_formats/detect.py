@@ -286,9 +286,9 @@ def _archive_of(source: Source, reading: Reading) -> Archive:
 
 
 def _needs_its_crc(reading: Reading, member: Source) -> bool:
-    """Whether a member of a zip will be read whole, and has no CRCs inside."""
+    """Whether a member of a zip has no CRCs inside, and gives values as soon as it is opened."""
     format = format_of_source(member)
-    if format is not None and format.form is Form.INDEX:
+    if format in (table.INDEX, table.PLAIN_PICKLE, table.LEGACY_STREAM):
         return True
     return reading.reads_all and format is not table.ZIP_ARCHIVE
 

@@ -18,10 +18,10 @@ from .._dtypes import DTYPES, Array, DType
 from .._errors import CorruptError, UnsupportedError, located
 from .._io.sink import Sink
 from .._io.source import Source
-from .._lazy.derived import after_header, swapped
+from .._lazy.derived import swapped
 from .._limits import MiB, Steps
 from .._pickling.read.unpickler import unpickle
-from .._storage.file_stores import SourceStore
+from .._storage.file_stores import SourceStore, after_header
 from .._storage.storage import Storage
 from .._storage.view import View, c_strides, checked_counts, contiguous_view
 from .._tensors.dense import Tensor

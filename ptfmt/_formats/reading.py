@@ -17,7 +17,7 @@ from .._opaque import Global, Opaque
 from .._pickling.read.context import Context
 from .._storage.storage import Storage
 from .._zip.reader import Archive
-from .._zip.storages import RecordStorages
+from .._zip.stores import RecordStorages
 
 _NESTING_COST = 8 * KiB  # the bytes that could be copied in the time that the smallest file takes
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -11,7 +10,7 @@ from .._containers.downloads import FETCH_AGAIN, as_text
 from .._errors import CorruptError, NotACheckpointError
 from .._io.folders import stays_inside
 from .._io.source import Source
-from .._io.threads import run_jobs
+from .._io.threads import REQUESTS, run_jobs
 from .._text import quote, quote_all
 from .damage.diagnosis import diagnose, other_json
 from .json_text import parse_json
@@ -84,11 +83,9 @@ def _parse_index(source: Source, reading: Reading) -> dict[str, Any]:
 def _missing(shards: list[str], folder: Bundle) -> list[str]:
     missing: list[str] = []
 
-    def look_for(shard: str) -> int:
+    def look_for(shard: str) -> None:
         if shard not in folder:
             missing.append(shard)
-        return 0
 
-    jobs: list[Callable[[], int]] = [partial(look_for, shard) for shard in shards]
-    run_jobs(jobs, parallel=folder.remote)
+    run_jobs([partial(look_for, shard) for shard in shards], REQUESTS if folder.remote else 1)
     return sorted(missing)

@@ -62,6 +62,7 @@ class _Measurer(Receiver):
         with self._lock:
             self.moments[index].add(found, tensor.nbytes // self.storages[index].nbytes)
 
-    def fail(self, index: int, error: Error) -> None:
+    def accepts_fault(self, index: int, error: Error) -> bool:
         tensor = self._tensors[index]
-        raise error.at(file=tensor._file, tensor=tensor._name) from None
+        error.at(file=tensor._file, tensor=tensor._name)
+        return False

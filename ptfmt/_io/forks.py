@@ -21,6 +21,11 @@ class _Inheritable(Protocol):
 _registered: weakref.WeakSet[_Inheritable] = weakref.WeakSet()
 
 
+def new_token() -> str:
+    """A name that no other process makes, not even a fork, which inherits `random`'s state."""
+    return os.urandom(8).hex()
+
+
 def call_after_fork(owner: _Inheritable) -> None:
     """Have `owner.after_fork()` called in every child that is forked while `owner` lives."""
     _registered.add(owner)

@@ -28,6 +28,7 @@ from .._errors import Advice, RequestError, UnsupportedError
 from .._limits import DEFAULT_LIMITS
 from .._text import quote
 from .folders import stays_inside
+from .forks import new_token
 from .opening import address_of, display_name, is_url, open_sink, open_source, path_of
 from .replacing import remove_file, replace_file
 from .sink import AtomicFileSink, Sink, check_writable, is_replaceable, sync_folder
@@ -38,10 +39,6 @@ INDEX = ".index.json"
 _OVERWRITE = "overwrite=True", "--force"
 
 Options = dict[str, Any] | None
-
-
-def new_token() -> str:
-    return os.urandom(8).hex()
 
 
 def refuse_existing(name: str, storage_options: Options = None) -> None:

@@ -59,7 +59,7 @@ def ranges(start: int, stop: int, step: int) -> Iterator[tuple[int, int]]:
     return ((at, min(at + step, stop)) for at in range(start, stop, step))
 
 
-def run_jobs(jobs: Sequence[Job], threads: int = 1, parallel: bool = False) -> None:
+def run_jobs(jobs: Sequence[Job], threads: int = 1) -> None:
     """Run every job, on up to `threads` threads, of which the caller's is one.
 
     The first failure stops the rest, and no thread outlives the call. A job that has jobs of its

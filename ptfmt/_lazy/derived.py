@@ -7,7 +7,6 @@ from itertools import accumulate
 
 from .._dtypes import DTYPES, UINT8, DType
 from .._storage.boxes import box_of, slices_of
-from .._storage.file_stores import after_header  # noqa: F401
 from .._storage.storage import Storage
 from .._storage.view import View
 from .casting import Watcher

@@ -25,7 +25,7 @@ from .._tree.names import name_tensors
 from .._zip.planner import ID_LENGTH
 from .._zip.reader import Archive
 from .._zip.records import PICKLE, SERIALIZATION_ID, STORED
-from .._zip.storages import RecordStorages
+from .._zip.stores import RecordStorages
 from .assignment import assign_whole
 from .edits import Snapshot
 from .journal import Frame, Journal, Witness, make_frame

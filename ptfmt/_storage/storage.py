@@ -25,7 +25,7 @@ from .._values import Device
 from .arrays import bytes_of, is_flat, plain_array, read_bytes
 from .check import Check, sources_of
 from .memory import new_array, out_of_memory
-from .store import DerivedStore, Fillable, Placed, ReadHints, Store  # noqa: F401
+from .store import DerivedStore, Fillable, ReadHints, Store
 from .view import View, select
 
 TAG = "storage"  # the first word of a persistent id
@@ -192,13 +192,11 @@ class Storage:
 
     def _blame(self, error: Error) -> Error:
         """Tie an error to this storage, so that callers can name the tensors on it."""
-        vars(error).update(
-            _storage=self._identity, _storages=(*getattr(error, "_storages", ()), self._identity)
-        )
+        error._storages += (self._identity,)
         return error.at(file=self._store.file, place=self._store.place(self))
 
     def _is_blamed(self, error: Error) -> bool:
-        return self._identity in getattr(error, "_storages", ())
+        return self._identity in error._storages
 
     def _retyped(self, dtype: DType | None, device: str) -> Storage:
         """The same bytes under another dtype and device tag."""

@@ -7,7 +7,6 @@ schedules: it gives its checksums to `Check`, and its `hints` to `transfer`. A n
 
 from __future__ import annotations
 
-import os
 from collections.abc import Hashable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -16,6 +15,7 @@ import numpy as np
 
 from .._dtypes import Array, Bytes
 from .._errors import Error
+from .._io.forks import new_token
 from .._io.threads import PIECE, REQUESTS, SPAN, local_threads, ranges
 from .._limits import DEFAULT_LIMITS, KiB
 from .view import View
@@ -155,7 +155,7 @@ class Store:
     @cached_property
     def token(self) -> Hashable:
         """The same in every process that is sent this store's storages."""
-        return os.urandom(16)
+        return new_token()
 
 
 class DerivedStore(Store):

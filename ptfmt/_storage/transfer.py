@@ -63,9 +63,9 @@ class Receiver:
     def end(self, index: int, crc: int | None) -> None:
         """A large item has all been given, and has proved sound."""
 
-    def fail(self, index: int, error: Error) -> None:
-        """An item cannot be read. If this returns, the transfer goes on with the others."""
-        raise error from None
+    def accepts_fault(self, index: int, error: Error) -> bool:
+        """An item cannot be read. Whether to go on with the others, or else raise."""
+        return False
 
 
 def transfer(
@@ -170,7 +170,8 @@ class _Transfer:
             at_fault = [item is not None and item._is_blamed(error) for item in items]
             if len(items) > 1 and not any(at_fault):
                 raise
-            self._receiver.fail(start + at_fault.index(max(at_fault)), error)
+            if not self._receiver.accepts_fault(start + at_fault.index(max(at_fault)), error):
+                raise
         if stop - start == 1:
             return [None]
         return [self._read_batch(index, index + 1)[0] for index in range(start, stop)]
@@ -197,7 +198,8 @@ class _Copy:
             storage._require()
             self._memory = self._receiver.memory_for(self._index)
         except Error as error:
-            self._receiver.fail(self._index, storage._blame(error))
+            if not self._receiver.accepts_fault(self._index, storage._blame(error)):
+                raise
             return []
         is_uncut = hints.uncut and self._memory is not None
         spans = [(0, storage.nbytes)] if is_uncut else hints.spans(0, storage.nbytes)
@@ -219,7 +221,8 @@ class _Copy:
                 self._receiver.end(self._index, crc)
         except Error as error:
             self._has_failed = True
-            self._receiver.fail(self._index, error)
+            if not self._receiver.accepts_fault(self._index, error):
+                raise
 
     def _read(self, start: int, stop: int) -> None:
         if self._memory is not None:
@@ -391,10 +394,11 @@ class _FaultFinder(Receiver):
         self._storages = storages
         self._faults = faults
 
-    def fail(self, index: int, error: Error) -> None:
+    def accepts_fault(self, index: int, error: Error) -> bool:
         if isinstance(error, LimitError):  # This says nothing of whether the file is damaged.
-            raise error from None
+            return False
         self._faults.setdefault(self._storages[index]._identity, error.with_traceback(None))
+        return True
 
 
 def find_faults(storages: list[Storage], progress: Progress | None) -> dict[Hashable, Error]:

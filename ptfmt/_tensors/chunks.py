@@ -107,6 +107,8 @@ class _Operands(Sequence[Operand]):
 
 
 class _Uncovered(Store):
+    hints = ReadHints(may_lack_data=True)
+
     def __init__(self, shape: Shape) -> None:
         self._shape = shape
 

@@ -176,7 +176,7 @@ def _refusal(error: Error, tensor: Tensor) -> Error:
     if isinstance(error, LimitError):
         cause = "the views of its storage cross too finely to tell which bytes they show"
     refusal = UnsupportedError(cause, advice=_KEEP_WHOLE)
-    refusal._storage = tensor.storage._identity
+    refusal._storages = (tensor.storage._identity,)
     return refusal
 
 

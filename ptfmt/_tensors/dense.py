@@ -186,7 +186,8 @@ class Tensor(BaseTensor):
         if copy is False and not shared:
             raise ValueError("a lazy tensor cannot become an array without a copy")
         values = self.numpy()
-        if (copy and (shared or self._is_read_only)) or (dtype is not None and values.dtype != dtype):
+        must_copy = copy and (shared or self._is_read_only)
+        if must_copy or (dtype is not None and values.dtype != dtype):
             with self._named_in_errors():
                 self._budget().expand(values.nbytes, "a copy")
             return np.array(values, dtype)

@@ -12,7 +12,8 @@ from .._errors import Error
 from .._io.threads import Progress
 from .._lazy.signs import resolve_signs
 from .._limits import Budget
-from .._storage.storage import Placed, Storage
+from .._storage.storage import Storage
+from .._storage.store import Placed
 from .._storage.transfer import keep_in_memory, read_all
 from .._storage.view import View
 from .._tensors.base import BaseTensor
@@ -122,6 +123,6 @@ def _numpy_form(view: View) -> tuple[Any, ...] | None:
 
 def _name_at_fault(survey: Survey, budget: Budget, error: Error, current: Any) -> str | None:
     for name, value in name_tensors(survey, budget, (BaseTensor, Storage)).items():
-        if value is current or any(s._identity == error._storage for s in storages_of(value)):
+        if value is current or any(s._is_blamed(error) for s in storages_of(value)):
             return name
     return None

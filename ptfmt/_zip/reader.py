@@ -111,7 +111,7 @@ class Archive:
         except Error as error:
             raise error.at(file=self.source.name, place=self.place(index)) from None
 
-    def packed(self, index: int, verify: bool = True) -> Packed:
+    def packed(self, index: int) -> Packed:
         from .compressed import Packed
 
         entries = self.directory

@@ -83,7 +83,7 @@ def test_an_output_is_replaced_only_with_force(cli, words):
     assert Path("o.pt").read_text() == "precious"
     cli(*words, case("dense/matrix"), "o.pt", "--force")
     assert Path("o.pt").read_bytes().startswith(b"PK")
-    if words[0] != "convert":  # which makes the folder
+    if words[0] == "skeleton":  # The others make the folder.
         assert "check the path" in cli(*words, case("dense/matrix"), "no/o.pt", status=3).err
 
 

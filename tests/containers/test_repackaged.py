@@ -189,7 +189,7 @@ def test_tensors_can_be_pickled(variant, tmp_path):
         path = unzip(unzipped(CLEAN), tmp_path)
     else:
         path = put(tmp_path, VARIANTS[variant]())
-    with ptfmt.open(path) as ck:
+    with ptfmt.open(path, shared=True) as ck:
         sent = pickle.dumps(ck["embed.weight"])
     assert same_bits(pickle.loads(sent).numpy(), ARRAYS["embed.weight"])
     again = pickle.loads(pickle.dumps(pickle.loads(sent)))

@@ -320,7 +320,7 @@ def test_progress_moves_inside_one_tensor(tmp_path, target):
         [],
     )
     ptfmt.convert(source, tmp_path / target, dtype="float64", progress=lambda *c: calls.append(c))
-    assert calls == sorted(calls) and len(set(calls)) >= 8
+    assert calls == sorted(calls) and any(9 < done < 2**24 for done, _ in calls)
     assert calls[-1] == (2**24 + 9, 2**24 + 9)
 
 

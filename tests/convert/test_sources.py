@@ -2,7 +2,6 @@
 
 import collections
 import os
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -121,10 +120,7 @@ def test_a_tree_brings_neither_damage_nor_unfilled_zeros(target):
     with ptfmt.open("m.pt") as ck, pytest.raises(ptfmt.CorruptError):
         ptfmt.convert({"x": lazy.index(ck["w"], np.s_[40:])}, target)
     ptfmt.save({"w": ramp(50)}, "s.pt", skip_data=True)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", ptfmt.UnsealedWarning)
-        skeleton = ptfmt.open("s.pt")
-    with skeleton:
+    with ptfmt.open("s.pt") as skeleton:
         for source in skeleton, skeleton.tree, {"x": lazy.astype(skeleton["w"], "float16")}:
             with pytest.raises(ptfmt.NoDataError):
                 ptfmt.convert(source, target)

@@ -58,7 +58,7 @@ def test_the_structure_comes_back_and_can_be_saved(tmp_path):
         tree = ptfmt.load(tmp_path, weights_only=True, mmap=mmap)
         assert tree["model"][0] is None
         assert same(tree["model"][1]["fc.w"], WHOLE)
-    with ptfmt.open(tmp_path) as checkpoint:
+    with ptfmt.open(tmp_path, shared=True) as checkpoint:
         assert saved(checkpoint.tree) == saved(tree)
         assert same(pickle.loads(pickle.dumps(checkpoint["model.1.fc.w"]))[1:], WHOLE[1:])
 

@@ -18,7 +18,7 @@ from .samples import FILES, MODEL, names
 def test_the_field_is_named_and_can_be_read(cli, name, command):
     (field,) = re.findall(r"--key (\S+)", cli(command, FILES / name).err)
     advice = f"--key {field}"
-    assert advice in cli("convert", FILES / name, "outer.safetensors").err
+    assert advice in cli("convert", FILES / name, "outer.safetensors", status=3).err
     assert advice not in cli("convert", FILES / name, "out.safetensors", "--key", field).err
     if name == "extra_state.pt":
         assert field == "fc._extra_state"

@@ -52,7 +52,7 @@ def test_opening_is_lazy_and_offsets_are_true(tmp_path):
 
 @pytest.mark.parametrize("save", SAVERS)
 def test_tensors_can_be_pickled(save, tmp_path):
-    with ptfmt.open(put(tmp_path, npz(PAIR, save))) as ck:
+    with ptfmt.open(put(tmp_path, npz(PAIR, save)), shared=True) as ck:
         assert same_bits(pickle.loads(pickle.dumps(ck["a"])).numpy(), PAIR["a"])
 
 

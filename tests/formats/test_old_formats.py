@@ -138,7 +138,7 @@ def test_a_stream_by_path(tmp_path, mmap):
     (tmp_path / "old.pt").write_bytes(data)
     loaded = ptfmt.load(tmp_path / "old.pt", mmap=mmap)
     assert all(same(loaded[f"t{key}"], array) for key, array in storages.items())
-    with ptfmt.open(tmp_path / "old.pt") as checkpoint:
+    with ptfmt.open(tmp_path / "old.pt", shared=True) as checkpoint:
         assert data[checkpoint["t3"].file_offset :].startswith(storages["3"].tobytes())
         assert same(pickle.loads(pickle.dumps(checkpoint["t3"])), storages["3"])
 

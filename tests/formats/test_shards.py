@@ -115,7 +115,7 @@ def test_a_shard_that_is_replaced_before_it_is_opened(tmp_path):
     with ptfmt.open(unzip(sharded(), tmp_path)) as ck:
         newer = {name: random_array(a.shape, a.dtype.name, 9) for name, a in ARRAYS.items()}
         put(tmp_path, sharded(arrays=newer)[FIRST], "new").replace(tmp_path / FIRST)
-        with pytest.raises(ptfmt.CorruptError, match="changed or replaced"):
+        with pytest.raises(ptfmt.CorruptError, match="changed after it was opened"):
             ck["embed.weight"]
 
 
@@ -175,7 +175,7 @@ def test_damage_names_the_shard_and_the_tensor(tmp_path):
 def test_a_shard_that_is_a_skeleton(tmp_path):
     skeleton = saved({"Layer.steps": ARRAYS["Layer.steps"]}, skip_data=True)
     unzip({**sharded(".bin"), "model-00003-of-00003.bin": skeleton}, tmp_path)
-    with ptfmt.open(tmp_path) as ck, pytest.warns(ptfmt.UnsealedWarning):
+    with ptfmt.open(tmp_path) as ck:
         assert ck.missing() == ["Layer.steps"]
 
 

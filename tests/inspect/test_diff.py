@@ -107,6 +107,6 @@ def test_damage_is_an_error_not_a_difference(cli):
 def test_a_skeletons_zeros_are_no_proof_of_equality(cli):
     saved_at("a.pt", {"w": np.zeros(4)})
     saved_at("b.pt", {"w": np.zeros(4)}, skip_data=True)
-    assert "never finalized" in cli("diff", "a.pt", "b.pt", status=1).err
+    assert "not known to be wholly filled" in cli("diff", "a.pt", "b.pt", status=1).out
     cli("finalize", "b.pt", "--assume-filled")
     cli("diff", "a.pt", "b.pt")

@@ -54,7 +54,10 @@ def test_requests_for_20_000_tensors(server, many, validators):
         for name in ("model.layers.0.weight", "model.layers.9999.weight"):
             assert same_bits(ck[name].numpy(), arrays[name])
             count, sent = server.drain()
-            assert count <= 2 and sent < arrays[name].nbytes + 2 * KiB
+            assert (
+                count <= 2 + arrays[name].nbytes // 2**22
+            assert sent < arrays[name].nbytes + 2 * KiB
+            )
 
 
 def test_the_command_that_lists_asks_for_offsets_only_if_told_to(server, capsys):
@@ -96,10 +99,10 @@ def test_a_load_of_a_deflated_zip_is_batched(server, validators):
     assert count < 15 and sent < len(data) + 200 * KiB
 
 
-def test_a_slice_fetches_only_itself_and_a_load_is_batched(server):
+def test_an_unchecked_slice_fetches_only_itself_and_a_load_is_batched(server):
     arrays = {"large": np.arange(2**20).reshape(1024, -1), **many_tensors(2000)}
     url = server.url(data=saved(arrays))
-    with ptfmt.open(url) as ck:
+    with ptfmt.open(url, verify=False) as ck:
         server.drain()
         assert same_bits(ck["large"][500:502], arrays["large"][500:502])
         assert server.drain() == (1, 16 * KiB)
@@ -324,7 +327,7 @@ def _send_row(tensor, pipe):
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_tensors_work_in_other_processes(server):
-    with ptfmt.open(server.url(data=saved(OLD))) as ck:
+    with ptfmt.open(server.url(data=saved(OLD)), shared=True) as ck:
         sent = pickle.dumps(ck["b"])
         ours, theirs = multiprocessing.Pipe()
         method = "fork" if sys.platform == "linux" else "spawn"

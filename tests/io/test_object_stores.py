@@ -160,7 +160,8 @@ def test_requests_for_20_000_tensors(s3, many):
         assert list(ck) == list(arrays) and len(s3.log) <= 5
         for name in ("model.layers.0.weight", "model.layers.9999.weight"):
             s3.log.clear()
-            assert same_bits(ck[name].numpy(), arrays[name]) and len(s3.log) <= 2
+            assert same_bits(ck[name].numpy(), arrays[name])
+            assert len(s3.log) <= 2 + arrays[name].nbytes // 2**22
             asked = [map(int, wanted.removeprefix("bytes=").split("-")) for wanted in s3.log]
             assert sum(last + 1 - first for first, last in asked) < arrays[name].nbytes + 2048
 

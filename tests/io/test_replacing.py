@@ -66,7 +66,7 @@ def test_a_writer_may_replace_its_source(path):
 
 
 def test_convert_and_repack_in_place(path, cli):
-    ptfmt.convert(path, path, include="a")
+    ptfmt.convert(path, path, include="a", overwrite=True)
     cli("repack", path, path, "--force")
     assert_holds(ptfmt.load(path), {"a": STATE["a"]})
     assert os.listdir(path.parent) == [path.name]
@@ -86,7 +86,8 @@ def test_a_skeleton_is_made_anew_while_it_is_open(tmp_path):
 def test_shards_replace_the_set_that_they_come_from(tmp_path):
     target = tmp_path / "model.safetensors"
     files = ptfmt.convert(STATE, target, max_shard_size=100).files
-    assert ptfmt.convert(files[-1], target, max_shard_size=100, dtype="float16").files == files
+    again = ptfmt.convert(files[-1], target, max_shard_size=100, dtype="float16", overwrite=True)
+    assert again.files == files
     assert_holds(ptfmt.load(files[-1]), {**STATE, "b": STATE["b"].astype(np.float16)})
     assert sorted(map(str, tmp_path.iterdir())) == sorted(files)
 
@@ -94,7 +95,7 @@ def test_shards_replace_the_set_that_they_come_from(tmp_path):
 @processes
 def test_a_worker_converts_in_place(path):
     with ProcessPoolExecutor(1) as pool:
-        ptfmt.convert(path, path, include="b", executor=pool)
+        ptfmt.convert(path, path, include="b", executor=pool, overwrite=True)
     assert_holds(ptfmt.load(path), {"b": STATE["b"]})
     assert os.listdir(path.parent) == [path.name]
 
@@ -220,12 +221,12 @@ def test_sealing_waits_for_a_process_that_is_reading_the_journal(tmp_path, monke
 
 
 @windows
-def test_a_write_in_place_is_noticed_though_it_misses_every_sample(tmp_path):
+def test_a_write_in_place_is_noticed(tmp_path):
     (path,) = ptfmt.convert(STATE, tmp_path / "model.safetensors").files
     os.utime(path, (0, 1e9))
     with ptfmt.open(path) as checkpoint:
         with open(path, "r+b") as file:
             file.seek(checkpoint["a"].file_offset + 4000)
             file.write(b"\xff")
-        with pytest.raises(ptfmt.CorruptError, match="rewritten in place"):
+        with pytest.raises(ptfmt.CorruptError, match="changed after it was opened"):
             checkpoint["a"][1000]

@@ -250,22 +250,21 @@ def test_saving_over_a_mapped_source(path):
     assert ptfmt.load(path)["less"].tolist() == [1, 2, 3, 4, 5]
 
 
-def test_mapped_arrays_outlive_their_checkpoint_and_never_change_the_file(path):
+def test_mapped_arrays_outlive_their_checkpoint(path):
     path.write_bytes(SEALED)
     with ptfmt.open(path, mmap=True) as opened:
         array = opened["large"].numpy()
     del opened
     gc.collect()
     assert np.array_equal(array, DATA["large"])
-    array[:] = 0
-    assert path.read_bytes() == SEALED
+    assert not array.flags.writeable
 
 
 def test_a_file_cut_short_while_it_is_open_is_an_error(path):
     path.write_bytes(SEALED)
     with ptfmt.open(path) as opened:
         os.truncate(path, 100_000)
-        with pytest.raises(ptfmt.CorruptError, match=r"'large'.*cut short"):
+        with pytest.raises(ptfmt.CorruptError, match=r"'large'.*changed after it was opened"):
             opened["large"].numpy()
 
 
@@ -322,23 +321,17 @@ def interrupt_every_line(path):
     assert number > 50
 
 
-@pytest.fixture
-def four_threads(monkeypatch):
-    monkeypatch.setattr("ptfmt._io.threads._thread_count", lambda: 4)
-
-
-@pytest.mark.usefixtures("four_threads")
 def test_each_job_runs_once_and_progress_stays_on_the_callers_thread():
     done, reports = [], []
-    jobs = [lambda n=n: time.sleep(0.001) or done.append(n) or 1 for n in range(100)]
+    jobs = [lambda n=n: time.sleep(0.001) or done.append(n) or meter.advance(1) for n in range(100)]
     meter = Meter(lambda *counts: reports.append((threading.get_ident(), *counts)), 100)
-    run_jobs(jobs, meter)
+    run_jobs(jobs, 4)
+    meter.report()
     assert sorted(done) == list(range(100))
     assert reports == sorted(reports) and reports[-1] == (threading.get_ident(), 100, 100)
     assert len({report[0] for report in reports}) == 1
 
 
-@pytest.mark.usefixtures("four_threads")
 @threads
 def test_a_failure_on_another_thread_is_raised_and_stops_the_rest():
     failed, started = threading.Event(), []
@@ -350,14 +343,12 @@ def test_a_failure_on_another_thread_is_raised_and_stops_the_rest():
             raise IndexError("from a job")
         failed.wait()
         time.sleep(0.001)
-        return 0
 
     with pytest.raises(IndexError, match="from a job"):
-        run_jobs([job] * 10_000)
+        run_jobs([job] * 10_000, 4)
     assert len(started) < 10_000
 
 
-@pytest.mark.usefixtures("four_threads")
 @posix
 def test_a_signal_does_not_cut_short_the_wait_for_a_thread():
     """The thread may still be writing to a descriptor that the caller would go on to close."""
@@ -372,12 +363,11 @@ def test_a_signal_does_not_cut_short_the_wait_for_a_thread():
             signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
             time.sleep(0.1)
             ended.append(True)
-        return 0
 
     earlier = signal.signal(signal.SIGUSR1, lambda *_: sys.exit("stopped"))
     try:
         with pytest.raises(SystemExit, match="stopped"):
-            run_jobs([job, job])
+            run_jobs([job, job], 4)
     finally:
         signal.signal(signal.SIGUSR1, earlier)
     assert ended

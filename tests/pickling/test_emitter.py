@@ -76,4 +76,4 @@ def test_a_template_serves_tensors_of_any_geometry(torch, monkeypatch, tag, para
     tensors = [torch.ones(shape) for shape in shapes * 2]
     tensors += [torch.ones(400)[300:], torch.ones(2, 3).t(), torch.ones(1).expand(5, 5)]
     obj = [FULL_MEMO, list(map(torch.nn.Parameter, tensors)) if parameter else tensors]
-    assert saved(obj) == torch_saved(torch, obj)
+    assert saved(obj, whole_storages=True) == torch_saved(torch, obj)

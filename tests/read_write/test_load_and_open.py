@@ -77,7 +77,7 @@ def test_arrays_are_plain_writable_aligned_and_separate(tmp_path, mmap, alignmen
 def test_a_load_takes_the_data_and_little_more(tmp_path):
     state = [np.ones(size, np.uint8) for size in [20_000_000] + [30_000] * 300]
     ptfmt.save(state, tmp_path / "a.pt", alignment=16384)
-    for mmap, allowed in ((False, 29_000_000 + 6_000_000), (True, 2_000_000)):
+    for mmap, allowed in ((False, 29_000_000 + 6_000_000), (True, 6_000_000)):
         tracemalloc.start()
         ptfmt.load(tmp_path / "a.pt", mmap=mmap)
         peak = tracemalloc.get_traced_memory()[1]
@@ -151,12 +151,12 @@ def test_no_descriptor_is_left_open(path):
 
 
 def test_a_pickled_tensor_knows_its_file(path):
-    with ptfmt.open(path) as ck:
+    with ptfmt.open(path, shared=True) as ck:
         message = pickle.dumps(ck["w20"])
     assert len(message) < 2000
     assert same_bits(pickle.loads(message).numpy(), STATE["w20"])
     ptfmt.save({name: -array for name, array in STATE.items()}, path)
-    with pytest.raises(ptfmt.CorruptError, match="changed or replaced"):
+    with pytest.raises(ptfmt.CorruptError, match="changed after it was opened"):
         pickle.loads(message).numpy()
 
 

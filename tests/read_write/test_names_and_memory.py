@@ -3,7 +3,6 @@
 import contextlib
 import gc
 import io
-import warnings
 import weakref
 import zipfile
 
@@ -20,13 +19,9 @@ def with_writer(obj, f):
 
 
 @pytest.mark.parametrize("write", [ptfmt.save, with_writer, ptfmt.create])
-@pytest.mark.parametrize("name", ["model.safetensors", "x.NPZ", "x.npz.pt", "x.pth.tar", "npz"])
-def test_the_extension_of_another_format_gets_a_warning(tmp_path, write, name):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        write({"w": np.ones(2)}, tmp_path / name)
-    expected = [(True, __file__)] if name in ("model.safetensors", "x.NPZ") else []
-    assert [("ptfmt.convert" in str(w.message), w.filename) for w in caught] == expected
+@pytest.mark.parametrize("name", ["x.npz.pt", "x.pth.tar", "npz"])
+def test_only_the_last_extension_can_name_another_format(tmp_path, write, name):
+    write({"w": np.ones(2)}, tmp_path / name)
     assert zipfile.is_zipfile(tmp_path / name)
 
 

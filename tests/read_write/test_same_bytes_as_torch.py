@@ -129,7 +129,6 @@ def test_past_4_gib(torch):
     assert (ours.size, ours.hash.digest()) == (theirs.size, theirs.hash.digest())
 
 
-@pytest.mark.filterwarnings("ignore::ptfmt.UnsealedWarning")
 def test_reading_past_4_gib(torch, tmp_path):
     path = tmp_path / "big.pt"
     obj = {"big": torch.empty(2**32 + 7, dtype=torch.uint8), "after": torch.empty(3)}
@@ -139,7 +138,7 @@ def test_reading_past_4_gib(torch, tmp_path):
     with path.open("r+b") as file:
         file.seek(offset)
         file.write(np.float32([1, 2, 3]).tobytes())
-    with ptfmt.open(path) as ck:
+    with ptfmt.open(path, assume_complete=True) as ck:
         assert ck["big"].shape == (2**32 + 7,)
         assert ck["big"][-2:].tolist() == [0, 0]
         assert ck["after"].file_offset == offset

@@ -57,7 +57,7 @@ def test_conj_and_neg(torch, name, expand):
         assert ptfmt.load(file).tolist() == lazy.numpy().tolist() == expected
         assert lazy[::-1].tolist() == expected[::-1]
         assert lazy.read_into(np.empty(lazy.shape, lazy.dtype)).tolist() == expected
-        assert saved(lazy) == file
+        assert saved(lazy, whole_storages=True) == file
 
 
 @pytest.mark.parametrize("name", ["bits8", "bits16", "bits1x8", "bits4x2", "float4_e2m1fn_x2"])

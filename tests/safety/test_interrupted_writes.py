@@ -7,7 +7,6 @@ import os
 import shutil
 import signal
 import threading
-import warnings
 
 import numpy as np
 import pytest
@@ -63,12 +62,10 @@ def fill(path, parts=PARTS):
 
 def filled_parts(path):
     """What the skeleton says is filled, which must then be right."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", ptfmt.UnsealedWarning)
-        with ptfmt.open(path) as skeleton:
-            filled = [part for part in PARTS if skeleton[part[0]].is_filled(part[1])]
-            for name, index in filled:
-                assert np.array_equal(skeleton[name][index], DATA[name][index])
+    with ptfmt.open(path) as skeleton:
+        filled = [part for part in PARTS if skeleton[part[0]].is_filled(part[1])]
+        for name, index in filled:
+            assert np.array_equal(skeleton[name][index], DATA[name][index])
     return filled
 
 

@@ -202,7 +202,7 @@ def test_a_dask_cluster_stores_and_reads(matrix):
                 assert np.array_equal(da.from_array(ck["x"], chunks=20).compute(), data)
         assert len(logs_of(matrix)) <= 2
         ptfmt.finalize(matrix)
-        with ptfmt.open(matrix) as ck:
+        with ptfmt.open(matrix, shared=True) as ck:
             assert np.array_equal(da.from_array(ck["x"], chunks=(7, 40)).compute(), X)
     assert_sealed(matrix, {"x": X, "b": B})
 

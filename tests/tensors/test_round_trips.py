@@ -61,7 +61,7 @@ def test_the_tree_is_made_of_ordinary_values():
 
 @pytest.mark.parametrize("name", ["sparse/bsr", "quantized/quint4x2", "nested/jagged_cached"])
 def test_a_lazy_tensor_can_be_pickled(name):
-    with ptfmt.open(case(name)) as ck:
+    with ptfmt.open(case(name), shared=True) as ck:
         twin = pickle.loads(pickle.dumps(ck["x"]))
         for label, part in ck["x"]._parts().items():
             assert same_bits(getattr(twin, label).numpy(), part.numpy())
@@ -89,7 +89,7 @@ def test_an_edit_equals_the_same_edit_in_torch(torch):
         return tree
 
     with ptfmt.open(torch_saved(torch, everything())) as ck:
-        ours = saved(edit(ck.tree, ramp(3)))
+        ours = saved(edit(ck.tree, ramp(3)), whole_storages=True)
     assert ours == torch_saved(torch, edit(everything(), torch.from_numpy(ramp(3))))
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import ptfmt
-from ptfmt._storage.storage import Storage
+from ptfmt._storage.file_stores import SourceStore
 from tests.support.archives import zipped
 
 from .conftest import EXPECTED, digest, digests, members
@@ -26,7 +26,7 @@ def flags(name):
 
 @pytest.mark.parametrize("name", RUNS)
 def test_names_and_values(name, run):
-    with ptfmt.open(run(name), **options(name)) as checkpoint:
+    with ptfmt.open(run(name), shared=True, **options(name)) as checkpoint:
         assert digests(checkpoint) == EXPECTED[name]
         if name != "safetensors":
             assert list(checkpoint) == list(EXPECTED[name])
@@ -56,13 +56,13 @@ def test_slices(name, run):
 def files_read(monkeypatch):
     """The files from which some tensor's data has been read."""
     files = set()
-    read_into = Storage._read_into
+    require = SourceStore.require
 
-    def spy(storage, *arguments):
-        files.add(storage._store.file.rpartition("/")[2])
-        return read_into(storage, *arguments)
+    def spy(store, storage, view):
+        files.add(store.file.rpartition("/")[2])
+        return require(store, storage, view)
 
-    monkeypatch.setattr(Storage, "_read_into", spy)
+    monkeypatch.setattr(SourceStore, "require", spy)
     return files
 
 

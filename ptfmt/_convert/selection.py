@@ -1,5 +1,0 @@
-"""Moved to `rows`."""
-
-from .rows import part_at
-
-__all__ = ["part_at"]
