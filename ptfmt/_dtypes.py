@@ -81,7 +81,7 @@ class DType:
             return dtype
         if is_torchs(dtype, "dtype"):
             return _from_name(str(dtype))
-        return _from_name(dtype) if isinstance(dtype, str) else _from_numpy(_as_numpy(dtype))
+        return _from_name(dtype) if isinstance(dtype, str) else dtype_of_numpy(_as_numpy(dtype))
 
     @functools.cached_property
     def numpy(self) -> np.dtype[Any]:
@@ -236,7 +236,7 @@ def _as_numpy(dtype: Any) -> np.dtype[Any]:
 
 
 @functools.lru_cache(maxsize=256)
-def _from_numpy(dtype: np.dtype[Any]) -> DType:
+def dtype_of_numpy(dtype: np.dtype[Any]) -> DType:
     found = DTYPES.get(dtype.name)
     if found is None or not found._has_numpy or dtype.names is not None:
         raise UnsupportedError(

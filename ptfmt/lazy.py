@@ -26,7 +26,7 @@ from ._limits import Budget
 from ._storage.storage import Storage
 from ._storage.view import Shape, View, as_shape, contiguous_view, select
 from ._tensors.base import BaseTensor
-from ._tensors.dense import Tensor, _dense_dtype, tensor
+from ._tensors.dense import Tensor, dense_dtype, tensor
 from ._text import quote
 
 __all__ = [
@@ -91,7 +91,7 @@ def astype(t: Tensor | Array, dtype: object) -> Tensor:
 
     For a float that an integer dtype cannot hold, torch has no set result, and this may differ.
     """
-    t, target = _dense(t), _dense_dtype(dtype)
+    t, target = _dense(t), dense_dtype(dtype)
     if target is t._dtype:
         return _copy(t, _uncopied(t))
     for side in (t._dtype, target):
@@ -147,7 +147,7 @@ def elementwise(fn: Callable[..., Any], *operands: Any, dtype: object = None) ->
             raise _refusal(part, f"the shapes {shapes} do not broadcast")
         shape = tuple(new if old == 1 else old for old, new in pairs)
     arguments = [item._dtype if isinstance(item, Tensor) else item for item in given]
-    result = _result_dtype(fn, arguments, shape) if dtype is None else _dense_dtype(dtype)
+    result = _result_dtype(fn, arguments, shape) if dtype is None else dense_dtype(dtype)
     expanded = [_broadcast(_uncopied(part), shape) for part in parts]
     return _make(Apply(fn, arguments), result, shape, parts, expanded)
 
@@ -161,7 +161,7 @@ def from_function(
     several threads, and more than once for an element. No two results are tied.
     """
     _check_callable(fn)
-    return _make(Generate(fn), _dense_dtype(dtype), as_shape(shape), [], [])
+    return _make(Generate(fn), dense_dtype(dtype), as_shape(shape), [], [])
 
 
 def from_array(x: Any) -> Tensor:
@@ -175,7 +175,7 @@ def from_array(x: Any) -> Tensor:
         raise UnsupportedError(
             f"expected something with a shape, dtype and slicing, not {quote(x)}"
         )
-    return _make(Slice(x), _dense_dtype(x.dtype), as_shape(x.shape), [], [])
+    return _make(Slice(x), dense_dtype(x.dtype), as_shape(x.shape), [], [])
 
 
 def _from_torch(x: Any) -> Tensor:
@@ -188,12 +188,12 @@ def _from_torch(x: Any) -> Tensor:
             f"the values of this torch tensor cannot be sliced: {cause}",
             advice="give a dense one that has data",
         ) from None
-    return _make(Slice(x, _block_of_torch), _dense_dtype(x.dtype), shape, [], [])
+    return _make(Slice(x, _block_of_torch), dense_dtype(x.dtype), shape, [], [])
 
 
 def _block_of_torch(x: Any, slices: tuple[slice, ...]) -> Any:
     """torch gives numpy none of the dtypes that numpy lacks, so those go as integers."""
-    dtype = _dense_dtype(x.dtype)
+    dtype = dense_dtype(x.dtype)
     block = x.detach()[slices].resolve_conj().resolve_neg().cpu()
     if dtype.itemsize <= 4:
         block = block.view(getattr(sys.modules["torch"], f"int{8 * dtype.itemsize}"))

@@ -15,7 +15,7 @@ from .._opaque import Opaque
 from .._storage.storage import Storage, device_tag
 from .._storage.view import View, checked_view, contiguous_view
 from .._tensors.base import BaseTensor
-from .._tensors.dense import _WITHOUT_STORAGE, Tensor
+from .._tensors.dense import DEVICES_WITHOUT_STORAGE, Tensor
 from .._tensors.nested import NESTED_PARTS, NestedTensor
 from .._tensors.quantized import INTEGERS, PACKED_BITS, QuantizedTensor, packed_bytes
 from .._tensors.sparse import COO, INDEX_NAMES, SparseTensor
@@ -123,7 +123,7 @@ class Importer(Translator):
             return self._dense(tensor, "cpu")
         if tensor.is_meta and self._reserve_meta:
             return self._dense(tensor, "cpu", reserve=True)
-        if tensor.device.type in _WITHOUT_STORAGE:
+        if tensor.device.type in DEVICES_WITHOUT_STORAGE:
             made = self._dense(tensor.cpu())
             made._host_copy_of = str(tensor.device)
             return made

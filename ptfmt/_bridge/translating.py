@@ -15,7 +15,7 @@ from .._errors import Error, LimitError, UnsupportedError
 from .._opaque import Opaque
 from .._tree.children import INDEX, SCALARS, compartments, in_order
 from .._tree.names import place_of
-from .._tree.rebuild import _shallow_copy
+from .._tree.rebuild import shallow_copy
 from .._values import DICTS, SETS, OrderedSet
 
 _MUTABLE = DICTS | {list}
@@ -94,7 +94,7 @@ class Translator:
 
     def _copy(self, node: Any) -> Any:
         """A copy whose members are translated later, so that depth costs no stack."""
-        twin = _shallow_copy(node)
+        twin = shallow_copy(node)
         for (kind, source), (_, target) in zip(compartments(node), compartments(twin), strict=True):
             if source:
                 self._unfilled.append((source, target, self._owners))

@@ -14,7 +14,7 @@ import argparse
 from typing import Any
 
 from .._inspect.listing import shape_text
-from .._inspect.tabulating import UNFILLED, WRAPPER, Row, choose, tabulate
+from .._inspect.tabulating import UNFILLED, WRAPPER, Measurement, choose, tabulate
 from .._notes import file_remarks
 from .._tensors.base import kind_of
 from .._text import quote_all
@@ -59,11 +59,11 @@ def run(args: argparse.Namespace) -> int:
     return PROBLEM_FOUND if is_unfinished or fails_check else SUCCESS
 
 
-def _figures(row: Row, keys: tuple[str, ...]) -> dict[str, Any]:
+def _figures(row: Measurement, keys: tuple[str, ...]) -> dict[str, Any]:
     return {key: None if row.found is None else getattr(row.found, key) for key in keys}
 
 
-def _entry(row: Row) -> dict[str, Any]:
+def _entry(row: Measurement) -> dict[str, Any]:
     tensor = row.tensor
     return {
         "name": row.name,
@@ -75,7 +75,7 @@ def _entry(row: Row) -> dict[str, Any]:
     }
 
 
-def _print(rows: list[Row]) -> None:
+def _print(rows: list[Measurement]) -> None:
     has_notes = any(row.note for row in rows)
     lines = []
     for row in rows:

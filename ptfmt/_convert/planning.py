@@ -76,7 +76,7 @@ def target_at(
 
 
 @dataclass
-class Files:
+class PlannedFiles:
     """One planned file, or shards and their index."""
 
     outputs: list[Output]
@@ -84,7 +84,7 @@ class Files:
     tensors: int
 
 
-def plan_files(table: Table, target: Target, *, is_renamed: bool) -> Files:
+def plan_files(table: Table, target: Target, *, is_renamed: bool) -> PlannedFiles:
     """What the files cannot keep is noted on the rows."""
     make: Callable[[Any, str], Output] = partial(PtOutput, whole_storages=target.whole_storages)
     if not target.is_pt:
@@ -93,15 +93,15 @@ def plan_files(table: Table, target: Target, *, is_renamed: bool) -> Files:
     elif is_renamed or target.max_bytes is not None or _has_orphans(table):
         tensors = _flat_pt(table)
     else:
-        return Files([make(pt_structure(table), target.path)], None, len(table.tensors()))
+        return PlannedFiles([make(pt_structure(table), target.path)], None, len(table.tensors()))
     if target.max_bytes is None:
-        return Files([make(tensors, target.path)], None, len(tensors))
+        return PlannedFiles([make(tensors, target.path)], None, len(tensors))
     groups = sharding.split(tensors, target.max_bytes, tie=target.is_pt)
     _note(table, sharding.parted(groups), Note.COPIED)
     paths = sharding.paths(target.path, target.extension, len(groups))
     outputs = list(map(make, groups, paths))
     text = sharding.index(groups, paths, sum(output.nbytes for output in outputs))
-    return Files(outputs, Index(target.path + sharding.INDEX, text), len(tensors))
+    return PlannedFiles(outputs, Index(target.path + sharding.INDEX, text), len(tensors))
 
 
 def _note(table: Table, names: Iterable[str], note: Note) -> None:

@@ -22,7 +22,7 @@ from .._tensors.wrapper import WrapperTensor
 from .._text import escape
 from .listing import shape_text
 from .outline import brief
-from .pairing import Instance, Link
+from .pairing import Link, ObjectClass
 from .spelling import Speller
 
 _SETTINGS = ("layout", "ragged_idx", "scale", "zero_point", "axis")
@@ -197,7 +197,7 @@ def summary(value: Any) -> str:
         return f"{value.torch_dtype} {shape_text(value)}"
     if type(value) is Link:
         return f"the same as {escape(value.place)}"
-    if type(value) is Instance:
+    if type(value) is ObjectClass:
         return f"an object of {escape(value.name)}"
     if is_pickled_array(value):
         return "numpy masked array" if ".ma." in value._global.module + "." else "numpy array"

@@ -52,7 +52,7 @@ class Link(NamedTuple):
     place: str
 
 
-class Instance(NamedTuple):
+class ObjectClass(NamedTuple):
     """A row's value for the class of an object, whose fields are rows of their own."""
 
     name: str
@@ -143,7 +143,7 @@ class Side:
     def _object_rows(self, path: Path) -> Iterator[Row]:
         node = path.value
         if type(node) is Opaque:
-            value = node if is_pickled_array(node) else Instance(self.speller.text(node._callee))
+            value = node if is_pickled_array(node) else ObjectClass(self.speller.text(node._callee))
             yield Row(path, name_of(path), value)
         for kind, key, value in edges_of(node, self.survey):
             if kind not in (KEY, CLASS, INTERNAL) and is_machinery(node, kind, key, value):
@@ -245,7 +245,7 @@ def _flattened_names(named: dict[Row, str], others: dict[Row, str]) -> set[str]:
 
 def _add_plain_partners(rows: dict[_Key, Row], side: Side, others: dict[_Key, Row]) -> None:
     for row, name in side.bare_names.items():
-        if (name, "") in others and type(row.value) is not Instance:
+        if (name, "") in others and type(row.value) is not ObjectClass:
             rows.setdefault((name, ""), row)
 
 

@@ -46,7 +46,7 @@ _MAX_COALESCED = 24 * MiB  # of indices and values; adding up repeats takes a fe
 
 
 @dataclass
-class Row:
+class Measurement:
     """`found` is None for a tensor that has no values to measure, and then `note` says why."""
 
     name: str
@@ -124,10 +124,10 @@ def _has_loose_numbers(node: Any) -> bool:
 
 def tabulate(
     checkpoint: Checkpoint, tensors: Mapping[str, BaseTensor], progress: Progress | None = None
-) -> list[Row]:
+) -> list[Measurement]:
     budget = budget_of(checkpoint)
     unfilled = {id(checkpoint[name]) for name in checkpoint.missing()}
-    rows = [Row(name, value) for name, value in tensors.items()]
+    rows = [Measurement(name, value) for name, value in tensors.items()]
     measured = []
     for row in rows:
         row.note = UNFILLED if id(row.tensor) in unfilled else _why_no_values(row.tensor)
@@ -162,7 +162,7 @@ def _why_no_values(whole: BaseTensor) -> str | None:
     return None
 
 
-def _find_pieces(row: Row, budget: Budget) -> str | None:
+def _find_pieces(row: Measurement, budget: Budget) -> str | None:
     """Gives the row's note."""
     whole = row.tensor
     if isinstance(whole, Tensor):

@@ -67,7 +67,7 @@ class Tie:
 _ties: weakref.WeakValueDictionary[Hashable, Tie] = weakref.WeakValueDictionary()
 
 
-class Plan(NamedTuple):
+class Schedule(NamedTuple):
     """How a store is evaluated in little memory."""
 
     order: Sequence[int]  # of the operands, the most demanding first
@@ -85,7 +85,7 @@ class LazyStore(DerivedStore):
 
     depth = 1
     _tie: Tie | None = None
-    _plan: Plan | None = None
+    _plan: Schedule | None = None
 
     def __init__(self, rule: Rule, dtype: DType, shape: Shape, operands: Sequence[Operand]) -> None:
         self.rule = rule
@@ -130,12 +130,12 @@ class LazyStore(DerivedStore):
             self._tie = _ties.setdefault(key, Tie((self.rule, others)))
         return self._tie
 
-    def plan(self) -> Plan:
+    def plan(self) -> Schedule:
         if self._plan is None:
             self._plan = self._make_plan()
         return self._plan
 
-    def _make_plan(self) -> Plan:
+    def _make_plan(self) -> Schedule:
         inner = [LazyStore.behind(operand.storage) for operand in self.operands]
         plans = [store.plan() for store in inner if store is not None]
         costs = [(0, 0) if store is None else (store.plan().weight, store.depth) for store in inner]
@@ -156,7 +156,7 @@ class LazyStore(DerivedStore):
         elif not self.operands:
             max_box = _MAX_BOX // self.whole.dtype.itemsize
         is_generated = len(plans) == len(inner) and all(plan.is_generated for plan in plans)
-        return Plan(order, weight, max_box, reorders, is_generated)
+        return Schedule(order, weight, max_box, reorders, is_generated)
 
     # The bytes.
 

@@ -87,8 +87,8 @@ class Coverage:
             return is_alike and not present
         patches = list(islice(self._patches.meeting(region), _FEW))
         if len(patches) < _FEW and self._edge_count(region) < _FEW:
-            return self._count_among(region, patches) == region.nbytes * present
-        if any(self.count(part) != part.nbytes * present for part in _beginnings(region)):
+            return self._count_among(region, patches) == (region.nbytes if present else 0)
+        if any(self.count(part) != (part.nbytes if present else 0) for part in _beginnings(region)):
             return False
         if present and not axes:
             self.mark(region, True)  # One range takes the place of its many patches.

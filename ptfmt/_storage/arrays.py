@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .._dtypes import Array, Bytes, _from_numpy
+from .._dtypes import Array, Bytes, dtype_of_numpy
 from .._errors import UnsupportedError
 from .._text import quote
 from .boxes import Box, fill_range, slices_of
@@ -38,7 +38,7 @@ def lay_out(array: Array) -> tuple[View, Array]:
     Strides are kept if the elements fill their memory in some order. Anything else, with gaps,
     repeats, negative strides or a foreign byte order, is laid out afresh in C order.
     """
-    dtype, itemsize, strides = _from_numpy(array.dtype), array.itemsize, array.strides
+    dtype, itemsize, strides = dtype_of_numpy(array.dtype), array.itemsize, array.strides
     if array.dtype.isnative and not math.gcd(*strides) % itemsize and min((0, *strides)) == 0:
         in_order = array
         if not array.flags.c_contiguous:

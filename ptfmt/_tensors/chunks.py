@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from .._errors import CorruptError, Error
 from .._lazy.rules import Join, Operand
-from .._lazy.store import LazyStore, Plan, Tie, hints_for
+from .._lazy.store import LazyStore, Schedule, Tie, hints_for
 from .._limits import Limits
 from .._storage.storage import Storage
 from .._storage.store import ReadHints, Store
@@ -73,7 +73,7 @@ class _ChunkStore(LazyStore):
         self.computed = False
         self.hints = hints_for(whole, hints, False)
         self._tie = Tie(None)
-        self._plan = Plan((), whole.dtype.itemsize, None, reorders=True, is_generated=False)
+        self._plan = Schedule((), whole.dtype.itemsize, None, reorders=True, is_generated=False)
 
 
 class _Operands(Sequence[Operand]):

@@ -26,7 +26,8 @@ from .._text import quote
 from .._values import Device
 from .base import BaseTensor
 
-_WITHOUT_STORAGE = ("xla", "maia", "mtia")  # torch saves a CPU copy of these devices' tensors
+# torch saves a CPU copy of these devices' tensors.
+DEVICES_WITHOUT_STORAGE = ("xla", "maia", "mtia")
 
 
 class Tensor(BaseTensor):
@@ -59,7 +60,7 @@ class Tensor(BaseTensor):
         """A view of `storage`. Tensors on one storage share it in the saved file."""
         if not isinstance(storage, Storage):
             raise UnsupportedError(f"expected a ptfmt.Storage, not {quote(storage)}")
-        view = contiguous_view(_dense_dtype(dtype), as_shape(shape))
+        view = contiguous_view(dense_dtype(dtype), as_shape(shape))
         stride = view.stride if stride is None else as_shape(stride, "stride")
         view = checked_view(view.dtype, view.shape, stride, as_shape(storage_offset, "offset")[0])
         check_fits(view, storage.nbytes)
@@ -323,7 +324,7 @@ def empty(
     attrs: Mapping[str, Any] | None = None,
 ) -> Tensor:
     """A tensor with no data: reserved space in a skeleton, or meta with `device="meta"`."""
-    view = _empty_view(_dense_dtype(dtype), *as_shape(shape))
+    view = _empty_view(dense_dtype(dtype), *as_shape(shape))
     storage = Storage.empty(view.nbytes, view.dtype, device=device)
     return _on_device(storage, view)._describe(requires_grad, parameter, attrs)
 
@@ -335,12 +336,12 @@ def _empty_view(dtype: DType, *shape: int) -> View:
 
 def _on_device(storage: Storage, view: View) -> Tensor:
     made = Tensor(storage, view)
-    if storage.device.partition(":")[0] in _WITHOUT_STORAGE:
+    if storage.device.partition(":")[0] in DEVICES_WITHOUT_STORAGE:
         made._host_copy_of, storage.device = storage.device, "cpu"
     return made
 
 
-def _dense_dtype(dtype: object) -> DType:
+def dense_dtype(dtype: object) -> DType:
     found = DType(dtype)
     if found.kind == "quantized":
         raise UnsupportedError(f"{found.name} needs a scale: use ptfmt.QuantizedTensor")

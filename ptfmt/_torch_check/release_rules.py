@@ -71,7 +71,7 @@ _EXCEPTIONS = """
 _DTENSOR = "torch.distributed.tensor"
 
 
-class Rule(NamedTuple):
+class Safe(NamedTuple):
     """From `first`, and before `end`, torch takes these once `module` has been imported."""
 
     first: str
@@ -81,51 +81,51 @@ class Rule(NamedTuple):
 
 
 RULES = [
-    Rule("1.13", None, _OPCODES.split()),
-    Rule("1.13", None, [*STORAGE_CLASSES, *TENSOR_CLASSES, "collections.OrderedDict"]),
-    Rule("1.13", None, _names("torch", "Size Tensor nn.parameter.Parameter")),
-    Rule("1.13", None, _names("torch", "storage.TypedStorage storage.UntypedStorage")),
-    Rule("1.13", None, _names("torch", "float64 float32 float16 int64 int32 int16 int8")),
-    Rule("1.13", None, _names("torch", "complex128 complex64 complex32 serialization._get_layout")),
-    Rule("1.13", None, _names("torch._utils", "_rebuild_tensor _rebuild_tensor_v2")),
-    Rule("1.13", None, _names("torch._utils", "_rebuild_parameter _rebuild_sparse_tensor")),
-    Rule("1.13", None, ["torch._utils._rebuild_meta_tensor_no_storage"]),
-    Rule("1.13", "2.1", ["torch._utils._rebuild_sparse_csr_tensor", BAD_BYTEORDER]),
-    Rule("1.13", "2.6", [TAR, TORCHSCRIPT]),
-    Rule("1.13", "2.13", [DICT_SUBCLASS, BAD_RECORD_SIZE, BAD_QUANTIZED, MISNAMED]),
-    Rule("1.13", "2.16", [STREAM]),
-    Rule("2.1", None, ["BINFLOAT", "torch._tensor._rebuild_from_type_v2", FLAGS, SPARSE]),
-    Rule("2.4", None, ["collections.Counter", "torch.device"]),
-    Rule("2.4", None, _names("torch", "bfloat16 bool uint8 bits8 bits16 bits1x8 bits2x4 bits4x2")),
-    Rule("2.4", None, _names("torch", "float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz")),
-    Rule("2.4", None, _names("torch", "qint8 quint8 qint32 quint4x2 quint2x4")),
-    Rule("2.4", None, [f"torch.{name}" for name in QScheme.NAMES]),
-    Rule("2.4", None, _names("torch._utils", "_rebuild_tensor_v3 _rebuild_parameter_with_state")),
-    Rule("2.4", None, _names("torch._utils", "_rebuild_qtensor _rebuild_wrapper_subclass")),
-    Rule("2.4", "2.16", ["torch._utils._rebuild_nested_tensor"]),
-    Rule("2.6", None, ["_codecs.encode", *_names("builtins", "bytearray complex set")]),
-    Rule("2.6", None, _names("torch", "uint16 uint32 uint64")),
-    Rule("2.6", None, ["torch._utils._rebuild_device_tensor_from_cpu_tensor"]),
-    Rule("2.6", None, ["torch._utils._rebuild_device_tensor_from_numpy"]),
-    Rule("2.6", "2.16", [JAGGED_CLASS, JAGGED_FUNCTION]),
-    Rule("2.6", None, [RANGE_CLASS], "torch._dynamo"),
-    Rule(
+    Safe("1.13", None, _OPCODES.split()),
+    Safe("1.13", None, [*STORAGE_CLASSES, *TENSOR_CLASSES, "collections.OrderedDict"]),
+    Safe("1.13", None, _names("torch", "Size Tensor nn.parameter.Parameter")),
+    Safe("1.13", None, _names("torch", "storage.TypedStorage storage.UntypedStorage")),
+    Safe("1.13", None, _names("torch", "float64 float32 float16 int64 int32 int16 int8")),
+    Safe("1.13", None, _names("torch", "complex128 complex64 complex32 serialization._get_layout")),
+    Safe("1.13", None, _names("torch._utils", "_rebuild_tensor _rebuild_tensor_v2")),
+    Safe("1.13", None, _names("torch._utils", "_rebuild_parameter _rebuild_sparse_tensor")),
+    Safe("1.13", None, ["torch._utils._rebuild_meta_tensor_no_storage"]),
+    Safe("1.13", "2.1", ["torch._utils._rebuild_sparse_csr_tensor", BAD_BYTEORDER]),
+    Safe("1.13", "2.6", [TAR, TORCHSCRIPT]),
+    Safe("1.13", "2.13", [DICT_SUBCLASS, BAD_RECORD_SIZE, BAD_QUANTIZED, MISNAMED]),
+    Safe("1.13", "2.16", [STREAM]),
+    Safe("2.1", None, ["BINFLOAT", "torch._tensor._rebuild_from_type_v2", FLAGS, SPARSE]),
+    Safe("2.4", None, ["collections.Counter", "torch.device"]),
+    Safe("2.4", None, _names("torch", "bfloat16 bool uint8 bits8 bits16 bits1x8 bits2x4 bits4x2")),
+    Safe("2.4", None, _names("torch", "float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz")),
+    Safe("2.4", None, _names("torch", "qint8 quint8 qint32 quint4x2 quint2x4")),
+    Safe("2.4", None, [f"torch.{name}" for name in QScheme.NAMES]),
+    Safe("2.4", None, _names("torch._utils", "_rebuild_tensor_v3 _rebuild_parameter_with_state")),
+    Safe("2.4", None, _names("torch._utils", "_rebuild_qtensor _rebuild_wrapper_subclass")),
+    Safe("2.4", "2.16", ["torch._utils._rebuild_nested_tensor"]),
+    Safe("2.6", None, ["_codecs.encode", *_names("builtins", "bytearray complex set")]),
+    Safe("2.6", None, _names("torch", "uint16 uint32 uint64")),
+    Safe("2.6", None, ["torch._utils._rebuild_device_tensor_from_cpu_tensor"]),
+    Safe("2.6", None, ["torch._utils._rebuild_device_tensor_from_numpy"]),
+    Safe("2.6", "2.16", [JAGGED_CLASS, JAGGED_FUNCTION]),
+    Safe("2.6", None, [RANGE_CLASS], "torch._dynamo"),
+    Safe(
         "2.6", None, [f"{_DTENSOR}.DTensor", "torch.distributed.device_mesh.DeviceMesh"], _DTENSOR
     ),
-    Rule("2.6", None, _names(f"{_DTENSOR}._dtensor_spec", "DTensorSpec TensorMeta"), _DTENSOR),
-    Rule("2.6", None, _names(f"{_DTENSOR}.placement_types", "Partial Replicate Shard"), _DTENSOR),
-    Rule("2.7", None, ["torch.float8_e8m0fnu"]),
-    Rule("2.7", None, [f"torch.{sign}int{bits}" for sign in ("", "u") for bits in range(1, 8)]),
-    Rule("2.9", None, ["torch.float4_e2m1fn_x2"]),
-    Rule("2.9", "2.14", [BAD_SPARSE]),
-    Rule("2.13", None, [LIST_RANGE, SAFETENSORS]),
-    Rule("2.13", None, _names("torch.distributed._mesh_layout", "_FlatLayout _MeshLayout")),
-    Rule("2.13", None, [f"{_DTENSOR}._dtensor_spec.ShardOrderEntry"], _DTENSOR),
-    Rule("2.13", None, [f"{_DTENSOR}.placement_types._StridedShard"], _DTENSOR),
-    Rule("2.14", None, ["torch.bcomplex32", LIST_SUBCLASS]),
-    Rule("2.14", "2.16", _names("builtins", _EXCEPTIONS)),
-    Rule("2.14", "2.16", _names("traceback", "FrameSummary StackSummary")),
-    Rule("2.16", None, ["torch.float8_e5m3fnu", NO_RANGE]),
+    Safe("2.6", None, _names(f"{_DTENSOR}._dtensor_spec", "DTensorSpec TensorMeta"), _DTENSOR),
+    Safe("2.6", None, _names(f"{_DTENSOR}.placement_types", "Partial Replicate Shard"), _DTENSOR),
+    Safe("2.7", None, ["torch.float8_e8m0fnu"]),
+    Safe("2.7", None, [f"torch.{sign}int{bits}" for sign in ("", "u") for bits in range(1, 8)]),
+    Safe("2.9", None, ["torch.float4_e2m1fn_x2"]),
+    Safe("2.9", "2.14", [BAD_SPARSE]),
+    Safe("2.13", None, [LIST_RANGE, SAFETENSORS]),
+    Safe("2.13", None, _names("torch.distributed._mesh_layout", "_FlatLayout _MeshLayout")),
+    Safe("2.13", None, [f"{_DTENSOR}._dtensor_spec.ShardOrderEntry"], _DTENSOR),
+    Safe("2.13", None, [f"{_DTENSOR}.placement_types._StridedShard"], _DTENSOR),
+    Safe("2.14", None, ["torch.bcomplex32", LIST_SUBCLASS]),
+    Safe("2.14", "2.16", _names("builtins", _EXCEPTIONS)),
+    Safe("2.14", "2.16", _names("traceback", "FrameSummary StackSummary")),
+    Safe("2.16", None, ["torch.float8_e5m3fnu", NO_RANGE]),
 ]
 RULE_FOR = {need: rule for rule in RULES for need in rule.needs}
 
@@ -155,7 +155,7 @@ def checked_release(version: str) -> Release:
     return release
 
 
-def rule_in_force(need: str, release: Release) -> Rule | None:
+def rule_in_force(need: str, release: Release) -> Safe | None:
     rule = RULE_FOR.get(need)
     if rule is None or release < _NUMBERS[rule.first]:
         return None

@@ -122,7 +122,7 @@ class _Copier:
 
     def _copy_tables(self, path: Path, identity: Hashable, variant: Any, in_object: bool) -> Task:
         node = path.value
-        twin = self._copies[identity] = _shallow_copy(node)  # for a cycle to find
+        twin = self._copies[identity] = shallow_copy(node)  # for a cycle to find
         is_tensor = isinstance(node, BaseTensor)
         for (kind, table), (_, copy) in zip(compartments(node), compartments(twin), strict=True):
             if kind is ATTRIBUTE or not is_tensor:
@@ -295,7 +295,7 @@ def _is_hashable(value: Any) -> bool:
     return True
 
 
-def _shallow_copy(node: Any) -> Any:
+def shallow_copy(node: Any) -> Any:
     if isinstance(node, BaseTensor):
         return node._copy()
     twin = Opaque(node._global) if type(node) is Opaque else node.copy()
@@ -326,7 +326,7 @@ def substitute(
         elif in_place and id(node) in survey.flat:
             new[id(node)] = node
         elif type(node) is not tuple and type(node) not in SETS:
-            new[id(node)] = node if in_place else _shallow_copy(node)
+            new[id(node)] = node if in_place else shallow_copy(node)
             to_refill.append(new[id(node)])
     for node in nodes:
         if type(node) is tuple:

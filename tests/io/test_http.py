@@ -54,10 +54,8 @@ def test_requests_for_20_000_tensors(server, many, validators):
         for name in ("model.layers.0.weight", "model.layers.9999.weight"):
             assert same_bits(ck[name].numpy(), arrays[name])
             count, sent = server.drain()
-            assert (
-                count <= 2 + arrays[name].nbytes // 2**22
+            assert count <= 2 + arrays[name].nbytes // 2**22
             assert sent < arrays[name].nbytes + 2 * KiB
-            )
 
 
 def test_the_command_that_lists_asks_for_offsets_only_if_told_to(server, capsys):

@@ -57,7 +57,11 @@ class KeyGuard:
             into = {}
         if id(into) in self._models:
             self._models[id(into)][0].add(keys)
-        elif chosen and len(keys) + len(into) > _SMALL_TABLE and not _count_on(keys, into):
+        elif (
+            chosen
+            and len(keys) + len(into) > _SMALL_TABLE
+            and not _are_consecutive_indices(keys, into)
+        ):
             model_class = _SetModel if isinstance(into, set) else _DictModel
             model = model_class(self._budget)
             self._models[id(into)] = model, into
@@ -121,7 +125,7 @@ class KeyGuard:
         self._weights[id(part)] = _Weight(nodes, depth + 1, extra_steps, has_sets), part
 
 
-def _count_on(keys: Collection[Any], into: Collection[Any]) -> bool:
+def _are_consecutive_indices(keys: Collection[Any], into: Collection[Any]) -> bool:
     """Whether each key is its own place in a dict, as an optimizer's are. Those never crowd."""
     if isinstance(into, set) or set(map(type, keys)) != {int}:
         return False

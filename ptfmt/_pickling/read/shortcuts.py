@@ -53,14 +53,14 @@ _INTEGER_BYTES = np.zeros(256, np.int64)  # by opcode
 _INTEGER_BYTES[list(_INTEGERS)] = 1, 2, 4
 
 
-class Window(NamedTuple):
+class Lookahead(NamedTuple):
     octets: Array
     words: Array  # the four bytes at each position, as a number
     puts: Array  # the positions that look like a PUT of an index that is about due
     indices: Array  # and those indices
 
 
-def window_of(data: bytes, start: int, stop: int, memo_size: int) -> Window:
+def look_ahead(data: bytes, start: int, stop: int, memo_size: int) -> Lookahead:
     """A part of a pickle, for searching in bulk. It has at least four bytes."""
     size = min(stop, len(data)) - start
     octets = np.frombuffer(data, np.uint8, size, start)
@@ -68,7 +68,7 @@ def window_of(data: bytes, start: int, stop: int, memo_size: int) -> Window:
     puts = np.flatnonzero(octets[:-4] == _LONG_BINPUT)
     indices = words[puts + 1].astype(np.int64)
     likely = (indices >= memo_size) & (indices < memo_size + size // 5)
-    return Window(octets, words, puts[likely], indices[likely])
+    return Lookahead(octets, words, puts[likely], indices[likely])
 
 
 class StringRuns:
@@ -102,7 +102,7 @@ class StringRuns:
 
 
 def _read_words(machine: Machine, at: int, *, has_values: bool) -> int:
-    window = window_of(machine.data, at, at + _WINDOW, len(machine.memo))
+    window = look_ahead(machine.data, at, at + _WINDOW, len(machine.memo))
     puts = _puts_in_turn(window, len(machine.memo))
     sizes = _INTEGER_BYTES[window.octets[puts + 5]]
     ends = puts + 5 + (1 + sizes) * has_values
@@ -128,7 +128,7 @@ def _read_versions(machine: Machine, at: int, get: int) -> int:
     key = memo[index] if index < len(memo) else None
     if type(key) is not str:
         return at
-    window = window_of(data, at, at + _WINDOW, len(memo))
+    window = look_ahead(data, at, at + _WINDOW, len(memo))
     octets, every_put = window.octets, _puts_in_turn(window, len(memo))
     puts = every_put[:-1:2]
     ends = puts + 14 + len(recall)
@@ -146,14 +146,14 @@ def _read_versions(machine: Machine, at: int, get: int) -> int:
     return at + int(ends[count - 1])
 
 
-def _puts_in_turn(window: Window, first: int) -> Array:
+def _puts_in_turn(window: Lookahead, first: int) -> Array:
     """The PUTs for as long as they count up from `first`, but for any near the window's end."""
     in_turn = window.indices == np.arange(first, first + len(window.indices))
     return window.puts[: _leading(in_turn & (window.puts < len(window.octets) - 32))]
 
 
 def _strings(
-    machine: Machine, at: int, window: Window, puts: Array, ends: Array, usual: Array
+    machine: Machine, at: int, window: Lookahead, puts: Array, ends: Array, usual: Array
 ) -> list[str]:
     """The strings of the leading items that are usual, or none if those are few.
 

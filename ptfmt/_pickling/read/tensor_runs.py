@@ -45,7 +45,7 @@ from ..identity import fresh
 from ..opcodes import SHORT_MEMO
 from .machine import Machine, Skipped
 from .persistent import StorageTable, element_type
-from .shortcuts import interleave, window_of
+from .shortcuts import interleave, look_ahead
 
 _PUT = "\u0100\u0101\u0101\u0101\u0101"
 _BYTE = r"[\0-\xff]"
@@ -85,7 +85,7 @@ def _tensor_pattern() -> re.Pattern[str]:
 
 def _scan(data: bytes, start: int, stop: int, memo: list[Any]) -> _Finds | None:
     """The tensors from `start`, where the interpreter stands with this memo, to `stop`."""
-    octets, words, puts, indices = window_of(data, start, stop, len(memo))
+    octets, words, puts, indices = look_ahead(data, start, stop, len(memo))
     if not len(puts):
         return None
     parts = _tensor_pattern().split(_marked(octets, puts).replace(_CALL, _END))
