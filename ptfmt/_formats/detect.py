@@ -240,8 +240,8 @@ def _decompress(source: Source, method: str, reading: Reading) -> Source:
         raise error.at(place=f"{source.size:,} bytes of {method}") from None
 
 
-def _unzip(source: Source, path: str, reading: Reading) -> _Place:
-    """An archive's records: those in its top folder, if that is a checkpoint."""
+def _unzip(source: Source, path: str, reading: Reading) -> _Place | Contents:
+    """The checkpoint in an archive's top folder, or else all its records."""
     archive = _archive_of(source, reading)
     entries = archive.directory
     if not source.pinned and not (reading.verify and entries.has_every_crc):
@@ -252,8 +252,9 @@ def _unzip(source: Source, path: str, reading: Reading) -> _Place:
     if path or not entries.top_folder or entries.names[0].endswith(".npy"):
         return _Place(bundle, path)
     top = bundle.within(entries.top_folder)
-    if format_of_bundle(top) is not None:
-        return _Place(top)
+    format = format_of_bundle(top)
+    if format is not None:
+        return _read_bundle(top, format, reading)
     # torch closes the archive even after an error, and so writes its last records alone.
     if "version" in top and _USUAL_RECORDS.issuperset(top.names()):
         raise NotACheckpointError(

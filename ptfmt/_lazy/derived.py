@@ -11,7 +11,7 @@ from .._storage.storage import Storage
 from .._storage.view import View
 from .casting import Watcher
 from .rules import Cast, Copy, Join, Operand, Swap
-from .store import LazyStore
+from .store import LazyStore, in_c_order
 
 _MAX_JOINED = 32  # operands of one join; more make a tree, so that to cut one stays cheap
 _GROUP = 8  # operands in each of its branches
@@ -63,7 +63,7 @@ def _swap_behind(storage: Storage) -> LazyStore | None:
 
 
 def _as_vector(storage: Storage, dtype: DType) -> View:
-    return View(dtype, (storage.nbytes // dtype.itemsize,), (1,))
+    return in_c_order(dtype, (storage.nbytes // dtype.itemsize,))
 
 
 def joined(operands: Sequence[Operand], axis: int) -> LazyStore:

@@ -6,6 +6,7 @@ making a store looks no further than its own operands.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import sys
@@ -34,7 +35,7 @@ from .._storage.check import Check, sources_of
 from .._storage.file_stores import ALIGNMENT
 from .._storage.gather import Tiling, gather_into, in_storage_order, tile_reader, widest_gap
 from .._storage.storage import Storage
-from .._storage.store import DerivedStore, ReadHints
+from .._storage.store import SMALL, DerivedStore, ReadHints
 from .._storage.tiles import is_reordered
 from .._storage.view import Shape, View, c_strides
 from .._trampoline import Task, run_task
@@ -89,7 +90,7 @@ class LazyStore(DerivedStore):
 
     def __init__(self, rule: Rule, dtype: DType, shape: Shape, operands: Sequence[Operand]) -> None:
         self.rule = rule
-        self.whole = View(dtype, shape, c_strides(shape))
+        self.whole = in_c_order(dtype, shape)
         self.operands = operands
         self.computed = type(rule) is not Swap
         self._suppliers = stores = [operand.storage._store for operand in operands]
@@ -125,10 +126,13 @@ class LazyStore(DerivedStore):
 
     def tie(self) -> Tie:
         if self._tie is None:
-            key = self.rule.key, self.whole, *map(_operand_key, self.operands)
+            key = self._key()
             others = [store for store in self._suppliers if not isinstance(store, LazyStore)]
             self._tie = _ties.setdefault(key, Tie((self.rule, others)))
         return self._tie
+
+    def _key(self) -> Hashable:
+        return self.rule.key, self.whole, *map(_operand_key, self.operands)
 
     def plan(self) -> Schedule:
         if self._plan is None:
@@ -218,6 +222,8 @@ class LazyStore(DerivedStore):
         return True
 
     def identity(self, storage: Storage) -> Hashable:
+        if self.depth == 1 and self.original is not None:  # There may be one for every tensor.
+            return self._key()
         return "lazy", self.tie().number
 
     def recipe(self) -> Hashable:
@@ -245,17 +251,25 @@ class LazyStore(DerivedStore):
         return items
 
 
+@functools.lru_cache(4096)  # A model repeats its shapes, and each object costs the collector.
+def in_c_order(dtype: DType, shape: Shape) -> View:
+    return View(dtype, shape, c_strides(shape))
+
+
 def hints_for(whole: View, beneath: ReadHints, is_reordering: bool) -> ReadHints:
     """Each box has a cost of its own, so pieces are long, and are whole rows, which are one box."""
+    if not is_reordering and whole.nbytes <= SMALL:
+        return beneath
     span = min(beneath.span, SPAN)
     if whole.nbytes > span:
         rows = (math.lcm(size, ALIGNMENT) for size in whole.byte_strides)
         span -= span % next((size for size in rows if size <= span), ALIGNMENT)
+    piece = span if len(whole.shape) > 1 else min(beneath.piece, span)  # A vector is always a box.
     # What is transposed is best read in its own order.
     uncut = beneath.uncut or is_reordering
-    if (span, span, uncut) == (beneath.span, beneath.piece, beneath.uncut):
+    if (span, piece, uncut) == (beneath.span, beneath.piece, beneath.uncut):
         return beneath
-    return beneath._replace(piece=span, span=span, uncut=uncut)
+    return beneath._replace(piece=piece, span=span, uncut=uncut)
 
 
 def _name_of(operand: Storage | int) -> Hashable:

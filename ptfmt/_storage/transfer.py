@@ -332,7 +332,7 @@ def read_all(
     if parts:
         wholes = (parts[storage].whole if storage in parts else storage for storage in wanted)
         wanted = in_file_order(dict.fromkeys(wholes))
-    unchecked = _unchecked(mapped)
+    unchecked = _unchecked(mapped) if mapped else []
     meter = _meter_for([*wanted, *unchecked], progress)
     loader = _Loader(wanted)
     try:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import partial
+from functools import lru_cache, partial
 from itertools import compress
 from typing import NamedTuple, TypeVar, cast
 
@@ -95,6 +95,23 @@ class Tally:
         return Loss(max(self.overflows[number] for number in numbers), flushed, is_erased)
 
 
+@dataclass(slots=True)
+class _Watcher:
+    """Counts the blocks of one cast."""
+
+    tally: Tally
+    number: int
+    target: DType
+
+    def __call__(self, values: Array, rounded: Array) -> None:
+        self.tally.watch(self.number, self.target, values, rounded)
+
+
+@lru_cache(4096)  # A model repeats its shapes, and each object costs the collector.
+def _retyped(view: View, dtype: DType) -> View:
+    return view._replace(dtype=dtype)
+
+
 class Rounder:
     """Casts float tensors to `dtype`, and tells afterwards what that did to them."""
 
@@ -106,7 +123,8 @@ class Rounder:
             )
         self.dtype = dtype
         self.tally = Tally()
-        self._casts: list[tuple[str, Tensor]] = []  # each tensor that was cast, with its name
+        self._casts: list[Tensor] = []  # each tensor that was cast
+        self._names: list[str] = []
 
     def cast(self, tensor: _T, name: str = "") -> _T:
         """The tensor in the new dtype, or itself if it is not of floats. Nothing is read.
@@ -128,15 +146,16 @@ class Rounder:
     def _cast_dense(self, tensor: Tensor, name: str) -> Tensor:
         """The storage is cast, not the view, so that tensors which shared one still do."""
         old, source = tensor.storage, tensor._dtype
-        twin = tensor._with_view(View(self.dtype, *tensor._view[1:]))
+        twin = tensor._with_view(_retyped(tensor._view, self.dtype))
         twin._neg = False
         if old._is_empty:
             nbytes = old.nbytes // source.itemsize * self.dtype.itemsize
             twin.storage = Storage._without_data(nbytes, self.dtype, old.device)
         else:
-            watch = partial(self.tally.watch, len(self._casts), self.dtype)
+            watch = _Watcher(self.tally, len(self._casts), self.dtype)
             twin.storage = cast_of(old, source, self.dtype, negate=tensor._neg, watch=watch)
-            self._casts.append((name, tensor))
+            self._casts.append(tensor)
+            self._names.append(name)
         return twin
 
     def losses(self, limits: Limits) -> dict[str, Loss]:
@@ -149,21 +168,21 @@ class Rounder:
         if not damaged:
             return {}
         groups: dict[Hashable, list[int]] = {}
-        for number, (_, tensor) in enumerate(self._casts):
+        for number, tensor in enumerate(self._casts):
             groups.setdefault(tensor.storage._identity, []).append(number)
         found: dict[int, Loss] = {}
         views: dict[int, Tensor] = {}
         for numbers in groups.values():
             if damaged.isdisjoint(numbers):
                 continue
-            tensors = {number: self._casts[number][1] for number in numbers}
+            tensors = {number: self._casts[number] for number in numbers}
             if _are_their_storage(tensors.values()):
                 found |= dict.fromkeys(numbers, self.tally.loss(numbers))
             else:
                 views |= {n: t._with_view(t._view.without_repeats()) for n, t in tensors.items()}
         check_expansion(views.values(), limits, "checking the rounded views")
         found |= {number: loss_of(view, self.dtype) for number, view in views.items()}
-        return {self._casts[n][0]: found[n] for n in sorted(found) if any(found[n])}
+        return {self._names[n]: found[n] for n in sorted(found) if any(found[n])}
 
 
 def _are_their_storage(tensors: Iterable[Tensor]) -> bool:

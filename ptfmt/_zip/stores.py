@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
-from functools import cached_property
 from itertools import repeat
 from operator import attrgetter
 from typing import Any
@@ -42,15 +41,9 @@ class RecordStore(SourceStore):
         else:
             out[:] = payload[start : start + len(out)]
 
-    @cached_property
-    def _crcs(self) -> list[int]:
-        crcs: list[int] = self.archive.directory.crcs.tolist()
-        return crcs
-
     def checksum(self, storage: Storage) -> int | None:
         # torch writes 0 for reserved space, and for everything when its CRCs are turned off.
-        crc: int = self._crcs[storage._slot]
-        return crc or None
+        return self.archive.directory.crc(storage._slot) or None
 
     def place(self, storage: Storage) -> str:
         return self.archive.place(storage._slot)
