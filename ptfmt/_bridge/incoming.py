@@ -13,10 +13,11 @@ from .._dtypes import UINT8, DType
 from .._errors import NoDataError, UnsupportedError
 from .._opaque import Opaque
 from .._storage.storage import Storage, device_tag
-from .._storage.view import View, checked_view, contiguous_view
+from .._storage.view import Shape, View, checked_view, contiguous_view
 from .._tensors.base import BaseTensor
 from .._tensors.dense import DEVICES_WITHOUT_STORAGE, Tensor
 from .._tensors.nested import NESTED_PARTS, NestedTensor
+from .._tensors.placements import CHECKPOINTABLE_FIELDS
 from .._tensors.quantized import INTEGERS, PACKED_BITS, QuantizedTensor, packed_bytes
 from .._tensors.sparse import COO, INDEX_NAMES, SparseTensor
 from .._text import escape
@@ -38,8 +39,22 @@ def is_dtensor(value: object) -> bool:
     return _is_instance(value, "torch.distributed.tensor", "DTensor")
 
 
-def is_fake(value: object) -> bool:
-    return _is_instance(value, "torch._subclasses.fake_tensor", "FakeTensor")
+def is_checkpointable(tensor: object) -> bool:
+    """Whether it is a `CheckpointableTensor`: a local buffer that says which shards it holds."""
+    return all(hasattr(tensor, name) for name in CHECKPOINTABLE_FIELDS)
+
+
+def whole_shape(tensor: Any) -> Shape:
+    """A DTensor has the shape of the whole, but a `CheckpointableTensor` that of its buffer."""
+    return tuple(tensor.global_shape if is_checkpointable(tensor) else tensor.shape)
+
+
+def is_fake(tensor: object) -> bool:
+    """From torch 2.16 there are also C++ fake tensors, whose type is plain `Tensor`."""
+    is_cpp_fake = getattr(sys.modules["torch"]._C, "_is_fake_tensor", None)
+    if is_cpp_fake is not None and is_cpp_fake(tensor):
+        return True
+    return _is_instance(tensor, "torch._subclasses.fake_tensor", "FakeTensor")
 
 
 def _is_instance(value: object, module: str, name: str) -> bool:
@@ -77,14 +92,16 @@ class Importer(Translator):
 
     def _convert(self, value: Any) -> Any:
         torch, kind = self._torch, type(value)
+        if not isinstance(value, torch.Tensor):
+            return self._other(value)
+        if is_fake(value) or (value.__dict__ and is_checkpointable(value)):
+            return self._reserved(value)
         if kind is torch.Tensor:
             made = self._values(value)
         elif kind is torch.nn.Parameter:
             made = self._values(value.data)._describe(value.requires_grad, True, None)
-        elif isinstance(value, torch.Tensor):
-            return self._subclass(value)
         else:
-            return self._other(value)
+            return self._reserved(value)
         if value.__dict__:
             self._copy_attributes(value, value.__dict__, made.attrs)
         return made
@@ -239,10 +256,19 @@ class Importer(Translator):
         vars(made).update({name: self._twin(part) for name, part in parts.items()})
         return made
 
-    def _subclass(self, tensor: Any) -> Tensor:
-        """Fake tensors and DTensors are reserved. Their attributes are torch's own machinery."""
+    def _reserved(self, tensor: Any) -> Tensor:
+        """Space for a fake tensor, or for the whole of a shard. Other subclasses are refused.
+
+        Their attributes are torch's own machinery.
+        """
         if is_dtensor(tensor):
-            made = self._reserve_dtensor(tensor)
+            self._refuse_shard("DTensor", "pass its .full_tensor()")
+            made = self._reserve_whole(
+                tensor, tensor._local_tensor, (tensor.device_mesh, tensor.placements)
+            )
+        elif is_checkpointable(tensor):
+            self._refuse_shard("CheckpointableTensor", "pass its .detach() for that shard alone")
+            made = self._reserve_whole(tensor, tensor, ())
         elif is_fake(tensor) and tensor.layout is self._torch.strided:
             if not self._allow_reserved:
                 advice = "write a skeleton of it with ptfmt.create, and fill that"
@@ -253,21 +279,21 @@ class Importer(Translator):
         is_parameter = isinstance(tensor, self._torch.nn.Parameter)
         return made._describe(tensor.requires_grad, is_parameter, None)
 
-    def _reserve_dtensor(self, tensor: Any) -> Tensor:
+    def _refuse_shard(self, kind: str, way: str) -> None:
         if not self._allow_reserved:
             raise UnsupportedError(
-                "it is a DTensor, of which this process has only a shard",
-                advice="pass its .full_tensor(), or make a skeleton with ptfmt.create and assign "
-                "it on every rank",
+                f"it is a {kind}, of which this process has only a shard",
+                advice=f"{way}, or make a skeleton with ptfmt.create and assign it on every rank",
             )
-        view = contiguous_view(DType(tensor.dtype), tuple(tensor.shape))
-        local = tensor._local_tensor
+
+    def _reserve_whole(self, tensor: Any, local: Any, sharding: Hashable) -> Tensor:
+        view = contiguous_view(DType(tensor.dtype), whole_shape(tensor))
         key: Hashable = ("whole", id(tensor))
         # Weights are tied if their shards are. An empty shard has no elements to tell by.
         is_plain = type(local) in (self._torch.Tensor, self._torch.nn.Parameter) or is_fake(local)
         if is_plain and local.numel():
             place = local.untyped_storage()._cdata, self._view(local)[0]
-            key = place, view, tensor.device_mesh, tensor.placements
+            key = place, view, sharding
         if key not in self._storages:
             self._storages[key] = Storage.empty(
                 view.nbytes, view.dtype, device=_reserved_tag(tensor)

@@ -5,15 +5,26 @@ It is worked out from the mesh and the placements alone, so no rank waits for an
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from .._errors import NoDataError, UnsupportedError
 from .._tensors.base import BaseTensor
 from .._tensors.dense import Tensor
-from .._tensors.placements import Cut, Runs, held_boxes, held_indices, in_cutting_order, local_shape
+from .._tensors.placements import (
+    CHECKPOINTABLE_FIELDS,
+    Cut,
+    Runs,
+    Slices,
+    checkpointable_boxes,
+    held_boxes,
+    held_indices,
+    in_cutting_order,
+    local_shape,
+)
 from .._text import quote
 from . import loaded_torch
-from .incoming import Importer, is_dtensor, is_fake, subclass_refusal
+from .incoming import Importer, is_checkpointable, is_dtensor, is_fake, subclass_refusal
 from .translating import torch_errors
 
 
@@ -37,6 +48,10 @@ def plain_values(tensor: Any) -> BaseTensor:
 
 def shards_of(tensor: Any) -> list[Shard]:
     """The boxes of a torch tensor that this process has. An ordinary tensor is one box."""
+    if is_checkpointable(tensor):
+        buffer = _dense(tensor)
+        fields = {name: getattr(tensor, name) for name in CHECKPOINTABLE_FIELDS}
+        return _shards(buffer, checkpointable_boxes(fields, buffer.shape))
     if not is_dtensor(tensor):
         return [Shard((), _dense(tensor))]
     with torch_errors():
@@ -56,9 +71,13 @@ def shards_of(tensor: Any) -> list[Shard]:
             f"this rank's shard has the shape {quote(values.shape)}, but the DTensor's placements "
             f"give it {quote(shape)}; assign its .to_local() to the slice where it belongs"
         )
+    return _shards(values, held_boxes(axes))
+
+
+def _shards(local: Tensor, boxes: Iterable[tuple[Slices, Slices]]) -> list[Shard]:
     return [
-        Shard(in_whole, values._with_view(values._view.part(in_local)))
-        for in_whole, in_local in held_boxes(axes)
+        Shard(in_whole, local._with_view(local._view.part((*in_local, ...))))
+        for in_whole, in_local in boxes
     ]
 
 

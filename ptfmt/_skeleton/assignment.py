@@ -83,7 +83,8 @@ def _may_draw_on(value: Tensor, target: Storage) -> bool:
 
 
 def _torch_parts(view: View, value: Any) -> Iterator[tuple[View, Array]]:
-    """All of an ordinary tensor, or this rank's part of a DTensor."""
+    """All of an ordinary tensor, or this rank's part of one that is sharded."""
+    from .._bridge.incoming import whole_shape
     from .._bridge.local_shards import shards_of
 
     shards = shards_of(value)
@@ -91,7 +92,7 @@ def _torch_parts(view: View, value: Any) -> Iterator[tuple[View, Array]]:
     if dtype is not view.dtype:
         _check_dtype(view.dtype, dtype.name, raw=True)
     if value.ndim:
-        _check_shape(view, tuple(value.shape))
+        _check_shape(view, whole_shape(value))
     for index, values in shards:
         if value.ndim:
             yield from _tensor_parts(view.part(index), values)

@@ -45,7 +45,8 @@ _MAX_MEMBERS = 256  # A file may give many tensors one huge set as an attribute.
 
 def read_marks(attrs: Mapping[str, Any], ndim: int) -> dict[int, Mark]:
     """The marked dimensions, in order. A negative one counts from the end."""
-    bounds = {"dynamic": _dynamic_bounds(attrs), "unbacked": _unbacked_bounds(attrs)}
+    ranges = _dynamic_bounds(attrs)
+    bounds = {"maybe_dynamic": ranges, "dynamic": ranges, "unbacked": _unbacked_bounds(attrs)}
     marks = {}
     for attribute, kind in _KINDS.items():
         for dim in _members(attrs.get(attribute)):

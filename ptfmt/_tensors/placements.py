@@ -1,20 +1,25 @@
 """Which elements of a distributed tensor one rank holds, worked out as torch cuts them.
 
-This is the only shard arithmetic in ptfmt. It serves live DTensors and saved ones alike.
+This is the only shard arithmetic in ptfmt. It serves live tensors and saved ones alike.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from .._storage.view import Shape
+from .._errors import CorruptError
+from .._storage.view import Shape, checked_counts
+from .._text import quote
 
 Runs = list[range]
 """The indices along one axis that a rank holds, in the order in which it holds them."""
 
 Slices = tuple[slice, ...]
+
+CHECKPOINTABLE_FIELDS = "global_shape", "global_offsets", "local_offsets", "local_sizes"
+"""The attributes that make any tensor a `torch.distributed.checkpoint.CheckpointableTensor`."""
 
 
 class Cut(NamedTuple):
@@ -93,3 +98,31 @@ def _slices(runs: Runs) -> list[tuple[slice, slice]]:
         pairs.append((slice(run.start, run.stop), slice(done, done + len(run))))
         done += len(run)
     return pairs
+
+
+def checkpointable_boxes(fields: Mapping[str, Any], local: Shape) -> list[tuple[Slices, Slices]]:
+    """`held_boxes` for a `CheckpointableTensor`, which lists them. The rest of it is padding."""
+    shape, *lists = (fields[name] for name in CHECKPOINTABLE_FIELDS)
+    if not all(isinstance(each, (tuple, list)) and len(each) == len(lists[0]) for each in lists):
+        raise CorruptError("its global_offsets, local_offsets and local_sizes do not pair up")
+    whole = checked_counts(shape, "global_shape")
+    return [
+        (_box(in_whole, sizes, whole), _box(in_local, sizes, local))
+        for in_whole, in_local, sizes in zip(*lists, strict=True)
+    ]
+
+
+def _box(offsets: Any, sizes: Any, shape: Shape) -> Slices:
+    offsets = checked_counts(offsets, "offset of a shard")
+    sizes = checked_counts(sizes, "size of a shard")
+    if not is_inside(offsets, sizes, shape):
+        raise CorruptError(
+            f"its shard of {quote(sizes)} at {quote(offsets)} is not inside {quote(shape)}"
+        )
+    return tuple(slice(start, start + size) for start, size in zip(offsets, sizes, strict=True))
+
+
+def is_inside(offsets: Shape, sizes: Shape, shape: Shape) -> bool:
+    if not len(offsets) == len(sizes) == len(shape):
+        return False
+    return all(low + size <= end for low, size, end in zip(offsets, sizes, shape, strict=True))

@@ -134,3 +134,17 @@ def test_integers_of_the_right_width_get_the_advice_to_view(path, dtype, given, 
     with ptfmt.open(path, "r+") as ck, pytest.raises(ptfmt.UnsupportedError) as caught:
         ck["w"] = np.ones(2, given)
     assert (".view()" in str(caught.value)) == are_bits
+
+
+@pytest.mark.torch
+def test_a_fake_tensor_of_the_plain_type_is_reserved(torch, path, monkeypatch):
+    """torch 2.16's C++ fakes are told only by a function that the reference release lacks."""
+    fake = torch.ones(2, 3)
+    monkeypatch.setattr(torch._C, "_is_fake_tensor", lambda t: t is fake, raising=False)
+    with pytest.raises(ptfmt.NoDataError, match="fake"):
+        ptfmt.save({"w": fake}, path)
+    ptfmt.create({"w": fake}, path)
+    with ptfmt.open(path, "r+") as ck:
+        with pytest.raises(ptfmt.NoDataError, match="fake"):
+            ck["w"] = fake
+        assert ck.missing() == ["w"]

@@ -19,6 +19,7 @@ from ..._storage.view import Shape, View
 from ..._tensors.base import BaseTensor, kind_of
 from ..._tensors.chunks import Chunk, covers_exactly_once, join_chunks, join_tensors
 from ..._tensors.dense import Tensor
+from ..._tensors.placements import is_inside
 from ..._text import quote
 from .agreement import same_value
 
@@ -147,9 +148,3 @@ def not_dense(part: BaseTensor) -> UnsupportedError:
         f"it was saved as {what}, and only dense tensors can be joined",
         advice="read the other tensors by name, or load it with torch and save plain tensors",
     )
-
-
-def is_inside(offsets: Shape, sizes: Shape, shape: Shape) -> bool:
-    if not len(offsets) == len(sizes) == len(shape):
-        return False
-    return all(low + size <= end for low, size, end in zip(offsets, sizes, shape, strict=True))

@@ -81,7 +81,7 @@ def _is_safetensors_part(name: str, contents: Contents) -> bool:
 
 
 def _has_fragments(survey: Survey) -> bool:
-    if set(map(type, survey.tensor_likes)) <= {Tensor}:
+    if all(type(value) is Tensor and not value._attrs for value in survey.tensor_likes):
         return False
     from .pieces import is_distributed
 

@@ -1,9 +1,9 @@
-"""What a saved DTensor or ShardedTensor says of its rank, and of where its data lies."""
+"""What a saved DTensor, ShardedTensor or CheckpointableTensor says of its rank and its place."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from ..._errors import CorruptError, UnsupportedError
@@ -13,10 +13,20 @@ from ..._storage.view import Shape, checked_counts
 from ..._tensors.base import BaseTensor
 from ..._tensors.dense import Tensor
 from ..._tensors.dtensor import DTensor
-from ..._tensors.placements import Cut, held_boxes, held_indices, in_cutting_order, local_shape
+from ..._tensors.placements import (
+    CHECKPOINTABLE_FIELDS,
+    Cut,
+    Slices,
+    checkpointable_boxes,
+    held_boxes,
+    held_indices,
+    in_cutting_order,
+    is_inside,
+    local_shape,
+)
 from ..._tensors.wrapper import WrapperTensor
 from ..._text import quote
-from .assembler import Piece, is_inside, not_dense
+from .assembler import Piece, not_dense
 
 
 class Membership(NamedTuple):
@@ -28,7 +38,18 @@ class Membership(NamedTuple):
 
 
 def is_distributed(value: Any) -> bool:
-    return type(value) is DTensor or is_sharded(value)
+    return type(value) is DTensor or is_sharded(value) or _is_checkpointable(value)
+
+
+def _is_checkpointable(value: Any) -> bool:
+    attrs = value._attrs if type(value) is Tensor else None
+    return attrs is not None and all(name in attrs for name in CHECKPOINTABLE_FIELDS)
+
+
+def whole_shape(tensor: Any) -> Shape:
+    if _is_checkpointable(tensor):
+        return checked_counts(tensor.attrs["global_shape"], "global_shape")
+    return tuple(tensor.shape)
 
 
 def is_sharded(value: Any) -> bool:
@@ -45,12 +66,27 @@ def is_unreduced(value: Any) -> bool:
 
 def pieces_of(tensor: Any, rank: int, budget: Budget) -> list[Piece]:
     """The parts of a distributed tensor that its file has, without the empty ones."""
-    parts = _dtensor_parts(tensor, budget) if type(tensor) is DTensor else _shards(tensor, budget)
+    if type(tensor) is DTensor:
+        parts = _dtensor_parts(tensor, budget)
+    elif is_sharded(tensor):
+        parts = _shards(tensor, budget)
+    else:
+        parts = _checkpointable_parts(tensor, budget)
     return [Piece(rank, offsets, part.shape, part) for offsets, part in parts if part.size]
 
 
 def membership(tensor: Any) -> Membership:
-    return _mesh_membership(tensor) if type(tensor) is DTensor else _group_membership(tensor)
+    if type(tensor) is DTensor:
+        return _mesh_membership(tensor)
+    return _group_membership(tensor) if is_sharded(tensor) else Membership(None, (), 0)
+
+
+def _parts_at(local: Tensor, boxes: Iterable[tuple[Slices, Slices]]) -> list[tuple[Shape, Tensor]]:
+    parts = []
+    for in_whole, in_local in boxes:
+        offsets = tuple(span.start for span in in_whole)
+        parts.append((offsets, local._with_view(local._view.part((*in_local, ...)))))
+    return parts
 
 
 def _fields(value: Any) -> Any:
@@ -63,6 +99,14 @@ def _dense(value: Any) -> Tensor:
     if isinstance(value, BaseTensor):
         raise not_dense(value)
     raise UnsupportedError(f"its part is {quote(value)}, and only dense ones can be joined")
+
+
+def _checkpointable_parts(tensor: Tensor, budget: Budget) -> list[tuple[Shape, Tensor]]:
+    boxes = checkpointable_boxes(tensor.attrs, tensor.shape)
+    budget.work(Steps.RANK_PIECE * len(boxes), "assembling the tensors")
+    buffer = tensor._copy()
+    buffer._attrs = None  # They would be untrue of a part.
+    return _parts_at(buffer, boxes)
 
 
 # ShardedTensor, whose state is its shards, the whole's metadata, its process group and more.
@@ -157,11 +201,7 @@ def _dtensor_parts(tensor: DTensor, budget: Budget) -> list[tuple[Shape, Tensor]
             f"its placements give this rank a part of {quote(shape)}, but it has one of "
             f"{quote(local.shape)}"
         )
-    parts = []
-    for in_whole, in_local in held_boxes(held):
-        offsets = tuple(span.start for span in in_whole)
-        parts.append((offsets, local._with_view(local._view.part((*in_local, ...)))))
-    return parts
+    return _parts_at(local, held_boxes(held))
 
 
 def _cuts(tensor: DTensor) -> list[Cut]:

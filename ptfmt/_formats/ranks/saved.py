@@ -1,4 +1,4 @@
-"""One `torch.save` for each rank, of a structure that holds DTensors or ShardedTensors.
+"""One `torch.save` for each rank, of a structure that holds distributed tensors.
 
 The result is the first rank's structure with whole tensors in it, and with whatever only other
 ranks have added to it.
@@ -28,7 +28,7 @@ from .agreement import name_at_rank, refuse_disagreement, versions_of
 from .assembler import assemble, assemble_terms
 from .files import check_present, read_rank, refuse_uncounted
 from .names import names_a_rank, numbers_in, stated_count
-from .pieces import is_distributed, is_unreduced, membership, pieces_of
+from .pieces import is_distributed, is_unreduced, membership, pieces_of, whole_shape
 
 
 class _File(NamedTuple):
@@ -165,7 +165,9 @@ class _Merger:
     def _assembled(self, values: dict[int, Any], is_partial: bool) -> dict[int, Tensor]:
         """Tensors whose pieces are tied on every rank are assembled once, so they stay tied."""
         budget = self._reading.budget
-        wholes = {r: contiguous_view(t._dtype, t.shape, budget.limits) for r, t in values.items()}
+        wholes = {
+            r: contiguous_view(t._dtype, whole_shape(t), budget.limits) for r, t in values.items()
+        }
         pieces = [piece for rank, t in values.items() for piece in pieces_of(t, rank, budget)]
         places = str([is_partial, wholes, *(piece.offsets for piece in pieces)])
         tie = places, *(tie_of(piece.open()) for piece in pieces)
