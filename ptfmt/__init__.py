@@ -119,7 +119,7 @@ _LAZY = {
 }
 
 
-def __getattr__(name: str) -> object:
+def _import(name: str) -> object:
     if name == "lazy":
         return import_module(f"{__name__}.lazy")
     for module, names in _LAZY.items():
@@ -127,6 +127,10 @@ def __getattr__(name: str) -> object:
             value = globals()[name] = getattr(import_module(f"{__name__}.{module}"), name)
             return value
     raise AttributeError(f"module 'ptfmt' has no attribute {name!r}")
+
+
+if not TYPE_CHECKING:  # A type checker that saw it would pass any misspelt name.
+    __getattr__ = _import
 
 
 def __dir__() -> list[str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import ItemsView, Iterator, KeysView, Mapping, ValuesView
+from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
 from typing import Any, NoReturn, Protocol
 
 from ._errors import UnsupportedError
@@ -12,8 +12,8 @@ from ._limits import Limits
 from ._pickling.globals.known import named_by
 from ._storage.storage import allow_multiprocessing
 from ._tensors.base import BaseTensor
-from ._tensors.dense import make_read_only
-from ._text import escape, format_bytes, quote
+from ._tensors.dense import Tensor, make_read_only
+from ._text import escape, format_bytes, quote, suggestion
 from ._tree.names import name_tensors
 from ._tree.survey import Survey
 from ._zip.reader import Archive
@@ -121,7 +121,24 @@ class Opened(Protocol):
         """All of the input as if it were one file. This opens every shard."""
 
 
-class Checkpoint(Mapping[str, Any]):
+class _UnknownName(KeyError):
+    """The nearest name is looked for only if the error is shown, since `get` raises one too."""
+
+    def __init__(self, name: object, known: Iterable[str]) -> None:
+        super().__init__(name)
+        self._known = known
+
+    def __str__(self) -> str:
+        name = self.args[0]
+        advice = suggestion(str(name), self._known)
+        return f"no tensor is named {quote(name)} (other values are in .tree); {advice}"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return KeyError, self.args
+
+
+# To a type checker, `Tensor | Any` has a dense tensor's members, yet narrows to the other kinds.
+class Checkpoint(Mapping[str, "Tensor | Any"]):
     """A mapping from dotted names to lazy tensors, in file order. `ptfmt.open` makes one.
 
     `tree` is the saved structure with the same tensors in place, `format` names the format, and
@@ -192,8 +209,14 @@ class Checkpoint(Mapping[str, Any]):
         if kind is None:
             self._refuse_edit()
 
-    def __getitem__(self, name: str) -> Any:
-        return self._tensors[name]
+    def __getitem__(self, name: str) -> Tensor | Any:
+        try:
+            return self._tensors[name]
+        except KeyError:
+            raise _UnknownName(name, self._tensors) from None
+
+    def _ipython_key_completions_(self) -> list[str]:
+        return list(self._tensors)
 
     def __setitem__(self, name: str, value: Any) -> None:
         """Fill the whole of a skeleton's tensor."""
@@ -211,10 +234,10 @@ class Checkpoint(Mapping[str, Any]):
     def keys(self) -> KeysView[str]:
         return self._tensors.keys()
 
-    def values(self) -> ValuesView[Any]:
+    def values(self) -> ValuesView[Tensor | Any]:
         return self._tensors.values()
 
-    def items(self) -> ItemsView[str, Any]:
+    def items(self) -> ItemsView[str, Tensor | Any]:
         return self._tensors.items()
 
     def __reduce__(self) -> NoReturn:

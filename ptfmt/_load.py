@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from ._checkpoint import Checkpoint, Fills, Opened, OpenFile
 from ._errors import (
@@ -79,7 +79,7 @@ def load(
 
 def open(
     f: Input,
-    mode: str = "r",
+    mode: Literal["r", "r+"] = "r",
     *,
     map_location: str | Device | None = None,
     weights_only: bool = False,

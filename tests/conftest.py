@@ -37,6 +37,12 @@ def pytest_configure(config):
     settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(config, items):
+    """The sweeps were not asked for, so they do not count as skipped."""
+    if not config.getoption("--slow"):
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
+
 def pytest_collection_finish():
     """Many tests call the collector, which would go over thousands of test items each time."""
     gc.freeze()
@@ -51,8 +57,6 @@ def pytest_runtest_setup(item):
             pytest.skip(f"needs {name}")
     if item.get_closest_marker("corpus") and not os.environ.get("PTFMT_CORPUS"):
         pytest.skip("needs PTFMT_CORPUS")
-    if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
-        pytest.skip("needs --slow")
 
 
 def _lacked_ml_dtypes(failure):

@@ -25,6 +25,7 @@ from .._storage.view import Shape, View, as_shape, check_fits, checked_view, con
 from .._text import quote
 from .._values import Device
 from .base import BaseTensor
+from .hints import add_hints
 
 # torch saves a CPU copy of these devices' tensors.
 DEVICES_WITHOUT_STORAGE = ("xla", "maia", "mtia")
@@ -159,7 +160,7 @@ class Tensor(BaseTensor):
         with self._named_in_errors():
             return self.storage._missing(self._view)
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: Any) -> Array | Any:
         """Index as numpy does. Integers, slices and a leading list of rows read only their part."""
         with self._named_in_errors():
             view = select(self._view, index)
@@ -283,6 +284,9 @@ class Tensor(BaseTensor):
         if self._neg:
             words.append("neg")
         return words if self.storage.has_data else [*words, "no data"]
+
+
+add_hints(Tensor)
 
 
 def _plain_index(item: Any) -> Any:
