@@ -12,7 +12,6 @@ from typing import Any
 _USUAL_PROCESSORS = ("x86_64", "aarch64", "riscv64", "s390x")
 _LINUX_NORESERVE = 0x4000
 _MAP_FIXED = 0x10
-_HUGE_PAGE = 2 << 20
 
 _files_of_maps: weakref.WeakKeyDictionary[Any, os.stat_result] = weakref.WeakKeyDictionary()
 
@@ -47,26 +46,6 @@ def is_mapped(path: str) -> bool:
     except OSError:
         return False
     return any(os.path.samestat(other, status) for other in _files_of_maps.copy().values())
-
-
-def huge_pages(size: int) -> Any:
-    """New memory in huge pages, or None if numpy's would do as well.
-
-    numpy's begins inside a huge page, so its two ends take 512 faults of small ones. Linux begins
-    a map at a huge page if it is made of whole ones, as the sizes of most weights allow.
-    """
-    if size < 2 * _HUGE_PAGE or size % _HUGE_PAGE or sys.platform != "linux":
-        return None
-    if os.environ.get("NUMPY_MADVISE_HUGEPAGE") == "0":
-        return None
-    try:
-        import mmap
-
-        pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-        pages.madvise(mmap.MADV_HUGEPAGE)
-    except (AttributeError, ImportError, OSError, OverflowError):
-        return None
-    return pages
 
 
 def _map_untracked(descriptor: int, size: int, flags: int) -> Any:

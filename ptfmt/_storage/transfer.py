@@ -19,9 +19,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from .._dtypes import Bytes
 from .._errors import Error, LimitError
-from .._io.maps import huge_pages
 from .._io.source import Maps
 from .._io.threads import PIECE, Job, Meter, Progress, local_threads, run_jobs
 from .._limits import KiB, Limits, MiB
@@ -316,8 +314,7 @@ class _Loader(Receiver):
 
     def memory_for(self, index: int) -> memoryview:
         storage = self._storages[index]
-        pages = huge_pages(storage.nbytes)
-        buffer: Bytes = np.frombuffer(pages, np.uint8) if pages else new_array((storage.nbytes,))
+        buffer = new_array((storage.nbytes,))
         self.placed[storage] = buffer, 0
         return buffer.data
 
