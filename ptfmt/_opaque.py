@@ -54,8 +54,10 @@ _EMPTY_WITHOUT_ITEMS: dict[Global, type[dict[Any, Any] | list[Any]]] = {
     Global("collections", "defaultdict"): dict,
     Global("collections", "deque"): list,
 }
-# Modules that are pickled as a call: on their fields, and on the module that was compiled.
-_TRACED = (
+TENSORDICT = Global("tensordict._td", "TensorDict")
+# These are pickled as a call on their fields, and the next as one on the module that was compiled.
+_CALLED_ON_FIELDS = (
+    TENSORDICT,
     Global("torch.fx.graph_module", "reduce_graph_module"),
     Global("torch.fx.graph_module", "reduce_package_graph_module"),
 )
@@ -259,7 +261,8 @@ class Opaque:
         args = Opaque.args(self)
         if not args or Opaque.state(self) is not None:
             return False
-        return self._global == COMPILED or (self._global in _TRACED and type(args[0]) is dict)
+        is_table = self._global in _CALLED_ON_FIELDS and type(args[0]) is dict
+        return is_table or self._global == COMPILED
 
     def _wrapped(self) -> Any:
         fields = self._fields()

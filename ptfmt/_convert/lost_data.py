@@ -1,7 +1,7 @@
 """Numbers in bulk are never left out unasked, even those that no tensor can stand for.
 
 Those are called unread here: a checkpoint that is held as bytes, an array of a kind that torch
-lacks, and arrays inside a live object of the caller's.
+lacks or that a foreign function rebuilds, and arrays inside a live object of the caller's.
 """
 
 from __future__ import annotations
@@ -28,6 +28,8 @@ from .._text import quote, quote_all, shell_word
 from .._tree.children import child_values, is_container
 from .._tree.survey import Survey
 
+_MAX_FIELDS = 8  # numpy's state has five
+
 
 def unread_data(survey: Survey) -> list[Any]:
     """The values of a structure that hold unread data."""
@@ -48,12 +50,25 @@ def is_data(value: Any) -> bool:
 def is_unread_data(value: Any) -> bool:
     if is_pickled_array(value):  # An array of objects holds its items as plain values.
         return not isinstance(value._wrapped(), list)
-    if embedded_bytes(value) is not None:
+    if embedded_bytes(value) is not None or _has_unbuilt_array(value):
         return True
     if isinstance(value, np.ndarray):
         return not is_numeric_array(value) and _leads_to_numbers(value)
     is_live = gc.is_tracked(value) and not (is_container(value) or is_tensor_like(value))
     return is_live and _leads_to_numbers(value)
+
+
+def _has_unbuilt_array(value: Any) -> bool:
+    """Whether a foreign object is made from the dtype and the bytes of a numpy array."""
+    if type(value) is not Opaque:
+        return False
+    args = Opaque.args(value)
+    for part in (args, *args[:_MAX_FIELDS], Opaque.state(value)):
+        fields = part[:_MAX_FIELDS] if type(part) is tuple else ()
+        has_dtype = any(isinstance(field, np.dtype) and _has_numbers(field) for field in fields)
+        if has_dtype and any(type(field) in (bytes, bytearray) for field in fields):
+            return True
+    return False
 
 
 def _leads_to_numbers(root: Any) -> bool:
@@ -99,6 +114,8 @@ def refuse_lost_data(
         what = "a tensor that cannot be parted from the foreign object that it is in"
         python += ", or use ptfmt.convert with a .safetensors target, which names every tensor"
         command += ", or use 'ptfmt convert' with a .safetensors target, which names every tensor"
+    elif _has_unbuilt_array(value) and not is_pickled_array(value):
+        what = f"an array that only {quote(Opaque.name(value))} can rebuild"
     elif isinstance(value, (np.ndarray, Opaque)):
         what = "a numpy array of a kind that torch lacks"
     else:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .._errors import Error
+from .._errors import Error, UnsupportedError
 from .._io.source import Source
 from .._pickling.read.unpickler import unpickle
 from .reading import Contents, Reading, TrailingBytes
@@ -12,6 +12,7 @@ _JOBLIB_ARRAYS = [
     for package in ("joblib", "sklearn.externals.joblib")
     for name in ("NumpyArrayWrapper", "NDArrayWrapper")
 ]
+_STREAM_ENTRY = "torch.distributed._serialization._Entry"
 
 
 def read_plain_pickle(source: Source, reading: Reading) -> Contents:
@@ -21,12 +22,18 @@ def read_plain_pickle(source: Source, reading: Reading) -> Contents:
         _refuse_joblib(reading)
         raise
     _refuse_joblib(reading)
+    if _STREAM_ENTRY in reading.foreign and end < source.size:
+        raise UnsupportedError(
+            "this is the private streaming format of torch.distributed._serialization, which may "
+            "change with any release of torch",
+            advice="read it with that module's _streaming_load, and save it with torch.save",
+        )
     # Giving only the first of several pickles would lose the rest without a word.
     if source.size - end > 2 or source.read(end, source.size - end).strip():
         raise TrailingBytes(
             f"{source.size - end:,} bytes follow the pickle that ends at byte {end:,}",
             end=end,
-            advice="the file is probably damaged",
+            advice="the file is damaged, or is in some program's own format",
         )
     return Contents(tree, "pickle")
 

@@ -68,6 +68,10 @@ class BadArguments(Exception):
     """Raised by a builder, and reworded by `Context.call`, which knows the global's name."""
 
 
+class Declined(Exception):
+    """Raised by a builder for a form of its call that it does not know. The call stays inert."""
+
+
 def expect(args: Args, *kinds: Any, optional: int = 0) -> Args:
     """Check a builder's arguments, and give them with None for the optional ones left out.
 
@@ -89,7 +93,7 @@ def expect(args: Args, *kinds: Any, optional: int = 0) -> Args:
 
 
 def inert(context: BuildContext, name: Global, args: Args, state: Any = None) -> Opaque:
-    """What a builder gives for a call that it declines: the same as if there were no builder."""
+    """The Opaque that a call and its state would be if they had no builder."""
     context.note_foreign(name)
     made = Opaque(name)._called("call", args)
     made.state = state

@@ -9,7 +9,7 @@ import math
 import re
 import sys
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 import numpy as np
 
@@ -23,6 +23,7 @@ from .family import (
     Args,
     BadArguments,
     BuildContext,
+    Declined,
     Family,
     Pending,
     expect,
@@ -160,13 +161,10 @@ for _core in ("numpy.core", "numpy._core"):
         FAMILY.builders[_name] = partial(_builder, _name)
 
 
-def _build_class(name: Global, context: BuildContext, args: Args) -> Opaque:
+@FAMILY.builds(*_ARRAY_CLASSES, *_ML_DTYPES)
+def _build_class(context: BuildContext, args: Args) -> NoReturn:
     """As an argument of the builders above, such a class is not foreign. Called, it is."""
-    return inert(context, name, args)
-
-
-for _name in (*_ARRAY_CLASSES, *_ML_DTYPES):
-    FAMILY.builders[_name] = partial(_build_class, _name)
+    raise Declined
 
 
 # A dtype is worked out from checked parts, so that numpy never sees the file's state.

@@ -15,7 +15,14 @@ from .family import Builder, Family, Reducer, StatefulBuilder, TensorReducer
 COMMON = Family(plain_values.FAMILY, tensors.FAMILY)
 """All that an ordinary checkpoint needs."""
 
-RARE_MODULES = (".composites", ".jagged", ".numpy_values", ".old_tensors", ".other_libraries")
+RARE_MODULES = (
+    ".composites",
+    ".jagged",
+    ".numpy_values",
+    ".old_tensors",
+    ".other_libraries",
+    ".tensordict",
+)
 """These are imported at the first miss in `COMMON`, so that most processes never pay for them."""
 
 

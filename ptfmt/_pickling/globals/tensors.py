@@ -16,6 +16,7 @@ from ..._storage.storage import Storage
 from ..._storage.view import View, check_fits, checked_view
 from ..._tensors.base import BaseTensor, check_differentiable
 from ..._tensors.dense import Tensor, tensor
+from ..._tensors.ties import tie_of
 from ..._text import quote
 from ..._values import Device
 from ..identity import fresh
@@ -200,14 +201,28 @@ def set_state(context: BuildContext, target: BaseTensor, state: Any) -> None:
             target._custom_state = state
             return
     for table in tables:
-        taken = known.VALUE_PROPERTIES.intersection(table)
-        if taken and target._class is None:
-            raise CorruptError(f"torch would take the attribute {quote(min(taken))} for its values")
         target.attrs.update(table)
+    if target._attrs and target._class is None:
+        _check_properties(target, target._attrs)
     if attrs == {}:
         target._empty_state = True
     if slots is not None:
         target._slots = tuple(slots)
+
+
+def _check_properties(target: BaseTensor, attrs: dict[str, Any]) -> None:
+    """torch would set these on the tensor itself. bitsandbytes saves two, to no effect."""
+    if _is_same_view(attrs.get("data"), target):
+        del attrs["data"]
+    if attrs.get("requires_grad") is target.requires_grad:
+        del attrs["requires_grad"]
+    taken = known.VALUE_PROPERTIES.intersection(attrs)
+    if taken:
+        raise CorruptError(f"torch would take the attribute {quote(min(taken))} for its values")
+
+
+def _is_same_view(value: Any, target: BaseTensor) -> bool:
+    return type(value) is Tensor and tie_of(value) == tie_of(target)
 
 
 def _has_own_class(source: BaseTensor, reducer: TensorReducer) -> bool:

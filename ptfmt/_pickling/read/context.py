@@ -10,7 +10,7 @@ from ..._limits import Budget
 from ..._opaque import Global, Making, Opaque, Origins
 from ..._storage.storage import Storage
 from ..._text import quote
-from ..globals.family import ITEM_COST, BadArguments, StatefulBuilder
+from ..globals.family import ITEM_COST, BadArguments, Declined, StatefulBuilder, inert
 from ..globals.known import INERT, SAFE
 from ..globals.registry import builder_for, stateful_builder_for
 from .hashing import KeyGuard
@@ -68,6 +68,8 @@ class Context:
                 self._calls += 1
                 try:
                     return builder(self, args)
+                except Declined:
+                    return inert(self, name, args)
                 except BadArguments as error:
                     raise CorruptError(f"{name} {error}") from None
                 finally:

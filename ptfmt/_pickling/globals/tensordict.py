@@ -1,0 +1,85 @@
+"""The builder for a consolidated TensorDict, whose tensors are saved as one run of bytes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..._dtypes import DTYPES, UINT8
+from ..._opaque import TENSORDICT, Global, Opaque
+from ..._storage.file_stores import part_of
+from ..._storage.view import checked_counts, contiguous_view
+from ..._tensors.dense import Tensor
+from ..._text import quote
+from . import known
+from .family import Args, BadArguments, BuildContext, Declined, Family, expect
+from .tensors import build_dense
+
+FAMILY = Family()
+
+_REBUILD = Global("tensordict._reductions", "_rebuild_tensordict_files_consolidated")
+_OWN_KEYS = ("cls", "cls_metadata", "leaves", "non_tensors")  # Any other names a nested one.
+_JAGGED_PARTS = {"<NJT_VALUES>": "values", "<NJT_LENGTHS>": "lengths", "<NJT_OFFSETS>": "offsets"}
+
+
+@FAMILY.builds(_REBUILD)
+def _build_consolidated(context: BuildContext, args: Args) -> Any:
+    """It gives the call that makes the same TensorDict of separate tensors."""
+    record, blob = expect(args, dict, object)
+    if type(blob) is not Tensor or blob._dtype is not UINT8 or blob.stride != (1,):
+        raise Declined
+    root: dict[Any, Any] = {}
+    waiting = [(root, None, record)]
+    while waiting:
+        owner, key, record = waiting.pop()
+        own = tuple(map(record.get, _OWN_KEYS))
+        _, layout, leaves, others = expect(own, object, dict, dict, dict)
+        context.charge_copy([*record, *leaves, *others])  # This also ends a record within itself.
+        entries = _tensors(context, blob, leaves)
+        for name, other in others.items():
+            entries[name] = _items(other, object, object, object)[0]
+        for name in record:
+            if name not in _OWN_KEYS:
+                entries[name] = None  # It keeps its place.
+                waiting.append((entries, name, *expect((record[name],), dict)))
+        arguments = entries, layout.get("batch_size", []), None, layout.get("names")
+        owner[key] = context.call(Opaque(TENSORDICT), arguments)
+    return root[None]
+
+
+def _items(value: Any, *kinds: Any, optional: int = 0) -> Args:
+    """A TensorDict that has been through JSON has lists for tuples."""
+    (items,) = expect((value,), (tuple, list))
+    return expect(tuple(items[: len(kinds) + 1]), *kinds, optional=optional)
+
+
+def _tensors(context: BuildContext, blob: Tensor, leaves: dict[Any, Any]) -> dict[Any, Any]:
+    tensors = {}
+    jagged: dict[str, Any] = {}
+    for name, leaf in leaves.items():
+        dtype, shape, start, _, _, ragged = _items(leaf, str, list, int, int, int, int, optional=1)
+        tensor = _tensor_at(context, blob, start, dtype, shape)
+        tag = name[: name.find(">") + 1] if type(name) is str else ""
+        if tag not in _JAGGED_PARTS:
+            tensors[name] = tensor
+            continue
+        jagged[_JAGGED_PARTS[tag]] = tensor
+        if "offsets" in jagged:  # These come last.
+            jagged["_ragged_idx"] = 1 if ragged is None else ragged
+            tensors[name.removeprefix(tag)] = context.call(Opaque(known.JAGGED_TENSOR), (jagged,))
+            jagged = {}
+    if jagged:
+        raise BadArguments("is given a jagged tensor with no offsets")
+    return tensors
+
+
+def _tensor_at(context: BuildContext, blob: Tensor, start: int, name: str, shape: Any) -> Tensor:
+    """Each has a storage of its own, since torch saves no storage under two dtypes."""
+    dtype = DTYPES.get(name.removeprefix("torch."))
+    if dtype is None:
+        raise Declined
+    view = contiguous_view(dtype, checked_counts(shape, "shape", context.limits), context.limits)
+    if not 0 <= start <= blob.size - view.nbytes:
+        raise BadArguments(f"is given a tensor at {quote(start)}, which its bytes do not hold")
+    storage = part_of(blob.storage, blob.storage_offset + start, view.nbytes)
+    storage.dtype = dtype if dtype._storage_class else None
+    return build_dense(context, storage, dtype, (0, view.shape, view.stride))
