@@ -17,7 +17,7 @@ from .._containers.bundle import Bundle, is_litter
 from .._containers.downloads import as_text
 from .._containers.zip import ZipBundle
 from .._io.source import Source
-from .._zip.records import LOCAL_SIGNATURE, PICKLE
+from .._zip.records import LOCAL_SIGNATURE, PICKLE, SPLIT_MARKS
 
 if TYPE_CHECKING:
     from .flat import FlatWriter
@@ -79,7 +79,8 @@ def _begins(pattern: bytes) -> Callable[[bytes], object]:
 
 def _is_zip(head: bytes) -> bool:
     """The length that opens a safetensors file can look like the signature of a zip."""
-    return head.startswith(LOCAL_SIGNATURE) and head[8:9] != b"{"
+    start = 4 if head.startswith(SPLIT_MARKS) else 0
+    return head.startswith(LOCAL_SIGNATURE, start) and head[8:9] != b"{"
 
 
 def _is_tar(head: bytes) -> bool:

@@ -43,19 +43,23 @@ def bzip2(chunks: Chunks, size: int) -> Chunks:
 
 
 def lzma(chunks: Chunks, size: int) -> Chunks:
-    """A zip's LZMA need not mark its end, so there the size has to stand for it."""
+    """A zip's LZMA need not mark its end. Under a .lzma file's header, the size stands for it."""
     module, first = _module("lzma"), next(chunks, b"")
     if len(first) < _LZMA_PREFACE or first[2:4] != b"\x05\x00":
         raise damaged("it has no LZMA header")
-    rest, lc = divmod(first[4], 9)
-    pb, lp = divmod(rest, 5)
-    window = max(min(int.from_bytes(first[5:9], "little"), size), 4 * KiB)
-    settings = {"id": module.FILTER_LZMA1, "lc": lc, "lp": lp, "pb": pb, "dict_size": window}
-    try:
-        decoder = module.LZMADecompressor(module.FORMAT_RAW, filters=[settings])
-    except (module.LZMAError, MemoryError) as error:
-        raise damaged(f"its LZMA settings cannot be used ({error})") from None
-    return _pieces(decoder, chain([first[_LZMA_PREFACE:]], chunks), module.LZMAError)
+    rest, context_bits = divmod(first[4], 9)
+    position_bits, literal_bits = divmod(rest, 5)
+    if position_bits > 4:
+        raise damaged("its LZMA settings are out of range")
+    if context_bits + literal_bits > 4:
+        raise UnsupportedError(
+            "Python's lzma cannot read a record that has lc + lp above 4",
+            advice="unzip the file with 7-Zip and open the folder",
+        )
+    window = min(int.from_bytes(first[5:9], "little"), size)
+    header = first[4:5] + window.to_bytes(4, "little") + size.to_bytes(8, "little")
+    decoder = module.LZMADecompressor(module.FORMAT_ALONE)
+    return _pieces(decoder, chain([header + first[_LZMA_PREFACE:]], chunks), module.LZMAError)
 
 
 def whole_file(kind: str, chunks: Chunks) -> Chunks:

@@ -15,10 +15,10 @@ from typing import Any
 import numpy as np
 
 from .._dtypes import Array
-from .._errors import CorruptError, UnsupportedError
+from .._errors import CorruptError, NotACheckpointError, UnsupportedError
 from .._io.source import Source
 from .._limits import KiB, Limits
-from .._text import quote
+from .._text import quote, shell_word
 from . import records
 from .records import CENTRAL_FIELDS, END, END64, EXTRA, LOCAL, LOCATOR, SATURATED, STORED
 
@@ -73,6 +73,7 @@ class Directory:
         self.raw = source.read(self.offset, size)
         if not (0 < count <= _FEW and self._parse_usual(count, limits)):
             self._parse_in_bulk(count, limits)
+            _check_start(source, int(self.headers.min()) if count else 0)
         top = self.names[0][: self.names[0].find("/") + 1] if count else ""
         # This is the folder, with its slash, that holds every entry, or "" if there is none.
         self.top_folder = top if self._joined.count("\0" + top) == count - 1 else ""
@@ -208,8 +209,10 @@ class Directory:
             wide.tolist(), saturated[wide].tolist(), extents, strict=True
         ):
             values = zip64_values(self.raw[start:end])
-            if len(values) < sum(needed) or max(values) >= 1 << 62:
+            if max(values, default=0) >= 1 << 62:
                 raise CorruptError(f"the record {quote(self.names[index])} has a bad zip64 field")
+            # Info-ZIP gives no wide value for a size of exactly 4 GiB - 1.
+            values = [SATURATED] * (sum(needed) - len(values)) + values
             for column, wanted in zip(columns, needed, strict=True):
                 if wanted:
                     column[index] = values.pop(0)
@@ -223,8 +226,6 @@ class Directory:
         if len(overlapping):
             name = quote(self.names[overlapping[0]])
             raise CorruptError(f"the record {name} overlaps another, or the zip directory")
-        if len(order) and self.headers[order[0]]:
-            raise CorruptError("bytes that the zip directory does not list come before its records")
         return ends
 
 
@@ -264,6 +265,8 @@ def _read_end(source: Source) -> tuple[int, int, int, int]:
         at = tail.rfind(records.END_SIGNATURE, 0, max(len(tail) - END.size + 4, 0))
         if at >= LOCATOR.size + END64.size or base == 0:
             break
+    if at < 0 and source.read(0, min(4, source.size)) == records.SPLIT_MARKS[0]:
+        raise split_zip()
     if at < 0:
         raise MissingDirectory(
             f"this zip archive has no directory at its end, so it was cut short after "
@@ -290,12 +293,23 @@ def _read_end(source: Source) -> tuple[int, int, int, int]:
                 raise CorruptError("the zip's two end records disagree about its directory")
     here, count, size, offset = found
     if disk or first_disk or here != count:
-        raise UnsupportedError(
-            "this is one part of a zip split over several files", advice="join them"
-        )
+        raise split_zip()
     if offset + size != end:
         raise _misplaced()
     return count, offset, size, base + at + END.size + comment_length
+
+
+def _check_start(source: Source, first_header: int) -> None:
+    if first_header and (first_header != 4 or source.read(0, 4) not in records.SPLIT_MARKS):
+        raise CorruptError("bytes that the zip directory does not list come before its records")
+
+
+def split_zip(name: str = "NAME.zip") -> NotACheckpointError:
+    """Each file has offsets of its own, so `cat` cannot join them. `zip -s 0` may lose data."""
+    return NotACheckpointError(
+        "this is one part of a zip that is split over several files",
+        advice=f"with all the parts in one folder, unpack them with `7z x {shell_word(name)}`",
+    )
 
 
 def _misplaced() -> MisplacedDirectory:

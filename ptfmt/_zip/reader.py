@@ -176,7 +176,8 @@ class Archive:
             self._check_descriptor(after, end, listed, data[after - header :])
             return position
         if SATURATED in sizes:
-            sizes = zip64_values(self.source.read(position - extra_length, extra_length))[1::-1]
+            wide = zip64_values(self.source.read(position - extra_length, extra_length))
+            sizes = wide[1::-1] or sizes  # Info-ZIP has none for exactly 4 GiB - 1.
         if sizes != listed:
             raise _disagreement("size")
         if after < end and packed_size:

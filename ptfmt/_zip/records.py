@@ -20,6 +20,7 @@ CENTRAL_SIGNATURE = b"PK\x01\x02"
 END64_SIGNATURE = b"PK\x06\x06"
 LOCATOR_SIGNATURE = b"PK\x06\x07"
 END_SIGNATURE = b"PK\x05\x06"
+SPLIT_MARKS = (b"PK\x07\x08", b"PK00")  # One opens an archive that was free to take several files.
 
 # A local header and a central entry have these fields in common.
 _SHARED_FIELDS = [

@@ -37,13 +37,12 @@ _SIGNATURES: dict[bytes, tuple[str, str | None]] = {
     rb"\x04\x22\x4d\x18": ("compressed with LZ4", "decompress it with `lz4 -d`"),
     rb"\x5d\0\0..\xff{8}": ("compressed with LZMA alone", "decompress it with `xz -d`"),
     rb"HTTP/\d": ("a server's reply with its headers", "download it again without them (curl -i)"),
-    rb".{1,512}PK\x03\x04\0\0\x08\x08": (
+    rb".{1,512}PK\x03\x04\0\0\x08\x08.{22}[^/]+/data\.pkl": (
         "stray bytes and then one",
         "remove all that precedes 'PK'",
     ),
     rb"7z\xbc\xaf\x27\x1c": ("a 7-Zip archive", _UNPACK),
     rb"Rar!\x1a\x07": ("a RAR archive", _UNPACK),
-    rb"PK\x07\x08": ("the first part of a zip split over several files", "join them"),
     rb"PK\x05\x06": ("a zip archive with nothing in it", None),
     rb"\0\x05\x16\x07": (
         "a note that macOS keeps on a file",
