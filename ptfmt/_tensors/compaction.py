@@ -6,7 +6,8 @@ a storage that its views show wholly is left as it is, and any other is cut up:
 1. The views are sorted into clusters whose ranges of bytes overlap.
 2. A cluster with no gap keeps its stretch of the storage.
 3. A cluster with gaps is split into groups that share elements. Each group gets a storage with the
-   gaps closed. That is refused unless strides can still describe every view.
+   gaps closed. Where strides cannot then describe them, a lone view is copied out, and several
+   are refused.
 
 Only geometry is looked at. No data is read until the new storages are.
 """
@@ -27,7 +28,7 @@ from .._errors import Advice, Error, LimitError, UnsupportedError
 from .._lazy.derived import copy_of
 from .._limits import Budget, GiB, Limits
 from .._storage.storage import Storage
-from .._storage.view import View
+from .._storage.view import View, contiguous_view
 from .base import BaseTensor
 from .dense import Tensor, dense_parts
 from .ties import array_identity
@@ -51,6 +52,7 @@ class _Cut(NamedTuple):
 
     source: View
     views: dict[View, View]
+    repeated: int = 0  # the bytes that it has more than once
 
 
 class _Footprint(NamedTuple):
@@ -132,7 +134,7 @@ def wasted_bytes(values: Sequence[Any]) -> int:
 
 
 def _unshown(group: list[Tensor], cuts: list[_Cut]) -> int:
-    return group[0].storage.nbytes - sum(cut.source.nbytes for cut in cuts)
+    return group[0].storage.nbytes - sum(cut.source.nbytes - cut.repeated for cut in cuts)
 
 
 def _partly_shown(values: Sequence[Any]) -> list[list[Tensor]]:
@@ -301,6 +303,25 @@ def _closed_up(group: list[_Footprint], budget: Budget) -> _Cut:
     starts, reaches, _ = _runs(group, budget)
     gaps = starts[1:] > reaches[:-1]
     starts, ends = starts[np.append(True, gaps)], reaches[np.append(gaps, True)]
+    try:
+        return _rejoined(group, starts, ends, budget)
+    except UnsupportedError:
+        if len(group) > 1:
+            raise
+    return _copied(group[0].view, int((ends - starts).sum()), budget)
+
+
+def _copied(view: View, shown: int, budget: Budget) -> _Cut:
+    """For a view that shares only with itself, as dilated windows do. It has `shown` bytes."""
+    source = view.without_repeats()
+    budget.expand(source.nbytes, "copying a view")
+    steps = contiguous_view(view.dtype, source.shape).stride
+    stride = tuple(new if old else 0 for new, old in zip(steps, view.stride, strict=True))
+    return _Cut(source, {view: View(view.dtype, view.shape, stride)}, source.nbytes - shown)
+
+
+def _rejoined(group: list[_Footprint], starts: Array, ends: Array, budget: Budget) -> _Cut:
+    """The stretches that the views show, end to end. It raises if no strides describe that."""
     run = int(ends[0] - starts[0])
     if (ends - starts != run).any():
         raise _inseparable()

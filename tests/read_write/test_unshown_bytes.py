@@ -24,12 +24,13 @@ def stored_numbers(data):
     return sorted(np.frombuffer(b"".join(stored(data)), np.int32).tolist())
 
 
-def check_exact(torch, views, data):
+def check_exact(torch, views, data, once=True):
     """Each element of the views' base is its own number, so values say who shares what."""
     loaded = torch.load(io.BytesIO(data), weights_only=True)
     assert all(torch.equal(new, old) for new, old in zip(loaded, views, strict=True))
-    # Each is stored once, so two views that show it share it.
-    assert stored_numbers(data) == sorted({n for view in views for n in view.flatten().tolist()})
+    # If each is stored once, two views that show it share it.
+    numbers = stored_numbers(data) if once else sorted(set(stored_numbers(data)))
+    assert numbers == sorted({n for view in views for n in view.flatten().tolist()})
 
 
 def grid(torch, *shape):
@@ -77,17 +78,33 @@ def test_random_views_are_exact_or_refused(torch):
             stride = [rng.choice([0, 1, 1, 2, 3, 4, 8]) for _ in shape]
             views.append(base.as_strided(shape, stride, rng.randint(0, 12)))
         try:
-            check_exact(torch, views, saved(views))
+            data = saved(views)
         except ptfmt.UnsupportedError as error:
             assert "whole_storages=True" in str(error)
-            shown = [n for view in views for n in squeezed(view).flatten().tolist()]
+            shown = [n for view in views for n in set(view.flatten().tolist())]
             assert len(set(shown)) < len(shown)  # Views that share nothing are never refused.
             refused += 1
+            continue
+        check_exact(torch, views, data, once=not any(map(overlaps_itself, views)))
     assert 0 < refused < 500
 
 
-def squeezed(view):
-    return view[tuple(slice(None) if step else 0 for step in view.stride())]
+def overlaps_itself(view):
+    shown = view[tuple(slice(None) if step else 0 for step in view.stride())]
+    return len(shown.unique()) < shown.numel()
+
+
+@pytest.mark.parametrize("size", [14, 18, 300])  # At 18, they hold as many as their storage.
+def test_dilated_windows_are_copied_out(torch, size):
+    windows = grid(torch, size).unfold(0, 7, 2)[:, ::3]
+    views = [windows, windows[:]]
+    data = saved(views)
+    check_exact(torch, views, data, once=False)
+    first, second = torch.load(io.BytesIO(data))
+    assert first.data_ptr() == second.data_ptr()
+    repeated = windows.expand(1000, -1, -1)
+    assert stored(saved(repeated)) == stored(data)
+    assert torch.equal(torch_loaded(torch, repeated), repeated)
 
 
 def test_random_boxes_that_cover_a_storage_keep_torchs_bytes(torch):
