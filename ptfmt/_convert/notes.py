@@ -20,7 +20,7 @@ class Note(enum.Enum):
     UNMARKED = "dynamic-shape marks removed, as they need torch._dynamo to load"
     ARRAY = "numpy arrays written as tensors"
     STORAGE = "data that is in no tensor has no known shape, and converts as a vector"
-    EMBEDDED = "checkpoints that are held as bytes are copied as bytes"
+    EMBEDDED = "checkpoints that are held as bytes are copied, and not rounded"
     COPIED = "tensors that shared memory with another, written as copies"
     PARAMETER = "being a Parameter is not kept"
     REQUIRES_GRAD = "requires_grad is not kept"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from .._checkpoint import Checkpoint, opened_of
@@ -11,8 +11,9 @@ from .._io.opening import display_name, path_of
 from .._io.sink import Sink
 from .._io.targets import INDEX, Destination, Place
 from .._io.threads import Meter, Progress
-from .._storage.storage import Storage, shared_with_workers
+from .._storage.storage import Storage, files_of, shared_with_workers
 from .._tensors.rounding import Tally
+from .sources import TREE
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor, Future
@@ -59,7 +60,7 @@ def write_files(
         target = Destination(paths[0], (), storage_options)
     else:
         target = Destination(str(path_of(index.path)).removesuffix(INDEX), paths, storage_options)
-    target.check(overwrite, () if source is None else opened_of(source).reading.paths)
+    target.check(overwrite, _files_read(source, outputs))
     meter = Meter(progress, sum(output.nbytes for output in outputs))
     accept = before_replacing or (lambda: None)
     text = None if index is None else index.text
@@ -78,6 +79,15 @@ def write_files(
                     tally.merge(counted)
             accept()
     return list(map(display_name, target.files))
+
+
+def _files_read(source: Checkpoint | None, outputs: Sequence[Output]) -> Iterator[str]:
+    """A tree was opened from no file, but its lazy tensors lie in some."""
+    if source is not None and source.format != TREE:
+        yield from opened_of(source).reading.paths
+        return
+    for file in files_of(storage for output in outputs for storage in output.storages()):
+        yield file.path or file.name
 
 
 class _Task:

@@ -12,7 +12,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from .._errors import Advice, RequestError, UnsupportedError, option
-from .._formats.embedded import embedded_bytes
 from .._formats.flat import Entry
 from .._formats.ranks.partial_file import part_advice
 from .._formats.table import EXTENSIONS, Format, format_of_name
@@ -114,20 +113,18 @@ def _note(table: Table, names: Iterable[str], note: Note) -> None:
 def pt_structure(table: Table) -> Any:
     """What a whole .pt file is to hold."""
     _drop_plain_values(filter(is_metadata, table.aside), table)
-    _note_changed_data(table)
+    _note_arrays(table)
     return build(table)
 
 
-def _note_changed_data(table: Table) -> None:
+def _note_arrays(table: Table) -> None:
     """In a tree, an array is the usual way to give a tensor."""
+    if table.checkpoint.format == TREE:
+        return
     for row in table.rows:
-        if row.value is DROP or type(row.path.value) is Tensor:
-            continue
-        if is_numeric_array(row.path.value):
-            if table.checkpoint.format != TREE and not _is_in_object(row.path):
-                row.notes += (Note.ARRAY,)
-        elif embedded_bytes(row.value) is not None:
-            row.notes += (Note.EMBEDDED,)
+        is_array = row.value is not DROP and is_numeric_array(row.path.value)
+        if is_array and not _is_in_object(row.path):
+            row.notes += (Note.ARRAY,)
 
 
 def _is_in_object(path: Path) -> bool:
@@ -153,7 +150,7 @@ def _flat_pt(table: Table) -> dict[str, BaseTensor]:
     owners = {row.path for row in table.tensors() if row.path.is_entered}
     outer = [row for row in table.rows if _owner(row.path, owners) is None]
     _drop_plain_values([*filter(is_metadata, table.aside), *outer], table)
-    _note_changed_data(table)
+    _note_arrays(table)
     _note_hidden_keys(outer)
     changes: dict[Path, dict[Path, Any]] = {owner: {} for owner in owners}
     for path, value in changes_in(table).items() if owners else ():

@@ -10,7 +10,7 @@ from typing import Any
 from .._errors import Advice, RequestError, option
 from .._tensors.tensor_like import is_tensor_like
 from .._text import matches, quote, quote_all, suggestion
-from .._tree.children import ATTRIBUTE
+from .._tree.children import ATTRIBUTE, is_container
 from .._tree.rebuild import DROP
 from .._tree.walk import Path, name_of
 from .rows import Row, Table
@@ -87,11 +87,14 @@ def _may_part(pattern: str, path: Path) -> bool:
         return False
     if pattern.startswith(name + "."):
         return True
-    # A list of losses can be long, so its items must be asked for by name.
-    if type(path.value) in (list, tuple) and not any(type(item) is dict for item in path.value):
-        return False
     before_wildcard = re.split(r"[*?[]", pattern, maxsplit=1)
-    return len(before_wildcard) > 1 and (name + ".").startswith(before_wildcard[0])
+    if len(before_wildcard) == 1 or not (name + ".").startswith(before_wildcard[0]):
+        return False
+    items = path.value
+    if type(items) not in (list, tuple) or any(map(is_container, items)):
+        return True
+    # A list of losses can be long, so its items get rows only if one of them fits.
+    return any(matches(f"{name}.{index}", [pattern]) for index in range(len(items)))
 
 
 def is_metadata(row: Row) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from typing import Any
 
 from .._opaque import Global, Opaque
@@ -13,6 +14,7 @@ from .table import HEAD, Form, format_of_head
 _BYTES_IO = (Global("_io", "BytesIO"), Global("io", "BytesIO"))
 _FIRST_RECORDS = (b"/data.pkl", b"/data/0", b".npy")  # torch.save, TorchScript and numpy
 _MAKERS = (b"_rebuild_tensor", b"_reconstruct", b"_frombuffer")  # of tensors, and of arrays
+_GZIP_START = 4096
 
 
 def embedded_bytes(value: Any) -> bytes | bytearray | None:
@@ -21,15 +23,27 @@ def embedded_bytes(value: Any) -> bytes | bytearray | None:
         value = next(iter(Opaque.state(value)), None)
     if type(value) is not bytes and type(value) is not bytearray:
         return None
-    head = bytes(value[:HEAD])
+    return value if _is_checkpoint(_gunzipped_start(value)) else None
+
+
+def _gunzipped_start(data: bytes | bytearray) -> bytes | bytearray:
+    """The start of what gzip holds, and any other bytes as they are."""
+    if not data.startswith(b"\x1f\x8b"):
+        return data
+    try:
+        return zlib.decompressobj(wbits=31).decompress(data[:_GZIP_START], _GZIP_START)
+    except zlib.error:
+        return b""
+
+
+def _is_checkpoint(data: bytes | bytearray) -> bool:
+    head = bytes(data[:HEAD])
     format = format_of_head(head)
     if format is table.ZIP_ARCHIVE:
-        is_checkpoint = any(name in head for name in _FIRST_RECORDS)
-    elif format is table.PLAIN_PICKLE:
-        is_checkpoint = any(name in value for name in _MAKERS)
-    else:
-        is_checkpoint = format is not None and format.form is Form.FILE
-    return value if is_checkpoint else None
+        return any(name in head for name in _FIRST_RECORDS)
+    if format is table.PLAIN_PICKLE:
+        return any(name in data for name in _MAKERS)
+    return format is not None and format.form is Form.FILE
 
 
 def may_embed(survey: Survey) -> bool:

@@ -18,7 +18,7 @@ import numpy as np
 
 from .._dtypes import UINT8, Array, Bytes, DType, is_torchs
 from .._errors import CREATE, Advice, Error, NoDataError, UnsupportedError
-from .._io.source import Maps
+from .._io.source import Maps, Source
 from .._limits import DEFAULT_LIMITS, Limits
 from .._text import escape, format_bytes, quote
 from .._values import Device
@@ -212,7 +212,7 @@ class Storage:
         store, slot = own.portable(self)
         fields = store, slot, self.nbytes, self.dtype, self.device
         if own.checksum(self) is None:
-            return Storage, fields
+            return _receive, (fields, None, {})
         token = own.token if store is own else (own.token, self._slot)
         checked = {slot: own.checked[self._slot]} if self._slot in own.checked else {}
         return _receive, (fields, token, checked)
@@ -244,7 +244,10 @@ class Storage:
 
 
 def _receive(fields: tuple[Any, ...], token: Hashable, checked: dict[Any, Hashable]) -> Storage:
+    allow_multiprocessing()  # A worker may pass it on, or back.
     storage = Storage(*fields)
+    if token is None:
+        return storage
     storage._store.token = token
     storage._store.checked = _checked_here(token)
     storage._store.checked.update(checked)
@@ -266,11 +269,16 @@ def allow_multiprocessing() -> None:
         ForkingPickler.register(Storage, Storage._pickled)
 
 
+def files_of(storages: Iterable[Storage]) -> set[Source]:
+    """Those that the storages are read from."""
+    stores = {source._store for storage in storages for source in sources_of(storage)}
+    return {store.source.outermost for store in stores if store.source is not None}
+
+
 @contextmanager
 def shared_with_workers(storages: Iterable[Storage]) -> Iterator[None]:
     """Let any pickler send these storages for a while, as if opened with `shared=True`."""
-    stores = {source._store for storage in storages for source in sources_of(storage)}
-    files = {store.source.outermost for store in stores if store.source is not None}
+    files = files_of(storages)
     for file in files:
         file.shared += 1
     try:

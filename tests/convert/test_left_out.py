@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import gzip
 import io
 import os
 import pickle
@@ -39,6 +40,9 @@ def private_trees():
     yield "*.private", {"args": argparse.Namespace(lr=1, private=[SECRET, "hunter2"])}
     yield "args.token", {"args": argparse.Namespace(lr=1, token="hunter2")}
     yield "*.token", {"groups": [{"lr": 1, "token": "hunter2"}]}
+    for group in (collections.OrderedDict, argparse.Namespace, lambda **fields: [(fields,)]):
+        yield "*.token", {"cfg": {"token": 1}, "groups": [group(lr=1, token="hunter2")]}
+    yield "*.login.1", {"a": {"login": {1: 0}}, "b": {"login": ["me", "hunter2"]}}
     shared = argparse.Namespace(m=SECRET)
     yield "private", {"private": shared, "again": shared}
 
@@ -126,7 +130,7 @@ def test_arrays_of_text_and_objects_are_plain_values(cli, command):
 @pytest.mark.parametrize("holder", [bytes, io.BytesIO])
 def test_a_checkpoint_in_a_field_is_not_dropped_unasked(cli, command, holder):
     nested = pickle.dumps({"again": saved({"x": arange(3)})}, 3)
-    for inner in saved({"x": arange(3)}), nested:
+    for inner in saved({"x": arange(3)}), nested, gzip.compress(saved({"x": arange(3)})):
         pickled({"w": arange(2), "net": {"n": 1, "module": holder(inner)}})
         refusal = cli(*command, status=3).err
         assert "--key net.module" in refusal and "--exclude net.module" in refusal
@@ -142,8 +146,9 @@ def test_a_checkpoint_in_a_field_is_not_dropped_unasked(cli, command, holder):
 def test_a_pt_keeps_a_checkpoint_in_a_field(cli, command, holder):
     inner = saved({"x": arange(3)})
     pickled({"w": arange(2), "module": holder(inner)})
-    cli(*command)
+    assert "held as bytes" not in cli(*command).err
     assert ptfmt.load("o.pt", weights_only=True)["module"] == inner
+    assert "not rounded: 'module'" in cli("convert", "m.pt", "p.pt", "--dtype", "f16").err
 
 
 @pytest.mark.parametrize("target", ["o.pt", "o.safetensors"])

@@ -2,7 +2,9 @@
 
 import copy
 import io
+import multiprocessing
 import pickle
+from concurrent.futures import ProcessPoolExecutor
 from multiprocessing.reduction import ForkingPickler
 
 import pytest
@@ -12,6 +14,7 @@ from ptfmt import lazy
 from tests.storage.test_contract import CHECKED, UNCHECKED, KiB, stored, values_of
 from tests.support.archives import put
 from tests.support.arrays import same
+from tests.support.marks import processes
 
 VALUES = values_of(64 * KiB)
 STORES = CHECKED | UNCHECKED
@@ -28,6 +31,14 @@ def test_only_workers_get_the_path(store, tmp_path):
         copies = [pickle.loads(ForkingPickler.dumps(ck["w"])), copy.deepcopy(ck.tree)["w"]]
         copies += [pickle.loads(pickle.dumps(shared["w"])), copy.copy(ck["w"])]
         assert all(same(tensor.numpy(), VALUES) for tensor in copies)
+
+
+@processes
+def test_a_worker_that_opened_nothing_can_send_a_tensor_back(tmp_path):
+    source = put(tmp_path, STORES["safetensors"](VALUES))
+    spawn = multiprocessing.get_context("spawn")
+    with ptfmt.open(source) as ck, ProcessPoolExecutor(1, spawn) as pool:
+        assert same(pool.submit(copy.copy, ck["w"]).result().numpy(), VALUES)
 
 
 @pytest.mark.torch
