@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from .._dtypes import DType
 from .._errors import CorruptError
@@ -90,6 +90,9 @@ class Bundle:
         return self._opened(self.root + name, pin=pin)
 
     __getitem__ = source
+
+    def hold(self, names: Iterable[str]) -> None:
+        """Let members that will be read later outlast being replaced. Nothing is read."""
 
     def storages(self, folder: str) -> StorageTable:
         """For a pickle whose storage keys are the names of members in `folder`."""

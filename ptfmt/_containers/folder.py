@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 
 from .._io.folders import Files, stays_inside
@@ -18,6 +18,10 @@ class Folder(Bundle):
         super().__init__(files.name, inputs)
         self.remote = files.remote
         self._files = files
+
+    def hold(self, names: Iterable[str]) -> None:
+        for name in () if self.remote else names:
+            self.source(name)
 
     def _paths(self) -> Iterator[str]:
         return filter(stays_inside, self._files.names(self.root))

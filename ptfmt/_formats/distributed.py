@@ -16,7 +16,6 @@ from typing import Any, NamedTuple, TypeVar
 
 from .._containers.bundle import Bundle
 from .._containers.downloads import cut_short, refuse_pointer
-from .._containers.folder import Folder
 from .._dtypes import DType
 from .._errors import CorruptError, Error, NotACheckpointError, UnsupportedError
 from .._io.source import Window
@@ -63,10 +62,8 @@ class _Index:
 
 
 def read_distributed(bundle: Bundle, reading: Reading) -> Contents:
-    if isinstance(bundle, Folder) and not bundle.remote:
-        # Held from now on, they survive being replaced, and the budget grows with their size.
-        for name in _matching(bundle, r"[^/]+\.distcp"):
-            bundle.source(name)
+    if not bundle.remote:  # Listing would take requests. The budget grows with the files' size.
+        bundle.hold(_matching(bundle, r"[^/]+\.distcp"))
     ranks = {rank: _read_index(bundle, name, reading) for rank, name in _indexes(bundle).items()}
     # torch stores every element, but a chunk could repeat its own bytes or another's.
     repeated = sum(index.nbytes for index in ranks.values()) - _check_files(bundle, ranks.values())

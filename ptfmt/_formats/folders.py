@@ -29,7 +29,7 @@ from .._text import quote, quote_all
 from .._tree.survey import Survey
 from . import table
 from .ranks.folder import choices, read_as_ranks
-from .ranks.names import pattern_of, stated_count
+from .ranks.names import SHARD_NUMBER, pattern_of, stated_count
 from .reading import Contents, Reading
 from .shards import shard_names
 from .table import HEAD, Form, format_of_bundle, format_of_head
@@ -43,6 +43,8 @@ _INDEX_ENDING = r"index(\.[\w-]{1,32})?\.json"  # with a variant, such as .fp16
 _CHECKPOINT_NAME = re.compile(rf"{_EXTENSION}(\.(tar|gz|bz2|xz|zip)){{0,2}}$", re.IGNORECASE)
 _INDEX_NAME = re.compile(rf"{_INDEX_ENDING}$", re.IGNORECASE)
 _WEIGHTS_INDEX_NAME = re.compile(rf"{_EXTENSION}\.{_INDEX_ENDING}$", re.IGNORECASE)
+# What a save writes before the file takes its name, and where Windows keeps the file it replaced.
+_TEMPORARY = re.compile(r"(^|/)\.([^/]*\.)?([0-9a-f]{16}\.tmp(\.[^/]*)?|[0-9a-f]{8}\.old)$")
 
 # What Hugging Face's Trainer and Accelerate write.
 _ARGUMENTS = r"training_args\.bin"
@@ -124,7 +126,7 @@ def _follow(bundle: Bundle, path: str) -> tuple[str, str] | None:
 def _matching(bundle: Bundle, path: str) -> list[str]:
     """The members that fit a path in which "*" stands for any part of one name."""
     pattern = re.compile("[^/]*".join(map(re.escape, path.split("*"))))
-    names = [name for name in bundle.names() if not is_litter(name)]
+    names = [name for name in bundle.names() if not (is_litter(name) or _TEMPORARY.search(name))]
     found = sorted(filter(pattern.fullmatch, names))
     if not found:
         held = f"only {quote_all(names)}" if names else "and no file at all"
@@ -172,7 +174,7 @@ def _outside_checkpoints(bundle: Bundle) -> Iterator[str]:
     """The members, with each folder that is a checkpoint standing for all that is in it."""
     is_checkpoint: dict[str, bool] = {}
     for name in bundle.names():
-        if is_litter(name[: name.rfind("/") + 1]):
+        if is_litter(name[: name.rfind("/") + 1]) or _TEMPORARY.search(name):
             continue
         ends = [slash.end() for slash in islice(re.finditer("/", name), 32)]
         for folder in (name[:end] for end in ends):
@@ -238,6 +240,9 @@ def _index(folder: Bundle, index: str, names: list[str], reading: Reading) -> It
         if _WEIGHTS_INDEX_NAME.search(index):
             raise
         return [index]  # It only has the name of one.
+    # While a set is replaced, the shards of both the old and the new one lie beside the index.
+    numbered = filter(SHARD_NUMBER.search, names)
+    shards.update(name for name in numbered if SHARD_NUMBER.sub("", name) + ".index.json" == index)
     return [name for name in names if name in shards or "/" in name or _is_trainer_state(name)]
 
 

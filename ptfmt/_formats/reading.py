@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from .._containers.bundle import Bundle
 from .._containers.inputs import Inputs
-from .._errors import UnsupportedError, located
+from .._errors import Error, UnsupportedError, located
 from .._io.source import BytesSource, Source
 from .._io.threads import Progress
 from .._limits import Budget, KiB, Limits, Steps
@@ -79,7 +79,7 @@ class Reading(Inputs):
                 self.budget.repeat(len(data) + _NESTING_COST, "reading nested checkpoints")
                 data = self.hold(BytesSource(data, "a checkpoint inside the pickle"))
                 data.placed = False
-            return self.read_source(data, self).whole().tree
+            return self._read_part(data).tree
 
     def read_member(self, bundle: Bundle, name: str) -> Contents:
         """One file of a checkpoint that has several, such as a shard or a rank."""
@@ -87,7 +87,18 @@ class Reading(Inputs):
             source = bundle.source(name, pin=False)
             self.budget.work(Steps.FILE, "opening the checkpoint's files")
             with located(file=source.name):
-                return self.read_source(source, self).whole()
+                return self._read_part(source)
+
+    def _read_part(self, source: Source) -> Contents:
+        """A part may be read long after opening, and a newer file would bring its own CRCs."""
+        try:
+            contents = self.read_source(source, self).whole()
+        except Error:
+            source.check_unchanged()
+            raise
+        if not contents.unsealed:
+            source.check_unchanged()
+        return contents
 
 
 class _NestingContext(Context):
@@ -140,9 +151,6 @@ class Contents:
 
     # What a user should be told of the file, in sentences, though it does not keep it from opening.
     remarks: list[str] = field(default_factory=list, kw_only=True)
-
-    # Whether more saves follow this one, or in a remote file, bytes that may be such.
-    has_later_saves: bool = field(default=False, kw_only=True)
 
     # Early TorchScript has dicts for modules. This has each as a module too, by the dict's id.
     modules: dict[int, Opaque] = field(default_factory=dict, kw_only=True)

@@ -14,13 +14,14 @@ from .._io.threads import REQUESTS, run_jobs
 from .._text import quote, quote_all
 from .damage.diagnosis import diagnose, other_json
 from .json_text import parse_json
+from .ranks.names import SHARD_NUMBER
 from .reading import Contents, Reading, ShardIndex
 
 _START_BYTES = 1024
 
 
 def read_index(source: Source, folder: Bundle | None, reading: Reading) -> Contents:
-    """Check that every shard is in `folder`, but open none."""
+    """Check that every shard is in `folder`, but read none."""
     index = _parse_index(source, reading)
     files = index["weight_map"]
     if folder is None:
@@ -40,6 +41,9 @@ def read_index(source: Source, folder: Bundle | None, reading: Reading) -> Conte
             f"{len(missing):,} of its {len(shards):,} shards {verb} missing: "
             f"{quote_all(missing, len(missing))}. Fetch what is missing into its folder"
         )
+    _refuse_unlisted(shards, folder, reading)
+    folder.hold(shards)
+    source.check_not_replaced()  # A new set begins with a new index, so these are all of one set.
     metadata = index.get("metadata")
     details = {"metadata": metadata if type(metadata) is dict else {}, "weight_map": dict(files)}
     read_shard = partial(_read_shard, folder, reading)
@@ -78,6 +82,23 @@ def _parse_index(source: Source, reading: Reading) -> dict[str, Any]:
     if not files and index.get("metadata") != {"total_size": 0}:  # or so is the model
         raise CorruptError("this index is empty: its weight_map lists no tensor")
     return index
+
+
+def _refuse_unlisted(shards: list[str], folder: Bundle, reading: Reading) -> None:
+    """Raise if the folder has more of a numbered set than its index lists."""
+    matches = [match for match in map(SHARD_NUMBER.search, shards) if match]
+    if not matches or len(matches) < len(shards):
+        return
+    first = matches[0]
+    start, end, count = first.string[: first.start(1)], first.string[first.end(1) :], int(first[2])
+    reading.limits.check("shards", count, "the number of shards")
+    numbered = {f"{start}{number:0{len(first[1])}}{end}" for number in range(1, count + 1)}
+    others = sorted(numbered.difference(shards))
+    if unlisted := sorted(set(others).difference(_missing(others, folder))):
+        raise CorruptError(
+            f"the index does not list {quote_all(unlisted)}, of the same set of shards",
+            advice="fetch the index that goes with them, or open each shard by its own path",
+        )
 
 
 def _missing(shards: list[str], folder: Bundle) -> list[str]:

@@ -9,9 +9,13 @@ import stat
 import weakref
 from collections import deque
 from collections.abc import Iterator
-from typing import Any
+from contextlib import closing
+from typing import TYPE_CHECKING
 
-from .source import FileSource, Source
+from .source import FileSource, Maps, Source, open_descriptor
+
+if TYPE_CHECKING:
+    from .._dtypes import Array
 
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP, errno.EINVAL)
 _ESCAPES_FOLDER = re.compile(r"[\\\0]|^[A-Za-z]:")
@@ -91,9 +95,9 @@ class LocalFiles(Files):
 
     def open(self, name: str) -> Source:
         shown, path = os.path.join(self.name, name), os.path.join(self._path, name)
-        file = _CountedFile.unopened(path, shown, self._seen[name])
         if len(_open_files) >= _descriptor_allowance():
-            return _ReopenedFile(file)
+            return _ReopenedFile.unopened(path, shown, self._seen[name])
+        file = _CountedFile.unopened(path, shown, self._seen[name])
         file.fileno()
         _open_files.add(file)
         return file
@@ -107,24 +111,29 @@ class _CountedFile(FileSource):
         _open_files.discard(self)
 
 
-class _ReopenedFile(Source):
-    """A file that is opened for each read, for a folder can have more than a process may hold."""
+class _ReopenedFile(FileSource):
+    """A file that is opened for each read, for a folder can have more than a process may hold.
 
-    parallel = True
+    So to this one, being replaced is a change like any other.
+    """
 
-    def __init__(self, file: FileSource) -> None:
-        self.name, self.size = file.name, file.size
-        self._state: dict[str, Any] = file.__getstate__()
+    def _status(self) -> os.stat_result:
+        return os.stat(str(self.path))
+
+    def _opened(self) -> closing[FileSource]:
+        return closing(FileSource(open_descriptor(str(self.path), os.O_RDONLY), self.name))
 
     def _fill(self, offset: int, out: memoryview) -> int:
-        file = FileSource.__new__(FileSource)
-        file.__setstate__(self._state)
-        try:
-            count = file._fill(offset, out)
-            file.check_unchanged()
-            return count
-        finally:
-            file.close()
+        with self._opened() as file:
+            return file._fill(offset, out)
+
+    def read_rows(self, offset: int, step: int, rows: Array) -> None:
+        self.check_open()
+        with self._opened() as file:
+            file.read_rows(offset, step, rows)
+
+    def map(self, own: Maps | None) -> memoryview | None:
+        return None
 
 
 def _descriptor_allowance() -> int:

@@ -8,6 +8,7 @@ import os
 import stat
 import threading
 from collections.abc import Hashable
+from operator import attrgetter
 from typing import IO, TYPE_CHECKING, Any
 
 from .._errors import CorruptError, UnsupportedError
@@ -26,6 +27,11 @@ _WRAPPERS = {
     ("tempfile", "_TemporaryFileWrapper"): "file",
     ("tempfile", "SpooledTemporaryFile"): "_file",
     ("fsspec.implementations.local", "LocalFileOpener"): "f",
+}
+# Members of archives, and the attributes that lead to the archive's own file object.
+_MEMBERS = {
+    ("tarfile", "ExFileObject"): "raw.fileobj",
+    ("zipfile", "ZipExtFile"): "_fileobj._file",
 }
 
 Maps = dict[Any, memoryview | None]
@@ -118,6 +124,9 @@ class Source:
     def check_unchanged(self) -> None:
         if self.stamp() is not None:
             raise changed_error(self.name)
+
+    def check_not_replaced(self) -> None:
+        """Raise if a local file's path has come to lead to other bytes than it was opened on."""
 
     def _fill(self, offset: int, out: memoryview) -> int:
         """Read at least one byte into `out` unless the data has ended; return the count."""
@@ -286,7 +295,7 @@ class FileSource(Source):
     def stamp(self) -> Hashable:
         try:
             with self._lock:  # On Windows, another thread may be replacing the file.
-                marks = _marks_of(os.fstat(self.fileno()))
+                marks = _marks_of(self._status())
                 if self._expects_writes:
                     return None if marks[0] == self.size else marks
                 if marks != self._seen:
@@ -295,6 +304,13 @@ class FileSource(Source):
                 return (self._moves, marks) if self._moves else None
         finally:
             self.check_open()
+
+    def _status(self) -> os.stat_result:
+        return os.fstat(self.fileno())
+
+    def check_not_replaced(self) -> None:
+        if self.path is not None and _marks_of(os.stat(self.path)) != self._seen:
+            raise changed_error(self.name)
 
     def read(self, offset: int, size: int) -> bytes:
         # Every record has a header to read, so the usual case takes the shortest way.
@@ -450,15 +466,21 @@ def _marks_of(status: os.stat_result) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
 
 
+def _class_of(file: Any) -> tuple[str, str]:
+    return type(file).__module__, type(file).__name__
+
+
 def unwrapped(file: Any) -> Any:
     """The file object that does the work of `file`, which is nearly always `file` itself."""
-    attribute = _WRAPPERS.get((type(file).__module__, type(file).__name__))
+    attribute = _WRAPPERS.get(_class_of(file))
     return file if attribute is None else getattr(file, attribute, file)
 
 
 def _file_beneath(file: Any, name: str) -> FileSource | None:
     """The regular file from which an object takes its bytes, if it tells of one."""
     try:
+        while _class_of(file) in _MEMBERS:
+            file = attrgetter(_MEMBERS[_class_of(file)])(file)
         descriptor = unwrapped(file).fileno()
         is_regular = stat.S_ISREG(os.fstat(descriptor).st_mode)
     except (AttributeError, NotImplementedError, OSError, TypeError, ValueError):

@@ -86,6 +86,7 @@ def test_choosing_what_is_not_there(tmp_path):
         {"config.json": b"{}", "README.md": b"# A model", "tokenizer.model": b"\n\x0e\n\5<unk>"},
         {"model.pt.journal/header": OTHER, ".git/lfs/objects/ab/cd": OTHER, "._model.pt": b"\0\5"},
         {"training_args.bin": OTHER},
+        {".model.pt.0123456789abcdef.tmp": OTHER, ".0123456789abcdef.tmp.pt": OTHER},
         {"search.index.json": b"[]", "data.bin": b"\1\2\3", "labels.pkl": b"\x80\2]."},
         {"code.zip": zipped({"a.py": b""}), "log.gz": gzip.compress(b"text"), "latest": b"x"},
     ],
@@ -126,6 +127,20 @@ def test_some_shards_without_their_index_are_not_taken_for_the_model(count, tmp_
     with pytest.raises(ptfmt.CorruptError, match="missing"):
         ptfmt.open(unzip(shards, tmp_path))
     assert "embed.weight" in ptfmt.load(tmp_path / next(iter(shards)))
+
+
+@pytest.mark.parametrize(
+    "name", ["rank1.pt", "rank_3/model.pt", "model_rank_10.pth", "rank2.safetensors"]
+)
+def test_a_later_rank_alone_is_not_the_model(name, tmp_path):
+    with pytest.raises(ptfmt.CorruptError, match="the others are missing"):
+        ptfmt.open(unzip({name: CLEAN}, tmp_path))
+    check(tmp_path / name)
+
+
+@pytest.mark.parametrize("name", ["rank0.pt", "rank_00/model.pt", "lora_rank8.pt"])
+def test_a_name_that_shows_no_other_rank(name, tmp_path):
+    check(unzip({name: CLEAN}, tmp_path))
 
 
 def test_the_only_shard_needs_no_index(tmp_path):

@@ -111,12 +111,22 @@ def test_a_shard_must_be_a_regular_file(make, tmp_path):
         ptfmt.load(tmp_path)
 
 
-def test_a_shard_that_is_replaced_before_it_is_opened(tmp_path):
+def test_a_shard_that_is_replaced_before_it_is_read(tmp_path):
     with ptfmt.open(unzip(sharded(), tmp_path)) as ck:
         newer = {name: random_array(a.shape, a.dtype.name, 9) for name, a in ARRAYS.items()}
-        put(tmp_path, sharded(arrays=newer)[FIRST], "new").replace(tmp_path / FIRST)
-        with pytest.raises(ptfmt.CorruptError, match="changed after it was opened"):
-            ck["embed.weight"]
+        ptfmt.convert(newer, tmp_path / FIRST)
+        assert same_bits(ck["embed.weight"].numpy(), ARRAYS["embed.weight"])
+
+
+def test_a_whole_shard_that_the_index_does_not_list(tmp_path):
+    index = json.loads(sharded()[INDEX])
+    index["weight_map"] = {name: f for name, f in index["weight_map"].items() if f != THIRD}
+    unzip({**sharded(), INDEX: json.dumps(index).encode()}, tmp_path)
+    for path in (tmp_path, tmp_path / INDEX):
+        with pytest.raises(ptfmt.CorruptError, match=f"does not list '{THIRD}'.*own path"):
+            ptfmt.open(path)
+    (tmp_path / THIRD).unlink()  # Publishers strip a model so.
+    assert list(ptfmt.load(tmp_path)) == list(index["weight_map"])
 
 
 def test_index_and_shard_disagree(tmp_path):

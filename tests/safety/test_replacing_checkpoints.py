@@ -101,6 +101,8 @@ def test_the_state_between_any_two_calls(old, new, tmp_path):
         if not looking:
             looking.append(True)
             states.append(values_in(tmp_path))
+            if (old is WHOLE) == (new is WHOLE):  # Otherwise both forms lie there for a while.
+                assert {value_in(tmp_path)} == states[-1]
             looking.clear()
         return real(*args)
 
@@ -259,13 +261,36 @@ def test_only_the_same_form_is_replaced_unasked(old, new, tmp_path):
         assert sorted(os.listdir(tmp_path)) == FILES[old] and values_in(tmp_path) == {1}
 
 
+@posix
+def test_a_reader_that_opens_during_a_replacement_never_gets_some_of_each(tmp_path):
+    outcomes = set()
+    for number, folder in attempts(tmp_path, FOUR):
+        calls = []
+
+        def replace(name, real, *args, folder=folder, number=number, calls=calls):
+            calls.append(name)
+            if len(calls) == number + 1:
+                write(folder, 2, FOUR)
+            return real(*args)
+
+        try:
+            with intercepted(replace, ["stat"]):
+                outcomes.add(value_in(folder / INDEX))
+        except ptfmt.CorruptError as error:
+            assert "was changed after" in error.cause
+        if len(calls) <= number:
+            break
+    assert 1 in outcomes
+
+
 @pytest.mark.parametrize("size", [WHOLE, TWO])
 def test_the_source_is_not_replaced_unasked(size, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     files = write("run", 1, size)
     options = {"max_shard_size": size, "exclude": "a"}
     with open(files[0], "rb") as file, ptfmt.open(files[-1]) as checkpoint:
-        for source in ("run", file, checkpoint, files[0], (tmp_path / files[-1]).as_uri()):
+        tree = {name: ptfmt.lazy.transpose(tensor) for name, tensor in checkpoint.items()}
+        for source in ("run", file, checkpoint, tree, files[0], (tmp_path / files[-1]).as_uri()):
             with pytest.raises(ptfmt.Error, match=r"is the source.*overwrite=True"):
                 ptfmt.convert(source, f"./run/../run/{NAME}", **options)
     assert values_in("run") == {1}

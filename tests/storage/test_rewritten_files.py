@@ -4,7 +4,9 @@ import io
 import json
 import os
 import pickle
+import tarfile
 import tempfile
+import zipfile
 
 import numpy as np
 import pytest
@@ -12,7 +14,7 @@ import pytest
 import ptfmt
 from ptfmt import lazy
 from tests.storage.test_contract import CHECKED, UNCHECKED, KiB, pt, values_of
-from tests.support.archives import unzip
+from tests.support.archives import tarred, unzip, zipped
 from tests.support.faults import intercepted
 from tests.support.marks import posix
 from tests.support.safetensors_files import as_safetensors
@@ -188,13 +190,51 @@ def test_after_a_touch_only_a_crc_vouches_for_the_bytes(store, nbytes, tmp_path)
 
 
 @posix
-@pytest.mark.parametrize("store", ["pt", "safetensors", "legacy"])
+@pytest.mark.parametrize("store", STORES)
 def test_replacing_the_path_disturbs_no_reader(store, tmp_path):
     values, place = values_of(4 * KiB), tmp_path / "in"
-    write_old(STORES[store](values), place)
+    paths = write_old(STORES[store](values), place)
     with ptfmt.open(place) as checkpoint:
-        replace(place)
+        for path in paths:
+            replace(path)
         assert_all_give(values, checkpoint["w"], tmp_path)
+
+
+def pt_shards(values):
+    index = json.dumps({"weight_map": {"w": "one.bin"}}).encode()
+    return {"model.bin.index.json": index, "one.bin": pt(values)}
+
+
+@pytest.mark.parametrize("pack", [dict, tarred])
+@pytest.mark.parametrize("store", [pt_shards, STORES["distributed rows"]], ids=["shard", "chunk"])
+def test_a_part_that_is_rewritten_before_its_first_read_does_not_vouch_for_itself(
+    store, pack, tmp_path
+):
+    values, place = values_of(4 * KiB), tmp_path / "in"
+    write_old(pack(store(values)), place)
+    with ptfmt.open(place) as checkpoint:
+        write(pack(store(-values)), place)
+        with pytest.raises(ptfmt.CorruptError, match="was changed after"):
+            checkpoint["w"].numpy()
+
+
+@pytest.mark.parametrize("store", ["shards", "distributed rows", "unzipped"])
+def test_a_file_that_gets_no_descriptor_follows_the_same_rule(store, tmp_path, monkeypatch):
+    monkeypatch.setattr("ptfmt._io.folders._descriptor_allowance", lambda: 0)
+    values, place = values_of(256 * KiB), tmp_path / "in"
+    paths = write_old(STORES[store](values), place)
+    with ptfmt.open(place, shared=True, mmap=True, progress=lambda *_: None) as checkpoint:
+        tensor = checkpoint["w"]
+        assert_all_give(values, tensor, tmp_path)
+        assert_all_give(values, pickle.loads(pickle.dumps(tensor)), tmp_path)
+        for path in paths:
+            path.touch()
+        if store in CHECKED:
+            assert_all_give(values, tensor, tmp_path)
+        write_old(STORES[store](-values), place)
+        for path in paths:
+            os.utime(path, ns=(LONG_AGO, 2 * LONG_AGO))
+        assert_all_refuse(tensor, tmp_path)
 
 
 def test_a_copy_with_its_own_old_times_is_noticed(tmp_path):
@@ -233,6 +273,20 @@ def test_the_file_beneath_a_file_object_is_watched(tmp_path):
         write(pt(-values), place)
         os.utime(place, ns=(LONG_AGO, 2 * LONG_AGO))
         assert_all_refuse(checkpoint["w"], tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["tar", "zip"])
+def test_so_is_the_archive_beneath_a_member(kind, tmp_path):
+    values, place = values_of(256 * KiB), tmp_path / "in"
+    pack = tarred if kind == "tar" else zipped
+    write_old(pack({"m": STORES["safetensors"](values)}), place)
+    with tarfile.open(place) if kind == "tar" else zipfile.ZipFile(place) as archive:
+        member = archive.extractfile("m") if kind == "tar" else archive.open("m")
+        with member, ptfmt.open(member) as checkpoint:
+            assert np.array_equal(checkpoint["w"][:9], values[:9])
+            write(pack({"m": STORES["safetensors"](-values)}), place)
+            with pytest.raises(ptfmt.CorruptError, match="was changed after"):
+                checkpoint["w"][500:509]
 
 
 def test_a_skeleton_may_be_filled_and_sealed_under_its_reader(tmp_path):

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from ..._containers.bundle import Bundle
 from ..._errors import CorruptError, Error
 from ..._tensors.base import BaseTensor
-from ..._text import quote, quote_all
+from ..._text import quote
 from ..reading import Contents, Reading
 from .files import check_present, path_of_member, read_rank, unrecorded_cuts
 from .hugging_face import read_safetensors_ranks
@@ -53,11 +53,8 @@ def read_as_ranks(bundle: Bundle, candidates: list[str], reading: Reading) -> Co
     contents = read(bundle, files, reading)
     if contents is None or len(weights) == len(candidates):
         return contents
-    if contents.format not in ("ranks", "deepspeed"):  # One whole file is no better than the rest.
-        return None
-    state = sorted(set(candidates) - set(weights))
-    contents.remarks.append(f"the training state beside the model is not read: {quote_all(state)}")
-    return contents
+    # One whole file is no better than the rest.
+    return contents if contents.format in ("ranks", "deepspeed") else None
 
 
 def choices(candidates: list[str]) -> list[str]:
@@ -99,7 +96,7 @@ def _read_numbered(bundle: Bundle, files: list[str], reading: Reading) -> Conten
     """Files that may be ranks, shards of whole tensors, or the saves of successive epochs."""
     name = files[0]
     count = stated_count(name)
-    if not (TORCH_FILE.search(name) or count):
+    if not (TORCH_FILE.search(name) or count or LATER_SLICE.search(name)):
         return None
     try:
         first = reading.read_member(bundle, name)

@@ -7,11 +7,14 @@ import re
 TORCH_FILE = re.compile(r"\.(pth?|bin|ckpt)(\.tar)?$", re.IGNORECASE)
 SAFETENSORS_RANK = re.compile(r"shard-(\d{1,9})-model-(\d{1,9})-of-(\d{1,9})\.safetensors")
 OF_TOTAL = re.compile(r"(?<!\d)(\d{1,9})-of-(\d{1,9})(?!.*\d-of-\d)")
+SHARD_NUMBER = re.compile(r"-(\d{1,9})-of-(\d{1,9})(?=\.)")
 
 # Megatron and Llama number the first slice 0, which may be the only one. Megatron adds a second
-# number only if the pipeline has several stages.
+# number only if the pipeline has several stages. After other words, as in "lora_rank8", "rank" may
+# be that of a matrix.
 LATER_SLICE = re.compile(
-    r"((mp_rank_|consolidated\.)0*[1-9]|mp_rank_\d+_\d+(?=/))[^/]*(/[^/]+)?$",
+    r"((mp_rank_|consolidated\.|(^|/)((model|checkpoint|ckpt)[_.-])?rank[_-]?)0*[1-9]"
+    r"|mp_rank_\d+_\d+(?=/))[^/]*(/[^/]+)?$"
 )
 
 _RANK = re.compile(r"(rank[_-]?|consolidated\.)(\d{1,9}(?:_\d{1,9}(?=/))*)", re.IGNORECASE)

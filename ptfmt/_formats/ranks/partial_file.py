@@ -16,7 +16,7 @@ from ..._text import escape
 from ..._tree.rebuild import substitute
 from ..._tree.survey import Survey
 from ..reading import Contents
-from .names import LATER_SLICE, SAFETENSORS_RANK
+from .names import SAFETENSORS_RANK
 
 _BY_RANK = "a checkpoint that was saved by rank"
 _RANK_FOLDER = re.compile(r"rank[_-]?[\d_]+$")
@@ -47,8 +47,6 @@ def remarks_on_part(name: str, contents: Contents, survey: Survey) -> list[str]:
         what = "a DeepSpeed ZeRO checkpoint"
     elif _is_safetensors_part(name, contents) or _has_fragments(survey):
         what = _BY_RANK
-    elif LATER_SLICE.search(name):
-        return [f"by its name, this file is one rank's part of the model in {_folder(name)}"]
     else:
         return []
     return [part_advice(name, what)]
