@@ -15,6 +15,7 @@ from .kinds import njt, qtensor
 from .tools import (
     Call,
     broken,
+    built_twice,
     central_entry,
     local_header,
     patched,
@@ -167,6 +168,8 @@ def values():
         ),
     }
     faults = {name: (about, with_pickle(data)) for name, (about, data) in pickles.items()}
+    twice = built_twice(b"ccollections\nOrderedDict\n)R", {"a": 1}, {"b": 2})
+    faults["build_twice_apart"] = "The second state lacks a key of the first.", twice
     layout = Call(torch.serialization._get_layout, "torch.diagonal")
     size = Call(torch.Size, ("two",))
     return cases(

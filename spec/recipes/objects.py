@@ -15,7 +15,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from ptfmt._conformance import example_classes as example
 
 from .tensors import one
-from .tools import New, derived, filled, ramp, respelled, save, saved
+from .tools import New, built_twice, derived, filled, ramp, respelled, save, saved
 
 
 def having(tensor, **attributes):
@@ -65,6 +65,10 @@ def marks():
     for name, (about, attributes) in older.items():
         tree = {"x": having(ramp(4, 3), _dynamo_dynamic_indices={0}, **attributes)}
         yield derived(name, about, save(tree), tree)
+    weak = having(ramp(4, 3), _dynamo_weak_dynamic_indices={1})
+    having(weak, _dynamo_dynamic_range={decorators._DimRange(1, 2, 9)})
+    tree = {"x": having(weak, _has_dynamo_dim_marking=True)}
+    yield derived("maybe_dynamic_bounds", "Bounds as torch 2.16 writes them.", save(tree), tree)
 
 
 def objects():
@@ -79,6 +83,8 @@ def objects():
     parent, child = example.Config(), example.Config()
     parent.child, child.parent = child, parent
     yield saved("cycle", "Two objects that hold each other.", parent)
+    data = built_twice(b"cargparse\nNamespace\n)\x81", {"lr": 1.0}, vars(options))
+    yield derived("build_twice", "The later state stands.", data, options)
     yield saved("module", "A whole pickled module.", filled(nn.Linear(2, 1)))
     yield one("subclass", "A tensor subclass.", ramp(2, 2).as_subclass(example.Tagged))
     tagged = having(ramp(2, 2).t().as_subclass(example.Tagged), tag="left")

@@ -96,6 +96,9 @@ def _spellings():
     arguments = x.untyped_storage(), 0, (2, 3), (3, 1), False, OrderedDict(), x.dtype
     third = Call(_utils._rebuild_tensor_v3, *arguments)
     yield spelled("form_v3_float32", "_rebuild_tensor_v3 with a classic dtype.", third, x)
+    raw = ramp(2, 3, dtype=torch.uint8)
+    untyped = view(raw.untyped_storage(), 0, (2, 3), (3, 1))
+    yield spelled("form_v2_untyped", "An untyped storage gives uint8.", untyped, raw)
     moved = Call(_utils._rebuild_device_tensor_from_cpu_tensor, x, x.dtype, "xla:0", False)
     meaning = on_device(x.clone(), "xla:0")
     yield spelled("form_xla", "The form for devices that have no storage.", moved, meaning)

@@ -3,6 +3,8 @@
 import copyreg
 import io
 import math
+import pickle
+import pickletools
 import zipfile
 from collections import OrderedDict
 from dataclasses import dataclass
@@ -89,6 +91,19 @@ class New(Call):
     @property
     def __class__(self):
         return self.reduced[1][0]
+
+
+class Items(Call):
+    """Pickles as `cls()`, then SETITEMS of any pairs."""
+
+    def __init__(self, cls, pairs):
+        self.reduced = cls, (), None, None, iter(pairs)
+
+
+def built_twice(made, first, second):
+    """A file of one object, which is given two states in turn."""
+    states = (pickletools.optimize(pickle.dumps(state, 2))[2:-1] for state in (first, second))
+    return with_pickle(b"\x80\x02" + made + b"".join(state + b"b" for state in states) + b".")
 
 
 def storage_of(tensor):

@@ -4,7 +4,17 @@ from collections import Counter, OrderedDict
 
 import torch
 
-from .tools import derived, ramp, respelled, save, saved, text, with_options, with_pickle
+from .tools import (
+    Items,
+    derived,
+    ramp,
+    respelled,
+    save,
+    saved,
+    text,
+    with_options,
+    with_pickle,
+)
 
 
 def values():
@@ -47,8 +57,20 @@ def values():
     }
     for name, (about, value) in plain.items():
         yield saved(name, about, value)
+    yield from _keys()
     yield from _graphs()
     yield from _spellings()
+
+
+def _keys():
+    unequal = ["k", b"k", 2**53 + 1, float(2**53), None, 0, (), ramp(1), ramp(1)]
+    tree = {key: number for number, key in enumerate(unequal)}
+    yield saved("dict_keys_unequal", "Keys that are nearly equal.", tree)
+    keys = [1, "k", 0.0, (2, 3), True, "k", -0.0, torch.Size([2, 3]), 1.0, (2.0, 3), 1 + 0j]
+    pairs = [(key, number) for number, key in enumerate(keys)]
+    data = save(Items(OrderedDict, pairs))
+    about = "Of equal keys, the first stays, with the last one's value."
+    yield derived("dict_keys_equal", about, data, OrderedDict(pairs))
 
 
 def _graphs():

@@ -13,6 +13,7 @@ from ptfmt._conformance.runner import run_ptfmt
 from tests.support.archives import with_pickle
 from tests.support.arrays import ML_NAMES
 from tests.support.conformance import BY_NAME, CASES, conformance, name_of, python, selecting
+from tests.test_corpus import SEVERAL_SAVES
 
 
 @pytest.mark.slow
@@ -89,7 +90,9 @@ def test_dump_holds_every_tensor_that_torch_finds_in_the_corpus(capsys, corpus):
     listed = json.loads((corpus / "public" / "expected.json").read_bytes())
     for name, facts in listed.items():
         if facts["tensors"] is not None:
-            found = set(digests(json.loads(dump(capsys, corpus / "public" / name))))
+            path = corpus / "public" / name
+            first_save = path / "0" if name == SEVERAL_SAVES else path  # torch reads no further.
+            found = set(digests(json.loads(dump(capsys, first_save))))
             assert found >= set(facts["tensors"]), name
 
 

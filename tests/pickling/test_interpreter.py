@@ -187,14 +187,37 @@ def test_only_intended_targets_change(opcode):
         assert repr(ptfmt.load(checkpoint(target))) == before
 
 
-def test_state_is_given_once_and_stays_data():
+def test_state_stays_data():
     state = value({"__class__": 1, "__dict__": 2, "_global": 3, "__array_interface__": 4}) + b"b"
     loaded = ptfmt.load(checkpoint(TARGETS["object"] + state))
     assert (type(loaded), loaded.name) == (ptfmt.Opaque, f"{CANARY}.Thing")
     assert loaded.state["__class__"] == 1
     assert not hasattr(loaded, "__array_interface__")
-    with pytest.raises(ptfmt.CorruptError, match="sets the state"):
-        ptfmt.load(checkpoint(TARGETS["object"] + state + state))
+
+
+class Child:
+    def __init__(self, siblings):
+        self.siblings, self.age = siblings, 7
+
+    def __reduce__(self):
+        return Child, (self.siblings,), {"age": self.age}
+
+
+def test_an_object_whose_arguments_lead_back_to_it_gets_its_state_twice():
+    child = Child([])
+    child.siblings.append(child)
+    pickled = pickle._dumps(child, 2)  # dill builds on this pickler, and not on the one in C.
+    assert [code.name for code, _, _ in pickletools.genops(pickled)].count("BUILD") == 2
+    loaded = ptfmt.load(pickled)
+    assert (loaded.state, loaded.args[0][0] is loaded) == ({"age": 7}, True)
+
+
+@pytest.mark.parametrize("target", ["object", "ordered_dict"])
+def test_a_second_state_loses_nothing_of_the_first(target):
+    first = TARGETS[target] + value({"a": 1}) + b"b"
+    assert ptfmt.load(checkpoint(first + value({"a": 2, "b": 3}) + b"b")).a == 2
+    with pytest.raises(ptfmt.CorruptError, match="twice"):
+        ptfmt.load(checkpoint(first + value({"b": 3}) + b"b"))
 
 
 @pytest.mark.parametrize("attribute", ["items", "move_to_end", "__class__", "__reduce_ex__", 1])

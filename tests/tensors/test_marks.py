@@ -16,6 +16,7 @@ MARKS = {
     "dynamic_2_1": {0: ("dynamic", None, None)},
     "dynamic_2_9": {0: ("dynamic", 2, 64)},
     "maybe_dynamic": {1: ("maybe_dynamic", None, None)},
+    "maybe_dynamic_bounds": {1: ("maybe_dynamic", 2, 9)},
     "marked_parameter": {0: ("maybe_dynamic", None, None)},
     "static": {0: ("static", None, None)},
     "static_address": {},

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from _compat_pickle import IMPORT_MAPPING, NAME_MAPPING
 from typing import Any
 
 from ..._dtypes import DTYPES, DType
@@ -153,6 +154,12 @@ def storage_class(dtype: DType | None) -> Global:
     if dtype is None or dtype._storage_class is None:
         return UNTYPED_STORAGE
     return Global("torch", dtype._storage_class)
+
+
+def python_3_name(module: str, qualname: str) -> Global:
+    """Protocols 0 to 2 use the names of Python 2, such as `exceptions.ValueError`."""
+    renamed = IMPORT_MAPPING.get(module, module), qualname
+    return Global(*NAME_MAPPING.get((module, qualname), renamed))
 
 
 def named_by(value: Any) -> Global | None:

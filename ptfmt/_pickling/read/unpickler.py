@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import codecs
 import re
-from _compat_pickle import IMPORT_MAPPING, NAME_MAPPING
 from collections import OrderedDict
 from collections.abc import Callable
 from struct import Struct
@@ -22,7 +21,14 @@ from ..._text import quote
 from ..._values import DICTS
 from .. import opcodes
 from ..globals.family import BadArguments, Pending
-from ..globals.known import CONSTANTS, FROZENSET, HARMLESS, ORDERED_DICT, STORAGE_CLASSES
+from ..globals.known import (
+    CONSTANTS,
+    FROZENSET,
+    HARMLESS,
+    ORDERED_DICT,
+    STORAGE_CLASSES,
+    python_3_name,
+)
 from ..globals.plain_values import check_attribute_name
 from ..globals.registry import builder_for
 from . import shortcuts
@@ -382,10 +388,7 @@ def _reference(machine: Machine, module: Any, qualname: Any) -> Any:
         raise CorruptError("the name of a global is not a string")
     machine.steps += Steps.GLOBAL
     machine.limits.check("name_bytes", len(module) + len(qualname), "the name of a global")
-    if machine.protocol < 3:  # the names of Python 2
-        renamed = IMPORT_MAPPING.get(module, module), qualname
-        module, qualname = NAME_MAPPING.get((module, qualname), renamed)
-    name = Global(module, qualname)
+    name = python_3_name(module, qualname) if machine.protocol < 3 else Global(module, qualname)
     if name in HARMLESS:
         machine.context.list_foreign(name)
     if name in CONSTANTS:
@@ -482,9 +485,13 @@ def _build(machine: Machine, at: int) -> int:
             raise CorruptError(f"an object's state {error}") from None
         target.finish = None
         machine.pending -= 1
-    elif _is_object(target) and not target._has_state:
+    elif _is_object(target):
+        if target._has_state:
+            _check_restated(machine, vars(target)["state"], state)
         vars(target).update(state=state, _has_state=True)
-    elif type(target) is OrderedDict and type(state) is dict and not vars(target):
+    elif type(target) is OrderedDict and type(state) is dict:
+        if vars(target):
+            _check_restated(machine, vars(target), state)
         machine.context.charge_copy(state)
         for name in state:
             check_attribute_name(name)
@@ -492,6 +499,19 @@ def _build(machine: Machine, at: int) -> int:
     else:
         raise _wrong_target("sets the state of", target)
     return at
+
+
+def _check_restated(machine: Machine, earlier: Any, later: Any) -> None:
+    """dill gives an object its state twice if the object's own arguments lead back to it.
+
+    The later state stands. A class may merge the two instead, so that must come to the same.
+    """
+    if later is earlier or not isinstance(earlier, dict):
+        return
+    machine.context.charge_copy(earlier)
+    machine.context.check_keys(earlier)
+    if not (isinstance(later, dict) and earlier.keys() <= later.keys()):
+        raise CorruptError("the pickle sets the state of an object twice, and the two disagree")
 
 
 def _load_persistent(machine: Machine, identity: Any) -> Any:
