@@ -1,6 +1,7 @@
 """Say whether torch.load(weights_only=True) would take a file, and from which release.
 
 Each global, opcode or record in the way is listed with its cure. No torch is needed.
+The globals that are known to run code come first.
 The exit status is 0 if the file would load as it is, and 1 if not.
 
 example:
@@ -49,7 +50,8 @@ def _print(answer: Compatibility) -> None:
     output.line(str(answer).partition("\n")[0], "bold green" if answer.ok else "bold red")
     for cure, problems in groupby(answer.problems, lambda problem: problem.cure):
         for problem in problems:
-            output.line(f"  {problem.kind} {escape(problem.name)}: {problem.cause}")
+            text = f"  {problem.kind} {escape(problem.name)}: {problem.cause}"
+            output.line(text, "bold red" if problem.runs_code else None)
         output.line(f"      {cure}", "cyan")
     if any(problem.cured_by_code for problem in answer.problems):
         output.line("run such lines before torch.load, and only if you trust what they name")

@@ -65,7 +65,8 @@ def _facts(summary: Summary) -> Iterator[tuple[str, str]]:
         yield "devices", _tally(summary.devices)
     if summary.numpy_arrays:
         yield "numpy arrays", f"{summary.numpy_arrays:,}"
-    first, *others = summary.foreign_globals or ["none"]
+    marked = [f"{name}  (can run any code)" for name in summary.runs_code]
+    first, *others = marked + summary.foreign_globals[len(marked) :] or ["none"]
     yield "foreign globals", first
     for name in others:
         yield "", name

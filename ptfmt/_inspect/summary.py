@@ -12,6 +12,7 @@ import numpy as np
 
 from .._checkpoint import Checkpoint, opened_of, survey_of
 from .._containers.bundle import is_litter
+from .._pickling.globals.code_runners import runs_code
 from .._tensors.base import BaseTensor
 from .._tensors.compaction import wasted_bytes
 from .._tensors.ties import ties
@@ -51,7 +52,8 @@ class Summary:
     nbytes: int
     wasted_bytes: int
     numpy_arrays: int
-    foreign_globals: list[str]
+    foreign_globals: list[str]  # with those that are known to run code first
+    runs_code: list[str]
     kinds: dict[str, int]
     devices: dict[str, int]
     bytes_by_dtype: dict[str, int]
@@ -67,6 +69,7 @@ def summarize(checkpoint: Checkpoint) -> Summary:
     tied = ties(tensors)
     distinct = {name: tensor for name, tensor in tensors.items() if name not in tied}
     tensor_likes = survey_of(checkpoint).tensor_likes
+    runners = list(filter(runs_code, checkpoint.foreign_globals))
     by_dtype: Counter[str] = Counter()
     for tensor in distinct.values():
         by_dtype[tensor.torch_dtype] += tensor.nbytes
@@ -79,7 +82,8 @@ def summarize(checkpoint: Checkpoint) -> Summary:
         nbytes=by_dtype.total(),
         wasted_bytes=wasted_bytes(tensor_likes),
         numpy_arrays=len({id(value) for value in tensor_likes if isinstance(value, np.ndarray)}),
-        foreign_globals=checkpoint.foreign_globals,
+        foreign_globals=list(dict.fromkeys(runners + checkpoint.foreign_globals)),
+        runs_code=runners,
         kinds=dict(Counter(map(listing.kind, tensors)).most_common()),
         devices=dict(Counter(tensor.device for tensor in tensors.values()).most_common()),
         bytes_by_dtype=dict(by_dtype.most_common()),

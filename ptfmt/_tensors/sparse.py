@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -254,11 +254,7 @@ class SparseTensor(CompositeTensor):
             return
         if self.layout == COO and not self.is_coalesced:
             return
-        index = self._index()
-        later = np.zeros(max(len(index[0]) - 1, 0), bool)
-        for row in reversed(index):
-            later = (row[1:] > row[:-1]) | ((row[1:] == row[:-1]) & later)
-        if later.all():
+        if are_ascending(self._index()):
             return
         if self.layout == COO:
             raise CorruptError("is_coalesced is set, but the indices are not sorted and distinct")
@@ -298,3 +294,11 @@ def _layout_name(layout: object) -> str:
         ):
             return known
     raise UnsupportedError(f"the layout {quote(name)} is not one of {quote_all(INDEX_NAMES)}")
+
+
+def are_ascending(index: Sequence[Array] | Array) -> bool:
+    """Whether positions, given as a row for each dimension, are sorted and distinct."""
+    later = np.zeros(max(len(index[0]) - 1, 0), bool)
+    for row in reversed(index):
+        later = (row[1:] > row[:-1]) | ((row[1:] == row[:-1]) & later)
+    return bool(later.all())

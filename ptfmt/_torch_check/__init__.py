@@ -10,10 +10,12 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
-from .._errors import Error, LimitError
+from .._errors import CorruptError, Error, LimitError
 from .._io.opening import Input, display_name, open_source, path_of
 from .._limits import Budget, Limits
 from .._load import open as open_checkpoint
+from .._opaque import Global
+from .._pickling.globals.code_runners import runs_code
 from .._text import escape
 from . import advice, container, release_rules
 from .container import SourceFile
@@ -25,7 +27,8 @@ class Obstacle:
     """One reason why torch would raise.
 
     `kind` is "format", "record", "opcode", "global" or "value". `cure` is a line of Python to run
-    before `torch.load` if `cured_by_code` is true, and advice in words if not.
+    before `torch.load` if `cured_by_code` is true, and advice in words if not. `runs_code` marks a
+    global that is known to be a way for a file to run code.
     """
 
     kind: str
@@ -33,6 +36,7 @@ class Obstacle:
     cause: str
     cure: str
     cured_by_code: bool = False
+    runs_code: bool = False
 
     def __str__(self) -> str:
         return escape(f"{self.kind} {escape(self.name)}: {self.cause}. Cure: {self.cure}", None)
@@ -89,20 +93,15 @@ def check(
     release = release_rules.checked_release(torch_version)
     findings = Findings(Budget(limits))
     try:
-        with closing(open_source(f, storage_options)) as source:
-            findings.budget.input_bytes = source.size
-            if not container.scan(source, findings):
-                _diagnose(f if path_of(f) else SourceFile(source), findings, storage_options)
-            elif _has_safetensors_name(f):
-                findings.need("format", release_rules.MISNAMED)
-    except IsADirectoryError:
-        cure = "give it a file in the folder, or make one with `ptfmt convert`"
-        findings.faults.append(Fault("format", "a folder", "torch.load reads only a file", cure))
+        _examine(f, findings, storage_options)
     except Error as error:
         raise error.at(file=display_name(f)) from None
+    runners = set(filter(runs_code, findings.globals))
 
     def obstacles(release: release_rules.Release) -> tuple[Obstacle, ...]:
-        return tuple(Obstacle(*fields) for fields in advice.obstacles(findings, release))
+        fields = advice.obstacles(findings, release)
+        found = [Obstacle(*each, runs_code=each[1] in runners) for each in fields]
+        return tuple(sorted(found, key=lambda obstacle: not obstacle.runs_code))
 
     loading = (
         name for name in release_rules.RELEASES if not obstacles(release_rules.release_number(name))
@@ -110,24 +109,59 @@ def check(
     return Compatibility(torch_version, obstacles(release), tuple(loading))
 
 
+def _examine(f: Input, findings: Findings, options: dict[str, Any] | None) -> None:
+    try:
+        source = open_source(f, options)
+    except IsADirectoryError:
+        cure = "give it a file in the folder, or make one with `ptfmt convert`"
+        findings.faults.append(Fault("format", "a folder", "torch.load reads only a file", cure))
+        return
+    except OSError:  # The path may lead into an archive, or be a pattern. If not, this raises too.
+        _diagnose(f, findings, options)
+        return
+    with closing(source):
+        findings.budget.input_bytes = source.size
+        again = f if path_of(f) else SourceFile(source)
+        if not container.scan(source, findings):
+            _diagnose(again, findings, options)
+        elif findings.faults and findings.faults[0].kind == "format":
+            found = _opened(again, findings, options)
+            if isinstance(found, Error) and found._advice is not None:
+                findings.faults[0].cure = found._advice.command
+        elif _has_safetensors_name(f):
+            findings.need("format", release_rules.MISNAMED)
+
+
 def _has_safetensors_name(f: Input) -> bool:
     """torch tells formats by their content, but for this one."""
     return (path_of(f) or "").endswith(".safetensors")
 
 
-def _diagnose(f: Input, findings: Findings, options: dict[str, Any] | None) -> None:
-    """Say what a file is, when it is in none of torch's formats."""
+def _opened(f: Input, findings: Findings, options: dict[str, Any] | None) -> str | Error:
+    """The format in which ptfmt reads a file that torch cannot, or why ptfmt cannot either."""
+    limits = findings.budget.limits
     try:
-        with open_checkpoint(f, limits=findings.budget.limits, storage_options=options) as opened:
-            found = opened.format
-            findings.has_foreign = found != "sharded" and bool(opened.foreign_globals)
+        with open_checkpoint(f, assume_complete=True, limits=limits, storage_options=options) as ck:
+            foreign = [] if ck.format == "sharded" else ck.foreign_globals
     except LimitError:
         raise
     except Error as error:
-        cure = error._advice.python if error._advice else "get another copy"
-        findings.faults.append(Fault("format", "unknown", error._problem, cure))
-        return
-    if found == "safetensors" and _has_safetensors_name(f):
+        return error
+    findings.has_foreign = bool(foreign)
+    for name in filter(runs_code, foreign):
+        module, _, qualname = name.rpartition(".")
+        findings.need_global(Global(module, qualname))
+    return ck.format
+
+
+def _diagnose(f: Input, findings: Findings, options: dict[str, Any] | None) -> None:
+    """Say what a file is, when it is in none of torch's formats."""
+    found = _opened(f, findings, options)
+    if isinstance(found, Error):
+        cure = "get another copy" if isinstance(found, CorruptError) else "give it one checkpoint"
+        cure = cure if found._advice is None else found._advice.command
+        findings.faults.append(Fault("format", "unknown", found._problem, cure))
+    elif found == "safetensors" and _has_safetensors_name(f):
         findings.need("format", release_rules.SAFETENSORS)
     elif found in ("zip", "legacy", "tar", "torchscript"):
         findings.faults.append(Fault("format", "a wrapper", "torch.load does not unpack it"))

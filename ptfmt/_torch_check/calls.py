@@ -18,6 +18,7 @@ from .._dtypes import DTYPES, Array, DType
 from .._errors import LimitError
 from .._pickling.globals import known
 from .._tensors.quantized import PACKED_BITS
+from .._tensors.sparse import are_ascending
 from .._text import quote
 from .._values import Device, QScheme, TensorLayout
 from . import release_rules
@@ -225,7 +226,7 @@ class Calls:
             require(values.shape[:1] == (count,), "its indices and values differ in number")
             require(shape[rank:] == values.shape[1:], "its indices and values misfit its size")
             require(rank <= len(shape), "it has more indices than dimensions")
-            valid = partial(self._coo_is_valid, indices, shape[:rank])
+            valid = partial(self._coo_is_valid, indices, shape[:rank], flag == [True])
         else:
             compressed, plain, values, size = parts
             _require_no_complex_grad(values)
@@ -242,8 +243,10 @@ class Calls:
         self._findings.value_checks.append(validate)
         return Tensor(values.dtype, shape)
 
-    def _coo_is_valid(self, indices: Tensor, shape: tuple[int, ...]) -> bool:
+    def _coo_is_valid(self, indices: Tensor, shape: tuple[int, ...], coalesced: bool) -> bool:
         found = self._read(indices)
+        if coalesced and found.shape[1] > 1 and not (shape and are_ascending(found)):
+            return False
         return bool(((found >= 0) & (found < np.array(shape, np.int64)[:, None])).all())
 
     def _compressed_is_valid(

@@ -8,13 +8,14 @@ Where torch would stop for good, it drops the stack and only lists what the rest
 from __future__ import annotations
 
 import re
-from _compat_pickle import IMPORT_MAPPING, NAME_MAPPING
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 import numpy as np
 
 from .._limits import Steps
+from .._opaque import Global as Name
+from .._pickling.globals.known import python_3_name
 from . import release_rules
 from .calls import Calls, members
 from .findings import Fault, Findings
@@ -24,6 +25,7 @@ PersistentLoad = Callable[[tuple[Any, ...]], object]
 
 _OPCODES_PER_CHARGE = 1024
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
+_RANDOM = "numpy.random._pickle."
 _LITERALS = {"BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT", "BINUNICODE"}
 
 
@@ -76,12 +78,6 @@ def _instructions(file: IO[bytes], findings: Findings) -> Iterator[tuple[str, An
     findings.budget.limits.check("pickle_bytes", file.tell() - start, "the pickle")
 
 
-def _python_3_name(module: str, name: str) -> tuple[str, str]:
-    if module not in ("__builtin__", "copy_reg", "itertools"):
-        return module, name
-    return NAME_MAPPING.get((module, name), (IMPORT_MAPPING.get(module, module), name))
-
-
 class _Lister:
     """Notes every opcode and global. It follows just enough to see what STACK_GLOBAL is given."""
 
@@ -97,9 +93,9 @@ class _Lister:
             self._findings.integer_bytes = max(self._findings.integer_bytes, nbytes)
         module, last = self._last_two
         if name in ("GLOBAL", "INST"):
-            self._findings.need_global(*_python_3_name(*argument))
+            self._findings.need_global(python_3_name(*argument), Name(*argument))
         elif name == "STACK_GLOBAL" and isinstance(module, str) and isinstance(last, str):
-            self._findings.need_global(module, last)
+            self._findings.need_global(Name(module, last))
         if name in ("MEMOIZE", "BINPUT", "LONG_BINPUT"):
             self._memo[len(self._memo) if argument is None else argument] = last
         elif name != "FRAME":
@@ -134,7 +130,7 @@ class _Machine:
             case "EMPTY_SET":
                 stack.append(Instance("builtins.set"))
             case "GLOBAL":
-                stack.append(Global(".".join(_python_3_name(*argument))))
+                stack.append(Global(str(python_3_name(*argument))))
             case "MARK":
                 self._below_marks.append(stack)
                 self._stack = []
@@ -172,6 +168,8 @@ class _Machine:
         target = self._stack[-1]
         if isinstance(target, list):
             target.extend(items)
+        elif isinstance(target, Instance) and target.name == "collections.deque":
+            self._findings.need("value", release_rules.DEQUE)
         elif isinstance(target, Instance):
             self._findings.need("value", release_rules.LIST_SUBCLASS)
         else:
@@ -193,9 +191,8 @@ class _Machine:
         if isinstance(target, Instance):
             if target.name == release_rules.RANGE_CLASS and isinstance(state, list):
                 self._findings.need("value", release_rules.LIST_RANGE)
-            elif target.name == "numpy.dtype" and target.args:
-                # BUILD needs the object's own class allowed, and no GLOBAL names that.
-                self._findings.need_global(*_numpy_dtype_class(target.args[0]))
+            elif unnamed := _unnamed_class(target):
+                self._findings.need_global(unnamed)
         elif isinstance(target, DictLike) and target.name != "builtins.dict":
             if not isinstance(state, DictLike):
                 raise Fault("opcode", "BUILD", "the attributes of a dict are not a dict")
@@ -203,10 +200,24 @@ class _Machine:
             raise Fault("opcode", "BUILD", "its target takes no such state")
 
 
-def _numpy_dtype_class(code: object) -> tuple[str, str]:
+def _unnamed_class(made: Instance) -> Name | None:
+    """BUILD needs an object's own class allowed, and for some of numpy's no GLOBAL names that."""
+    first = made.args[0] if made.args else None
+    if made.name == "numpy.dtype":
+        return _numpy_dtype_class(first)
+    if made.name == f"{_RANDOM}__randomstate_ctor":
+        return Name("numpy.random.mtrand", "RandomState")
+    if made.name == f"{_RANDOM}__generator_ctor":
+        return Name("numpy.random._generator", "Generator")
+    if made.name == f"{_RANDOM}__bit_generator_ctor" and isinstance(first, str):  # before numpy 2
+        return Name("numpy.random", first)
+    return None
+
+
+def _numpy_dtype_class(code: object) -> Name:
     found = re.fullmatch(r"([biufc]\d\d?)|([OSUVMm])\d{0,9}", code) if type(code) is str else None
     try:
         cls = type(np.dtype(found[1] or found[2])) if found else np.dtype
     except TypeError:
         cls = np.dtype
-    return cls.__module__, cls.__name__
+    return Name(cls.__module__, cls.__name__)

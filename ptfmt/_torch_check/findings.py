@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from .._limits import Budget
+from .._opaque import Global
 
 Kind = Literal["format", "record", "opcode", "global", "value"]
 
@@ -20,11 +21,18 @@ class Fault(Exception):
         self.kind, self.name, self.cause, self.cure = kind, name, cause, cure
 
 
+class Named(NamedTuple):
+    """A global, whose name in a pickle of an early protocol may be that of Python 2."""
+
+    today: Global
+    in_file: Global
+
+
 class Findings:
     def __init__(self, budget: Budget) -> None:
         self.budget = budget
         self.needs: dict[tuple[Kind, str], None] = {}  # in the order met
-        self.modules: dict[str, str] = {}  # of each global
+        self.globals: dict[str, Named] = {}  # by their names in Python 3
         self.has_foreign = False  # in a file whose pickle torch does not reach
         self.integer_bytes = 0  # of the longest integer
         self.faults: list[Fault] = []
@@ -33,9 +41,8 @@ class Findings:
     def need(self, kind: Kind, name: str) -> None:
         self.needs[kind, name] = None
 
-    def need_global(self, module: str, name: str) -> str:
-        self.budget.limits.check("name_bytes", len(module) + len(name), "the name of a global")
-        full_name = f"{module}.{name}"
-        self.need("global", full_name)
-        self.modules[full_name] = module
-        return full_name
+    def need_global(self, today: Global, in_file: Global | None = None) -> None:
+        name = str(today)
+        self.budget.limits.check("name_bytes", len(name) - 1, "the name of a global")
+        self.need("global", name)
+        self.globals[name] = Named(today, in_file or today)

@@ -28,6 +28,7 @@ SPARSE = "today's form of sparse tensor"
 LIST_RANGE = "a mark_dynamic range saved as a list"
 NO_RANGE = "a jagged tensor whose cached lengths have no range"
 LIST_SUBCLASS = "items added to an object that is not a plain list"
+DEQUE = "items added to a deque"
 DICT_SUBCLASS = "items set in an object that is not a plain dict"
 BAD_BYTEORDER = "a byteorder that is neither little nor big"
 BAD_RECORD_SIZE = "a storage record of the wrong size"
@@ -133,6 +134,15 @@ RULE_FOR = {need: rule for rule in RULES for need in rule.needs}
 BLOCKED_MODULES = {"os": "2.6", "sys": "2.6", "posix": "2.6", "nt": "2.6"}
 BLOCKED_MODULES |= {"traceback": "2.16", "linecache": "2.16"}
 FIRST_WITH_SAFE_GLOBALS = "2.4"
+FIRST_WITH_NAMED_GLOBALS = "2.6"  # It takes (object, name) too, and not only the object's own name.
+
+# Of the names of Python 2, torch translates only these, and those in these modules.
+TRANSLATED = frozenset(
+    """
+    __builtin__ copy_reg Queue repr _abcoll UserDict UserList UserString whichdb StringIO cStringIO
+    itertools exceptions.StandardError
+    """.split()  # noqa: SIM905
+)
 
 OPCODES = {opcode.code.encode("latin-1"): opcode for opcode in pickletools.opcodes}
 

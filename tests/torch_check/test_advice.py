@@ -62,7 +62,7 @@ REFUSED = {
     "a pickle of a foreign object": pickle.dumps({"w": ramp(3), "q": collections.deque([1])}),
     "TorchScript": (FIXTURES / "script.pt").read_bytes(),
     "a package": (FIXTURES.parents[1] / "formats" / "reported" / "package.pt").read_bytes(),
-    "a zip that is cut short": CLEAN[:-30],
+    "a zip that is cut short": (FIXTURES / "model.pt").read_bytes()[:-30],
     "a stream that is cut short": (FIXTURES / "legacy.pt").read_bytes()[:-4],
 }
 

@@ -1,15 +1,20 @@
 """`check` says what torch does. Each case's JSON records that, and a live torch confirms it."""
 
+import argparse
 import gzip
 import io
 import json
+import operator
 import os
 import pickle
 import random
 import re
+import runpy
+import shutil
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -21,6 +26,7 @@ from tests.support.alterations import ODD_ARGUMENTS, WRONG_ARGUMENTS, altered
 from tests.support.archives import with_pickle
 from tests.support.cases import ROOT
 from tests.support.conformance import BY_NAME, CASES, VALID, name_of
+from tests.support.opcodes import value
 
 
 def check(name, **options):
@@ -121,10 +127,61 @@ def test_a_name_from_the_file_never_becomes_other_code(name):
     assert "\x1b" not in str(answer)
 
 
-@pytest.mark.parametrize("name", [b"posix\nsystem", b"__builtin__\neval", b"subprocess\nPopen"])
-def test_allowing_a_way_to_run_code_is_never_advised(name):
-    (problem,) = ptfmt.check(with_pickle(b"\x80\x02c" + name + b"\n.")).problems
+@pytest.mark.parametrize("release", ["2.4", "2.13"])
+@pytest.mark.parametrize("function", [os.getcwd, shutil.rmtree, open, eval, subprocess.Popen])
+def test_allowing_a_way_into_the_system_is_never_advised(function, release):
+    answer = ptfmt.check(with_pickle(pickle.dumps(function, 2)), torch_version=release)
+    (problem,) = answer.problems
     assert "--drop-foreign" in problem.cure
+
+
+@pytest.mark.parametrize("protocol", [2, 4])
+@pytest.mark.parametrize("wrap", [with_pickle, bytes], ids=["torch.save", "pickle.dump"])
+@pytest.mark.parametrize("runner", [os.system, subprocess.run, exec, runpy.run_path, pickle.loads])
+def test_a_way_to_run_code_comes_first_and_is_marked(cli, runner, wrap, protocol):
+    """Protocol 2 calls `subprocess` by its name in Python 2, `commands`."""
+    harmless = [argparse.Namespace, os.stat_result, subprocess.CalledProcessError, operator.add]
+    Path("a.pt").write_bytes(wrap(pickle.dumps([*harmless, runner], protocol)))
+    first, *others = ptfmt.check("a.pt").problems
+    assert first.runs_code
+    assert first.name.endswith(f"{runner.__module__.strip('_')}.{runner.__name__}")
+    assert not any(problem.runs_code for problem in others)
+    assert cli("check", "a.pt", status=1).out.splitlines()[1].endswith("it can run any code")
+
+    summary = cli("info", "a.pt", "--json").json
+    assert summary["runs_code"] == summary["foreign_globals"][:1] == [first.name]
+    assert len(summary["foreign_globals"]) == 5
+    marked = [row for row in cli("info", "a.pt").rows if "(can" in row]
+    assert [row[:3] for row in marked] == [["foreign", "globals", first.name]]
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "runs_code"),
+    [
+        ("torch.serialization", "os.system", True),
+        ("builtins", "eval.__call__", True),
+        ("argparse", "gettext.__globals__.get", True),
+        ("code.models", "Net", False),
+        ("numpy.random._pickle", "__generator_ctor", False),
+    ],
+)
+def test_a_name_is_judged_by_what_it_reaches(module, name, runs_code):
+    pickled = b"\x80\x04" + value(module) + value(name) + b"\x93."
+    assert ptfmt.check(with_pickle(pickled)).problems[0].runs_code == runs_code
+
+
+@pytest.mark.parametrize(
+    ("indices", "is_refused"),
+    [([[0, 0], [0, 0]], True), ([[1, 0], [0, 1]], True), ([[0, 1], [1, 0]], False)],
+)
+def test_a_sparse_tensor_must_be_as_coalesced_as_it_says(indices, is_refused):
+    """The first is what a skeleton holds."""
+    skeleton = BY_NAME["valid/skeleton/sparse"].path
+    start = ptfmt.open(skeleton.read_bytes())["x"].indices.storage.file_offset
+    data = bytearray(skeleton.read_bytes())
+    data[start : start + 32] = np.array(indices, "<i8").tobytes()
+    assert ptfmt.check(data).ok
+    assert ptfmt.check(data, torch_version="2.16").ok != is_refused
 
 
 def test_it_says_what_a_file_is_instead():
