@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from ._tensors.sparse import SparseTensor
     from ._tensors.wrapper import WrapperTensor
     from ._torch_check import Compatibility, check
+    from ._training.load_into import load_into
     from ._verify import Report, verify
     from ._writer import Writer
 
@@ -86,6 +87,7 @@ __all__ = [
     "finalize",
     "lazy",
     "load",
+    "load_into",
     "open",
     "plan",
     "save",
@@ -114,6 +116,7 @@ _LAZY = {
     "_tensors.wrapper": ["WrapperTensor"],
     "_convert.conversion": ["Conversion", "convert"],
     "_save": ["plan", "save"],
+    "_training.load_into": ["load_into"],
     "_verify": ["Report", "verify"],
     "_writer": ["Writer"],
 }

@@ -5,7 +5,6 @@ It is worked out from the mesh and the placements alone, so no rank waits for an
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from .._errors import NoDataError, UnsupportedError
@@ -33,50 +32,61 @@ class Shard(NamedTuple):
     values: Tensor
 
 
+def plain_tensor(tensor: Any) -> Any:
+    """A tensor without its subclass, which is refused unless the values lie in its own storage."""
+    torch = loaded_torch()
+    if type(tensor) in (torch.Tensor, torch.nn.Parameter):
+        return tensor
+    has_own_code = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    if has_own_code or torch.nn.parameter.is_lazy(tensor):
+        raise subclass_refusal(tensor)
+    return torch.Tensor.as_subclass(tensor, torch.Tensor)
+
+
 def plain_values(tensor: Any) -> BaseTensor:
     """The values of a torch tensor that is not a DTensor, with no copy."""
-    torch = loaded_torch()
     with torch_errors():
         if is_fake(tensor) or tensor.is_meta:
             raise NoDataError("the values are a meta or fake tensor, which has no data")
-        if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
-            if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-                raise subclass_refusal(tensor)
-            tensor = torch.Tensor.as_subclass(tensor, torch.Tensor)
-        return Importer(torch)._values(tensor)
+        return Importer(loaded_torch())._values(plain_tensor(tensor))
 
 
-def shards_of(tensor: Any) -> list[Shard]:
-    """The boxes of a torch tensor that this process has. An ordinary tensor is one box."""
+def local_boxes(tensor: Any) -> tuple[Any, list[tuple[Slices, Slices]]]:
+    """What this process has of a torch tensor, and the boxes of it. An ordinary tensor is one box.
+
+    Each box is an index into the whole, and one into the local tensor.
+    """
     if is_checkpointable(tensor):
-        buffer = _dense(tensor)
         fields = {name: getattr(tensor, name) for name in CHECKPOINTABLE_FIELDS}
-        return _shards(buffer, checkpointable_boxes(fields, buffer.shape))
+        return tensor, list(checkpointable_boxes(fields, tuple(tensor.shape)))
     if not is_dtensor(tensor):
-        return [Shard((), _dense(tensor))]
+        return tensor, [((), ())]
     with torch_errors():
         axes = _axes_of(tensor)
-        if axes is None:
-            return []
         with loaded_torch().no_grad():
             local = tensor.to_local()
         if type(local).__name__ == "AsyncCollectiveTensor":  # what redistribute() leaves
             local = local.wait()
-    values = _dense(local)
+    if axes is None:
+        return local, []
     shape = local_shape(axes)
-    if 0 in shape and not values.size:  # torch gives an empty shard various shapes.
-        return []
-    if values.shape != shape:
+    if 0 in shape and not local.numel():  # torch gives an empty shard various shapes.
+        return local, []
+    if local.shape != shape:
         raise UnsupportedError(
-            f"this rank's shard has the shape {quote(values.shape)}, but the DTensor's placements "
-            f"give it {quote(shape)}; assign its .to_local() to the slice where it belongs"
+            f"this rank's shard has the shape {quote(tuple(local.shape))}, but the DTensor's "
+            f"placements give it {quote(shape)}; pair its .to_local() with the slice where it "
+            "belongs"
         )
-    return _shards(values, held_boxes(axes))
+    return local, list(held_boxes(axes))
 
 
-def _shards(local: Tensor, boxes: Iterable[tuple[Slices, Slices]]) -> list[Shard]:
+def shards_of(tensor: Any) -> list[Shard]:
+    """The values of each of `local_boxes`, with no copy."""
+    local, boxes = local_boxes(tensor)
+    values = _dense(local)
     return [
-        Shard(in_whole, local._with_view(local._view.part((*in_local, ...))))
+        Shard(in_whole, values._with_view(values._view.part((*in_local, ...))))
         for in_whole, in_local in boxes
     ]
 
@@ -106,8 +116,8 @@ def _axes_of(dtensor: Any) -> list[Runs] | None:
             continue
         if type(placement).__name__ not in ("Shard", "_StridedShard"):
             raise UnsupportedError(
-                f"the placement {quote(repr(placement))} is not known; assign the DTensor's "
-                ".to_local() to the slice where it belongs"
+                f"the placement {quote(repr(placement))} is not known; pair the DTensor's "
+                ".to_local() with the slice where it belongs"
             )
         axis, groups = placement.dim % dtensor.ndim, getattr(placement, "split_factor", 1)
         cuts[mesh_dim] = Cut(axis, mesh.size(mesh_dim), coordinate[mesh_dim], groups)

@@ -8,25 +8,23 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from .._checkpoint import Checkpoint, opened_of, survey_of
 from .._errors import Advice, RequestError, UnsupportedError, located, option
 from .._formats.embedded import embedded_bytes
 from .._io.opening import options_of, path_of
 from .._io.threads import Progress
-from .._limits import Budget, Limits
+from .._limits import Limits
 from .._lookup import budget_of
 from .._tensors.base import kind_of
 from .._tensors.rounding import flushed_text
 from .._tensors.wrapper import WrapperTensor
 from .._text import quote
-from .._tree.state_dicts import with_state_dicts
 from .._tree.survey import Survey
 from . import cast, sharding
 from .notes import Note
 from .outputs import write_files
 from .plain import is_foreign, make_plain
 from .planning import Target, plan_files, target_at
-from .rows import Table, metadata_rows, part_at, read_table, wrap_arrays
+from .rows import Table, metadata_rows, read_table, survey_part, wrap_arrays
 from .select import Renamer, Rules, Selector, Strings
 from .sources import opened, refuse_unfinished, source_notes
 
@@ -115,7 +113,7 @@ def convert(
         budget = budget_of(checkpoint).renewed() if is_callers else budget_of(checkpoint)
 
         # Walk.
-        part = _survey_part(checkpoint, key, state_dict, budget, may_be_edited=is_callers)
+        part = survey_part(checkpoint, key, state_dict, budget, may_be_edited=is_callers)
         survey, reduced = make_plain(part, (), budget) if form.is_pt else (part, [])
         aside = metadata_rows(checkpoint) + reduced
         table = read_table(checkpoint, survey, budget, aside, selector.looks_inside)
@@ -170,23 +168,6 @@ def _check_executor(executor: object) -> None:
         raise RequestError("a Dask client is not an executor; pass its .get_executor()")
     if not hasattr(executor, "submit"):
         raise RequestError(f"expected a concurrent.futures.Executor, not {quote(executor)}")
-
-
-def _survey_part(
-    checkpoint: Checkpoint,
-    key: str | None,
-    state_dict: bool,
-    budget: Budget,
-    *,
-    may_be_edited: bool,
-) -> Survey:
-    if key is None and not (state_dict or may_be_edited):
-        return survey_of(checkpoint)
-    root = part_at(checkpoint, key, budget)
-    if state_dict:
-        root = opened_of(checkpoint).contents.modules.get(id(root), root)
-        root = with_state_dicts(root, budget)
-    return Survey(root, budget.limits)
 
 
 def _unwrap(table: Table, part: Survey) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from .._checkpoint import Checkpoint
+from .._checkpoint import Checkpoint, opened_of, survey_of
 from .._limits import Budget
 from .._lookup import as_named, find
 from .._storage.storage import Storage
@@ -23,6 +23,7 @@ from .._tensors.tensor_like import TENSOR_LIKE, as_tensor, is_numeric_array, is_
 from .._tensors.ties import array_identity
 from .._tree.children import child_values
 from .._tree.rebuild import DROP, rebuild_at, substitute
+from .._tree.state_dicts import with_state_dicts
 from .._tree.survey import Survey
 from .._tree.walk import Names, Path, name_of, root_path, walk
 from .lost_data import unread_data
@@ -93,6 +94,24 @@ def part_at(checkpoint: Checkpoint, key: str | None, budget: Budget) -> Any:
     if key is not None and is_tensor_like(root):
         return {key.rpartition(".")[2]: root}
     return root
+
+
+def survey_part(
+    checkpoint: Checkpoint,
+    key: str | None,
+    state_dict: bool,
+    budget: Budget,
+    *,
+    may_be_edited: bool,
+) -> Survey:
+    """The survey of `part_at`, with each module as its state_dict if that is asked for."""
+    if key is None and not (state_dict or may_be_edited):
+        return survey_of(checkpoint)
+    root = part_at(checkpoint, key, budget)
+    if state_dict:
+        root = opened_of(checkpoint).contents.modules.get(id(root), root)
+        root = with_state_dicts(root, budget)
+    return Survey(root, budget.limits)
 
 
 def read_table(

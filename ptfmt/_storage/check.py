@@ -31,6 +31,9 @@ if TYPE_CHECKING:
 
 _MAX_SHORT_RUNS = 64  # scattered short reads are cheaper to repeat than to keep account of
 
+Run = tuple[int, int, int]
+"""The start, the stop and the CRC of a stretch of bytes."""
+
 _turns: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
 
 
@@ -294,7 +297,7 @@ class PartialCrc:
     def gaps(self, size: int) -> list[tuple[int, int]]:
         """The ranges that must yet be added. Of stretches that overlap, only the first is kept."""
         gaps, kept, position = [], {}, 0
-        for start, stop, crc in self._in_order():
+        for start, stop, crc in self.runs():
             if start < position:
                 continue
             if start > position:
@@ -306,11 +309,17 @@ class PartialCrc:
         self._runs = kept
         return gaps
 
+    def fill_gaps(self, runs: list[Run], size: int) -> None:
+        """Take those of another reader's stretches that overlap none that were seen here."""
+        for low, high in self.gaps(size):
+            inside = (run for run in runs if low <= run[0] and run[1] <= high)
+            self._runs.update((stop, (start, crc)) for start, stop, crc in inside)
+
     def value(self) -> int:
         """The CRC of the whole, once there are no gaps."""
-        return join_crcs((crc, stop - start) for start, stop, crc in self._in_order())
+        return join_crcs((crc, stop - start) for start, stop, crc in self.runs())
 
-    def _in_order(self) -> list[tuple[int, int, int]]:
+    def runs(self) -> list[Run]:
         """By start, and of two with one start, the longer first."""
         runs = ((start, stop, crc) for stop, (start, crc) in self._runs.items())
         return sorted(runs, key=lambda run: (run[0], -run[1]))
