@@ -69,38 +69,61 @@ def _as_vector(storage: Storage, dtype: DType) -> View:
 def joined(operands: Sequence[Operand], axis: int) -> LazyStore:
     """The operands one after another along `axis`.
 
-    A slice of an earlier join is replaced by the operands in it. Otherwise a loop that patches one
-    row at a time would make a chain, all of which each row has to go down.
+    An earlier join, or a slice of one, is replaced by the operands in it. Otherwise a loop that
+    appends or patches one row at a time would make a chain, all of which each row has to go down.
     """
-    parts: list[Operand] = []
-    waiting = list(reversed(operands))
-    while waiting:
-        operand = waiting.pop()
-        inside = _operands_in(operand, axis)
-        if inside is None:
-            parts.append(operand)
-        else:
-            waiting += reversed(inside)
+    parts = [part for operand in operands for part in _parts_of(operand, axis)]
     while len(parts) > _MAX_JOINED:
-        groups = (_join(parts[at : at + _GROUP], axis) for at in range(0, len(parts), _GROUP))
-        parts = [Operand(store.as_storage(store.whole.dtype), store.whole) for store in groups]
+        parts = _grouped(parts, axis)
     return _join(parts, axis)
 
 
-def _operands_in(operand: Operand, axis: int) -> list[Operand] | None:
+def _parts_of(operand: Operand, axis: int) -> list[Operand]:
+    """The operands that make up an operand. A branch that lies wholly inside it is not opened."""
+    parts = []
+    waiting = [operand]
+    while waiting:
+        part = waiting.pop()
+        inside = _operands_in(part, axis, opens_whole=part is operand)
+        if inside is None:
+            parts.append(part)
+        else:
+            waiting += reversed(inside)
+    return parts
+
+
+def _operands_in(operand: Operand, axis: int, *, opens_whole: bool) -> Sequence[Operand] | None:
     """What makes up a slice along `axis` of a join along that axis. None for any other operand."""
     store, view = LazyStore.behind(operand.storage), operand.view
     if store is None or not isinstance(store.rule, _Concatenation) or store.rule.axis != axis:
         return None
     whole = store.whole
-    if operand.conj or operand.neg or not view.size or view.shape == whole.shape:
+    if operand.conj or operand.neg or not view.size:
         return None
+    if view == whole:
+        return store.operands if opens_whole else None
     is_slice = (view.dtype, view.stride) == (whole.dtype, whole.stride)
     box = box_of(view, whole) if is_slice else None
     if box is None or tuple(map(len, box)) != view.shape:
         return None
     needed = ((store.operands[number], part) for number, part in store.rule.needs(box, 0))
     return [inner._replace(view=inner.view.part(slices_of(part))) for inner, part in needed]
+
+
+def _grouped(parts: list[Operand], axis: int) -> list[Operand]:
+    """Fewer operands. Only the shallowest neighbours are joined, so the tree stays low."""
+    stores = [LazyStore.behind(part.storage) for part in parts]
+    depths = [0 if store is None else store.depth for store in stores]
+    deepest = [max(depths[at : at + _GROUP]) for at in range(len(parts) - _GROUP + 1)]
+    least = min(deepest)
+    grouped: list[Operand] = []
+    done = 0
+    for at, depth in enumerate(deepest):
+        if depth == least and at >= done:
+            store = _join(parts[at : at + _GROUP], axis)
+            grouped += [*parts[done:at], Operand(store.as_storage(store.whole.dtype), store.whole)]
+            done = at + _GROUP
+    return grouped + parts[done:]
 
 
 class _Concatenation(Join):

@@ -148,8 +148,17 @@ def patch_rows(count, step):
     assert same(t.numpy(), expected)
 
 
+def append_and_split(count):
+    values = np.arange(2.0 * count).reshape(count, 1, 2)
+    t = values[0]
+    for row in values[1:]:
+        t = lazy.concatenate([t, row])
+    assert same(np.stack(list(t)), values[:, 0])
+
+
 @pytest.mark.parametrize(
-    "work", [join_and_split, *(partial(patch_rows, step=step) for step in (1, -1, 37))]
+    "work",
+    [join_and_split, append_and_split, *(partial(patch_rows, step=step) for step in (1, -1, 37))],
 )
 def test_joining_and_cutting_is_not_quadratic(work):
     assert calls_in(partial(work, 400)) < 6 * calls_in(partial(work, 100))
