@@ -24,7 +24,7 @@ from .._storage.boxes import (
     Box,
     blocks,
     box_of,
-    boxes,
+    boxes_along,
     boxes_of,
     fill_range,
     shape_of,
@@ -93,7 +93,7 @@ class LazyStore(DerivedStore):
         self.whole = in_c_order(dtype, shape)
         self.operands = operands
         self.computed = type(rule) is not Swap
-        self._suppliers = stores = [operand.storage._store for operand in operands]
+        stores = [operand.storage._store for operand in operands]
         hints = _GENERATED
         if stores:
             hints, self.limits, self.file = stores[0].hints, stores[0].limits, stores[0].file
@@ -126,9 +126,9 @@ class LazyStore(DerivedStore):
 
     def tie(self) -> Tie:
         if self._tie is None:
-            key = self._key()
-            others = [store for store in self._suppliers if not isinstance(store, LazyStore)]
-            self._tie = _ties.setdefault(key, Tie((self.rule, others)))
+            stores = (operand.storage._store for operand in self.operands)
+            others = [store for store in stores if not isinstance(store, LazyStore)]
+            self._tie = _ties.setdefault(self._key(), Tie((self.rule, others)))
         return self._tie
 
     def _key(self) -> Hashable:
@@ -382,11 +382,9 @@ class _Evaluation:
                 index = (*[slice(None)] * axis, half)
                 yield self._view_across_gaps(store, view.part(index), out[index])
             return
-        span = rest = np.empty((high - low) // out.itemsize, out.dtype)
-        for box in boxes(store.whole.shape, view.offset, view.offset + len(span)):
-            count = math.prod(shape_of(box))
-            yield self.box(store, box, rest[:count].reshape(shape_of(box)))
-            rest = rest[count:]
+        span = np.empty((high - low) // out.itemsize, out.dtype)
+        for box, part in boxes_along(store.whole.shape, view.offset, span):
+            yield self.box(store, box, part)
         out[...] = view.on(bytes_of(span), out.dtype, -low)
 
     def _operand(self, store: LazyStore, request: Request) -> Task:

@@ -60,6 +60,15 @@ def boxes(shape: Shape, start: int, stop: int) -> Iterator[Box]:
             start += end - inside
 
 
+def boxes_along(shape: Shape, start: int, flat: Array) -> Iterator[tuple[Box, Array]]:
+    """The boxes that fill a vector from element `start` on, each with its part of the vector."""
+    for box in boxes(shape, start, start + len(flat)):
+        sizes = shape_of(box)
+        count = math.prod(sizes)
+        yield box, flat[:count].reshape(sizes)
+        flat = flat[count:]
+
+
 def fill_range(
     shape: Shape,
     dtype: np.dtype[Any],
@@ -78,10 +87,8 @@ def fill_range(
         out[:] = padded[skipped:length]
         return
     flat = np.frombuffer(out, np.uint8).view(dtype)
-    for box in boxes(shape, first, first + len(flat)):
-        count = math.prod(shape_of(box))
-        fill(box, flat[:count].reshape(shape_of(box)))
-        flat = flat[count:]
+    for box, part in boxes_along(shape, first, flat):
+        fill(box, part)
 
 
 def blocks(shape: Shape, limit: int) -> Iterator[tuple[Any, ...]]:
@@ -128,11 +135,8 @@ def boxes_of(view: View, whole: View, out: Array) -> Iterator[tuple[Box, Array]]
     if box is not None:
         yield box, out
     elif view.is_contiguous:
-        flat = rest = out.reshape(-1)
-        for box in boxes(whole.shape, view.offset, view.offset + view.size):
-            count = math.prod(shape_of(box))
-            yield box, rest[:count]
-            rest = rest[count:]
+        flat = out.reshape(-1)
+        yield from boxes_along(whole.shape, view.offset, flat)
         if not np.may_share_memory(flat, out):  # Its strides made `reshape` copy it.
             out[...] = flat.reshape(out.shape)
     elif len(view.shape) == 1:  # A step that is not a whole number of rows drifts across them.
