@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Hashable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -174,9 +173,10 @@ def _audit_shards(shards: Shards, report: Report) -> Iterator[_Audit]:
 
 def _about(tensor: str, fault: Error, file: str) -> Error:
     """A copy of `fault` for one of the tensors that it touches."""
-    problem = copy.copy(fault).at(file=file)
-    problem.tensor = tensor
-    return problem
+    # Once Dask is imported, `copy.copy` of an exception shares the attributes of the original.
+    problem = type(fault).__new__(type(fault), *fault.args)
+    vars(problem).update(vars(fault), tensor=tensor)
+    return problem.at(file=file)
 
 
 def _stored_parts(value: BaseTensor | Storage) -> list[Storage]:

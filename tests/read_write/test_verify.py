@@ -1,6 +1,7 @@
 """`verify` names every damaged tensor, in bounded memory, and says what it could not check."""
 
 import gzip
+import copyreg
 import io
 import tracemalloc
 import zipfile
@@ -58,6 +59,16 @@ def test_damage_to_any_record_is_found(label):
         if entry.file_size > 2:  # the bits that pad a tiny deflate stream mean nothing
             damaged = file[:at] + bytes([file[at] ^ 4]) + file[at + 1 :]
             assert len(ptfmt.verify(damaged).problems) == 1, entry.filename
+
+
+@pytest.mark.needs("distributed")
+def test_each_name_has_its_own_problem_beside_dask(monkeypatch):
+    from tblib.pickling_support import pickle_exception  # Dask has it copy every exception.
+
+    monkeypatch.setitem(copyreg.dispatch_table, ptfmt.CorruptError, pickle_exception)
+    tied = np.arange(50.0)
+    report = ptfmt.verify(spoiled(saved({"first": tied, "again": tied}), tied.tobytes()))
+    assert culprits(report) == ["first", "again"]
 
 
 def test_every_name_of_a_shared_storage_is_given_among_many_tensors():
