@@ -9,8 +9,15 @@ from typing import Any
 import numpy as np
 
 from .._bridge import from_torch
-from .._checkpoint import Checkpoint, Fills, OpenFile
-from .._errors import ASSUME_FILLED, FINALIZE, Advice, NoDataError, UnsupportedError
+from .._checkpoint import Checkpoint, Fills, OpenFile, opened_of
+from .._errors import (
+    ASSUME_COMPLETE,
+    ASSUME_FILLED,
+    FINALIZE,
+    Advice,
+    NoDataError,
+    UnsupportedError,
+)
 from .._formats.reading import Contents, Reading
 from .._io.opening import path_of
 from .._limits import Limits
@@ -67,15 +74,24 @@ def source_notes(checkpoint: Checkpoint) -> list[str]:
     return notes
 
 
+def unfilled_names(checkpoint: Checkpoint) -> list[str]:
+    """Those that are missing from a skeleton, unless only the caller can tell, and has."""
+    opened = opened_of(checkpoint)
+    if opened.reading.assume_complete and not opened.fills.journalled:
+        return []
+    return checkpoint.missing()
+
+
 def refuse_unfinished(checkpoint: Checkpoint) -> None:
     """A copy would get checksums, and its unfilled zeros would pass for values."""
-    missing = checkpoint.missing()
+    missing = unfilled_names(checkpoint)
     if missing:
+        advice = "fill it and run {}, with {} if another program filled it"
+        if not opened_of(checkpoint).fills.journalled:
+            advice += "; to copy what is there, pass {}"
         raise NoDataError(
             f"this skeleton is not known to be filled at {quote_all(missing, 3)}",
-            advice=Advice.naming(
-                "fill it and run {}, with {} if another program filled it", FINALIZE, ASSUME_FILLED
-            ),
+            advice=Advice.naming(advice, FINALIZE, ASSUME_FILLED, ASSUME_COMPLETE),
             file=checkpoint._name,
         )
 

@@ -17,7 +17,7 @@ import numpy as np
 from .._checkpoint import Checkpoint
 from .._convert.rows import Row, part_at, read_table, row_aside, wrap_arrays
 from .._convert.select import Renamer
-from .._convert.sources import TREE, metadata_of
+from .._convert.sources import TREE, metadata_of, unfilled_names
 from .._errors import located
 from .._formats.embedded import embedded_bytes
 from .._limits import Budget
@@ -176,7 +176,7 @@ class Side:
         return embedded_bytes(value) is not None
 
     def unfilled(self) -> set[int]:
-        return {id(self._checkpoint[name]) for name in self._checkpoint.missing()}
+        return {id(self._checkpoint[name]) for name in unfilled_names(self._checkpoint)}
 
     def place(self, path: Path) -> str:
         """A text that no other path has. An object's fields read as items, as in its dict."""

@@ -13,6 +13,7 @@ from .._checkpoint import Checkpoint, opened_of, survey_of
 from .._convert.cast import as_floats
 from .._convert.lost_data import is_unread_data
 from .._convert.rows import Table, read_table, wrap_arrays
+from .._convert.sources import unfilled_names
 from .._errors import Error
 from .._formats.embedded import embedded_bytes
 from .._io.threads import Meter, Progress
@@ -126,7 +127,7 @@ def tabulate(
     checkpoint: Checkpoint, tensors: Mapping[str, BaseTensor], progress: Progress | None = None
 ) -> list[Measurement]:
     budget = budget_of(checkpoint)
-    unfilled = {id(checkpoint[name]) for name in checkpoint.missing()}
+    unfilled = {id(checkpoint[name]) for name in unfilled_names(checkpoint)}
     rows = [Measurement(name, value) for name, value in tensors.items()]
     measured = []
     for row in rows:

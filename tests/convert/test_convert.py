@@ -313,6 +313,28 @@ def test_an_unfinished_skeleton_is_refused(cli):
     assert os.listdir() == []
 
 
+@pytest.mark.parametrize("command", ["convert", "repack"])
+def test_a_skeleton_with_no_journal_is_taken_on_the_callers_word(cli, command):
+    values = np.float32([1, 2, 3])
+    layout = ptfmt.save({"w": values}, "m.pt", skip_data=True)
+    with open("m.pt", "r+b") as file:
+        file.seek(layout.tensors["w"].offset)
+        file.write(values.tobytes())
+    assert "--assume-complete" in cli(command, "m.pt", "o.pt", status=1).err
+    assert cli(command, "m.pt", "o.pt", "--assume-complete").err == ""
+    assert ptfmt.load("o.pt")["w"].tolist() == [1, 2, 3]
+    for words in (["diff", "m.pt", "o.pt"], ["stats", "m.pt", "--nonfinite"]):
+        cli(*words, status=1)
+        cli(*words, "--assume-complete")
+
+
+def test_no_word_outweighs_a_journal(cli):
+    ptfmt.create({"w": ptfmt.empty(3, "float32")}, "m.pt")
+    assert "--assume-complete" not in cli("convert", "m.pt", "o.pt", status=1).err
+    cli("convert", "m.pt", "o.pt", "--assume-complete", status=1)
+    assert not os.path.exists("o.pt")
+
+
 @pytest.mark.parametrize("target", ["o.safetensors", "o.npz", "o.pt"])
 def test_progress_moves_inside_one_tensor(tmp_path, target):
     source, calls = (

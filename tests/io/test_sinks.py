@@ -2,6 +2,7 @@
 
 import errno
 import gc
+import gzip
 import io
 import itertools
 import os
@@ -12,6 +13,7 @@ import sys
 import tempfile
 import threading
 import time
+import zipfile
 
 import numpy as np
 import pytest
@@ -19,9 +21,11 @@ import pytest
 import ptfmt
 from ptfmt._io import sink
 from ptfmt._io.threads import Meter, run_jobs
+from tests.support.archives import unzipped, zipped
 from tests.support.faults import DATA, OLD, SEALED, intercepted
 from tests.support.marks import posix, symlinks, threads, wide_addresses
 from tests.support.processes import forks, in_child, status_of
+from tests.support.saving import saved
 
 
 @pytest.fixture
@@ -106,6 +110,23 @@ def test_a_write_that_takes_nothing_is_an_error_and_not_a_hang(path):
     with intercepted(lambda *_: 0, ["pwrite"]), pytest.raises(OSError, match="took no bytes"):
         ptfmt.save(DATA, path)
     assert path.read_bytes() == OLD
+
+
+@forks
+def test_a_full_temporary_folder_is_named(tmp_path, monkeypatch):
+    import resource
+
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    data = saved({"w": np.ones(1 << 17)})
+
+    def unpack_too_much():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+        for source in (gzip.compress(data), zipped(unzipped(data), zipfile.ZIP_DEFLATED)):
+            with pytest.raises(OSError, match=r"temporary folder.*TMPDIR") as caught:
+                ptfmt.open(source)["w"][-1]
+            assert caught.value.filename == str(tmp_path)
+
+    assert status_of(in_child(unpack_too_much)) == 0
 
 
 @forks

@@ -1,7 +1,7 @@
 """`verify` names every damaged tensor, in bounded memory, and says what it could not check."""
 
-import gzip
 import copyreg
+import gzip
 import io
 import tracemalloc
 import zipfile
