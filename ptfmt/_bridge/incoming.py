@@ -57,6 +57,11 @@ def is_fake(tensor: object) -> bool:
     return _is_instance(tensor, "torch._subclasses.fake_tensor", "FakeTensor")
 
 
+def is_wrapper(tensor: Any) -> bool:
+    """Whether it is of a subclass that computes its values, so that its storage is not them."""
+    return type(tensor).__torch_dispatch__ is not sys.modules["torch"].Tensor.__torch_dispatch__
+
+
 def _is_instance(value: object, module: str, name: str) -> bool:
     """A class can have no instance until its module is imported."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
@@ -70,9 +75,13 @@ def subclass_refusal(tensor: object) -> UnsupportedError:
             advice="run the module once first",
         )
     name = escape(f"{type(tensor).__module__}.{type(tensor).__qualname__}")
+    way = (
+        "the plain tensors that it wraps"
+        if is_wrapper(tensor)
+        else "its .as_subclass(torch.Tensor)"
+    )
     return UnsupportedError(
-        f"it is a {name}, and ptfmt runs none of a tensor subclass's code",
-        advice="pass its .as_subclass(torch.Tensor), or the plain tensors that it wraps",
+        f"it is a {name}, and ptfmt runs none of a tensor subclass's code", advice=f"pass {way}"
     )
 
 

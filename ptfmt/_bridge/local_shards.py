@@ -23,7 +23,7 @@ from .._tensors.placements import (
 )
 from .._text import quote
 from . import loaded_torch
-from .incoming import Importer, is_checkpointable, is_dtensor, is_fake, subclass_refusal
+from .incoming import Importer, is_checkpointable, is_dtensor, is_fake, is_wrapper, subclass_refusal
 from .translating import torch_errors
 
 
@@ -37,8 +37,7 @@ def plain_tensor(tensor: Any) -> Any:
     torch = loaded_torch()
     if type(tensor) in (torch.Tensor, torch.nn.Parameter):
         return tensor
-    has_own_code = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    if has_own_code or torch.nn.parameter.is_lazy(tensor):
+    if is_wrapper(tensor) or torch.nn.parameter.is_lazy(tensor):
         raise subclass_refusal(tensor)
     return torch.Tensor.as_subclass(tensor, torch.Tensor)
 

@@ -11,10 +11,14 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
+from .._containers.downloads import FETCH_AGAIN
 from .._errors import CorruptError, Error
+from .._storage.check import FETCH_OR_TRUST
 from .._verify import Report, verify
 from . import options, output
 from .failures import PROBLEM_FOUND, SUCCESS, explain
+
+_SALVAGE = "fetch the file again, or keep the rest with 'ptfmt repack --salvage'"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -66,6 +70,14 @@ def _print(report: Report) -> None:
     else:
         problems = output.counted(len(report.problems), "problem")
         output.line(f"failed: {', '.join([problems, *found])}", "bold red")
-        damaged = any(type(problem) is CorruptError for problem in report.problems)
-        if damaged and (report.verified or report.unverified):
-            output.line("fetch the file again, or keep the rest with 'ptfmt repack --salvage'")
+        for advice in _ways_on(report):
+            output.line(advice)
+
+
+def _ways_on(report: Report) -> list[str]:
+    """The advice on damage, which `_cause` has left out."""
+    damage = [problem for problem in report.problems if isinstance(problem, CorruptError)]
+    if (report.verified or report.unverified) and any(problem.tensor for problem in damage):
+        return [_SALVAGE]
+    offered = dict.fromkeys(problem._advice for problem in damage)
+    return [FETCH_AGAIN if way is FETCH_OR_TRUST else way.command for way in offered if way]

@@ -262,7 +262,7 @@ def _check_holdable(tensors: Mapping[str, BaseTensor], format: Format) -> None:
     if not tensors:
         raise UnsupportedError(f"there are no tensors in it, and {format.name} holds nothing else")
     refused: dict[str, list[str]] = {}
-    roundable = False
+    floats: set[str] = set()  # the dtypes that are refused
     writer = format.flat_writer()
     reason: str | None
     for name, tensor in tensors.items():
@@ -273,7 +273,8 @@ def _check_holdable(tensors: Mapping[str, BaseTensor], format: Format) -> None:
             reason = "tensors with no data"
         else:
             reason = writer.objection(Entry(name, dtype, tensor.shape), tensors)
-            roundable |= reason == dtype.name and dtype.kind == "float"
+            if reason == dtype.name and dtype.kind == "float":
+                floats.add(dtype.name)
         if reason is not None:
             refused.setdefault(reason, []).append(name)
     if refused:
@@ -281,18 +282,21 @@ def _check_holdable(tensors: Mapping[str, BaseTensor], format: Format) -> None:
             f"{reason} ({quote_all(names, 4)})" for reason, names in refused.items()
         )
         is_any_left = sum(map(len, refused.values())) < len(tensors)
-        advice = _advice(roundable, "quantized tensors" in refused, is_any_left)
+        advice = _advice(floats, "quantized tensors" in refused, is_any_left)
         part = next((t for t in tensors.values() if kind_of(t) == "dtensor" and t._file), None)
         if part is not None:
             advice = part_advice(str(part._file))
         raise UnsupportedError(f"{format.name} cannot hold {found}", advice=advice)
 
 
-def _advice(roundable: bool, quantized: bool, is_any_left: bool) -> Advice | str:
+def _advice(floats: set[str], quantized: bool, is_any_left: bool) -> Advice | str:
     ways = {}
     if quantized:
         ways["make them floats with {}, "] = "dequantize=True", "--dequantize"
-    if roundable:
+    if any(name.startswith("float8") for name in floats):
+        flags = "dtype=... and force_dtype=True", "--dtype and --force-dtype"
+        ways["widen them, without their scales, with {}, "] = flags
+    elif floats:
         ways["widen them with {}, "] = option("dtype")
     if is_any_left:
         ways["leave them out with {}, "] = option("exclude")

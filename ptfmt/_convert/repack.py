@@ -65,11 +65,11 @@ def repack(
     budget = budget_of(checkpoint)
     selector = Selector((), exclude)
     with located(file=checkpoint._name):
-        survey = survey_of(checkpoint)
         damaged: list[Row] = []
         if salvage is not None:
-            survey, damaged = _without_damage(survey, salvage, budget)
+            survey, damaged = _without_damage(checkpoint, salvage, budget)
         else:
+            survey = survey_of(checkpoint)
             refuse_unfinished(checkpoint)
             if matches(SHARDED_TENSOR, allow_globals):  # One of a single shard then stays as saved.
                 survey = Survey(checkpoint.tree, budget.limits)
@@ -134,9 +134,11 @@ def _refuse_foreign(rows: list[Row], allowed: list[str], table: Table) -> None:
         return
     survey = Survey([row.value for row in rows], table.budget.limits)
     refused = [name for name in _foreign_globals(survey) if name not in allowed]
-    places = quote_all(dict.fromkeys(row.name for row in rows), 4)
+    names = dict.fromkeys(row.name for row in rows)
+    places = "its top" if "" in names else quote_all(names, 4)
     if refused:
-        cause = f"it names {quote_all(refused)}, which torch.load(weights_only=True) refuses"
+        every = quote_all(refused, len(refused))  # Each has to be allowed.
+        cause = f"it names {every}, which torch.load(weights_only=True) refuses"
         advice = "pass --drop-foreign, or --allow-global for each name that you trust"
     else:
         cause = "it has values that torch.load(weights_only=True) refuses"
@@ -150,13 +152,20 @@ def _import_notes(table: Table, drop_foreign: bool) -> list[str]:
     return []
 
 
-def _without_damage(survey: Survey, report: Report, budget: Budget) -> tuple[Survey, list[Row]]:
+def _without_damage(
+    checkpoint: Checkpoint, report: Report, budget: Budget
+) -> tuple[Survey, list[Row]]:
     """Leave out each tensor that is damaged, missing or unfilled. Its row holds the error."""
     rows = [row_aside(e.tensor, e) for e in report.problems if e.tensor is not None]
     if not rows:
-        return survey, []
+        return survey_of(checkpoint), []
     if not (report.verified or report.unverified):
         raise CorruptError("nothing can be salvaged: no tensor is whole")
+    if checkpoint.format == "sharded":  # It has no whole structure if a shard does not open.
+        names = {row.name for row in rows}
+        whole = {name: checkpoint[name] for name in checkpoint if name not in names}
+        return Survey(whole, budget.limits), rows
+    survey = survey_of(checkpoint)
     named = name_tensors(survey, budget, (BaseTensor, Storage))
     lost = {id(named[row.name]) for row in rows}
     root = transform(

@@ -28,7 +28,7 @@ def plain_array(array: Any) -> Array:
     if not isinstance(array, (np.ndarray, np.generic)):
         raise UnsupportedError(f"expected a numpy array, not {quote(array)}")
     if hasattr(array, "mask"):
-        raise UnsupportedError("a masked array would lose its mask; save .filled() and .mask")
+        raise UnsupportedError("a masked array would lose its mask; pass its .filled() and .mask")
     return np.asarray(array)
 
 

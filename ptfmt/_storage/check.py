@@ -214,15 +214,17 @@ def checked_pieces(pieces: Iterable[bytes], recorded: int | None) -> Iterator[by
     compare(crc, recorded)
 
 
+FETCH_OR_TRUST = Advice.naming(
+    "fetch it again, or pass {} to take the bytes as they are", ("verify=False", "--no-verify")
+)
+
+
 def compare(computed: int, recorded: int | None) -> None:
     if recorded is not None and computed != recorded:
         raise CorruptError(
             f"the bytes have CRC-32 {computed:08x}, but {recorded:08x} was recorded: "
             "the file is damaged",
-            advice=Advice.naming(
-                "fetch it again, or pass {} to take the bytes as they are",
-                ("verify=False", "--no-verify"),
-            ),
+            advice=FETCH_OR_TRUST,
         )
 
 

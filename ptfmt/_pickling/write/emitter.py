@@ -15,6 +15,7 @@ import struct
 from _compat_pickle import REVERSE_IMPORT_MAPPING, REVERSE_NAME_MAPPING
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from enum import Enum
 from itertools import chain
 from typing import Any
 
@@ -572,6 +573,8 @@ def _advice(value: Any) -> str:
         return "use ptfmt.DType(dtype)"
     if hasattr(type(value), "state_dict"):  # a module, an optimizer or a scheduler
         return "pass its .state_dict()"
+    if isinstance(value, Enum):  # str() of a member gives its name, even if it is a string.
+        return "pass its .value"
     if isinstance(value, os.PathLike):
         return "convert it with str()"
     if isinstance(value, Mapping):
