@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import re
+
 from ._checkpoint import Checkpoint, OpenFile, opened_of, survey_of
 from ._formats.embedded import embedded_bytes, may_embed
-from ._formats.ranks.partial_file import remarks_on_part
+from ._formats.ranks.partial_file import is_placeholder, remarks_on_part
 from ._limits import Budget
 from ._lookup import budget_of
 from ._storage.storage import Storage
@@ -13,6 +15,8 @@ from ._tree.names import name_tensors
 from ._tree.survey import Survey
 from ._tree.walk import name_of, walk
 
+_FLAT_PARAMETER = re.compile(r"(^|\.)_?flat_param(_\d+)?$")  # torch's name, and fairscale's
+
 
 def file_remarks(checkpoint: Checkpoint) -> list[str]:
     """Sentences on the file as a whole."""
@@ -20,7 +24,28 @@ def file_remarks(checkpoint: Checkpoint) -> list[str]:
     sentences = list(opened.contents.remarks)
     if isinstance(opened, OpenFile):
         sentences += remarks_on_part(opened.name, opened.contents, opened.survey())
+        if not sentences:
+            sentences += _remarks_on_placeholders(checkpoint)
+    flat = [name for name in checkpoint if "flat_param" in name and _FLAT_PARAMETER.search(name)]
+    if flat:
+        sentences.append(
+            f"FSDP has flattened parameters into {quote_all(flat, 3)}, and the files lack their "
+            "names and shapes; load it into the model with FSDP, and save a full or sharded "
+            "state dict"
+        )
     return sentences
+
+
+def _remarks_on_placeholders(checkpoint: Checkpoint) -> list[str]:
+    empty = [
+        name for name, t in checkpoint.items() if name.endswith("weight") and is_placeholder(t)
+    ]
+    if not empty:
+        return []
+    return [
+        f"there are no values in {quote_all(empty, 3)}, as when a model is saved under ZeRO 3 or "
+        "FSDP without being gathered; the weights are in the files of the ranks"
+    ]
 
 
 def remarks(checkpoint: Checkpoint, key: str | None = None) -> list[str]:

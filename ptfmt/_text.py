@@ -113,6 +113,11 @@ def _matcher(pattern: str) -> Callable[[str], object]:
     return re.compile("|".join([as_text, translate(pattern), translate(pattern + ".*")])).match
 
 
+def quote_path(path: str) -> str:
+    """A path to try next, in quotes. It is never cut short, and is safe to paste into a shell."""
+    return "'" + escape(path, None).replace("'", "'\"'\"'") + "'"
+
+
 def shell_word(text: str) -> str:
     """A name or a path as one word of a suggested command, which is safe to paste into a shell."""
     import shlex

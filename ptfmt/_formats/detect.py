@@ -103,7 +103,7 @@ def _read_from(place: _Place, reading: Reading) -> Contents:
             if isinstance(item, Bundle):
                 found = _open_bundle(item, place.path, reading)
             else:
-                found = _open_file(item, place.path, place.beside, reading)
+                found = _open_in_folder(item, place.path, place.beside, reading)
             if isinstance(found, Contents):
                 return found
             place = found
@@ -160,6 +160,19 @@ def _folder(path: str, reading: Reading) -> Bundle:
 
 
 # A turn with a file in hand
+
+
+def _open_in_folder(
+    source: Source, path: str, beside: Beside | None, reading: Reading
+) -> _Place | Contents:
+    try:
+        return _open_file(source, path, beside, reading)
+    except (CorruptError, NotACheckpointError) as error:
+        if beside is None:
+            raise
+        from .neighbours import explain
+
+        raise explain(error, *beside(), reading) from None
 
 
 def _open_file(

@@ -28,11 +28,19 @@ from .._storage.view import Shape, View, checked_counts, contiguous_view
 from .._text import quote, quote_all
 from .ranks.agreement import name_at_rank, refuse_disagreement, versions_of
 from .ranks.assembler import Piece, assemble
-from .ranks.files import check_last_ranks, check_present, refuse_uncounted
+from .ranks.files import (
+    add_values,
+    check_last_ranks,
+    check_present,
+    path_of_member,
+    read_rank,
+    refuse_uncounted,
+)
 from .reading import Contents, Reading
 
 _T = TypeVar("_T")
 _METADATA = ".metadata"
+_COMPANIONS = ("common.pt", "meta.pt")  # Megatron and Lightning keep what is not sharded in these.
 _MAX_LIST_LENGTH = 1 << 20
 _ZIP_END = b"PK\5\6"
 
@@ -95,7 +103,21 @@ def read_distributed(bundle: Bundle, reading: Reading) -> Contents:
     refuse_disagreement(differing, reading)
     if _METADATA not in bundle:
         refuse_uncounted(len(ranks), reading)
-    return Contents(_unflatten(values, paths, reading.budget), "distributed")
+    tree = _unflatten(values, paths, reading.budget)
+    for name in filter(bundle.__contains__, _COMPANIONS):
+        rest = read_rank(bundle, name, reading).tree
+        add_values(tree, rest if isinstance(rest, dict) else {name.removesuffix(".pt"): rest})
+    return Contents(tree, "distributed", remarks=_remarks_on_others(bundle))
+
+
+def _remarks_on_others(bundle: Bundle) -> list[str]:
+    """Other trainers have files of their own beside the parts, which may or may not belong."""
+    names = [] if bundle.remote else _matching(bundle, r"[^/.][^/]*\.(pth?|ckpt|safetensors)")
+    others = [name for name in names if name not in _COMPANIONS]
+    if not others:
+        return []
+    example = path_of_member(bundle, others[0])
+    return [f"not read with the rest: {quote_all(others)}; open each by itself, as in {example}"]
 
 
 def _indexes(bundle: Bundle) -> dict[int, str]:

@@ -14,7 +14,7 @@ from .._io.source import Source, Window
 from .._io.threads import SPAN, ranges
 from .._limits import Budget, Steps
 from .._pickling.read.unpickler import unpickle
-from .._text import quote
+from .._text import quote_path
 from .._zip.directory import Directory
 from .._zip.records import END, END_SIGNATURE
 from . import table
@@ -38,7 +38,7 @@ def several_saves(source: Source, reading: Reading, first_end: int = 0) -> str |
     if not _are_several(source, ends):
         return None
     rest = source.size - ends[-1]
-    first, last = (quote(f"{source.name}/{number}") for number in (0, len(ends) - 1))
+    first, last = (quote_path(f"{source.name}/{number}") for number in (0, len(ends) - 1))
     if len(ends) == 1:
         held, paths = f"a save, and then {rest:,} bytes that begin as another does", f"from {first}"
     else:

@@ -20,6 +20,13 @@ from .reading import Contents, Reading, ShardIndex
 _START_BYTES = 1024
 
 
+class MissingShards(CorruptError):
+    """`shards` are those that an index names and its folder lacks."""
+
+    shards: list[str]
+    has_others: bool
+
+
 def read_index(source: Source, folder: Bundle | None, reading: Reading) -> Contents:
     """Check that every shard is in `folder`, but read none."""
     index = _parse_index(source, reading)
@@ -37,10 +44,12 @@ def read_index(source: Source, folder: Bundle | None, reading: Reading) -> Conte
     missing = _missing(shards, folder)
     if missing:
         verb = "is" if len(missing) == 1 else "are"
-        raise CorruptError(
+        error = MissingShards(
             f"{len(missing):,} of its {len(shards):,} shards {verb} missing: "
             f"{quote_all(missing, len(missing))}. Fetch what is missing into its folder"
         )
+        error.shards, error.has_others = missing, len(missing) < len(shards)
+        raise error
     _refuse_unlisted(shards, folder, reading)
     folder.hold(shards)
     source.check_not_replaced()  # A new set begins with a new index, so these are all of one set.

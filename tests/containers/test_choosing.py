@@ -4,7 +4,6 @@ import argparse
 import gzip
 import pickle
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -175,10 +174,10 @@ def test_a_star_names_a_set_of_files(form, tmp_path):
     members = {f"run/{name}": data for name, data in sharded().items() if "index" not in name}
     members["run/ema.pt"] = OTHER
     path = unzip(members, tmp_path) if form == "folder" else put(tmp_path, zipped(members), "x.zip")
-    with pytest.raises(ptfmt.NotACheckpointError, match="holds 4 checkpoints") as caught:
+    with pytest.raises(ptfmt.NotACheckpointError, match="holds 2 checkpoints") as caught:
         ptfmt.open(path)
     dealt = {name: ARRAYS[name] for shard in range(3) for name in list(ARRAYS)[shard::3]}
-    check(Path(re.search("such as '(.*)'", str(caught.value))[1]), dealt)
+    check(path / re.search(r"'(run/model-\*[^']*)'", str(caught.value))[1], dealt)
     check(path / "r*/model-*", dealt)
     with pytest.raises(ptfmt.NotACheckpointError, match=r"there is no '.*lora\*'"):
         ptfmt.open(path / "run/lora*")

@@ -50,7 +50,9 @@ def tarred(members, **options):
 
 def untarred(file):
     with tarfile.open(fileobj=io.BytesIO(file)) as archive:
-        return {entry.name: archive.extractfile(entry).read() for entry in archive}
+        return {
+            entry.name: archive.extractfile(entry).read() for entry in archive if entry.isfile()
+        }
 
 
 def unzip(members, folder):

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import islice
+from typing import Any
 
 from ..._containers.bundle import Bundle
 from ..._errors import ASSUME_COMPLETE, Advice, ChoiceError, CorruptError, NoDataError
-from ..._text import escape, quote, quote_all
+from ..._text import quote, quote_all, quote_path
+from ..._tree.children import label_text
+from ..._tree.walk import Names
 from ..reading import Contents, Reading
 
 _MAX_SHOWN = 64
@@ -21,6 +24,13 @@ def read_rank(
     if contents.unsealed:  # No journal is read for a rank, so its gaps would pass for zeros.
         raise NoDataError(f"{quote(name)} is a skeleton that was never finalized")
     return contents
+
+
+def add_values(tree: dict[Any, Any], values: Mapping[Any, Any]) -> None:
+    """Put a trainer's other values after the weights, which keep their names."""
+    names = Names(tree)
+    for key, value in values.items():
+        names.unique(key if type(key) is str else label_text(key), value)
 
 
 def check_present(
@@ -37,7 +47,7 @@ def check_present(
     subject = f"{noun} {shown} is" if len(missing) == 1 else f"{noun}s {shown} are"
     raise CorruptError(
         f"{subject} missing{what}",
-        advice="gather all the files into this folder, or read one by adding its name to the path",
+        advice="gather all the files of the save into this folder",
     )
 
 
@@ -65,12 +75,12 @@ def refuse_uncounted(found: int, reading: Reading) -> None:
 
 
 def path_of_member(bundle: Bundle, name: str) -> str:
-    """In quotes. It is never cut short, so that it can be pasted."""
-    return "'" + escape(f"{bundle.name.rstrip('/')}/{bundle.root}{name}", None) + "'"
+    return quote_path(f"{bundle.name.rstrip('/')}/{bundle.root}{name}")
 
 
 def unrecorded_cuts(bundle: Bundle, files: list[str]) -> ChoiceError:
-    example = path_of_member(bundle, files[0])
+    """`files` may be patterns, each of which opens the files of one part of the model."""
+    example = path_of_member(bundle, min(files, key=lambda name: "optim_states" in name))
     return ChoiceError(
         f"{quote_all(files, 50)} look like the files of ranks, but do not record how the tensors "
         "were cut, so only the model's code knows how to join them. Open each by adding its name "

@@ -5,7 +5,6 @@ Names only suggest which files belong together. Their contents have to confirm i
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable
 
 from ..._containers.bundle import Bundle
@@ -20,6 +19,7 @@ from .names import (
     OF_TOTAL,
     SAFETENSORS_RANK,
     TORCH_FILE,
+    TRAINING_STATE,
     base_of,
     folder_of,
     names_a_rank,
@@ -31,12 +31,6 @@ from .saved import has_distributed_tensors, read_saved_ranks
 from .zero import read_zero
 
 _Reader = Callable[[Bundle, list[str], Reading], Contents | None]
-
-# What verl, Accelerate and Hugging Face's Trainer save beside a model's ranks, by its whole name.
-_TRAINING_STATE = re.compile(
-    r"(optim|optimizer|extra_state|rng_state|random_states|(lr_)?scheduler|scaler|data"
-    r"|training_args)(_world_size_\d+)?([_-](rank[_-]?)?\d+)?\.(pth?|bin|pkl)"
-)
 
 
 def read_as_ranks(bundle: Bundle, candidates: list[str], reading: Reading) -> Contents | None:
@@ -57,23 +51,23 @@ def read_as_ranks(bundle: Bundle, candidates: list[str], reading: Reading) -> Co
     return contents if contents.format in ("ranks", "deepspeed") else None
 
 
-def choices(candidates: list[str]) -> list[str]:
-    """The candidates, with the files of ranks under the one path that opens them together."""
-    paths = []
+def choices(candidates: list[str]) -> dict[str, list[str]]:
+    """The paths to choose from, each with its files. One path opens a set of ranks or shards."""
+    paths = {}
     for (read, pattern), files in _sets(candidates).items():
-        # A bare number, as in "fold-1-of-5.pt", may as well tell whole checkpoints apart.
-        is_set = read is not _read_numbered or names_a_rank(files[0])
-        if len(files) == 1 or not is_set:
-            paths += files
+        # A bare number, as in "epoch3.pt", tells whole checkpoints apart.
+        is_set = len(files) > 1 and (read is not _read_numbered or names_a_rank(files[0]))
+        if not (is_set or stated_count(files[0]) > 1) or not all(map(base_of, files)):
+            paths.update({name.rstrip("/"): [name] for name in files})
         elif read is read_zero and folder_of(pattern):
-            paths.append(folder_of(pattern))
+            paths[folder_of(pattern).rstrip("/")] = [folder_of(pattern)]
         else:
-            paths.append(pattern)
+            paths[pattern] = files
     return paths
 
 
 def _without_training_state(names: list[str]) -> list[str]:
-    return [name for name in names if not _TRAINING_STATE.fullmatch(base_of(name))] or names
+    return [name for name in names if not TRAINING_STATE.fullmatch(base_of(name))] or names
 
 
 def _sets(names: list[str]) -> dict[tuple[_Reader, str], list[str]]:

@@ -17,6 +17,12 @@ LATER_SLICE = re.compile(
     r"|mp_rank_\d+_\d+(?=/))[^/]*(/[^/]+)?$"
 )
 
+# What verl, Accelerate and Hugging Face's Trainer save beside a model's ranks, by its whole name.
+TRAINING_STATE = re.compile(
+    r"(optim|optimizer|extra_state|rng_state|random_states|(lr_)?scheduler|scaler|data"
+    r"|training_args)(_world_size_\d+)?([_-](rank[_-]?)?\d+)?\.(pth?|bin|pkl)"
+)
+
 _RANK = re.compile(r"(rank[_-]?|consolidated\.)(\d{1,9}(?:_\d{1,9}(?=/))*)", re.IGNORECASE)
 _WORLD_SIZE = re.compile(r"world_size_(\d{1,9})")
 _LAST_NUMBER = re.compile(r"(?<!\d)\d{1,9}(?=\D*$)")

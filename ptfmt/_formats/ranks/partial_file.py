@@ -11,12 +11,13 @@ from typing import Any
 from ..._errors import CorruptError, UnsupportedError
 from ..._io.opening import split_name
 from ..._limits import Budget
+from ..._tensors.base import BaseTensor
 from ..._tensors.dense import Tensor
-from ..._text import escape
+from ..._text import quote_path
 from ..._tree.rebuild import substitute
 from ..._tree.survey import Survey
 from ..reading import Contents
-from .names import SAFETENSORS_RANK
+from .names import SAFETENSORS_RANK, TRAINING_STATE, pattern_of
 
 _BY_RANK = "a checkpoint that was saved by rank"
 _RANK_FOLDER = re.compile(r"rank[_-]?[\d_]+$")
@@ -53,15 +54,24 @@ def remarks_on_part(name: str, contents: Contents, survey: Survey) -> list[str]:
 
 
 def part_advice(name: str, what: str = _BY_RANK) -> str:
-    return f"this file is one part of {what}; for the whole, open the folder {_folder(name)}"
+    base = split_name(name)[1]
+    whole = f"the folder {_folder(name)}"
+    if TRAINING_STATE.fullmatch(base) and pattern_of(base) != base:  # The folder is the model.
+        whole = quote_path(name.removesuffix(base) + pattern_of(base))
+    return f"this file is one part of {what}; for the whole, open {whole}"
 
 
 def _folder(name: str) -> str:
-    """The folder of all the ranks, in quotes. It is never cut short, so that it can be pasted."""
+    """The folder of all the ranks, in quotes."""
     folder = split_name(name)[0]
     if _RANK_FOLDER.search(folder.rstrip("/")):
         folder = split_name(folder.rstrip("/"))[0]
-    return f"'{escape(folder, None)}'"
+    return quote_path(folder)
+
+
+def is_placeholder(tensor: BaseTensor) -> bool:
+    """Under ZeRO 3 a model has one of these for each parameter, since the ranks hold the values."""
+    return tensor.shape == (0,) and tensor._dtype.kind == "float"
 
 
 def _is_zero_part(tree: Any) -> bool:

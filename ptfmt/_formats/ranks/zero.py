@@ -12,9 +12,10 @@ import bisect
 import itertools
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from ..._containers.bundle import Bundle
 from ..._dtypes import DTYPES
@@ -22,6 +23,7 @@ from ..._errors import ASSUME_COMPLETE, Advice, CorruptError, UnsupportedError, 
 from ..._lazy.derived import cast_of
 from ..._limits import Budget, Steps
 from ..._opaque import Opaque
+from ..._pickling.globals.known import HARMLESS
 from ..._storage.view import Shape, checked_counts, contiguous_view
 from ..._tensors.base import BaseTensor
 from ..._tensors.dense import Tensor
@@ -31,31 +33,53 @@ from ..._tree.children import is_empty
 from ..reading import Contents, Reading
 from .agreement import versions_of
 from .assembler import Piece, join
-from .files import check_present, read_rank, unrecorded_cuts
+from .files import add_values, check_present, read_rank, unrecorded_cuts
+from .names import base_of, folder_of
+from .partial_file import is_placeholder
 
 _T = TypeVar("_T")
 _NAME = re.compile(
     r"(?:\w*zero_pp_rank_(?P<rank>\d{1,9})_?)?mp_rank_(?P<slice>\d{1,9})_"
     r"(?P<role>model|optim)_states\.pt"
 )
+# Any other key of the model's file is the trainer's, such as Lightning's epoch.
+_OWN_KEYS = frozenset(
+    """
+    module optimizer lr_scheduler data_sampler random_ltd buffer_names param_shapes shared_params
+    frozen_param_shapes frozen_param_fragments sparse_tensor_module_names csr_tensor_module_names
+    skipped_steps global_steps global_samples dp_world_size mp_world_size num_experts ds_config
+    ds_version checkpoint_parallel_dimensions universal_checkpoint_info autoep_layers
+    ds_autoep_layers
+    """.split()  # noqa: SIM905
+)
+
+
+class _File(NamedTuple):
+    """What a name says. A slice is a share of the model, or of each sequence."""
+
+    role: str
+    rank: int
+    slice: int
+    name: str
 
 
 def read_zero(bundle: Bundle, files: list[str], reading: Reading) -> Contents:
-    model_files, optimizer_files = _files_by_rank(bundle, files)
+    parsed = sorted(_parse_name(bundle, name, files) for name in files)
     with _ignoring_foreign(reading):
+        has_model = parsed[0][:2] == ("model", 0)
+        model = _read_table(bundle, parsed[0].name, reading) if has_model else {}
+        remarks = _check_slices(bundle, parsed, model)
+        model_files, optimizer_files = _by_rank(parsed, "model"), _by_rank(parsed, "optim")
         optimizers = _read_optimizers(bundle, optimizer_files, model_files, reading)
         stage = _stage(optimizers[0])
         check_present(model_files, [0], " its *_model_states.pt")
-        models = [_read_table(bundle, model_files[0], reading)]
-        if stage == 3 and not is_empty(models[0].get("frozen_param_shapes")):
+        models = [model]
+        if stage == 3 and not is_empty(model.get("frozen_param_shapes")):
             check_present(model_files, range(len(optimizers)), " a *_model_states.pt")
             models += [
                 _read_table(bundle, model_files[rank], reading)
                 for rank in range(1, len(optimizers))
             ]
-    model = models[0]
-    if type(model.get("mp_world_size")) is int and model["mp_world_size"] > 1:
-        raise unrecorded_cuts(bundle, files)
     if not is_empty(model.get("autoep_layers")) or not is_empty(model.get("ds_autoep_layers")):
         raise _experts()
 
@@ -71,25 +95,62 @@ def read_zero(bundle: Bundle, files: list[str], reading: Reading) -> Contents:
         if original in weights:
             weights[name] = weights[original]
     weights.update(_unrecorded(model, weights, stage, reading))
+    add_values(weights, {key: value for key, value in model.items() if key not in _OWN_KEYS})
 
     details = {"zero_stage": stage, "world_size": len(optimizers), "files": files}
-    return Contents(weights, "deepspeed", details=details)
+    return Contents(weights, "deepspeed", details=details, remarks=remarks)
 
 
-def _files_by_rank(bundle: Bundle, files: list[str]) -> tuple[dict[int, str], dict[int, str]]:
-    """The files of the model, and those of the optimizer."""
-    roles: dict[str, dict[int, str]] = {"model": {}, "optim": {}}
-    for name in files:
-        base = name.rpartition("/")[2]
-        if "expert" in base or base.startswith("expp_"):
-            raise _experts()
-        match = _NAME.fullmatch(base)
-        if match is None or int(match["slice"]):  # The model was cut as well, by its own code.
-            raise unrecorded_cuts(bundle, files)
-        other = roles[match["role"]].setdefault(int(match["rank"] or 0), name)
-        if other != name:
-            raise CorruptError(f"{quote(other)} and {quote(name)} are from different saves")
-    return roles["model"], roles["optim"]
+def _parse_name(bundle: Bundle, name: str, files: list[str]) -> _File:
+    base = base_of(name)
+    if "expert" in base or base.startswith("expp_"):
+        raise _experts()
+    match = _NAME.fullmatch(base)
+    if match is None:  # such as the layers of a pipeline
+        raise unrecorded_cuts(bundle, files)
+    return _File(match["role"], int(match["rank"] or 0), int(match["slice"]), name)
+
+
+def _check_slices(bundle: Bundle, files: list[_File], model: dict[Any, Any]) -> list[str]:
+    """Raise if the model's own code has cut it, unless the caller picked one slice of it.
+
+    Ranks that share out sequences are named as slices too, but are all in one group of partitions.
+    """
+    slices = sorted({file.slice for file in files})
+    count, config = model.get("mp_world_size"), model.get("ds_config")
+    if type(count) is not int:
+        count = slices[-1] + 1
+    elif count == 1 or (type(config) is dict and _shares_sequences(config, count)):
+        ranks = {(file.rank, file.slice) for file in files if file.role == "optim"}
+        count = max(Counter(rank for rank, _ in ranks).values(), default=1)
+    if count <= 1:
+        return []
+    if len(slices) > 1:
+        folder = folder_of(files[0].name)
+        raise unrecorded_cuts(bundle, [f"{folder}*mp_rank_{n:02}_*_states.pt" for n in slices])
+    sibling = f"mp_rank_{0 if slices[0] else 1:02}_"
+    name = files[0].name
+    if folder_of(name) + re.sub(r"mp_rank_\d+_", sibling, base_of(name)) not in bundle:
+        check_present(slices, range(max(count, slices[0] + 1)), noun="mp_rank")
+    return [f"this is only slice {slices[0]:,} of a model that its own code has cut"]
+
+
+def _shares_sequences(config: dict[Any, Any], count: int) -> bool:
+    """Whether a count of slices is that of the ranks that share a sequence."""
+    size = config.get("sequence_parallel_size")
+    return type(size) is int and size == count
+
+
+def _by_rank(files: list[_File], role: str) -> dict[int, str]:
+    """Where ranks share a sequence, each has saved the same model, and the first is taken."""
+    chosen: dict[int, _File] = {}
+    for file in files:
+        if file.role == role:
+            other = chosen.setdefault(file.rank, file)
+            if other is not file and other.slice == file.slice:
+                names = f"{quote(other.name)} and {quote(file.name)}"
+                raise CorruptError(f"{names} are from different saves")
+    return {rank: file.name for rank, file in chosen.items()}
 
 
 def _experts() -> UnsupportedError:
@@ -101,14 +162,18 @@ def _experts() -> UnsupportedError:
 
 @contextmanager
 def _ignoring_foreign(reading: Reading) -> Iterator[None]:
-    """DeepSpeed's classes belong to the format, and none reaches the result."""
+    """DeepSpeed's classes belong to the format. Those that reach the result are noted there."""
     context = reading.context
     weights_only, foreign = context.weights_only, context.foreign
     context.weights_only, context.foreign = False, {}
     try:
         yield
     finally:
+        met = context.foreign
         context.weights_only, context.foreign = weights_only, foreign
+    for name in HARMLESS:  # These are read as themselves, so the result does not show their names.
+        if str(name) in met:
+            context.list_foreign(name)
 
 
 def _read_table(bundle: Bundle, name: str, reading: Reading) -> dict[Any, Any]:
@@ -271,8 +336,8 @@ def _unrecorded(
 
 
 def _is_placeholder(tensor: BaseTensor) -> bool:
-    """In stage 3 the model has one of these for each parameter, since the ranks hold the values."""
-    return tensor._dtype.kind == "float" and tensor.shape in ((0,), (1,))
+    """Early releases gave it one element."""
+    return is_placeholder(tensor) or (tensor._dtype.kind == "float" and tensor.shape == (1,))
 
 
 def _shared(model: dict[Any, Any], weights: dict[str, Any]) -> list[tuple[str, str]]:
