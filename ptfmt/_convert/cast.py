@@ -27,9 +27,8 @@ from .._tensors.rounding import (
 )
 from .._tensors.ties import tie_of
 from .._tensors.wrapper import WrapperTensor
-from .._text import matches
 from .rows import Row
-from .select import Strings, as_strings, check_fit
+from .select import Patterns, Strings
 
 _SHIFTS = {bits: np.arange(0, 8, bits, dtype=np.uint8) for bits in PACKED_BITS.values()}
 _KEEP_OR_FORCE = Advice.naming(
@@ -43,7 +42,7 @@ class Caster:
     """What `dtype`, `keep` and `force_dtype` ask for. `losses` are known once `check` has run."""
 
     def __init__(self, dtype: object, keep: Strings, force: bool) -> None:
-        self._keep = as_strings(keep, "keep")
+        self._keep = Patterns(keep, "keep")
         self._force = force
         self._rounder = None if dtype is None else Rounder(DType(dtype))
         if self._rounder is None and (self._keep or force):
@@ -75,8 +74,8 @@ class Caster:
         """Tied weights are one tensor, so one of their names keeps them under all."""
         if not self._keep:
             return rows
-        check_fit(self._keep, [row.name for row in rows], "chosen tensor's name")
-        kept = {tie_of(row.value) for row in rows if matches(row.name, self._keep)}
+        self._keep.check_fit([row.name for row in rows], "chosen tensor's name")
+        kept = {tie_of(row.value) for row in rows if self._keep.fit(row.name)}
         return [row for row in rows if tie_of(row.value) not in kept]
 
     def check(self, limits: Limits) -> None:

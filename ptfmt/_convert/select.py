@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from .._errors import Advice, RequestError, option
@@ -19,6 +19,8 @@ from .sources import METADATA
 Strings = str | Iterable[str] | None
 Rules = Iterable[tuple[str | re.Pattern[str], str]]
 
+_WILDCARD = re.compile(r"[*?[]")
+
 
 def as_strings(value: Strings, argument: str) -> list[str]:
     """An argument that is one string or several."""
@@ -31,39 +33,73 @@ def as_strings(value: Strings, argument: str) -> list[str]:
     return strings
 
 
-def check_fit(patterns: list[str], names: list[str], what: str = "name") -> None:
-    for pattern in patterns:
-        if not any(matches(name, [pattern]) for name in names):
-            raise RequestError(f"no {what} fits {quote(pattern)}; {suggestion(pattern, names)}")
+class Patterns:
+    """The shell patterns of one argument. A name stands for all that lies under it.
+
+    A caller may list every name of a model, so those without a wildcard are looked up.
+    """
+
+    def __init__(self, value: Strings, argument: str) -> None:
+        self._all = as_strings(value, argument)
+        self._wild = list(filter(_WILDCARD.search, self._all))
+        self._plain = set(self._all).difference(self._wild)
+        self._lengths = set(map(len, self._plain))
+        self._owners = {text[:at] for text in self._plain for at, c in enumerate(text) if c == "."}
+
+    def __bool__(self) -> bool:
+        return bool(self._all)
+
+    def fit(self, name: str) -> bool:
+        return any(True for _ in self._fitting(name))
+
+    def check_fit(self, names: list[str], what: str) -> None:
+        """Raise unless each pattern fits one of the names."""
+        fitting = {pattern for name in names for pattern in self._fitting(name)}
+        for pattern in self._all:
+            if pattern not in fitting:
+                raise RequestError(f"no {what} fits {quote(pattern)}; {suggestion(pattern, names)}")
+
+    def may_part(self, path: Path) -> bool:
+        """Whether one may fit some of what a container holds, and not all."""
+        if name_of(path) in self._owners:
+            return True
+        return any(_may_part(pattern, path) for pattern in self._wild)
+
+    def _fitting(self, name: str) -> Iterator[str]:
+        for length in self._lengths:
+            if name[length : length + 1] in ("", ".") and name[:length] in self._plain:
+                yield name[:length]
+        yield from (pattern for pattern in self._wild if matches(name, [pattern]))
 
 
 class Selector:
-    """Shell patterns to include and to exclude. A name stands for all that lies under it."""
+    """The patterns to include and to exclude."""
 
     def __init__(self, include: Strings, exclude: Strings) -> None:
-        self._include = as_strings(include, "include")
-        self._exclude = as_strings(exclude, "exclude")
+        self._include = Patterns(include, "include")
+        self._exclude = Patterns(exclude, "exclude")
 
     def looks_inside(self, path: Path) -> bool:
         """Whether a pattern may fit some of what a container holds, and not all."""
         if not (self._include or self._exclude) or is_module_versions(path):
             return False
-        return any(_may_part(pattern, path) for pattern in (*self._include, *self._exclude))
+        return self._include.may_part(path) or self._exclude.may_part(path)
 
     def apply(self, table: Table) -> list[str]:
         """Leave out the rows that are not chosen. Gives the plain values that were excluded."""
         if not (self._include or self._exclude):
             return []
         names = [row.name for row in table]
-        check_fit([*self._include, *self._exclude], names, "tensor's name, or other value's,")
+        for patterns in self._include, self._exclude:
+            patterns.check_fit(names, "tensor's name, or other value's,")
         had_tensors = any(is_tensor_like(row.value) for row in table.rows)
         excluded = []
         for row in table:
-            if matches(row.name, self._exclude):
+            if self._exclude.fit(row.name):
                 if not is_tensor_like(row.value):
                     excluded.append(row.name)
                 row.leave_out()
-            elif self._include and not (matches(row.name, self._include) or _goes_along(row)):
+            elif self._include and not (self._include.fit(row.name) or _goes_along(row)):
                 row.leave_out()
         if had_tensors and not any(is_tensor_like(row.value) for row in table.rows):
             raise RequestError("the patterns leave no tensor to write")
@@ -75,7 +111,7 @@ class Selector:
         owners: dict[Path, None] = {}
         for row in table.rows:
             owner = row.path.parent if row.value is DROP else None
-            while owner and owner not in owners and matches(name_of(owner), self._exclude):
+            while owner and owner not in owners and self._exclude.fit(name_of(owner)):
                 owners[owner] = None
                 owner = owner.parent
         return [Row(path, name_of(path), DROP) for path in owners if path.parent is not None]
@@ -87,8 +123,7 @@ def _may_part(pattern: str, path: Path) -> bool:
         return False
     if pattern.startswith(name + "."):
         return True
-    before_wildcard = re.split(r"[*?[]", pattern, maxsplit=1)
-    if len(before_wildcard) == 1 or not (name + ".").startswith(before_wildcard[0]):
+    if not (name + ".").startswith(_WILDCARD.split(pattern)[0]):
         return False
     items = path.value
     if type(items) not in (list, tuple) or any(map(is_container, items)):

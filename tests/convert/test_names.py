@@ -2,12 +2,15 @@
 
 import os
 import re
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import ptfmt
 from tests.support.arrays import arange, ramp
+from tests.support.costs import calls_in
 from tests.support.saving import saved_at
 
 REPORTED = Path(__file__).with_name("reported")
@@ -102,3 +105,14 @@ def test_the_index_of_a_variant(cli, target, index):
     assert repr(index) in cli("convert", "m.pt", target, "--max-shard-size", "16").err
     os.rename(f"{target}.index.json", index)
     cli("diff", "m.pt", index)
+
+
+@pytest.mark.parametrize("option", ["include", "exclude", "keep"])
+def test_listing_the_names_of_a_model_is_not_quadratic(tmp_path, option):
+    def convert(count):
+        tree = {f"layers.{n}": {"w": np.ones(1), "step": [n]} for n in range(count)}
+        options = {option: [f"layers.{n}.w" for n in range(1, count)]}
+        ptfmt.convert(tree, tmp_path / "o.pt", dtype="float32", **options)
+
+    convert(2)
+    assert calls_in(partial(convert, 200)) < 5 * calls_in(partial(convert, 50))

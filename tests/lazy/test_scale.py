@@ -1,6 +1,5 @@
 """Long chains, many operands and large matrices, by counts of calls and bytes."""
 
-import cProfile
 import io
 import pickle
 import tracemalloc
@@ -12,6 +11,7 @@ import pytest
 import ptfmt
 from ptfmt import lazy
 from tests.support.arrays import arange, same
+from tests.support.costs import calls_in
 from tests.support.saving import saved, saved_at
 
 MiB = 1 << 20
@@ -121,13 +121,6 @@ def test_memory_does_not_grow_with_the_tensor(tmp_path, monkeypatch):
     assert peak_of(lambda: ptfmt.save({"w": t}, tmp_path / "out.pt")) < t.nbytes / 2
     with ptfmt.open(tmp_path / "out.pt") as found:
         assert same(found["w"][-4096:], rows[:, 0] - 2 * 4095)
-
-
-def calls_in(work):
-    """Python's function calls count work exactly, where a clock would not."""
-    profile = cProfile.Profile()
-    profile.runcall(work)
-    return sum(entry.callcount for entry in profile.getstats())
 
 
 def join_and_split(count):
