@@ -35,9 +35,8 @@ from .._tensors.wrapper import WrapperTensor
 from .._text import matches
 from .._tree.survey import Survey
 from .._tree.walk import Names
-from .measuring import distinct, scan
 from .moments import Moments, has_values
-from .statistics import Statistics
+from .statistics import Statistics, distinct, scan
 
 UNFILLED = "not known to be filled"
 WRAPPER = "its data is in the tensors inside it"
