@@ -25,7 +25,7 @@ from .._storage.view import Shape, View, as_shape, check_fits, checked_view, con
 from .._text import quote
 from .._values import Device
 from .base import BaseTensor
-from .hints import add_hints
+from .not_an_array import add_array_errors
 
 # torch saves a CPU copy of these devices' tensors.
 DEVICES_WITHOUT_STORAGE = ("xla", "maia", "mtia")
@@ -286,7 +286,7 @@ class Tensor(BaseTensor):
         return words if self.storage.has_data else [*words, "no data"]
 
 
-add_hints(Tensor)
+add_array_errors(Tensor)
 
 
 def _plain_index(item: Any) -> Any:

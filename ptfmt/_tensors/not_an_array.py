@@ -53,7 +53,7 @@ def _dir(tensor: object) -> list[str]:
     return [name for name in object.__dir__(tensor) if name not in _MEMBERS]
 
 
-def add_hints(cls: type) -> None:
+def add_array_errors(cls: type) -> None:
     members: dict[str, Any] = {name: _Absent(name) for name in _MEMBERS}
     for name, symbol in _OPERATORS.items():
         members[f"__{name}__"] = members[f"__r{name}__"] = _refusing(symbol)
