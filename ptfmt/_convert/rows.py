@@ -21,8 +21,7 @@ from .._tensors.base import BaseTensor
 from .._tensors.dense import Tensor, tensor
 from .._tensors.tensor_like import TENSOR_LIKE, as_tensor, is_numeric_array, is_tensor_like
 from .._tensors.ties import array_identity
-from .._tree.children import child_values
-from .._tree.rebuild import DROP, rebuild_at, substitute
+from .._tree.rebuild import DROP, rebuild, substitute
 from .._tree.state_dicts import with_state_dicts
 from .._tree.survey import Survey
 from .._tree.walk import Names, Path, name_of, root_path, walk
@@ -122,8 +121,8 @@ def read_table(
     looks_inside: Callable[[Path], bool],
 ) -> Table:
     """A part without tensors is one row, unless it holds other data or `looks_inside` says so."""
-    unread = {id(value) for value in unread_data(survey)}
-    holders = _holders_of(unread, survey) | survey.with_tensors
+    unread = {id(value): value for value in unread_data(survey)}
+    holders = survey.holders_of(unread.values()) | survey.with_tensors
 
     def enter(path: Path) -> bool:
         value = path.value
@@ -142,15 +141,6 @@ def read_table(
         elif path.parent is not None or not path.is_entered:
             rows.append(Row(path, name_of(path), value))
     return Table(checkpoint, survey, budget, rows, aside)
-
-
-def _holders_of(ids: set[int], survey: Survey) -> set[int]:
-    """The ids of the containers that have one of those values somewhere below them."""
-    found = set(ids)
-    for node in survey.containers if ids else ():
-        if not found.isdisjoint(map(id, child_values(node)[0])):
-            found.add(id(node))
-    return found - ids
 
 
 def wrap_arrays(table: Table) -> None:
@@ -187,6 +177,6 @@ def build(table: Table) -> Any:
     """The structure with the rows' values. The source is not changed."""
     changes = changes_in(table)
     if not changes or any(value is DROP for value in changes.values()):
-        return rebuild_at(table.survey, changes, table.budget)
+        return rebuild(table.survey, changes, table.budget)
     # A tensor is replaced alike under all its names, and that is several times faster done by id.
     return substitute(table.survey, {id(path.value): new for path, new in changes.items()})

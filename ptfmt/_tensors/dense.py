@@ -13,10 +13,9 @@ import numpy as np
 from .._dtypes import Array, DType, from_ml_dtypes
 from .._errors import Error, TooLargeError, UnsupportedError
 from .._io.threads import SPAN
-from .._lazy.signs import resolve_signs
+from .._lazy.signs import apply_signs, resolve_signs
 from .._limits import Budget
 from .._storage.arrays import lay_out, plain_array
-from .._storage.boxes import blocks
 from .._storage.check import Check
 from .._storage.gather import gather, gather_into
 from .._storage.memory import new_array
@@ -145,9 +144,7 @@ class Tensor(BaseTensor):
             )
             gather_into(self.storage, self._view, target, check)
             check.finish()
-            if self._conj or self._neg:
-                for index in blocks(self.shape, SPAN // target.itemsize):
-                    target[index] = resolve_signs(target[index], self._conj, self._neg)
+            apply_signs(target, self._dtype, self._conj, self._neg)
         return out
 
     def is_filled(self, index: Any = ...) -> bool:
