@@ -34,6 +34,9 @@ _MAX_SHORT_RUNS = 64  # scattered short reads are cheaper to repeat than to keep
 Run = tuple[int, int, int]
 """The start, the stop and the CRC of a stretch of bytes."""
 
+Watcher = Callable[[int, memoryview], None]
+"""Is given each piece that a check reads, after its offset, on any thread."""
+
 _turns: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
 
 
@@ -94,6 +97,18 @@ class Check:
         for source in sources_of(storage):
             self._touched[source] = None
 
+    def sweep(self, storage: Storage, watch: Watcher) -> bool:
+        """Check a storage now, if that is due, so that `watch` can take what it wants on the way.
+
+        Gives whether `watch` has seen all the bytes.
+        """
+        source = storage._store.source
+        if source is None or self.root is not None or not self._is_due(storage):
+            return False
+        self._touched[storage] = None
+        progress = source.outermost.progress if self._reports else None
+        return Check()._complete(storage, progress, watch)  # Other threads may be adding to ours.
+
     def finish(self) -> None:
         """Raise unless every storage that was read is sound."""
         try:
@@ -138,21 +153,30 @@ class Check:
         elif source.record is not None and store.checksum(storage) is None:
             check_whole(source.record, reports=self._reports)
 
-    def _complete(self, storage: Storage, progress: Progress | None) -> None:
+    def _complete(
+        self, storage: Storage, progress: Progress | None, watch: Watcher | None = None
+    ) -> bool:
+        """False if another thread has checked it meanwhile."""
         store, crc = storage._store, self._crc_of(storage)
         gaps = crc.gaps(storage.nbytes)
         # Of threads that each slice one storage, the first checks it and the others wait.
         key = process_id(), id(store.checked), storage._slot
         with _turns.setdefault(key, threading.RLock()):
             if gaps and storage._slot in store.checked:
-                return
+                return False
             meter = Meter(progress if gaps else None, storage.nbytes)
             meter.advance(storage.nbytes - sum(stop - start for start, stop in gaps))
-            _compare_storage(storage, self._read_gaps(storage, crc, gaps, meter))
+            _compare_storage(storage, self._read_gaps(storage, crc, gaps, meter, watch))
             store.checked.setdefault(storage._slot, None)
+        return True
 
     def _read_gaps(
-        self, storage: Storage, crc: PartialCrc, gaps: list[tuple[int, int]], meter: Meter
+        self,
+        storage: Storage,
+        crc: PartialCrc,
+        gaps: list[tuple[int, int]],
+        meter: Meter,
+        watch: Watcher | None = None,
     ) -> int:
         """The CRC of the whole storage."""
         store = storage._store
@@ -162,6 +186,8 @@ class Check:
             for low, high in ranges(start, stop, len(buffer)):
                 store.read_into(storage, low, buffer[: high - low], self)
                 crc.add(low, buffer[: high - low])
+                if watch is not None:
+                    watch(low, buffer[: high - low])
                 meter.advance(high - low)
 
         try:

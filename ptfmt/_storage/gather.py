@@ -173,6 +173,8 @@ def _fill_rows(storage: Storage, start: int, step: int, rows: Array, check: Chec
         for number, row in enumerate(rows):
             check.read(storage, start + number * step, row.data)
         return
+    if step >= length and check.sweep(storage, partial(_take_rows, start, step, rows)):
+        return
 
     def read(first: int, last: int) -> None:
         storage._store.read_rows(storage, start + first * step, step, rows[first:last], check)
@@ -181,6 +183,22 @@ def _fill_rows(storage: Storage, start: int, step: int, rows: Array, check: Chec
     jobs: list[Job] = [partial(read, *cut) for cut in ranges(0, count, per_job)]
     # Threads that make short reads spend their time waiting for the interpreter.
     run_jobs(jobs, hints.threads if length >= _MIN_SHARED_ROW and not hints.sequential else 1)
+
+
+def _take_rows(start: int, step: int, rows: Array, offset: int, piece: memoryview) -> None:
+    """Copy into the rows what lies of them in the piece of their storage at `offset`."""
+    data, (count, length) = np.frombuffer(piece, np.uint8), rows.shape
+    start -= offset
+    first = max(-(start // step), 0)
+    stop = min((len(data) - length - start) // step + 1, count)
+    if first < stop:
+        shape = stop - first, length
+        rows[first:stop] = np.ndarray(shape, np.uint8, data, start + first * step, (step, 1))
+    for cut in (first - 1, stop):  # These may lie across the ends of the piece.
+        at = start + cut * step
+        low, high = max(at, 0), min(at + length, len(data))
+        if 0 <= cut < count and low < high:
+            rows[cut, low - at : high - at] = data[low:high]
 
 
 def _in_memory(storage: Storage) -> Bytes | None:

@@ -27,8 +27,9 @@ def lazy_views(draw):
         shape, stride, offset = permuted.shape, [step // 2 for step in permuted.strides], 0
     view = ptfmt.Tensor.from_storage(ptfmt.Storage.from_array(flat), "int16", shape, stride, offset)
     lazy = ptfmt.open(saved(view, whole_storages=True))[""]
-    lazy.storage._store.piece = draw(st.sampled_from([2, 16, 256, 1 << 20]))
-    lazy.storage._store.gap = draw(st.sampled_from([0, 8, 1024]))
+    piece, gap = draw(st.sampled_from([2, 14, 256, 1 << 20])), draw(st.sampled_from([0, 8, 1024]))
+    store = lazy.storage._store
+    store.hints = store.hints._replace(piece=piece, gap=gap)
     return lazy, np.lib.stride_tricks.as_strided(flat[offset:], shape, [2 * s for s in stride])
 
 
@@ -103,6 +104,24 @@ def test_a_slice_reads_only_its_bytes_once_its_storage_is_checked(index, verify)
     file.bytes_read = 0
     assert same_bits(ck["w"][index], matrix[index])
     assert file.bytes_read <= matrix[index].nbytes + 200
+
+
+@pytest.mark.parametrize("piece", [12, 13, 40, 64, 100, 4096])
+@pytest.mark.parametrize("index", [np.s_[:, 2:5], np.s_[3:9, -3:], np.s_[::3, 0], np.s_[::2, :3]])
+def test_the_first_columns_are_taken_from_what_the_check_reads(index, piece):
+    matrix = np.arange(20 * 10, dtype=np.float32).reshape(20, 10)
+    tensor = ptfmt.open(saved({"w": matrix}))["w"]
+    store = tensor.storage._store
+    store.hints = store.hints._replace(piece=piece, gap=0)
+    assert same_bits(tensor[index], matrix[index])
+
+
+def test_a_first_slice_of_columns_reads_each_byte_once():
+    matrix = np.arange(3000 * 1000, dtype=np.float32).reshape(3000, 1000)
+    file = CountingFile(saved({"w": matrix}))
+    tensor = ptfmt.open(file)["w"]
+    assert same_bits(tensor[:, 100:600], matrix[:, 100:600])
+    assert file.bytes_read < matrix.nbytes + 4096
 
 
 def test_repeated_elements_are_not_copied():
