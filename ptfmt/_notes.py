@@ -10,7 +10,7 @@ from ._formats.ranks.partial_file import is_placeholder, remarks_on_part
 from ._limits import Budget
 from ._lookup import budget_of
 from ._storage.storage import Storage
-from ._text import quote, quote_all, shell_word
+from ._text import quote, quote_all, shell_option
 from ._tree.names import name_tensors
 from ._tree.survey import Survey
 from ._tree.walk import name_of, walk
@@ -85,7 +85,7 @@ def _bare_storages(survey: Survey, budget: Budget) -> list[str]:
 
 
 def _embedded_text(fields: list[str]) -> str:
-    advice = f"'ptfmt convert' reads it with --key {shell_word(fields[0])}"
+    advice = f"'ptfmt convert' reads it with {shell_option('--key', fields[0])}"
     if len(fields) == 1:
         field = quote(fields[0])
         return f"{field} holds a checkpoint as bytes, whose tensors are not listed; {advice}"

@@ -123,3 +123,8 @@ def shell_word(text: str) -> str:
     import shlex
 
     return shlex.quote(escape(text, None))
+
+
+def shell_option(flag: str, value: str) -> str:
+    """A flag and its value, to paste. A value that begins as a flag does must be joined to it."""
+    return flag + ("=" if value.startswith("-") else " ") + shell_word(value)

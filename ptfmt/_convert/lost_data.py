@@ -24,7 +24,7 @@ from .._storage.storage import Storage
 from .._tensors.base import BaseTensor
 from .._tensors.dense import Tensor
 from .._tensors.tensor_like import is_numeric_array, is_tensor_like
-from .._text import quote, quote_all, shell_word
+from .._text import quote, quote_all, shell_option
 from .._tree.children import child_values, is_container
 from .._tree.survey import Survey
 
@@ -104,12 +104,14 @@ def refuse_lost_data(
     if not lost:
         return
     name, value = next(iter(lost.items()))
-    python = f"leave it out with exclude={quote(name)}"
-    command = f"leave it out with --exclude {shell_word(name)}"
+    python = f"leave it out with exclude={name!r}"
+    command = f"leave it out with {shell_option('--exclude', name)}"
     if embedded_bytes(value) is not None:
         what = "a checkpoint that is held as bytes"
-        python += f", or convert that checkpoint with key={quote(name)}"
-        command += f", or read that checkpoint with 'ptfmt convert' and --key {shell_word(name)}"
+        python += f", or convert that checkpoint with key={name!r}"
+        command += (
+            f", or read that checkpoint with 'ptfmt convert' and {shell_option('--key', name)}"
+        )
     elif is_data(value):
         what = "a tensor that cannot be parted from the foreign object that it is in"
         python += ", or use ptfmt.convert with a .safetensors target, which names every tensor"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Iterator, Mapping, Sequence
 
-from .._text import escape, quote, quote_all, shell_word
+from .._text import escape, quote, quote_all, shell_option
 from .._tree.walk import Path, place_text
 
 _MAX_NAMES = 8  # in one sentence
@@ -39,7 +39,8 @@ def sentences(noted: Mapping[Note, Mapping[str, Path]]) -> Iterator[str]:
         if note is Note.KEY:
             yield f"{note.value}: {_with_places(list(paths.items()))}"
         elif note is Note.EMBEDDED:
-            advice = f"'ptfmt convert' reads the first with --key {shell_word(next(iter(paths)))}"
+            key = shell_option("--key", next(iter(paths)))
+            advice = f"'ptfmt convert' reads the first with {key}"
             yield f"{note.value}: {quote_all(paths, _MAX_NAMES)}; {advice}"
         else:
             yield f"{note.value}: {quote_all(paths, _MAX_NAMES)}"

@@ -26,6 +26,7 @@ _DAMAGED = "run `ptfmt verify` to see what is left, or get another copy"
 _ADVICE = {
     release_rules.MISNAMED: "give the file a name that ends in .pt",
     release_rules.TORCHSCRIPT: "take its tensors with `ptfmt convert`",
+    release_rules.NEEDLESS_ZIP64: _REPACK,
     release_rules.LIST_SUBCLASS: _DROP_FOREIGN,
     release_rules.DEQUE: _DROP_FOREIGN,
     release_rules.DICT_SUBCLASS: _DROP_FOREIGN,

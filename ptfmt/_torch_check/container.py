@@ -17,7 +17,8 @@ from .._dtypes import UINT8, DType
 from .._formats.table import LEGACY_MAGIC, TAR_ARCHIVE
 from .._io.source import Source, Window
 from .._text import quote
-from .._zip.records import END, END_SIGNATURE, LOCAL, LOCAL_SIGNATURE
+from .._zip.directory import zip64_values
+from .._zip.records import END, END_SIGNATURE, LOCAL, LOCAL_SIGNATURE, SATURATED
 from . import release_rules
 from .dry_run import Unfollowed, dry_run
 from .findings import Fault, Findings
@@ -95,6 +96,12 @@ class _Archive:
             if not slash or not entry.orig_filename.startswith(prefix + slash):
                 raise Fault("record", entry.orig_filename, "it is not in the archive's top folder")
             self._records[entry.orig_filename[len(prefix) + 1 :].lower()] = entry
+            # Old releases compare the size of the file with the number that stands for the offset.
+            has_wide_offset = entry.extra and list(zip64_values(entry.extra)) == [
+                entry.header_offset
+            ]
+            if has_wide_offset and SATURATED + LOCAL.size + entry.compress_size > source.size:
+                findings.need("format", release_rules.NEEDLESS_ZIP64)
 
     def scan(self) -> None:
         version = self._small(".data/version" if ".data/version" in self._records else "version")

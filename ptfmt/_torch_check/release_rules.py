@@ -23,6 +23,7 @@ TAR = "the tar format"
 TORCHSCRIPT = "a TorchScript archive"
 SAFETENSORS = "the safetensors format"
 MISNAMED = "a checkpoint whose name ends in .safetensors"
+NEEDLESS_ZIP64 = "a zip64 offset in a file that is too small to need one"
 FLAGS = "a conj or neg flag"
 SPARSE = "today's form of sparse tensor"
 LIST_RANGE = "a mark_dynamic range saved as a list"
@@ -104,6 +105,7 @@ RULES = [
     Safe("2.4", None, _names("torch._utils", "_rebuild_tensor_v3 _rebuild_parameter_with_state")),
     Safe("2.4", None, _names("torch._utils", "_rebuild_qtensor _rebuild_wrapper_subclass")),
     Safe("2.4", "2.16", ["torch._utils._rebuild_nested_tensor"]),
+    Safe("2.6", None, [NEEDLESS_ZIP64]),
     Safe("2.6", None, ["_codecs.encode", *_names("builtins", "bytearray complex set")]),
     Safe("2.6", None, _names("torch", "uint16 uint32 uint64")),
     Safe("2.6", None, ["torch._utils._rebuild_device_tensor_from_cpu_tensor"]),

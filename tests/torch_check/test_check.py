@@ -52,6 +52,8 @@ def test_it_agrees_with_what_torch_did(case):
     ("name", "first", "last"),
     [
         ("dense/vector", "1.13", "2.16"),
+        ("dense/zip64_sizes", "1.13", "2.16"),
+        ("dense/zip64_offsets", "2.6", "2.16"),
         ("values/floats", "2.1", "2.16"),
         ("quantized/qint8", "2.4", "2.16"),
         ("values/set", "2.6", "2.16"),
