@@ -19,7 +19,7 @@ from .._convert.conversion import convert
 from .._dtypes import DType
 from .._errors import Error
 from .._tensors.rounding import Rounder
-from .._text import format_bytes
+from .._text import format_bytes, quote
 from . import options, output
 from .failures import SUCCESS
 
@@ -36,6 +36,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--dtype", type=_float_dtype, help="round the floats to this")
     options.add_patterns(parser, "--keep", "do not round")
     options.add_force_dtype(parser)
+    options.add_device(parser)
+    add(
+        "--metadata",
+        action="append",
+        default=[],
+        type=_entry,
+        metavar="KEY=VALUE",
+        help="set this in the metadata of safetensors; it can be repeated",
+    )
     add("--max-shard-size", type=options.size, metavar="SIZE", help="write shards and an index")
     add("--drop-tied", action="store_true", help="write tied weights to safetensors only once")
     options.add_whole_storages(parser)
@@ -57,6 +66,8 @@ def run(args: argparse.Namespace) -> int:
             dtype=args.dtype,
             keep=args.keep,
             force_dtype=args.force_dtype,
+            device=args.device,
+            metadata=dict(args.metadata),
             max_shard_size=args.max_shard_size,
             drop_tied=args.drop_tied,
             whole_storages=args.whole_storages,
@@ -74,6 +85,13 @@ def run(args: argparse.Namespace) -> int:
             amount += f" in {output.counted(len(result.files) - 1, 'shard')}"
         output.line(f"wrote {result.files[-1]}: {amount}")
     return SUCCESS
+
+
+def _entry(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not (key and equals):
+        raise argparse.ArgumentTypeError(f"{quote(text)} is not of the form KEY=VALUE")
+    return key, value
 
 
 def _float_dtype(text: str) -> DType:

@@ -8,8 +8,10 @@ import re
 from typing import Any, Literal
 
 from .._checkpoint import Checkpoint
+from .._errors import Error
 from .._limits import Limits
 from .._load import open as open_file
+from .._tensors.devices import storage_tag
 from .._text import parse_bytes, quote
 
 
@@ -24,6 +26,13 @@ def count(text: str) -> int:
     if not re.fullmatch(r"[1-9][0-9]{0,8}", text):
         raise argparse.ArgumentTypeError(f"{quote(text)} is not a whole number of 1 or more")
     return int(text)
+
+
+def device(text: str) -> str:
+    try:
+        return storage_tag(text)
+    except Error as error:
+        raise argparse.ArgumentTypeError(error.cause) from None
 
 
 def add_file(parser: argparse.ArgumentParser, name: str = "file", shown: str = "FILE") -> None:
@@ -103,6 +112,11 @@ def add_force_dtype(parser: argparse.ArgumentParser) -> None:
 def add_whole_storages(parser: argparse.ArgumentParser) -> None:
     text = "keep the bytes of a storage that no tensor shows, as torch.save does"
     parser.add_argument("--whole-storages", action="store_true", help=text)
+
+
+def add_device(parser: argparse.ArgumentParser) -> None:
+    text = "tag every tensor so; with cpu, a GPU's checkpoint loads anywhere"
+    parser.add_argument("--device", type=device, help=text)
 
 
 def add_force(parser: argparse.ArgumentParser) -> None:

@@ -29,6 +29,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--salvage", action="store_true", help="leave out what is damaged")
     parser.add_argument("--strip-marks", action="store_true", help="remove dynamic-shape marks")
     options.add_patterns(parser, "--exclude", "leave out")
+    options.add_device(parser)
     options.add_saving(parser)
     options.add_whole_storages(parser)
     options.add_force(parser)
@@ -60,6 +61,7 @@ def run(args: argparse.Namespace) -> int:
                 salvage=report,
                 exclude=args.exclude,
                 strip_marks=args.strip_marks,
+                device=args.device,
                 drop_foreign=args.drop_foreign,
                 allow_globals=args.allow_global,
                 alignment=args.alignment,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -15,15 +16,18 @@ from .._io.threads import Progress
 from .._limits import Limits
 from .._lookup import budget_of
 from .._tensors.base import kind_of
+from .._tensors.devices import retag
 from .._tensors.rounding import flushed_text
 from .._tensors.wrapper import WrapperTensor
 from .._text import quote
 from .._tree.survey import Survey
+from .._values import Device
 from . import cast, sharding
+from .devices import with_own_tags
 from .notes import Note
 from .outputs import write_files
 from .plain import is_foreign, make_plain
-from .planning import Target, plan_files, target_at
+from .planning import Target, plan_files, target_at, with_labels
 from .rows import Table, metadata_rows, read_table, survey_part, wrap_arrays
 from .select import Renamer, Rules, Selector, Strings
 from .sources import opened, refuse_unfinished, source_notes
@@ -67,6 +71,8 @@ def convert(
     dtype: object = None,
     keep: Strings = (),
     force_dtype: bool = False,
+    device: str | Device | None = None,
+    metadata: Mapping[str, str] | None = None,
     max_shard_size: int | str | None = None,
     drop_tied: bool = False,
     whole_storages: bool = False,
@@ -90,6 +96,9 @@ def convert(
     would change. It fails on an overflow, on a tensor that would be all zeros, and on float8 or
     float4. `force_dtype` casts as torch's `.to()` does instead.
 
+    `device` is the tag for every tensor that has data. `metadata` is set in a safetensors file,
+    over what a safetensors source has.
+
     `max_shard_size`, in bytes or as "5GB", writes shards and an index; an `executor` is given one
     task for each shard. `drop_tied` writes tied weights to safetensors once. A target is replaced
     unless it is the source or has the other form, whole or in shards; `overwrite` changes that.
@@ -101,6 +110,7 @@ def convert(
     if path is None:
         raise UnsupportedError(f"the target must be a path or a URL, not {quote(target)}")
     form = target_at(path, max_shard_size, drop_tied=drop_tied, whole_storages=whole_storages)
+    form = with_labels(form, device, metadata)
     if executor is not None:
         _check_executor(executor)
     selector = Selector(include, exclude)
@@ -114,6 +124,8 @@ def convert(
 
         # Walk.
         part = survey_part(checkpoint, key, state_dict, budget, may_be_edited=is_callers)
+        if form.device is not None:
+            part = with_own_tags(part, budget)
         survey, reduced = make_plain(part, (), budget) if form.is_pt else (part, [])
         aside = metadata_rows(checkpoint) + reduced
         table = read_table(checkpoint, survey, budget, aside, selector.looks_inside)
@@ -123,6 +135,8 @@ def convert(
         _unwrap(table, part)
         wrap_arrays(table)
         tensors = table.tensors()
+        if form.device is not None:
+            retag([*survey.tensor_likes, *(row.value for row in tensors)], form.device)
         if dequantize:
             cast.dequantize(tensors)
         caster.apply(tensors, keeps_ties=form.is_pt)

@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from .._errors import Advice, RequestError, UnsupportedError, option
-from .._formats.flat import Entry
+from .._formats.flat import Entry, is_unicode
 from .._formats.ranks.partial_file import part_advice
 from .._formats.table import EXTENSIONS, Format, format_of_name
 from .._io.opening import display_name
@@ -23,13 +23,15 @@ from .._save import Draft, top_folder
 from .._storage.storage import Storage
 from .._tensors.base import BaseTensor, kind_of
 from .._tensors.dense import Tensor
+from .._tensors.devices import storage_tag
 from .._tensors.streaming import check_expansion
 from .._tensors.tensor_like import is_numeric_array
 from .._tensors.ties import sharing, ties
-from .._text import quote_all
+from .._text import quote, quote_all
 from .._tree.children import is_empty
 from .._tree.rebuild import DROP, rebuild_at
 from .._tree.walk import Path, is_spelt, name_of
+from .._values import Device
 from . import sharding
 from .flat_values import TensorValues
 from .lost_data import refuse_lost_data
@@ -49,6 +51,8 @@ class Target(NamedTuple):
     max_bytes: int | None  # of a shard
     drop_tied: bool
     whole_storages: bool
+    device: str | None = None
+    metadata: Mapping[str, str] = {}
 
     @property
     def is_pt(self) -> bool:
@@ -72,6 +76,24 @@ def target_at(
         raise RequestError("only a .pt file has storages, and so can have them whole")
     max_bytes = None if max_shard_size is None else sharding.checked_size(max_shard_size)
     return Target(path, format, extension, max_bytes, drop_tied, whole_storages)
+
+
+def with_labels(
+    target: Target, device: str | Device | None, metadata: Mapping[str, str] | None
+) -> Target:
+    """The target with a device tag and metadata, if its format has a place for them."""
+    tag = None if device is None else storage_tag(device)
+    if tag not in (None, "cpu") and not target.is_pt:
+        raise RequestError("only a .pt file has device tags; the other formats load on the CPU")
+    metadata = {} if metadata is None else metadata
+    if not isinstance(metadata, Mapping):
+        raise RequestError(f"metadata takes a dict of strings, not {quote(metadata)}")
+    if metadata and target.format.name != "safetensors":
+        raise RequestError("only safetensors has metadata")
+    for key, value in metadata.items():
+        if not all(isinstance(text, str) and is_unicode(text) for text in (key, value)):
+            raise RequestError(f"metadata holds only text, not {quote(key)}: {quote(value)}")
+    return target._replace(device=tag, metadata=dict(metadata))
 
 
 @dataclass
@@ -175,9 +197,12 @@ def _flat_tensors(table: Table, target: Target) -> tuple[dict[str, BaseTensor], 
         _drop_plain_values(table.rows, table)
     else:
         _drop_plain_values(table, table)
+    metadata |= target.metadata
     rows = table.tensors()
     if target.drop_tied:
         aliases = ties({row.name: row.value for row in rows})
+        if taken := [name for name in aliases if name in target.metadata]:
+            raise RequestError(f"the metadata needs {quote_all(taken)} for tied weights")
         metadata |= aliases  # The safetensors library's save_model puts them there.
         rows = [row for row in rows if row.name not in aliases]
     tensors = {row.name: row.value for row in rows}

@@ -17,6 +17,7 @@ from .._pickling.globals.known import DIM_RANGE, ELLIPSIS, FROZENSET, RANGE, SAF
 from .._storage.storage import Storage
 from .._tensors.base import BaseTensor, kind_of
 from .._tensors.dense import Tensor, dense_parts
+from .._tensors.devices import retag
 from .._tensors.jagged import JaggedTensor
 from .._tensors.rounding import Tally
 from .._text import matches, quote_all
@@ -54,6 +55,7 @@ def repack(
     salvage: Report | None,
     exclude: Sequence[str],
     strip_marks: bool,
+    device: str | None,
     drop_foreign: bool,
     allow_globals: Sequence[str],
     alignment: int,
@@ -75,6 +77,8 @@ def repack(
                 survey = Survey(checkpoint.tree, budget.limits)
         if strip_marks:  # The marks are containers, so the survey has to be made again.
             survey = Survey(remove_marks(survey.root), budget.limits)
+        if device is not None:
+            retag(survey.tensor_likes, device)
         aside = metadata_rows(checkpoint) + damaged
         table, allowed = _read(checkpoint, survey, aside, selector, allow_globals, drop_foreign)
         notes = source_notes(checkpoint) + _import_notes(table, drop_foreign)
