@@ -6,13 +6,14 @@ whole is refused, since its first save would pass for all of it.
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 from contextlib import closing, suppress
 
 from .._errors import CorruptError, Error, NotACheckpointError
 from .._io.source import Source, Window
 from .._io.threads import SPAN, ranges
-from .._limits import Budget, Steps
+from .._limits import Steps
 from .._pickling.read.unpickler import unpickle
 from .._text import quote_path
 from .._zip.directory import Directory
@@ -54,7 +55,7 @@ def numbered_save(source: Source, number: int, reading: Reading) -> Source | Non
     with suppress(Error):
         if Directory(source, reading.limits).end == source.size:
             return None
-    ends = _ends(source, reading)
+    ends = _ends(source, reading, most=number + 2)
     if not _are_several(source, ends):
         return None
     if number >= len(ends):
@@ -72,12 +73,14 @@ def _begins_a_save(source: Source, offset: int) -> bool:
     return format is not None and (format is table.ZIP_ARCHIVE or format.form is Form.FILE)
 
 
-def _ends(source: Source, reading: Reading, first_end: int = 0) -> list[int]:
-    """Where each save ends, as far as they are whole."""
+def _ends(
+    source: Source, reading: Reading, first_end: int = 0, most: int = sys.maxsize
+) -> list[int]:
+    """Where each save ends, as far as they are whole, or as far as the first `most` go."""
     ends = [first_end] if first_end else []
     position = first_end
-    with closing(reading.trial(Budget(reading.limits, source.size))) as trial, suppress(Error):
-        while position < source.size:
+    with closing(reading.trial(reading.budget)) as trial, suppress(Error):
+        while position < source.size and len(ends) < most:
             trial.budget.work(Steps.APPENDED_SAVE, "counting the saves")
             position += _first_length(Window(source, position, source.size - position), trial)
             ends.append(position)

@@ -13,7 +13,7 @@ import pytest
 import ptfmt
 from tests.support.archives import put, zipped
 from tests.support.arrays import ramp
-from tests.support.pickles import dense, legacy, storage_id
+from tests.support.pickles import call, dense, dumps, legacy, storage_id
 from tests.support.saving import saved
 
 from .samples import FILES
@@ -128,3 +128,18 @@ def test_a_file_object_gives_its_saves_in_turn():
 def test_a_member_may_still_be_called_by_a_number(tmp_path):
     (tmp_path / "a.zip").write_bytes(zipped({"0": saved(5), "1": saved(6)}))
     assert ptfmt.load(tmp_path / "a.zip" / "1") == 6
+
+
+def test_looking_for_further_saves_is_charged_to_the_one_budget():
+    """Each nested storage is followed by a long run of opcodes that proves to be no pickle."""
+    inner = legacy(storage_id("0", 3, None), {"0": ramp(3)}) + b"N0" * 5000
+    storage = call("torch.storage._load_from_bytes", inner)
+    limits = ptfmt.Limits(steps=100_000)
+    assert len(ptfmt.load(dumps([storage]), limits=limits)) == 1
+    with pytest.raises(ptfmt.LimitError):
+        ptfmt.load(dumps([storage] * 8), limits=limits)
+
+
+def test_an_early_save_opens_however_many_follow(tmp_path):
+    path = put(tmp_path, b"".join(map(pickle.dumps, range(1000))))
+    assert ptfmt.load(path / "7", limits=ptfmt.Limits(steps=100_000)) == 7

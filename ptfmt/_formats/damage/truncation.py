@@ -8,7 +8,7 @@ from ..._containers.downloads import FETCH_AGAIN, shortfall
 from ..._dtypes import DType
 from ..._errors import Error
 from ..._io.source import Source
-from ..._limits import Budget, KiB
+from ..._limits import KiB
 from ..._pickling.read.persistent import StorageTable
 from ..._pickling.read.unpickler import unpickle
 from ..._storage.storage import Storage
@@ -61,7 +61,7 @@ def _original_plan(source: Source, reading: Reading) -> tuple[Plan, int, int]:
         raise MissingDirectory(f"it does not begin with {PICKLE}")
     start = LOCAL.size + name_length + extra_length
     table = _Sizes()
-    with closing(reading.trial(Budget(reading.limits, source.size))) as trial:
+    with closing(reading.trial(reading.budget)) as trial:
         _, end = unpickle(source, trial.context, table, start=start)
     plan = Plan(top)
     leading = leading_records(source.read(start, end - start), 64)
