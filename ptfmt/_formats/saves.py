@@ -16,7 +16,7 @@ from .._io.threads import SPAN, ranges
 from .._limits import Steps
 from .._pickling.read.unpickler import unpickle
 from .._text import quote_path
-from .._zip.directory import Directory
+from .._zip.directory import archive_end
 from .._zip.records import END, END_SIGNATURE
 from . import table
 from .legacy import read_legacy
@@ -53,7 +53,7 @@ def several_saves(source: Source, reading: Reading, first_end: int = 0) -> str |
 def numbered_save(source: Source, number: int, reading: Reading) -> Source | None:
     """One save of several, or None if the file is not several."""
     with suppress(Error):
-        if Directory(source, reading.limits).end == source.size:
+        if archive_end(source) == source.size:
             return None
     ends = _ends(source, reading, most=number + 2)
     if not _are_several(source, ends):
@@ -102,9 +102,9 @@ def _zip_length(source: Source, reading: Reading) -> int:
     """An archive ends at the first end record that fits it. Others may lie in its data."""
     for at in _end_records(source):
         reading.budget.work(Steps.APPENDED_SAVE, "counting the saves")
-        with suppress(CorruptError):
+        with suppress(Error):
             archive = Window(source, 0, min(at + END.size, source.size))
-            return min(Directory(archive, reading.limits).end, source.size)
+            return min(archive_end(archive), source.size)
     raise CorruptError("the archive has no end")
 
 

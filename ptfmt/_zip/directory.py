@@ -254,6 +254,11 @@ def zip64_values(extra: bytes) -> list[int]:
     return []
 
 
+def archive_end(source: Source) -> int:
+    """Where the archive ends, if its end record fits it. The directory itself is not read."""
+    return _read_end(source)[3]
+
+
 def _read_end(source: Source) -> tuple[int, int, int, int]:
     """The directory's entry count, offset and size, and where the archive ends.
 

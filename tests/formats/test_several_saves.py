@@ -4,6 +4,7 @@ import gzip
 import io
 import pickle
 import re
+import struct
 from functools import partial
 from pathlib import Path
 
@@ -13,6 +14,7 @@ import pytest
 import ptfmt
 from tests.support.archives import put, zipped
 from tests.support.arrays import ramp
+from tests.support.costs import calls_in
 from tests.support.pickles import call, dense, dumps, legacy, storage_id
 from tests.support.saving import saved
 
@@ -143,3 +145,22 @@ def test_looking_for_further_saves_is_charged_to_the_one_budget():
 def test_an_early_save_opens_however_many_follow(tmp_path):
     path = put(tmp_path, b"".join(map(pickle.dumps, range(1000))))
     assert ptfmt.load(path / "7", limits=ptfmt.Limits(steps=100_000)) == 7
+
+
+def test_weights_that_look_like_an_end_record(tmp_path):
+    """In some gigabytes of them, its four bytes are to be expected."""
+    weights = np.frombuffer(b"PK\5\6" + bytes(range(1, 61)), np.uint8)
+    path = put(tmp_path, saved({"w": weights}) + saved(1))
+    assert ptfmt.load(path / "0")["w"].tobytes() == weights.tobytes()
+
+
+def test_false_end_records_do_not_each_have_a_directory_parsed():
+    def refuse(count):
+        data = b"PK\3\4" + bytes(26) + b"PK\1\2" * count
+        for _ in range(count):
+            data += b"PK\5\6" + struct.pack("<4xHHII2x", 1, 1, len(data), 0)
+        with pytest.raises(ptfmt.Error):
+            ptfmt.load(data + b"PK\5\6" + bytes(18))
+
+    refuse(1)
+    assert calls_in(partial(refuse, 1000)) < 10_000
