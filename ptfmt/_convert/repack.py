@@ -121,6 +121,8 @@ def _read(
     selector.apply(table)
     if not drop_foreign:
         _refuse_foreign([row for row in reduced if row.value is not DROP], allowed, table)
+    for row in reduced:  # This much was asked for.
+        row.notes = tuple(note for note in row.notes if note is not Note.SIMPLIFIED)
     return table, allowed
 
 

@@ -95,7 +95,7 @@ def test_foreign_objects_need_a_decision(cli):
     assert "argparse.Namespace" in refusal and "--drop-foreign" in refusal
     cli("repack", source, "kept.pt", "--allow-global", "argparse.*")
     assert b"argparse\nNamespace" in Path("kept.pt").read_bytes()
-    assert "reduced to the data" in cli("repack", source, "plain.pt", "--drop-foreign").err
+    assert "foreign" not in cli("repack", source, "plain.pt", "--drop-foreign").err
     assert b"argparse" not in Path("plain.pt").read_bytes()
 
 
