@@ -148,7 +148,7 @@ class _Rule:
 
     def _container_for(self, value: Opaque) -> Any:
         if is_module(value):
-            survey = Survey(value, self._budget.limits)
+            survey = Survey(value, self._budget.limits, budget=self._budget)
             return OrderedDict(name_tensors(survey, self._budget, TENSOR_LIKE))
         contents = plain_contents(value)
         if contents is not value and not self._holds_more(value, contents):

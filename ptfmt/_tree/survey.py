@@ -96,7 +96,7 @@ class Survey:
                     flat.add(key)
                     if type(child) is tuple:
                         holders.append(child)
-                    steps += Steps.FLAT_CONTAINER
+                    steps += Steps.FLAT_CONTAINER + inside // Steps.ITEMS_IN_ONE
                 elif stack and (tensors := _tensors_in_record(child)):
                     below, inside = measures[key] = 1, 1 + len(child)
                     containers.append(child)
@@ -104,7 +104,7 @@ class Survey:
                     self.tensor_likes += tensors
                     with_tensors.add(key)
                     with_tensors.add(id(node))
-                    steps += Steps.CONTAINER
+                    steps += Steps.CONTAINER + inside // Steps.ITEMS_IN_ONE
                 else:
                     measures[key] = _OPEN
                     stack.append((node, unvisited, height, size))
@@ -114,7 +114,8 @@ class Survey:
                     nested = self._nested_in(child, values)
                     node, unvisited = child, iter(nested)
                     height, size = 0, 1 + len(values) - len(nested)
-                    steps += Steps.CONTAINER + Steps.REFERENCE * len(nested)
+                    steps += Steps.CONTAINER + size // Steps.ITEMS_IN_ONE
+                    steps += Steps.REFERENCE * len(nested)
                     break
                 size += inside
                 if below > height:
@@ -137,6 +138,8 @@ class Survey:
                     height = below
                 if key in with_tensors:
                     with_tensors.add(id(node))
+        if budget is not None:
+            budget.work(steps, "looking over the structure")
         with_tensors.discard(id(top))
         distinct = size - self.repeats - plain_repeats
         allowed = _FEW_PLAIN_REPEATS + _PLAIN_REPEATS_PER_VALUE * distinct

@@ -171,3 +171,17 @@ def test_a_doubled_tuple_is_written_by_identity():
     with pytest.raises(ptfmt.UnsupportedError, match="object") as caught:
         ptfmt.plan([shared, object()])
     assert len(str(caught.value)) < 300
+
+
+def test_modules_that_share_a_long_list_are_charged_for_it(tmp_path):
+    def convert(count):
+        shared = [None] * 40_000
+        tables = ({"_parameters": {}, "_buffers": {}, "_modules": {}} for _ in range(count))
+        modules = [argparse.Namespace(**each, vocabulary=shared) for each in tables]
+        limits = ptfmt.Limits(steps=400_000)
+        ptfmt.convert(pickle.dumps(modules), tmp_path / "out.pt", limits=limits)
+
+    with pytest.warns(UserWarning, match="foreign objects reduced"):
+        convert(10)
+    with pytest.raises(ptfmt.LimitError, match="looking over"):
+        convert(100)
