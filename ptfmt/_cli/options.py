@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import re
-from typing import Any, Literal
+from typing import Any
 
 from .._checkpoint import Checkpoint
 from .._errors import Error
@@ -155,11 +155,9 @@ def naming(args: argparse.Namespace) -> dict[str, Any]:
     return {"key": args.key, "strip_prefix": args.strip_prefix, "rename": args.rename}
 
 
-def open_checkpoint(
-    path: str, args: argparse.Namespace, mode: Literal["r", "r+"] = "r"
-) -> Checkpoint:
+def open_checkpoint(path: str, args: argparse.Namespace) -> Checkpoint:
     return open_file(
-        path, mode, verify=args.verify, assume_complete=args.assume_complete, limits=limits(args)
+        path, verify=args.verify, assume_complete=args.assume_complete, limits=limits(args)
     )
 
 

@@ -40,11 +40,11 @@ def prepare_streams() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
 
 
-def is_terminal(stream: TextIO) -> bool:
+def _is_terminal(stream: TextIO) -> bool:
     return stream.isatty() and os.environ.get("TERM") != "dumb"
 
 
-def console(stream: TextIO) -> Console:
+def _console(stream: TextIO) -> Console:
     """A rich console that reads no markup. With NO_COLOR it writes no styles at all."""
     from rich.console import Console
 
@@ -60,8 +60,8 @@ def console(stream: TextIO) -> Console:
 def line(text: str = "", style: str | None = None) -> None:
     """One line of the report. `style` is rich's, such as "bold red"."""
     text = escape(text, None)
-    if style and is_terminal(sys.stdout):
-        console(sys.stdout).print(text, style=style, soft_wrap=True)
+    if style and _is_terminal(sys.stdout):
+        _console(sys.stdout).print(text, style=style, soft_wrap=True)
     else:
         sys.stdout.write(text + "\n")
 
@@ -92,7 +92,7 @@ def number(value: float, digits: int = 6) -> str:
 def glyphs(drawn: _T, plain: _T) -> _T:
     """The first on a terminal that can draw lines and blocks, and the second elsewhere."""
     unicode = (sys.stdout.encoding or "").lower().startswith("utf")
-    return drawn if unicode and is_terminal(sys.stdout) else plain
+    return drawn if unicode and _is_terminal(sys.stdout) else plain
 
 
 def facts(pairs: Sequence[tuple[str, str]], indent: int = 0) -> None:
@@ -108,7 +108,7 @@ def chart(bars: Sequence[tuple[str, int, str]]) -> None:
     caption_width = max(len(caption) for _, _, caption in bars)
     largest = max(1, *(amount for _, amount, _ in bars))
     steps = glyphs("▏▎▍▌▋▊▉█", "#")  # the fractions of one character
-    room = console(sys.stdout).width if is_terminal(sys.stdout) else 80
+    room = _console(sys.stdout).width if _is_terminal(sys.stdout) else 80
     width = min(max(room - label_width - caption_width - 7, 8), _MAX_BAR_WIDTH)
     rows = []
     for label, (_, amount, caption) in zip(labels, bars, strict=True):
@@ -127,13 +127,13 @@ def chart(bars: Sequence[tuple[str, int, str]]) -> None:
 def _spans(rows: list[list[tuple[str, str]]]) -> None:
     """Lines that are each made of (text, style) pairs."""
     rows = [[(escape(text, None), style) for text, style in row] for row in rows]
-    if not is_terminal(sys.stdout):
+    if not _is_terminal(sys.stdout):
         sys.stdout.writelines("".join(text for text, _ in row) + "\n" for row in rows)
         return
     from rich.text import Text
 
     lines = Text("\n").join(Text.assemble(*row) for row in rows)
-    console(sys.stdout).print(lines, soft_wrap=True)
+    _console(sys.stdout).print(lines, soft_wrap=True)
 
 
 def table(headers: Sequence[str], rows: Sequence[Sequence[str]], right: Sequence[str] = ()) -> None:
@@ -142,7 +142,7 @@ def table(headers: Sequence[str], rows: Sequence[Sequence[str]], right: Sequence
     flush_right = [header in right for header in headers]
     if not cells:
         return
-    if not is_terminal(sys.stdout):
+    if not _is_terminal(sys.stdout):
         _plain_table(cells, flush_right)
     elif len(cells) > _MAX_RICH_ROWS:
         _plain_table([list(headers), *cells], flush_right)
@@ -170,7 +170,7 @@ def _rich_table(headers: Sequence[str], rows: list[list[str]], flush_right: list
         grid.add_column(header, justify="right" if right else "left", style=style, overflow="fold")
     for row in rows:
         grid.add_row(*row)
-    console(sys.stdout).print(grid)
+    _console(sys.stdout).print(grid)
 
 
 def print_json(document: Any) -> None:
@@ -197,7 +197,7 @@ def _finite(value: Any) -> Any:
 @contextmanager
 def progress(label: str) -> Iterator[Progress | None]:
     """A `progress` callback that draws a bar on standard error once the work proves long."""
-    if not is_terminal(sys.stderr):
+    if not _is_terminal(sys.stderr):
         yield None
         return
     start = time.monotonic()
@@ -225,7 +225,7 @@ def _progress_bar(label: str) -> Iterator[Progress]:
         parts.TransferSpeedColumn(),
         parts.TimeRemainingColumn(),
     )
-    errors = console(sys.stderr)
+    errors = _console(sys.stderr)
     with parts.Progress(*columns, console=errors, transient=True, redirect_stdout=False) as bar:
         task = bar.add_task(escape(label), total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)

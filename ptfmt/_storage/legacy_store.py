@@ -33,10 +33,10 @@ class CountedStore(SourceStore):
     def view(self, root: Storage, offset: Any, count: Any) -> Storage:
         """The storage that is `count` elements of `root`, from `offset` on."""
         counts = type(offset) is int and type(count) is int and offset >= 0 and count >= 0
-        if not counts or offset + count > count_of(root):
+        if not counts or offset + count > _count_of(root):
             raise CorruptError(
                 f"a view of {quote(count)} elements at {quote(offset)} does not lie inside its "
-                f"storage of {count_of(root):,}"
+                f"storage of {_count_of(root):,}"
             )
         itemsize = (root.dtype or UINT8).itemsize
         start, nbytes = offset * itemsize, count * itemsize
@@ -52,8 +52,8 @@ class CountedStore(SourceStore):
             if key not in self.starts:
                 raise CorruptError("the pickle needs a storage's values before they are found")
             found = read_count(self.source, self.starts[key] - COUNT_BYTES)
-            if found != count_of(storage):
-                cause = f"it should have {count_of(storage):,} elements, but says {found:,}"
+            if found != _count_of(storage):
+                cause = f"it should have {_count_of(storage):,} elements, but says {found:,}"
                 raise storage._blame(CorruptError(f"{cause}: the file is damaged"))
             self._counted.add(key)
         return self.starts[key]
@@ -68,13 +68,13 @@ class CountedStore(SourceStore):
     def find_in_block(self, storages: Sequence[Storage], block: Bytes, base: int) -> Array | None:
         offsets: Array = self._starts_of(storages) - base
         counts = block[offsets[:, None] + np.arange(-COUNT_BYTES, 0)].view("<i8").ravel()
-        return offsets if counts.tolist() == list(map(count_of, storages)) else None
+        return offsets if counts.tolist() == list(map(_count_of, storages)) else None
 
     def _starts_of(self, roots: Sequence[Storage]) -> Array:
         return np.array([self.starts[root._slot] for root in roots], np.int64)
 
 
-def count_of(storage: Storage) -> int:
+def _count_of(storage: Storage) -> int:
     return storage.nbytes // (storage.dtype or UINT8).itemsize
 
 

@@ -86,7 +86,7 @@ def _state_dict(root: Opaque, survey: Survey, budget: Budget) -> OrderedDict[str
         metadata[name] = {"version": _version(node, module)}
         # Activation checkpointing takes its wrapper out of the entries' names only.
         prefix = prefix_of(path).replace(_CHECKPOINTED + ".", "")
-        for label, value in _own_entries(node, module, budget):
+        for label, value in _own_entries(module, budget):
             budget.repeat(_ENTRY_COST + len(prefix) + len(label), "making the state_dict")
             entries[prefix + label] = value
         _apply_hooks(module, name, metadata[name])
@@ -114,7 +114,7 @@ def _unknowable(path: str, reason: str) -> RequestError:
     return RequestError(cause, advice=_DO_WITHOUT)
 
 
-def _own_entries(node: Opaque, module: Module, budget: Budget) -> Iterator[tuple[str, Any]]:
+def _own_entries(module: Module, budget: Budget) -> Iterator[tuple[str, Any]]:
     for table in (module.parameters, module.buffers):
         for key, value in table.items():
             if value is not None:

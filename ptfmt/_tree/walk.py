@@ -291,7 +291,7 @@ class _Links:
         self._is_as_named = shared == "as named"
         self._tensors_once = self._plain_once = shared == "once"
         if self._is_as_named:
-            self._tensors_once = has_too_many_paths(survey, budget)
+            self._tensors_once = _has_too_many_paths(survey, budget)
             self._plain_once = survey.is_much_shared
         # Both go by the id of a container. Paths and their `entries` refer to each other, which
         # keeps a file open until the collector runs, so only shared containers have those.
@@ -330,7 +330,7 @@ def _is_plain_object(node: Any) -> bool:
     return type(node) is Opaque and not is_module(node)
 
 
-def has_too_many_paths(survey: Survey, budget: Budget) -> bool:
+def _has_too_many_paths(survey: Survey, budget: Budget) -> bool:
     """Whether naming shared tensors under every path would take too much of the budget.
 
     The answer does not depend on what has been spent, so that every walk gives the same names.
