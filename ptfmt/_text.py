@@ -107,7 +107,7 @@ def matches(name: str, patterns: Iterable[str]) -> bool:
     return any(_matcher(pattern)(name) for pattern in patterns)
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=1 << 15)  # as fnmatch has it: each name meets all the patterns in turn
 def _matcher(pattern: str) -> Callable[[str], object]:
     as_text = re.escape(pattern) + r"(?:\.|\Z)"
     return re.compile("|".join([as_text, translate(pattern), translate(pattern + ".*")])).match
