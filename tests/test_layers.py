@@ -80,6 +80,7 @@ def graph():
     graph = {module_name(path): dependencies(path) for path in MODULES}
     # A storage, its store and its check are made for each other, and name each other's types.
     graph["ptfmt._storage.store"] -= {"ptfmt._storage.storage", "ptfmt._storage.check"}
+    graph["ptfmt._storage.ahead"] -= {"ptfmt._storage.storage"}
     graph["ptfmt._storage.check"] -= {"ptfmt._storage.storage"}
     yield graph
     nodes_of.cache_clear()

@@ -63,11 +63,15 @@ class Bundle:
     def __contains__(self, name: str) -> bool:
         return self._size(self.root + name) is not None
 
+    def absence(self) -> str:
+        """What to call a member that is not there."""
+        return "missing"
+
     def size(self, name: str) -> int:
         """Like all that follow, this raises `CorruptError` if there is no such member."""
         size = self._size(self.root + name)
         if size is None:
-            raise CorruptError(f"the {self.part} {quote(self.root + name)} is missing")
+            raise CorruptError(f"the {self.part} {quote(self.root + name)} is {self.absence()}")
         return size
 
     def read(self, name: str, limit: str) -> bytes:
@@ -92,7 +96,7 @@ class Bundle:
     __getitem__ = source
 
     def hold(self, names: Iterable[str]) -> None:
-        """Let members that will be read later outlast being replaced. Nothing is read."""
+        """Say which members will be read later, so that local ones outlast being replaced."""
 
     def storages(self, folder: str) -> StorageTable:
         """For a pickle whose storage keys are the names of members in `folder`."""

@@ -23,6 +23,7 @@ from .._containers.zip import ZipBundle
 from .._errors import CorruptError, Error, NotACheckpointError, UnsupportedError, located
 from .._io.opening import (
     display_name,
+    is_url,
     open_folder,
     options_of,
     path_of,
@@ -126,6 +127,8 @@ def _locate(path: str, reading: Reading) -> _Place:
     except OSError as error:
         # Windows calls a name with a "*" invalid.
         is_absent = isinstance(error, (FileNotFoundError, NotADirectoryError))
+        # A bucket that may not be listed refuses a key that is absent.
+        is_absent |= isinstance(error, PermissionError) and is_url(path)
         if inner or not (is_absent or error.errno == errno.EINVAL):
             raise
         outer, inner = split_member(path) or _split_pattern(path)
@@ -137,7 +140,7 @@ def _locate(path: str, reading: Reading) -> _Place:
 
     def beside() -> tuple[Bundle, str]:
         folder, name = split_name(path)
-        return _folder(folder, reading), name
+        return _folder(folder, reading, source), name
 
     return _Place(source, inner, beside)
 
@@ -153,10 +156,10 @@ def _split_pattern(path: str) -> tuple[str, str]:
     return path, "/".join(names)
 
 
-def _folder(path: str, reading: Reading) -> Bundle:
+def _folder(path: str, reading: Reading, beside: Source | None = None) -> Bundle:
     from .._containers.folder import Folder
 
-    return Folder(open_folder(path, reading.storage_options), reading)
+    return Folder(open_folder(path, reading.storage_options, beside), reading)
 
 
 # A turn with a file in hand

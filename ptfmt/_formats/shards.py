@@ -10,7 +10,8 @@ from .._containers.downloads import FETCH_AGAIN, as_text
 from .._errors import CorruptError, NotACheckpointError
 from .._io.folders import stays_inside
 from .._io.source import Source
-from .._io.threads import REQUESTS, run_jobs
+from .._io.threads import run_jobs
+from .._io.width import max_requests
 from .._text import quote, quote_all
 from .damage.diagnosis import diagnose, other_json
 from .json_text import parse_json
@@ -45,7 +46,7 @@ def read_index(source: Source, folder: Bundle | None, reading: Reading) -> Conte
     if missing:
         verb = "is" if len(missing) == 1 else "are"
         error = MissingShards(
-            f"{len(missing):,} of its {len(shards):,} shards {verb} missing: "
+            f"{len(missing):,} of its {len(shards):,} shards {verb} {folder.absence()}: "
             f"{quote_all(missing, len(missing))}. Fetch what is missing into its folder"
         )
         error.shards, error.has_others = missing, len(missing) < len(shards)
@@ -117,5 +118,5 @@ def _missing(shards: list[str], folder: Bundle) -> list[str]:
         if shard not in folder:
             missing.append(shard)
 
-    run_jobs([partial(look_for, shard) for shard in shards], REQUESTS if folder.remote else 1)
+    run_jobs([partial(look_for, shard) for shard in shards], max_requests() if folder.remote else 1)
     return sorted(missing)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Generator, Iterable
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
@@ -14,10 +15,14 @@ from .._convert.select import Renamer, Rules
 from .._convert.sources import PROGRAM_FORMATS, opened
 from .._errors import Advice, NoDataError, RequestError
 from .._io.threads import Meter, Progress
+from .._io.width import max_requests
 from .._limits import Budget, Limits
 from .._lookup import budget_of, has_name
 from .._notes import file_remarks
+from .._storage.ahead import plan_for
+from .._storage.storage import Storage
 from .._tensors.base import BaseTensor
+from .._tensors.dense import Tensor
 from .._tensors.streaming import check_expansion
 from .._text import escape, quote
 from .._tree.walk import name_of
@@ -164,31 +169,59 @@ def _compare(
     comparer = Comparer(float(atol), float(rtol), [first.speller, second.speller], meter)
     unfilled = first.unfilled() | second.unfilled()
     found = Difference()
-    for name, old, new, is_ambiguous in pairs:
-        rows = [row for row in (old, new) if row is not None]
-        if is_ambiguous:
-            found.skipped[name] = _AMBIGUOUS
-            continue
-        if any(id(row.value) in first.live or id(row.value) in second.live for row in rows):
-            found.skipped[name] = _LIVE
-            continue
-        if old is None or new is None:
-            word = "added" if old is None else "removed"
-            found.changes.append(Change(name, word, summary(rows[0].value)))
-            continue
-        try:
-            change = comparer.compare(name, old.value, new.value)
-        except NoDataError:
-            found.skipped[name] = _UNFILLED
-            continue
-        change = change or _change_of_keys(name, old, new, first, second)
-        if change is not None:
-            found.changes.append(change)
-        elif id(old.value) in unfilled or id(new.value) in unfilled:
-            found.skipped[name] = _UNFILLED
-        elif is_array(old.value):
-            found.unchanged.append(name)
+    with closing(_read_ahead(pairs)) as steps:
+        for name, old, new, is_ambiguous in steps:
+            rows = [row for row in (old, new) if row is not None]
+            if is_ambiguous:
+                found.skipped[name] = _AMBIGUOUS
+                continue
+            if any(id(row.value) in first.live or id(row.value) in second.live for row in rows):
+                found.skipped[name] = _LIVE
+                continue
+            if old is None or new is None:
+                word = "added" if old is None else "removed"
+                found.changes.append(Change(name, word, summary(rows[0].value)))
+                continue
+            try:
+                change = comparer.compare(name, old.value, new.value)
+            except NoDataError:
+                found.skipped[name] = _UNFILLED
+                continue
+            change = change or _change_of_keys(name, old, new, first, second)
+            if change is not None:
+                found.changes.append(change)
+            elif id(old.value) in unfilled or id(new.value) in unfilled:
+                found.skipped[name] = _UNFILLED
+            elif is_array(old.value):
+                found.unchanged.append(name)
     return found
+
+
+def _read_ahead(pairs: list[Pair]) -> Generator[Pair, None, None]:
+    """The pairs. While one is compared, the next are fetched from the sides that are remote."""
+    olds = [_fetched(old, new) for _, old, new, _ in pairs]
+    news = [_fetched(new, old) for _, old, new, _ in pairs]
+    sides = [side for side in (olds, news) if any(side)]
+    if not sides:
+        yield from pairs
+        return
+    plans = [plan_for(zip(side), max_requests() // len(sides)) for side in sides]
+    with ExitStack() as stack:
+        for plan in plans:
+            stack.callback(plan.close)
+        for number, pair in enumerate(pairs):
+            with ExitStack() as step:
+                for plan in plans:
+                    step.enter_context(plan.step(number))
+                yield pair
+
+
+def _fetched(row: Row | None, other: Row | None) -> Storage | None:
+    """The remote storage that comparing `row` reads whole, if there is one."""
+    if not (row and other and isinstance(row.value, Tensor) and row.value.storage._hints.remote):
+        return None
+    is_whole = row.value.nbytes == row.value.storage.nbytes
+    return row.value.storage if is_whole and _are_alike(row, other) else None
 
 
 def _change_of_keys(name: str, old: Row, new: Row, first: Side, second: Side) -> Change | None:

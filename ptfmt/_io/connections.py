@@ -1,101 +1,79 @@
-"""The fsspec file system behind a URL: making one, sharing it, and seeing past its caches."""
+"""The fsspec file system behind a URL: making one, sharing it, and reading ranges from it."""
 
 from __future__ import annotations
 
 import errno
 import io
 import os
-import re
+import posixpath
 import threading
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, field
-from typing import Any
+from datetime import datetime
+from typing import Any, NamedTuple
 
-from .._errors import Error, UnsupportedError
-
-WEB = ("http", "https")
-S3 = ("s3", "s3a")
-IDLE_TIMEOUT = 120  # seconds of silence; a whole request may take any time
+from .._errors import UnsupportedError
+from .._limits import MiB
+from .locations import IDLE_TIMEOUT, Location, as_os_errors, protocols_of, without_secrets
+from .replies import IncompleteTransfer, Reply, is_strong
+from .threads import PIECE, ranges
 
 # These are synchronous, but keep no position or conversation from one call to the next.
 _STATELESS = ("memory", "file", "local", "hf", "hdfs", "arrow_hdfs", "webhdfs")
 _WRAPPING_OPTIONS = {"fo", "fs", "target_protocol"}
-_SECRETS = re.compile(r"(?<=://)[^/\s]*@|[^/\s:'\"]*:[^/\s]*@|\?[^\s'\"]+")
-_NUMBERS: dict[type, int] = {
-    FileNotFoundError: errno.ENOENT,
-    FileExistsError: errno.EEXIST,
-    IsADirectoryError: errno.EISDIR,
-    NotADirectoryError: errno.ENOTDIR,
-    PermissionError: errno.EACCES,
-}
+_LASTING = (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError, TimeoutError)
+_MAX_READ = 256 * MiB  # for stores that give a range as one bytes object
+# What the stores of fsspec call the things that change with the bytes.
+_TAG_KEYS = ("ETag", "etag", "generation", "blob_id", "md5Hash", "sha", "CRC")
+_TIME_KEYS = ("mtime", "LastModified", "last_modified", "updated", "created")
+_HINT_KEYS = ("modify", "unique")  # FTP's, whose times may count whole minutes
+_SETTLING_TIME = 3  # seconds
 
 _locks: dict[tuple[int, str], threading.RLock] = {}
 
 
-def protocols_of(url: str) -> list[str]:
-    """The protocols in a chain such as zip://a::simplecache::s3://b, from left to right."""
-    if url.partition("://")[0].lower() in WEB:  # its host and its query may hold "::"
-        return [url.partition("://")[0].lower()]
-    return [name.lower() for name in re.findall(r"(?:^|::)([A-Za-z][\w+.-]*)(?=://|::)", url)]
+def import_fsspec() -> Any:
+    try:
+        import fsspec.core
+    except ImportError:
+        step = "pip install 'ptfmt[remote]'"
+        raise UnsupportedError(f"this URL needs another package: {step}") from None
+    return fsspec
 
 
-@dataclass(frozen=True)
-class Location:
-    """A URL and its options. It holds no connection, so it can be sent to another process."""
-
-    url: str = field(repr=False)
-    name: str  # for messages
-    options: dict[str, Any] = field(repr=False)
-    process: int = field(default_factory=os.getpid)  # where the objects in `options` belong
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.url, self.name, self.options)
-
-    @property
-    def scheme(self) -> str:
-        return self.url.partition("://")[0].lower()
-
-    def resolve(self, *, fresh: bool = False) -> tuple[Any, str]:
-        """The file system and the path in it. fsspec reuses a file system unless `fresh`."""
-        if self.process != os.getpid() and _has_connection(self.options):
-            raise UnsupportedError(
-                "a forked process cannot share the open file or file system in storage_options; "
-                "open the checkpoint in each process, or name everything in the URL",
-                file=self.name,
-            )
-        protocols = protocols_of(self.url)
-        options = dict(self.options)
-        for protocol in options.keys() & protocols:  # fsspec writes into these
-            options[protocol] = dict(options[protocol])
-        if fresh:
-            options["skip_instance_cache"] = True
-        is_web = self.scheme in WEB
-        try:
-            from fsspec.core import url_to_fs
-
-            with as_os_errors(self.name):
-                # fsspec would cut a web address at any "::".
-                filesystem, path = url_to_fs(f"{self.scheme}://" if is_web else self.url, **options)
-        except ImportError as error:
-            lacking = error.name == "fsspec" or is_web
-            step = "pip install 'ptfmt[remote]'" if lacking else str(error)
-            raise UnsupportedError(f"this URL needs another package: {step}") from None
-        except ValueError as error:
-            # Its words may quote any piece of a URL that it could not take apart.
-            cause = f": {without_secrets(str(error))}" if self.url == self.name else ""
-            raise UnsupportedError(
-                f"fsspec cannot use this URL{cause}",
-                file=self.name,
-                advice=None if cause else "check its scheme, and percent-encode its password",
-            ) from None
-        if type(filesystem).__name__ == "SFTPFileSystem":
-            channel = filesystem.ftp.get_channel()
-            if channel.closed and not fresh:  # fsspec keeps even a connection that has ended
-                return self.resolve(fresh=True)
-            channel.settimeout(options.get("timeout", IDLE_TIMEOUT))  # paramiko sets no limit
-        return filesystem, self.url if is_web else path
+def resolve(location: Location, *, fresh: bool = False) -> tuple[Any, str]:
+    """The file system and the path in it. fsspec reuses a file system unless `fresh`."""
+    if location.process != os.getpid() and _has_connection(location.options):
+        raise UnsupportedError(
+            "a forked process cannot share the open file or file system in storage_options; "
+            "open the checkpoint in each process, or name everything in the URL",
+            file=location.name,
+        )
+    url_to_fs, options = import_fsspec().core.url_to_fs, location.own_options()
+    for protocol in location.options.keys() & protocols_of(location.url)[1:]:
+        options[protocol] = dict(location.options[protocol])  # fsspec writes into these.
+    if fresh:
+        options["skip_instance_cache"] = True
+    try:
+        with as_os_errors(location.name):
+            filesystem, path = url_to_fs(location.url, **options)
+    except ImportError as error:
+        raise UnsupportedError(f"this URL needs another package: {error}") from None
+    except ValueError as error:
+        # Its words may quote any piece of a URL that it could not take apart.
+        cause = f": {without_secrets(str(error))}" if location.url == location.name else ""
+        raise UnsupportedError(
+            f"fsspec cannot use this URL{cause}",
+            file=location.name,
+            advice=None if cause else "check its scheme, and percent-encode its password",
+        ) from None
+    if location.scheme in ("sftp", "ssh"):
+        channel = filesystem.ftp.get_channel()
+        if channel.closed and not fresh:  # fsspec keeps even a connection that has ended
+            return resolve(location, fresh=True)
+        channel.settimeout(options.get("timeout", IDLE_TIMEOUT))  # paramiko sets no limit
+    return filesystem, path
 
 
 class Connection:
@@ -114,7 +92,7 @@ class Connection:
         self._lock: AbstractContextManager[Any] = _locks.setdefault(key, threading.RLock())
         is_plain = len(protocols) == 1 and not location.options.keys() & _WRAPPING_OPTIONS
         with nullcontext() if is_plain else self._lock:  # making a wrapper reads what it wraps
-            self._resolved = location.resolve()
+            self._resolved = resolve(location)
         is_safe = self._resolved[0].async_impl or protocols[0] in _STATELESS
         self.parallel = bool(is_plain and is_safe)
         if self.parallel:
@@ -125,7 +103,7 @@ class Connection:
         """The file system and the path, with errors turned into `OSError`."""
         with self._lock, as_os_errors(self._location.name):
             if self._resolved is None:
-                self._resolved = self._location.resolve(fresh=True)
+                self._resolved = resolve(self._location, fresh=True)
             try:
                 yield self._resolved
             except BaseException:
@@ -134,6 +112,35 @@ class Connection:
                 if not self.parallel and "fo" not in self._location.options:
                     self._resolved = None
                 raise
+
+    @contextmanager
+    def request(self, start: int, stop: int | None) -> Iterator[Reply]:
+        """The store is asked what it has before the first read, and after each."""
+        name = self._location.name
+        try:
+            with self.use() as (filesystem, path):
+                before = _describe(filesystem, path, name) if not start else None
+                if before is not None and (stop is None or not before.size):
+                    with filesystem.open(path, "rb") as file:
+                        chunks = _whole_file(file, filesystem, path, name, before)
+                        yield Reply(0, before.size, *before, chunks, self.parallel)
+                    return
+                end = min(stop or 0, start + _MAX_READ)
+                if before is not None:
+                    end = min(end, before.size or 0)
+                data = _read_range(filesystem, path, start, end)
+                after = _describe(filesystem, path, name)
+        except OSError as error:
+            if self.parallel or isinstance(error, _LASTING):
+                raise
+            # A server may have dropped an idle client, and the next try connects anew.
+            raise IncompleteTransfer(error.errno, error.strerror, name) from error
+        if before is not None:
+            _check_same(before, after, name)
+        if len(data) == after.size:  # all that there is, whatever was asked for
+            start, end = 0, len(data)
+        length = min(end, after.size or 0) - start
+        yield Reply(start, length, *(before or after), iter([data]), self.parallel)
 
 
 def _has_connection(options: Mapping[str, Any]) -> bool:
@@ -158,48 +165,79 @@ def forget(filesystem: Any, path: str) -> None:
     # The Hub drops the parents itself, and would take a repository's owner for a bad path.
     if filesystem.protocol != "hf":
         filesystem.invalidate_cache(path.rstrip("/"))
-        filesystem.invalidate_cache(filesystem._parent(path.rstrip("/")))
+        filesystem.invalidate_cache(posixpath.dirname(path.rstrip("/")))
 
 
-def without_secrets(text: str) -> str:
-    """A library's message, less the credentials and queries of the URLs in it."""
-    return _SECRETS.sub("", text)
-
-
-@contextmanager
-def as_os_errors(name: str) -> Iterator[None]:
-    """Each store's client has errors of its own, which a caller of ptfmt cannot know.
-
-    They may quote a whole URL, so each is kept only as a `__context__`, out of tracebacks.
-    """
-    began = time.monotonic()
+def is_file(filesystem: Any, path: str) -> bool:
+    """fsspec's own `isfile` and `exists` answer False for any failure."""
+    forget(filesystem, path)
     try:
-        yield
-    except Exception as error:
-        if isinstance(error, Error) or getattr(error, "filename", None) == name:
-            raise
-        kind = type(error)
-        if any("Timeout" in base.__name__ for base in kind.__mro__):
-            cause = f"the request timed out after {time.monotonic() - began:.1f} seconds"
-            raise TimeoutError(errno.ETIMEDOUT, cause, name) from None
-        if kind is EOFError or _is_reset(error):
-            cause = "the server closed the connection"
-            raise ConnectionResetError(errno.ECONNRESET, cause, name) from None
-        if kind.__module__ != "builtins":
-            raise OSError(errno.EIO, without_secrets(f"{kind.__name__}: {error}"), name) from None
-        if not isinstance(error, OSError):
-            error.args = (without_secrets(str(error)),)
-            raise error from None
-        number = error.errno or _NUMBERS.get(kind, errno.EIO)
-        cause = without_secrets(error.strerror or str(error))
-        if kind in _NUMBERS and kind is not PermissionError and not error.strerror:
-            cause = os.strerror(number)  # fsspec gives only the path.
-        raise kind(number, cause, name) from None
+        return bool(filesystem.info(path)["type"] != "directory")
+    except FileNotFoundError:
+        return False
+    except NotImplementedError:
+        if type(filesystem).exists is import_fsspec().AbstractFileSystem.exists:
+            raise UnsupportedError("this store cannot say whether a file exists") from None
+        return bool(filesystem.exists(path))
 
 
-def _is_reset(error: Exception) -> bool:
-    if type(error).__name__ in ("ServerDisconnectedError", "ClientConnectionResetError"):
+class _Description(NamedTuple):
+    size: int | None
+    version: tuple[str, ...]
+    pinned: bool
+
+
+def _describe(filesystem: Any, path: str, name: str) -> _Description:
+    forget(filesystem, path)
+    entry = filesystem.info(path)
+    if entry["type"] == "directory":
+        raise OSError(errno.EISDIR, os.strerror(errno.EISDIR), name)
+    return _Description(entry["size"], version_of(entry), _pins(entry))
+
+
+def _check_same(before: _Description, after: _Description, name: str) -> None:
+    if (before.size, before.version) != (after.size, after.version):
+        raise OSError(errno.EBUSY, "the file is being changed; try again", name)
+
+
+def _whole_file(
+    file: Any, filesystem: Any, path: str, name: str, before: _Description
+) -> Iterator[bytes]:
+    """fsspec makes a request for each piece, so they could be of two versions."""
+    yield from iter(lambda: file.read(32 * PIECE), b"")
+    _check_same(before, _describe(filesystem, path, name), name)
+
+
+def version_of(entry: Mapping[str, Any]) -> tuple[str, ...]:
+    """The fields of a store's entry that change with the file's bytes, most reliable first."""
+    keys = (*_TAG_KEYS, *_TIME_KEYS, *_HINT_KEYS)
+    return tuple(str(entry[key]) for key in keys if entry.get(key))
+
+
+def _pins(entry: Mapping[str, Any]) -> bool:
+    """Whether an entry's version is sure to differ once the bytes do."""
+    if any(is_strong(entry.get(key)) for key in _TAG_KEYS):
         return True
-    if str(error).startswith(("Socket is closed", "Server connection dropped")):  # from paramiko
-        return True
-    return getattr(error, "errno", None) in (errno.ECONNRESET, errno.ECONNABORTED, errno.EPIPE)
+    times = [entry[key] for key in _TIME_KEYS if entry.get(key)]
+    return bool(times) and not _may_recur(times[0])
+
+
+def _may_recur(moment: object) -> bool:
+    """Whether a time counts whole seconds, as SFTP's does, and its second may not be over."""
+    if isinstance(moment, datetime):
+        moment = moment.timestamp()
+    if not isinstance(moment, (int, float)):
+        return False
+    return moment == int(moment) and moment > time.time() - _SETTLING_TIME
+
+
+def _read_range(filesystem: Any, path: str, start: int, stop: int) -> Any:
+    from fsspec import AbstractFileSystem
+
+    if type(filesystem).cat_file is not AbstractFileSystem.cat_file or filesystem.async_impl:
+        return filesystem.cat_file(path, start=start, end=stop)
+    with filesystem.open(path, "rb", cache_type="none") as file:  # or it reads megabytes ahead
+        if hasattr(file, "readv"):  # SFTP, whose `read` waits for each 32 KiB in turn
+            return b"".join(file.readv([(a, b - a) for a, b in ranges(start, stop, PIECE)]))
+        file.seek(start)
+        return file.read(stop - start)

@@ -38,6 +38,7 @@ class Files:
 
     name: str
     remote = False
+    has_refused = False  # whether a name was taken as absent since it may not be read
 
     def names(self, below: str) -> Iterator[str]:
         """The regular files in the subfolder `below` and under it, shallow ones first."""

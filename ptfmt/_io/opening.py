@@ -118,10 +118,17 @@ def open_source(f: Any, storage_options: dict[str, Any] | None = None) -> Source
     return _open_object(f, name)
 
 
-def open_folder(path: str, storage_options: dict[str, Any] | None = None) -> Files:
+def open_folder(
+    path: str, storage_options: dict[str, Any] | None = None, beside: Source | None = None
+) -> Files:
+    """On the hub, its files are of the same commit as the one that they are `beside`."""
     from .folders import LocalFiles
 
-    return address_of(path, storage_options).files() if is_url(path) else LocalFiles(path)
+    if not is_url(path):
+        return LocalFiles(path)
+    folder = address_of(path, storage_options)
+    folder.commits.update((beside and beside.commits) or {})
+    return folder.files()
 
 
 def split_name(path: str) -> tuple[str, str]:
@@ -155,13 +162,14 @@ def split_chain(path: str, storage_options: dict[str, Any] | None) -> tuple[str,
     """The archive and the member in a URL such as "zip://best.pt::https://host/runs.zip".
 
     fsspec would read the archive in large blocks, and would not notice if it changed. It is left
-    the chains that have options for its own reader, and compressed tars.
+    the chains that have options for its own reader, and compressed tars on its own stores.
     """
     found = re.fullmatch(r"(zip|tar)://(.+?)::(.+)", path) if "::" in path else None
     if found is None:
         return None
     kind, member, archive = found.groups()
-    if kind == "tar" and not archive.partition("?")[0].endswith(".tar"):
+    is_compressed = kind == "tar" and not archive.partition("?")[0].endswith(".tar")
+    if is_compressed and not re.search("(?i)(^|::)(https?|hf)://", archive):
         return None
     if not all(f"{key}://" in archive or f"{key}::" in archive for key in storage_options or {}):
         return None

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import errno
 import os
+import threading
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, Protocol, TypeVar
+
+import numpy as np
 
 from .._errors import CorruptError
 from .._limits import KiB, MiB
-from .range_requests import IncompleteTransfer, Reply, RequestRange
+from .read_ahead import GAP, Follower, Stretch, is_planned, planned_bytes
+from .replies import IncompleteTransfer, Reply, RequestRange
 from .source import Source
 from .temporary import spool
 
@@ -25,18 +29,22 @@ _MAX_CACHED_BLOCKS = 16
 _RETRIES = 2
 
 _T = TypeVar("_T")
+_connecting: dict[int, threading.RLock] = {}  # by process, whose threads then share one client
 
 
-class RemoteFile(Protocol):
+class Reachable(Protocol):
     """Where a file is. It holds no connection, so it can be sent to another process."""
 
     @property
     def name(self) -> str: ...
 
+    @property
+    def commits(self) -> dict[str, str]: ...
+
     def requester(self) -> RequestRange: ...
 
 
-def open_remote(address: RemoteFile, version: Hashable = None) -> Source:
+def open_remote(address: Reachable, version: Hashable = None) -> Source:
     """`version` is that of an earlier reply, which the file must still have."""
     return _with_retries(lambda: _open(address, version))
 
@@ -47,87 +55,96 @@ def replaced(name: str) -> CorruptError:
 
 
 def _with_retries(attempt: Callable[[], _T]) -> _T:
+    """A client retries a request only until the reply begins. This is for what breaks off later."""
     for _ in range(_RETRIES):
-        try:
+        with suppress(IncompleteTransfer):
             return attempt()
-        except IncompleteTransfer as error:
-            if isinstance(error, TimeoutError):  # the caller has waited long enough
-                raise
     return attempt()
 
 
-def _open(address: RemoteFile, version: Hashable) -> Source:
+def _open(address: Reachable, version: Hashable) -> Source:
     """A server that will not serve ranges has its file copied, in the same request."""
     request = address.requester()
     with request(0, _HEAD) as reply:
         if version not in (None, reply.version):
             raise replaced(address.name)
         if reply.start == 0 and reply.length == reply.size:
-            return spool(_checked_chunks(reply, address.name), address.name)
+            return _spooled(reply, address)
         if reply.size is not None:
-            source = RemoteSource(address, request, reply)
+            file = _RemoteFile(address, request, reply)
             head = bytearray(min(_HEAD, reply.size))
-            count = source._copy_reply(reply, 0, memoryview(head))
-            source._blocks.append((0, bytes(head[:count])))
-            return source
+            count = file.copy_reply(reply, 0, memoryview(head))
+            return RemoteSource(file, bytes(head[:count]))
     with request(0, None) as reply:  # the server gives ranges, but not the file's size
         if reply.start:
             raise _wrong_range(address.name)
-        return spool(_checked_chunks(reply, address.name), address.name)
+        return _spooled(reply, address)
+
+
+def _spooled(reply: Reply, address: Reachable) -> Source:
+    source = spool(_checked_chunks(reply, address.name), address.name)
+    source.commits = address.commits
+    return source
 
 
 class RemoteSource(Source):
     """`read` is for metadata, and keeps what it fetches; `read_into` is for bulk data."""
 
     remote = True
+    reads_ahead = True
     piece = 32 * MiB
-    gap = 256 * KiB
+    gap = GAP
 
-    def __init__(self, address: RemoteFile, request: RequestRange, first: Reply) -> None:
-        self.name, self.size, self.pinned = address.name, first.size or 0, first.pinned
-        self.parallel = first.parallel
-        self._address = address
-        self._version = first.version
-        self._requesters = {os.getpid(): request}  # a connection does not survive a fork
-        self._blocks: deque[tuple[int, bytes | bytearray]] = deque(maxlen=_MAX_CACHED_BLOCKS)
+    def __init__(self, file: _RemoteFile, head: bytes = b"") -> None:
+        self.name, self.size, self.commits = file.address.name, file.size, file.address.commits
+        self.pinned, self.parallel = file.pinned, file.parallel
+        self._file = file
+        self._follower = Follower(file)
+        self._blocks: deque[tuple[int, bytes | bytearray]] = deque([(0, head)], _MAX_CACHED_BLOCKS)
 
     def read(self, offset: int, size: int) -> bytes:
         self.check_range(offset, size)
         cached = self._cached(offset)
-        if len(cached) < size:
-            continued = self._cached(offset - 1) and size >= _HEAD // 2
-            ahead = _SLACK
-            if continued:
-                ahead = min(_READ_AHEAD_FACTOR * max(size, offset), _MAX_READ_AHEAD)
-            cached = self._fetch(offset, offset + size + ahead)
-        return bytes(cached[:size])
+        if len(cached) >= size:
+            return bytes(cached[:size])
+        if is_planned(self._file, offset + len(cached)):
+            return super().read(offset, size)
+        ahead = _SLACK
+        if self._cached(offset - 1) and size >= _HEAD // 2:
+            ahead = min(_READ_AHEAD_FACTOR * max(size, offset), _MAX_READ_AHEAD)
+        return bytes(self._keep(offset, offset + size + ahead)[:size])
 
     def prefetch(self, start: int, stop: int) -> None:
         start, stop = max(start, 0), min(stop, self.size)
-        if len(self._cached(start)) < stop - start:
-            self._fetch(start, stop + _NEIGHBOURS)
+        missing = start + len(self._cached(start))
+        if missing < stop and not is_planned(self._file, missing):
+            self._keep(start, stop + _NEIGHBOURS)
+
+    def stretch(self, start: int, stop: int, step: int = 0) -> Stretch:
+        while start < stop and (cached := self._cached(start)):
+            start += len(cached)
+        # What is kept from the end of a zip, with its directory, may reach back into the stretch.
+        tails = (at for at, data in self._blocks.copy() if at < stop <= at + len(data))
+        return Stretch(self._file, start, min([stop, self.size, *tails]), step)
+
+    def expecting(self, start: int, stop: int, *, gap: int = 0) -> AbstractContextManager[None]:
+        self.check_open()
+        _, start, stop, _ = self.stretch(start, stop)
+        if start >= stop or is_planned(self._file, start):
+            return nullcontext()
+        return self._follower.reading(start, stop, gap=gap)
 
     def pin(self) -> Source:
-        return self if self.pinned else _with_retries(self._download)
-
-    def _download(self) -> Source:
-        with self._request(0, None) as reply:
-            if reply.start or reply.length not in (None, reply.size):
-                raise _wrong_range(self.name)
-            return spool(_checked_chunks(reply, self.name), self.name)
+        return self if self.pinned else _with_retries(self._file.download)
 
     def close(self) -> None:
         super().close()
+        self._follower.close()
         self._blocks.clear()
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __reduce__(self) -> tuple[Any, ...]:
         self.check_open()
-        return {**vars(self), "_requesters": {}, "_blocks": deque(maxlen=_MAX_CACHED_BLOCKS)}
-
-    def _request(self, start: int, stop: int | None) -> AbstractContextManager[Reply]:
-        if os.getpid() not in self._requesters:
-            self._requesters[os.getpid()] = self._address.requester()
-        return self._requesters[os.getpid()](start, stop)
+        return RemoteSource, (self._file,), {"shared": self.shared}
 
     def _cached(self, offset: int) -> memoryview:
         """The longest cached run of bytes that starts at `offset`."""
@@ -135,37 +152,73 @@ class RemoteSource(Source):
         runs = (memoryview(data)[offset - start :] for start, data in blocks if start <= offset)
         return max(runs, key=len, default=memoryview(b""))
 
-    def _fetch(self, start: int, stop: int) -> memoryview:
+    def _keep(self, start: int, stop: int) -> memoryview:
         data = bytearray(min(stop, self.size) - start)
         self.read_into(start, memoryview(data))
         self._blocks.append((start, data))
         return memoryview(data)
 
     def _fill(self, offset: int, out: memoryview) -> int:
-        cached = self._cached(offset)[: len(out)]
-        if cached:
-            out[: len(cached)] = cached
-            return len(cached)
+        at_hand = self._cached(offset) or planned_bytes(self._file, offset)
+        self.check_open()
+        if not at_hand:
+            self._file.fetch(offset, out)
+            return len(out)
+        _copy(at_hand[: len(out)], out, 0)
+        return min(len(at_hand), len(out))
+
+
+class _RemoteFile:
+    """One version of a file, as its first reply described it."""
+
+    def __init__(self, address: Reachable, request: RequestRange, first: Reply) -> None:
+        self.address = address
+        self.size, self.pinned, self.parallel = first.size or 0, first.pinned, first.parallel
+        self._version = first.version
+        self._requesters = {os.getpid(): request}  # a connection does not survive a fork
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_requesters": {}}
+
+    def fetch(self, offset: int, out: memoryview) -> None:
+        done = 0
 
         def attempt() -> int:
-            with self._request(offset, offset + len(out)) as reply:
-                return self._copy_reply(reply, offset, out)
+            with self._request(offset + done, offset + len(out)) as reply:
+                return self.copy_reply(reply, offset + done, out[done:])
 
-        return _with_retries(attempt)
+        while done < len(out):
+            done += _with_retries(attempt)
 
-    def _copy_reply(self, reply: Reply, offset: int, out: memoryview) -> int:
+    def download(self) -> Source:
+        name = self.address.name
+        with self._request(0, None) as reply:
+            if reply.start or reply.length not in (None, reply.size):
+                raise _wrong_range(name)
+            return _spooled(reply, self.address)
+
+    def _request(self, start: int, stop: int | None) -> AbstractContextManager[Reply]:
+        process = os.getpid()
+        if process not in self._requesters:
+            with _connecting.setdefault(process, threading.RLock()):
+                if process not in self._requesters:
+                    self._requesters[process] = self.address.requester()
+        return self._requesters[process](start, stop)
+
+    def copy_reply(self, reply: Reply, offset: int, out: memoryview) -> int:
         """Copy what a reply has of the bytes wanted. It may have more of them, or only some."""
+        name = self.address.name
         if reply.version != self._version or reply.size not in (None, self.size):
-            raise replaced(self.name)
+            raise replaced(name)
         end = self.size if reply.length is None else reply.start + reply.length
         if not reply.start <= offset < end <= self.size:
-            raise _wrong_range(self.name)
+            raise _wrong_range(name)
         at, stop = reply.start, offset + len(out)
         try:
-            for chunk in _checked_chunks(reply._replace(length=end - reply.start), self.name):
+            for chunk in _checked_chunks(reply._replace(length=end - reply.start), name):
                 low, high = max(at, offset), min(at + len(chunk), stop)
                 if low < high:
-                    out[low - offset : high - offset] = memoryview(chunk)[low - at : high - at]
+                    _copy(memoryview(chunk)[low - at : high - at], out, low - offset)
                 at += len(chunk)
                 # A reply that states no length can be checked only by reading it to its end.
                 if stop <= at < end and reply.length is not None:
@@ -174,6 +227,10 @@ class RemoteSource(Source):
             if at <= offset:
                 raise
         return min(at, stop) - offset
+
+
+def _copy(data: memoryview, out: memoryview, at: int) -> None:
+    np.asarray(out)[at : at + len(data)] = data  # numpy releases the GIL.
 
 
 def _checked_chunks(reply: Reply, name: str) -> Iterator[bytes]:

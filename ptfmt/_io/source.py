@@ -8,6 +8,7 @@ import os
 import stat
 import threading
 from collections.abc import Hashable
+from contextlib import AbstractContextManager, nullcontext
 from operator import attrgetter
 from typing import IO, TYPE_CHECKING, Any
 
@@ -20,8 +21,10 @@ from .threads import PIECE, Progress
 
 if TYPE_CHECKING:
     from .._dtypes import Array
+    from .read_ahead import Stretch
 
 _TINY = 32 * KiB  # One read of such a file costs less than one for each of its records.
+_TAIL = 256 * KiB  # the directory of a zip with a few thousand records
 # Objects that only pass their calls on to a file, and the attribute in which each keeps it.
 _WRAPPERS = {
     ("tempfile", "_TemporaryFileWrapper"): "file",
@@ -48,6 +51,8 @@ class Source:
     placed = True  # whether the bytes lie there as they are, and were not decompressed
     parallel = False  # whether reading on several threads is faster
     remote = False  # whether each read is a request, to be made sparingly
+    reads_ahead = False  # whether a step back may make it fetch megabytes again
+    commits: dict[str, str] | None = None  # on the hub, those that its revision stood for
     pinned = True  # whether the bytes are sure to be those that were there when it was opened
     piece = PIECE  # the best size for one read
     gap = 1 * KiB  # unwanted bytes that cost less to read than a second call does
@@ -86,6 +91,17 @@ class Source:
 
     def prefetch(self, start: int, stop: int) -> None:
         """Say that `read` is about to ask for parts of this stretch."""
+
+    def expecting(self, start: int, stop: int, *, gap: int = 0) -> AbstractContextManager[None]:
+        """Say that this thread is about to read all of a stretch, in order.
+
+        If it begins within `gap` of where the last one ended, more are likely to follow.
+        """
+        return nullcontext()
+
+    def stretch(self, start: int, stop: int, step: int = 0) -> Stretch:
+        """What a `Plan` must fetch for these bytes of a source that is `remote`."""
+        raise NotImplementedError
 
     def expect_full_read(self) -> None:
         """Say that all the bytes are about to be read, and the source then closed."""
@@ -171,6 +187,7 @@ class ObjectSource(Source):
 
     shared = 1  # It cannot be pickled at all, and says why.
     _is_inherited = False
+    _tail = b""
 
     def __init__(self, file: IO[bytes], name: str) -> None:
         # A copy shares the bytes of a BytesIO until the caller writes to the original.
@@ -181,6 +198,15 @@ class ObjectSource(Source):
         self.size = file.tell()
         self._beneath = _file_beneath(file, name)
         call_after_fork(self)
+        self.reads_ahead = self._beneath is None and not isinstance(unwrapped(file), io.BytesIO)
+        if self.reads_ahead and hasattr(file, "blocksize"):  # as those of fsspec have
+            # Otherwise it would fetch its first block twice: before a zip's directory, and after.
+            self._tail = self.read(max(self.size - _TAIL, 0), min(self.size, _TAIL))
+
+    def read(self, offset: int, size: int) -> bytes:
+        self.check_range(offset, size)
+        start = offset - (self.size - len(self._tail))
+        return self._tail[start : start + size] if start >= 0 else super().read(offset, size)
 
     def after_fork(self) -> None:
         self._lock = threading.Lock()
@@ -414,6 +440,7 @@ class Window(Source):
         self.size = size
         self.start = outer.start + offset
         self.parallel, self.remote = outer.parallel, outer.remote
+        self.reads_ahead = outer.reads_ahead
         self.placed, self.pinned = outer.placed, outer.pinned
         self.piece, self.gap = outer.piece, outer.gap
         self.record = outer.record
@@ -432,6 +459,12 @@ class Window(Source):
 
     def prefetch(self, start: int, stop: int) -> None:
         self._outer.prefetch(self._offset + max(start, 0), self._offset + min(stop, self.size))
+
+    def expecting(self, start: int, stop: int, *, gap: int = 0) -> AbstractContextManager[None]:
+        return self._outer.expecting(self._offset + start, self._offset + stop, gap=gap)
+
+    def stretch(self, start: int, stop: int, step: int = 0) -> Stretch:
+        return self._outer.stretch(self._offset + start, self._offset + stop, step)
 
     def _fill(self, offset: int, out: memoryview) -> int:
         self._outer.read_into(self._offset + offset, out)

@@ -341,10 +341,7 @@ class _Remote:
             sink.write_at(0, data)
 
     def copy(self, old: str, new: str) -> None:
-        address = address_of(old, self._options)
-        if address.can_copy():
-            address.copy_to(address_of(new, self._options))
-        else:
+        if not address_of(old, self._options).copy_to(address_of(new, self._options)):
             _copy_bytes(self.open(old), Place(new, display_name(new), None, self._options))
 
     def remove(self, url: str) -> None:
@@ -353,7 +350,7 @@ class _Remote:
 
 
 def _copy_bytes(source: Source, place: Place) -> None:
-    with contextlib.closing(source), place.open() as sink:
+    with contextlib.closing(source), place.open() as sink, source.expecting(0, source.size):
         sink.expect(source.size)
         for start, stop in ranges(0, source.size, SPAN):
             sink.write_at(start, source.read(start, stop - start))

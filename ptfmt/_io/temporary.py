@@ -28,7 +28,7 @@ def spool(pieces: Iterable[bytes | memoryview], name: str, *, placed: bool = Tru
     import tempfile
 
     source: Source
-    with _naming_the_folder(), tempfile.SpooledTemporaryFile(_IN_MEMORY) as copy:
+    with naming_the_folder(), tempfile.SpooledTemporaryFile(_IN_MEMORY) as copy:
         for piece in pieces:
             copy.write(piece)
         if copy.tell() <= _IN_MEMORY:
@@ -80,7 +80,7 @@ class Scratch:
     def append(self, pieces: Iterable[bytes | memoryview]) -> Source:
         import tempfile
 
-        with _naming_the_folder():
+        with naming_the_folder():
             if os.getpid() not in self._files:
                 with tempfile.TemporaryFile() as new:
                     self._files[os.getpid()] = FileSource(os.dup(new.fileno()), "a temporary file")
@@ -93,7 +93,7 @@ class Scratch:
 
 
 @contextmanager
-def _naming_the_folder() -> Iterator[None]:
+def naming_the_folder() -> Iterator[None]:
     """A nameless file gives an error that names nothing, so the user would look at the target."""
     try:
         yield

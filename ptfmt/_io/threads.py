@@ -7,10 +7,12 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING
 
 from .._errors import UnsupportedError
 from .._limits import MiB
+from .tasks import Stop, check_stopped, despite_interrupts
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor, Future
@@ -22,7 +24,6 @@ Job = Callable[[], object]
 
 PIECE = 1 * MiB  # still in the processor's cache when its CRC is computed
 SPAN = 8 * MiB  # one job: long enough to repay its set-up, short enough to share out evenly
-REQUESTS = 32  # in flight to a remote store: each waits on the network, and not on a processor
 _MAX_THREADS = 4  # more only queue for the memory bus or the file's lock
 
 _this_thread = threading.local()
@@ -66,54 +67,58 @@ def run_jobs(jobs: Sequence[Job], threads: int = 1) -> None:
     own runs them in turn, so that threads do not multiply.
     """
     threads = min(threads, len(jobs))
-    if threads <= 1 or getattr(_this_thread, "has_job", False):
+    if threads <= 1 or has_job():
         for job in jobs:
             job()
         return
-    from concurrent.futures import ThreadPoolExecutor  # Small files never need it.
+    from concurrent.futures import ThreadPoolExecutor, wait  # Small files never need it.
 
-    waiting = deque(jobs)
+    waiting, stop = deque(jobs), Stop()
     pool = ThreadPoolExecutor(threads - 1, "ptfmt")
     helpers: list[Future[None]] = []
     try:
         with suppress(RuntimeError):  # The platform has no threads, or Python is exiting.
             for _ in range(threads - 1):
-                helpers.append(pool.submit(_drain, waiting))
-        _drain(waiting)
+                helpers.append(pool.submit(_drain, waiting, stop))
+        _drain(waiting, stop)
+        wait(helpers)
     finally:
-        waiting.clear()
-        _shut_down(pool, helpers)
+        # The caller is about to close the files that the threads use.
+        despite_interrupts(partial(_shut_down, pool, helpers, stop))
     while helpers:
         helpers.pop().result()
 
 
-def _drain(waiting: deque[Job]) -> None:
-    try:
-        _this_thread.has_job = True
+def has_job() -> bool:
+    """Whether this thread is one of several in `run_jobs`."""
+    return getattr(_this_thread, "has_job", False)
+
+
+def _drain(waiting: deque[Job], stop: Stop) -> None:
+    def take_jobs() -> None:
         while True:
+            check_stopped()
             try:
                 job = waiting.popleft()
             except IndexError:
                 return
             job()
+
+    try:
+        _this_thread.has_job = True
+        stop.run(take_jobs)
+    except BaseException:
+        stop.set()
+        raise
     finally:
         _this_thread.has_job = False
-        waiting.clear()
 
 
-def _shut_down(pool: Executor, helpers: list[Future[None]]) -> None:
-    """Wait even through Ctrl-C: the caller is about to close the files that the threads use."""
-    interruption = None
-    while True:
-        try:
-            for helper in helpers:  # Before Python 3.13, an interrupted join never waits again.
-                helper.exception()
-            pool.shutdown()
-            break
-        except BaseException as error:  # whatever a signal's handler raised
-            interruption = error
-    if interruption is not None:
-        raise interruption
+def _shut_down(pool: Executor, helpers: list[Future[None]], stop: Stop) -> None:
+    stop.set()
+    for helper in helpers:  # Before Python 3.13, an interrupted join never waits again.
+        helper.exception()
+    pool.shutdown()
 
 
 def local_threads() -> int:

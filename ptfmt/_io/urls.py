@@ -1,49 +1,45 @@
-"""URLs as files, folders and sinks, through the fsspec file systems behind them."""
+"""URLs as files, folders and sinks, whichever client is behind them."""
 
 from __future__ import annotations
 
 import errno
+import json
 import os
 import re
 import threading
 from collections import deque
 from collections.abc import Hashable, Iterator
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 from .._errors import UnsupportedError
-from .connections import S3, WEB, Connection, Location, as_os_errors, forget, protocols_of
+from . import hub
+from .caches import CACHES, WHOLE_FILES, CachedFile
+from .connections import Connection, forget, is_file, resolve, version_of
 from .folders import Files
-from .range_requests import RequestRange, request_s3, request_store, version_of
+from .locations import GOOGLE, S3, WEB, Location, protocols_of
 from .remote import open_remote, replaced
+from .replies import RequestRange
 from .sink import Sink
-from .source import FileSource, Source, Window
-from .uploads import check_replaceable, is_file, open_upload
-from .web import WebServer, chain_options, wait_to_retry
+from .source import Source
+from .uploads import check_replaceable, open_upload
 
-_FILE_CACHES = ("filecache", "simplecache")  # these keep whole files
-_BLOCK_CACHES = ("blockcache", "cached")
-_CACHES = (*_FILE_CACHES, *_BLOCK_CACHES)
-_COPYING = (*S3, "gs", "gcs", "memory")  # These copy an object by themselves, in one step.
+if TYPE_CHECKING:
+    from .web import WebFile
+
+_COPYING = (*S3, *GOOGLE, "memory")  # These copy an object by themselves, in one step.
 
 
 class Address(Location):
     """What can be done with a URL."""
 
-    def resolve(self, *, fresh: bool = False) -> tuple[Any, str]:
-        if self.scheme in WEB or protocols_of(self.url)[-1] not in WEB:
-            return super().resolve(fresh=fresh)
-        options = chain_options(self.url, self.options)
-        return Location(self.url, self.name, options, self.process).resolve(fresh=fresh)
-
     @property
     def _cache(self) -> str | None:
         """The cache that the URL begins with, as in simplecache::s3://bucket/model.pt."""
         first, chained, _ = self.scheme.partition("::")
-        return first if chained and first in _CACHES else None
+        return first if chained and first in CACHES else None
 
     def uncached(self) -> Address:
         """The same place, without the caches in front of it."""
@@ -53,65 +49,27 @@ class Address(Location):
         options = {key: self.options[key] for key in self.options.keys() & protocols_of(url)}
         return replace(self, url=url, options=options).uncached()
 
+    def cached(self) -> CachedFile:
+        return CachedFile(self, self.uncached())
+
     def requester(self) -> RequestRange:
-        if self._cache in _BLOCK_CACHES:  # fsspec would join the blocks of two versions
+        if self._cache is not None:  # A cache of blocks would join those of two versions.
             return self.uncached().requester()
-        if self.scheme == "hf":
-            return self._on_the_hub().requester()
-        if self.scheme in WEB:
-            return WebServer(self).request
+        if self.scheme in (*WEB, "hf"):
+            return _web_file(hub.file_of(self) if self.scheme == "hf" else self).request
         if self.scheme in S3:
-            return partial(request_s3, *self.resolve(), self.name)
-        return partial(request_store, Connection(self), self.name)
+            from .s3 import S3Object
 
-    def _on_the_hub(self) -> Address:
-        """The web address of a file at Hugging Face, whose API allows too few calls for reads."""
-        hub, path = self.resolve()
-        from huggingface_hub.utils import build_hf_headers
-
-        with as_os_errors(self.name):
-            if hub.isdir(path):
-                raise OSError(errno.EISDIR, os.strerror(errno.EISDIR), self.name)
-            url, headers = hub.url(path), build_hf_headers(token=hub.token)
-        return Address(url, self.name, {"headers": headers})
+            return S3Object(self).request
+        return Connection(self).request
 
     def open(self) -> Source:
-        return self._open_copy() if self._cache in _FILE_CACHES else open_remote(self)
-
-    def _open_copy(self) -> Source:
-        """The local file that a cache has or now fetches. A warm cache asks the store nothing."""
-        tries = 0
-        while True:
-            tries += 1
-            was_cached = self.is_cached()
-            if not was_cached:
-                # fsspec would call a folder, or any failure over HTTP, a missing file.
-                with self.uncached().requester()(0, 1):
-                    pass
-            try:
-                return self._fetch_copy(was_cached)
-            except OSError as error:
-                if self.uncached().scheme not in WEB:
-                    raise
-                wait_to_retry(error, tries, self.name)
-
-    def _fetch_copy(self, was_cached: bool) -> Source:
-        with Connection(self).use() as (cache, path):
-            if not was_cached:
-                forget(cache, path)
-            try:
-                file = cache.open(path, "rb")
-            except BaseException:
-                if not was_cached:  # fsspec would take half a download for the file, ever after
-                    _drop_copy(cache, path)
-                raise
-        with file:
-            copy = FileSource(os.dup(file.fileno()), self.name, os.path.realpath(file.name))
-        return _CachedCopy(copy, 0, copy.size)
-
-    def is_cached(self) -> bool:
-        with Connection(self).use() as (cache, path):
-            return _copy_in(cache, path) is not None
+        try:
+            return self.cached().open() if self._cache in WHOLE_FILES else open_remote(self)
+        except FileNotFoundError:
+            if self.uncached().scheme == "hf" and self.uncached().entries():
+                raise OSError(errno.EISDIR, os.strerror(errno.EISDIR), self.name) from None
+            raise
 
     def is_file(self) -> bool:
         if self.uncached().scheme in WEB:  # only a writer asks, and it will be refused
@@ -119,36 +77,67 @@ class Address(Location):
         with Connection(self.uncached()).use() as (filesystem, path):
             return is_file(filesystem, path)
 
+    def entries(self) -> dict[str, dict[str, Any]]:
+        """What a folder holds now, by name, as fsspec describes it."""
+        try:
+            if self.scheme == "hf" and not self.url.startswith(hub.BUCKETS):
+                return self._entries_on_the_hub()
+            with Connection(self).use() as (filesystem, path):
+                forget(filesystem, path)
+                entries = filesystem.ls(path, detail=True)
+        except (FileNotFoundError, NotADirectoryError):
+            return {}
+        inside = (entry for entry in entries if entry["name"].strip("/") != path.strip("/"))
+        return {entry["name"].rstrip("/").rpartition("/")[2]: entry for entry in inside}
+
+    def _entries_on_the_hub(self) -> dict[str, dict[str, Any]]:
+        pages = _web_file(hub.listing_of(self)).pages()
+        try:
+            return {
+                entry["path"].rpartition("/")[2]: {"type": entry["type"], "size": entry["size"]}
+                for page in pages
+                for entry in json.loads(page)
+            }
+        except (AttributeError, LookupError, TypeError, ValueError):
+            cause = "the server's answer is not the hub's list of files; check the endpoint"
+            raise OSError(errno.EPROTO, cause, self.name) from None
+
     def files(self) -> Files:
-        if self._cache in _FILE_CACHES:
+        if self._cache in WHOLE_FILES:
             return _CachedFiles(self)
-        return _UnlistedFiles(self) if self.uncached().scheme in WEB else _ListedFiles(self)
+        store = self.uncached()
+        return _UnlistedFiles(store) if store.scheme in WEB else _ListedFiles(store)
 
     def sink(self) -> Sink:
-        return open_upload(self.uncached(), self._drop_copies)
+        return open_upload(self.uncached(), self.forget)
 
     def remove(self) -> None:
         with Connection(self.uncached()).use() as (filesystem, path):
             filesystem.rm_file(path)
-        self._drop_copies()
+        self.forget()
 
     def check_replaceable(self) -> None:
         check_replaceable(self.uncached())
 
-    def can_copy(self) -> bool:
-        return self.uncached().scheme in _COPYING
+    def copy_to(self, target: Address) -> bool:
+        """Have the store copy it, if it can."""
+        if self.uncached().scheme not in _COPYING:
+            return False
+        try:
+            with Connection(self.uncached()).use() as (filesystem, path):
+                filesystem.cp_file(path, resolve(target.uncached())[1])
+        except NotImplementedError:  # as in Google's zonal buckets
+            return False
+        target.forget()
+        return True
 
-    def copy_to(self, target: Address) -> None:
-        """Within one store, if it `can_copy`."""
-        with Connection(self.uncached()).use() as (filesystem, path):
-            filesystem.cp_file(path, filesystem._strip_protocol(target.uncached().url))
-        target._drop_copies()
-
-    def _drop_copies(self) -> None:
-        """Or the next read through the cache would give the file that was just replaced."""
+    def forget(self) -> None:
+        """Or a cache, or the caller's own file system, would go on showing the old file."""
+        store = self.uncached()
+        if store.scheme in (*_COPYING, "hf"):
+            forget(*resolve(store))
         if self._cache is not None:
-            with Connection(self).use() as (cache, path):
-                _drop_copy(cache, path)
+            self.cached().drop()
 
     def __truediv__(self, name: str) -> Address:
         """A file in this folder. A query, which may hold a token, is kept."""
@@ -160,23 +149,10 @@ class Address(Location):
         return replace(self, url=folder + part + suffix, name=shown)
 
 
-class _CachedCopy(Window):
-    """It does not pass for a local file, or a skeleton would be filled in the cache."""
+def _web_file(location: Location) -> WebFile:
+    from .web import WebFile  # Other stores need no urllib3.
 
-    def close(self) -> None:
-        self._outer.close()
-
-
-def _copy_in(cache: Any, path: str) -> str | None:
-    """Where a cache has a file. fsspec has no public way to ask without fetching it."""
-    found = cache._check_file(cache._strip_protocol(path))
-    return found[1] if isinstance(found, tuple) else found or None
-
-
-def _drop_copy(cache: Any, path: str) -> None:
-    """The name is worked out, since `_copy_in` may need the store, and overlooks a stale copy."""
-    with suppress(FileNotFoundError):
-        os.unlink(os.path.join(cache.storage[-1], cache.hash_name(cache._strip_protocol(path))))
+    return WebFile(location)
 
 
 def split_url(url: str) -> tuple[str, str]:
@@ -211,6 +187,7 @@ class _UnlistedFiles(Files):
 
     def names(self, below: str) -> Iterator[str]:
         raise UnsupportedError("a folder cannot be listed over HTTP; give the URL of a file")
+        yield  # Like any folder's, the failure comes when the names are gone through.
 
     def size(self, name: str) -> int | None:
         if name not in self._sizes:
@@ -223,6 +200,9 @@ class _UnlistedFiles(Files):
                 self._versions[name] = reply.version
                 return reply.size if reply.size is not None else sum(map(len, reply.chunks))
         except FileNotFoundError:
+            return None
+        except PermissionError:  # A bucket that may not be listed says this of an absent key.
+            self.has_refused = True
             return None
 
     def open(self, name: str) -> Source:
@@ -258,7 +238,7 @@ class _ListedFiles(_UnlistedFiles):
 
     def open(self, name: str) -> Source:
         source = super().open(name)
-        if name in self._versions or self._folder.scheme == "hf":  # its API allows too few calls
+        if name in self._versions or self._folder.scheme == "hf":  # which pins its commit
             return source
         with ExitStack() as on_error:
             on_error.callback(source.close)
@@ -275,7 +255,7 @@ class _ListedFiles(_UnlistedFiles):
         # only a new listing can prove a change.
         if described[:1] != listed[:1]:
             folder, slash, base = name.rpartition("/")
-            if version_of(self._list(folder + slash).get(base, {})) != listed:
+            if version_of((self._folder / (folder + slash)).entries().get(base, {})) != listed:
                 raise replaced(address.name)
 
     def _entry(self, name: str) -> dict[str, Any] | None:
@@ -291,19 +271,8 @@ class _ListedFiles(_UnlistedFiles):
     def _listing(self, folder: str) -> dict[str, dict[str, Any]]:
         with self._lock:
             if folder not in self._listings:
-                self._listings[folder] = self._list(folder)
+                self._listings[folder] = dict(sorted((self._folder / folder).entries().items()))
             return self._listings[folder]
-
-    def _list(self, folder: str) -> dict[str, dict[str, Any]]:
-        try:
-            with Connection(self._folder / folder).use() as (filesystem, path):
-                forget(filesystem, path)
-                entries = filesystem.ls(path, detail=True)
-        except (FileNotFoundError, NotADirectoryError):
-            return {}
-        inside = (entry for entry in entries if entry["name"].strip("/") != path.strip("/"))
-        named = {entry["name"].rstrip("/").rpartition("/")[2]: entry for entry in inside}
-        return dict(sorted(named.items()))
 
 
 class _CachedFiles(Files):
@@ -319,7 +288,7 @@ class _CachedFiles(Files):
 
     def size(self, name: str) -> int | None:
         address = self._folder / name
-        if "::" in name or not address.is_cached():
+        if "::" in name or not address.cached().exists():
             return self._store.size(name)
         with closing(address.open()) as source:
             return source.size

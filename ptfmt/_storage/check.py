@@ -24,11 +24,13 @@ from .._io.crc import crc32, crc_function, join_crcs
 from .._io.forks import process_id
 from .._io.source import changed_error
 from .._io.threads import Meter, Progress, ranges, run_jobs
+from .ahead import expecting, stored_as
 from .store import SMALL, DerivedStore, Placed, Store
 
 if TYPE_CHECKING:
     from .storage import Storage
 
+_SPANS_AT_ONCE = 8
 _MAX_SHORT_RUNS = 64  # scattered short reads are cheaper to repeat than to keep account of
 
 Run = tuple[int, int, int]
@@ -60,6 +62,12 @@ class Check:
     def read(self, storage: Storage, start: int, out: memoryview) -> None:
         """Fill `out` from byte `start` on. A long read is shared among threads."""
         hints, size = storage._store.hints, len(out)
+        planned = expecting(storage, start, start + size) if hints.remote else None
+        if planned is not None:
+            with planned:
+                for at, end in ranges(0, size, hints.span):
+                    self._read_piece(storage, start + at, out[at:end])
+            return
         if size <= SMALL or hints.uncut:
             self._read_piece(storage, start, out)
             return
@@ -72,11 +80,16 @@ class Check:
 
     def pieces(self, storage: Storage, start: int, stop: int) -> Iterator[memoryview]:
         """The bytes from `start` to `stop`, in pieces that last until the next."""
-        step = storage._store.hints.piece
+        hints = storage._store.hints
+        step, read = hints.piece, self._read_piece
+        if hints.remote and stored_as(storage):
+            step = hints.span
+        elif hints.remote:  # No plan fetches for it, so each piece is several requests at once.
+            step, read = _SPANS_AT_ONCE * hints.span, self.read
         buffer = np.empty(min(step, stop - start), np.uint8).data
         for low, high in ranges(start, stop, step):
             piece = buffer[: high - low]
-            self._read_piece(storage, low, piece)
+            read(storage, low, piece)
             yield piece
 
     def note(self, storage: Storage, start: int, data: bytes | memoryview) -> None:
@@ -296,6 +309,8 @@ def _in_spans(
     hints = storage._store.hints
     jobs = [partial(work, *span) for stretch in stretches for span in hints.spans(*stretch)]
     is_long = sum(stop - start for start, stop in stretches) > hints.span
+    if is_long and hints.remote:
+        storage._store.locate(storage)  # Or each job would ask for its header.
     run_jobs(jobs, hints.threads if is_long and not hints.sequential else 1)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from itertools import repeat
 from operator import attrgetter
 from typing import Any
@@ -13,7 +13,9 @@ from .._dtypes import UINT8, Array, Bytes, DType
 from .._errors import Error
 from .._io.source import Maps, Source, Window
 from .._io.threads import SPAN
-from .._limits import KiB, Limits, MiB
+from .._io.width import REQUEST
+from .._limits import KiB, Limits
+from .ahead import neighbours
 from .check import Check, sources_of
 from .storage import Storage
 from .store import DerivedStore, Placed, ReadHints, Store
@@ -22,7 +24,6 @@ from .view import View
 ALIGNMENT = 16  # enough for every dtype
 _SLACK = 192  # unused bytes per storage that a shared block may keep: a zip record's framing
 _MIN_SHARED = 8  # storages; fewer are not worth reading in a block, unless reads are requests
-_REQUEST = 4 * MiB  # long enough to repay the wait for a reply, and short enough to hold 32
 _MAX_HEADER = 16 * KiB
 
 
@@ -39,7 +40,7 @@ class SourceStore(Store):
         self.limits = limits
         self.mmap = mmap
         self.file = source.name
-        span = _REQUEST if source.remote else SPAN
+        span = REQUEST if source.remote else SPAN
         self.hints = ReadHints(
             source.parallel, source.remote, piece=source.piece, span=span, gap=source.gap
         )
@@ -209,10 +210,3 @@ def after_header(whole: Storage, header: bytes, dtype: DType | None) -> Storage:
 
 def sizes_of(storages: Sequence[Storage]) -> Array:
     return np.fromiter(map(attrgetter("nbytes"), storages), np.int64, len(storages))
-
-
-def neighbours(starts: Array, ends: Array, gap: int) -> Iterator[Array]:
-    """The indices of extents in runs that one read takes. A wide gap or an overlap ends a run."""
-    order = np.argsort(starts, kind="stable")
-    between = starts[order[1:]] - ends[order[:-1]]
-    return iter(np.split(order, np.flatnonzero((between > gap) | (between < 0)) + 1))

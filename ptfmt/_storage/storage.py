@@ -11,7 +11,7 @@ import copy
 import functools
 import sys
 from collections.abc import Hashable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ from .._io.source import Maps, Source
 from .._limits import DEFAULT_LIMITS, Limits
 from .._text import escape, format_bytes, quote
 from .._values import Device
+from .ahead import expecting
 from .arrays import bytes_of, is_flat, plain_array, read_bytes
 from .check import Check, sources_of
 from .memory import new_array, out_of_memory
@@ -112,7 +113,8 @@ class Storage:
         """All the bytes, in pieces that last until the next. They are sound only if it ends."""
         self._require()
         check = Check(self)
-        yield from check.pieces(self, 0, self.nbytes)
+        with (self._hints.remote and expecting(self, 0, self.nbytes)) or nullcontext():
+            yield from check.pieces(self, 0, self.nbytes)
         check.finish()
 
     @property

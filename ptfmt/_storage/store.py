@@ -16,7 +16,8 @@ import numpy as np
 from .._dtypes import Array, Bytes
 from .._errors import Error
 from .._io.forks import new_token
-from .._io.threads import PIECE, REQUESTS, SPAN, local_threads, ranges
+from .._io.threads import PIECE, SPAN, local_threads, ranges
+from .._io.width import max_requests
 from .._limits import DEFAULT_LIMITS, KiB
 from .view import View
 
@@ -47,7 +48,7 @@ class ReadHints(NamedTuple):
     def threads(self) -> int:
         if not self.parallel:
             return 1
-        return REQUESTS if self.remote else local_threads()
+        return max_requests() if self.remote else local_threads()
 
     @property
     def small(self) -> int:

@@ -4,13 +4,16 @@
 which neighbours in a file are one read. A large one is a job for each span, and the last of those
 to end finishes its check. The stores' hints decide how many jobs run at once. What becomes of the
 bytes is the business of a `Receiver`.
+
+From a remote file, the jobs run in order while a `Plan` fetches ahead of them. Only a storage that
+is assembled from parts of others cannot say beforehand what it will read, so its jobs run wide.
 """
 
 from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext
 from functools import partial
 from itertools import groupby
 from operator import attrgetter
@@ -21,8 +24,10 @@ import numpy as np
 
 from .._errors import Error, LimitError
 from .._io.source import Maps
+from .._io.tasks import check_stopped
 from .._io.threads import PIECE, Job, Meter, Progress, local_threads, run_jobs
 from .._limits import KiB, Limits, MiB
+from .ahead import plan_for, stored_as
 from .check import Check, PartialCrc, read_checked, sources_of
 from .file_stores import ALIGNMENT, PartStore
 from .memory import new_array
@@ -34,6 +39,7 @@ _MIN_OVERLAPPED = 8 * KiB  # an average item below this spends all its time in P
 _MIN_SORTED = 8  # storages; fewer are read as fast in any order
 
 _V = TypeVar("_V")
+_Step = tuple[Sequence[Storage | None], list[Job]]  # a large item or a batch, and its jobs
 
 
 class Receiver:
@@ -95,6 +101,7 @@ class _Transfer:
         self._sizes = sizes
         self._receiver = receiver
         self._meter = meter
+        self._order = _Order()
         self._turn: AbstractContextManager[Any] = nullcontext()
 
     def run(self) -> None:
@@ -104,22 +111,40 @@ class _Transfer:
         batch_bytes = (
             max(each.span for each in hints if each.remote) if is_remote else receiver.batch_bytes
         )
-        jobs: list[Job] = []
+        steps: list[_Step] = []
         batches: list[Job] = []
         bulk = 0
         for start, stop, is_large in self._groups(batch_bytes):
             if is_large:
-                jobs += _Copy(self._items[start], start, receiver, self._meter).jobs()
+                copy = _Copy(self._items[start], start, receiver, self._meter, self._order)
+                steps.append((self._items[start:stop], copy.jobs()))
                 bulk += sizes[start]
             else:
                 batches.append(partial(self._batch, start, stop))
-                jobs.append(batches[-1])
-        if len(jobs) < 2 or receiver.in_order or not all(each.parallel for each in hints):
+                steps.append((self._items[start:stop], batches[-1:]))
+        jobs = _jobs_of(steps)
+        is_parallel = all(each.parallel for each in hints)
+        if is_remote:
+            self._run_remote(steps, max(each.threads for each in hints) if is_parallel else 1)
+        elif len(jobs) < 2 or receiver.in_order or not is_parallel:
             run_jobs(jobs, 1)
-        elif is_remote:
-            run_jobs(jobs, max(each.threads for each in hints))
         else:
             self._run_local(jobs, batches, bulk)
+
+    def _run_remote(self, steps: list[_Step], width: int) -> None:
+        planned: list[_Step] = []
+        assembled: list[_Step] = []
+        for step in steps:
+            remote = (item for item in step[0] if item is not None and item._hints.remote)
+            (planned if all(map(stored_as, remote)) else assembled).append(step)
+        if assembled and self._receiver.in_order:
+            run_jobs(self._order.keeping(_jobs_of(steps)), width)
+            return
+        with closing(plan_for((items for items, _ in planned), width)) as plan:
+            for number, (_, jobs) in enumerate(planned):
+                with plan.step(number):
+                    run_jobs(jobs, 1)
+        run_jobs(_jobs_of(assembled), width)
 
     def _run_local(self, jobs: list[Job], batches: list[Job], bulk: int) -> None:
         """A batch spends its time in Python, where threads only get in each other's way."""
@@ -154,7 +179,9 @@ class _Transfer:
 
     def _batch(self, start: int, stop: int) -> None:
         with self._turn:
-            rest = self._receiver.take_batch(start, self._read_batch(start, stop))
+            placed = self._read_batch(start, stop)
+            self._order.wait()
+            rest = self._receiver.take_batch(start, placed)
         if rest is not None:
             rest()
         self._meter.advance(sum(self._sizes[start:stop]))
@@ -175,10 +202,43 @@ class _Transfer:
         return [self._read_batch(index, index + 1)[0] for index in range(start, stop)]
 
 
+def _jobs_of(steps: list[_Step]) -> list[Job]:
+    return [job for _, jobs in steps for job in jobs]
+
+
+class _Order:
+    """Lets jobs read at once, and yet give their bytes in order."""
+
+    def __init__(self) -> None:
+        self._ended: list[threading.Event] = []
+        self._before: dict[
+            int, threading.Event
+        ] = {}  # by thread, the end of the job before its own
+
+    def keeping(self, jobs: list[Job]) -> list[Job]:
+        self._ended = [threading.Event() for _ in range(len(jobs) + 1)]
+        self._ended[0].set()
+        return [partial(self._run, number, job) for number, job in enumerate(jobs)]
+
+    def wait(self) -> None:
+        before = self._before.get(threading.get_ident())
+        while before is not None and not before.wait(0.1):
+            check_stopped()
+
+    def _run(self, number: int, job: Job) -> None:
+        self._before[threading.get_ident()] = self._ended[number]
+        job()
+        self.wait()
+        self._ended[number + 1].set()
+
+
 class _Copy:
     """The jobs for one large storage."""
 
-    def __init__(self, storage: Any, index: int, receiver: Receiver, meter: Meter) -> None:
+    def __init__(
+        self, storage: Any, index: int, receiver: Receiver, meter: Meter, order: _Order
+    ) -> None:
+        self._order = order
         self._storage: Storage = storage
         self._index = index
         self._receiver = receiver
@@ -230,6 +290,7 @@ class _Copy:
         for piece in self._check.pieces(self._storage, start, stop):
             if self._crc is not None:
                 self._crc.add(start, piece)
+            self._order.wait()
             self._receiver.take_piece(self._index, start, piece)
             self._meter.advance(len(piece))
             start += len(piece)

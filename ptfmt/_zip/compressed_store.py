@@ -18,8 +18,9 @@ from .._io.forks import call_after_fork
 from .._io.source import Source
 from .._io.temporary import Cursor, Scratch
 from .._limits import KiB, Limits
+from .._storage.ahead import neighbours
 from .._storage.check import Check
-from .._storage.file_stores import SourceStore, neighbours
+from .._storage.file_stores import SourceStore
 from .._storage.storage import Storage
 from .._storage.store import DerivedStore, Placed, ReadHints, Store
 from .._storage.view import View
@@ -128,7 +129,12 @@ class CompressedRecordStore(CompressedStore):
 
     def __init__(self, archive: Archive, in_place: SourceStore) -> None:
         super().__init__(archive.source, in_place.limits, in_place.verify)
-        self.hints = self.hints._replace(gap=in_place.hints.gap)
+        self.hints = self.hints._replace(
+            parallel=in_place.hints.parallel or not self.source.remote,
+            remote=self.source.remote,
+            span=in_place.hints.span,
+            gap=in_place.hints.gap,
+        )
         self._archive = archive
         self._in_place = in_place
 

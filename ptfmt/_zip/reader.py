@@ -186,7 +186,7 @@ class Archive:
 
     def _check_descriptor(self, start: int, end: int, listed: list[int], data: bytes) -> None:
         """`data` is what follows the payload, if that has been read."""
-        if self.source.remote and end - start in _DESCRIPTOR_SIZES:
+        if self.source.reads_ahead and end - start in _DESCRIPTOR_SIZES:
             return  # exactly a descriptor fits, which pins the payload without another request
         data = data or self.source.read(start, min(end - start, DESCRIPTOR64.size))
         for body in (data, records.DESCRIPTOR_SIGNATURE + data):  # the signature is optional

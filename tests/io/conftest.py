@@ -16,17 +16,19 @@ def many():
 
 
 @pytest.fixture(autouse=True)
-def no_proxies(monkeypatch):
+def no_proxies_or_logins(monkeypatch, tmp_path_factory):
     for name in list(os.environ):
-        if name.lower().endswith("_proxy"):
+        if name.lower().endswith("_proxy") or name.startswith(("HF_", "HUGGING_", "PTFMT_REQ")):
             monkeypatch.delenv(name)
+    monkeypatch.setenv("HF_HOME", str(tmp_path_factory.getbasetemp() / "hub"))
+    monkeypatch.setenv("HF_ENDPOINT", "http://127.0.0.1:9")
 
 
 @pytest.fixture
 def pauses(monkeypatch):
     """The pauses between retries, which are noted and not made."""
     noted = []
-    monkeypatch.setattr("ptfmt._io.web.sleep", noted.append)
+    monkeypatch.setattr("ptfmt._io.http_client.sleep", noted.append)
     return noted
 
 

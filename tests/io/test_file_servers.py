@@ -101,15 +101,15 @@ def test_a_fork_has_its_own_connection(site):
 
 
 def test_a_connection_that_ends_is_made_again(site, monkeypatch):
-    from ptfmt._io.connections import Location
+    from ptfmt._io.connections import resolve
 
-    made, resolve = [], Location.resolve
+    made = []
 
     def noting(location, **options):
         made.append(resolve(location, **options))
         return made[-1]
 
-    monkeypatch.setattr(Location, "resolve", noting)
+    monkeypatch.setattr("ptfmt._io.connections.resolve", noting)
     with ptfmt.open(site.url(data=saved(OLD)), storage_options=site.options) as ck:
         filesystem = made[-1][0]
         if site.root.startswith("ftp"):

@@ -22,8 +22,6 @@ from tests.support.pickles import dense, legacy, storage_id
 from tests.support.safetensors_files import as_safetensors
 from tests.support.saving import saved
 
-pytestmark = pytest.mark.needs("fsspec", "aiohttp")
-
 KiB = 1024
 OLD = {name: np.full((300, 100), n, np.float32) for n, name in enumerate("abc")}
 OLD["b"] += np.arange(100)
@@ -127,28 +125,6 @@ def test_a_redirect_is_remembered_until_it_expires_and_gets_no_credentials(serve
             assert same_bits(ck["b"].numpy(), OLD["b"]) and server.drain()[0] == 1
         other.shutdown()
     assert other.credentials == {None}
-
-
-@pytest.mark.needs("huggingface_hub")
-def test_a_hugging_face_repository(server, monkeypatch):
-    from huggingface_hub import HfFileSystem
-
-    endpoint = server.url("").rstrip("/")
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
-    files, server.token = sharded(), "Bearer hf_testing"
-    listing = [{"type": "file", "path": k, "size": len(v), "oid": "0"} for k, v in files.items()]
-    server.url("api/models/org/model", b'{"id": "org/model"}')
-    server.url("api/models/org/model/tree/main", json.dumps(listing).encode())
-    server.files.update({f"org/model/resolve/main/{name}": data for name, data in files.items()})
-    options = {"endpoint": endpoint, "token": "hf_testing"}
-    assert HfFileSystem(**options).url("org/model/index.json").startswith(endpoint)
-    check("hf://org/model", storage_options=options)
-    check("hf://org/model/model.safetensors.index.json", storage_options=options)
-    with ptfmt.open("hf://org/model/" + next(iter(files)), storage_options=options) as ck:
-        server.drain()
-        ck["embed.weight"].numpy()
-        assert server.drain()[0] == 1
 
 
 def test_an_unzipped_folder_on_a_server_with_no_validators(server):
@@ -313,10 +289,19 @@ def test_refusals(server):
     check(server.url(), storage_options={"headers": {"Authorization": "Bearer 1"}})
 
 
-def test_without_fsspec(server, monkeypatch):
+def test_only_other_stores_need_fsspec(server, monkeypatch):
+    monkeypatch.setitem(sys.modules, "fsspec", None)
     monkeypatch.setitem(sys.modules, "fsspec.core", None)
+    check(server.url(data=CLEAN))
     with pytest.raises(ptfmt.UnsupportedError, match=r"ptfmt\[remote\]"):
-        ptfmt.open(server.url())
+        ptfmt.open("memory://model.pt")
+
+
+def test_a_range_past_the_end_means_that_the_file_was_replaced(server):
+    with ptfmt.open(server.url(data=saved(OLD))) as ck:
+        server.url(data=CLEAN)
+        with pytest.raises(ptfmt.CorruptError, match="changed or replaced"):
+            ck["b"].numpy()
 
 
 def _send_row(tensor, pipe):

@@ -1,9 +1,12 @@
 """What lies between ptfmt and a web server: failures, signatures, proxies and caches."""
 
+import random
 import socket
 import struct
 import threading
+import time
 import zipfile
+from email.utils import formatdate
 
 import numpy as np
 import pytest
@@ -15,7 +18,7 @@ from tests.support.http_server import Answer, Server, ranged
 from tests.support.model import ARRAYS, CLEAN, check, sharded
 from tests.support.saving import saved
 
-pytestmark = pytest.mark.needs("fsspec", "aiohttp")
+needs_fsspec = pytest.mark.needs("fsspec")
 
 LARGE = {"w": np.arange(1 << 18).reshape(512, -1)}
 SIGNED = "a%2Fb/%7Em%27.pt?sig=a%2Fb%3d%27&who=x+y%20z&list=%5B1%5D&at=1%3A2"
@@ -55,7 +58,7 @@ def test_retries_back_off_and_end(server, pauses):
     server.mishaps = [refusal(503)] * 99
     with pytest.raises(OSError, match=r"503.*after 6 tries.*model\.pt"):
         ptfmt.open(server.url(data=CLEAN))
-    assert len(server.targets) == 6 and len(pauses) == 5 and pauses == sorted(set(pauses))
+    assert len(server.targets) == 6 and len(pauses) == 5 and pauses[0] < pauses[2] < pauses[4]
     server.mishaps = [hang_up] * 99
     with pytest.raises(ConnectionError, match=r"closed the connection.*6 tries.*model\.pt"):
         ptfmt.open(server.url())
@@ -72,35 +75,33 @@ def test_a_lasting_failure_is_not_retried(server, status):
 def test_retry_after(server, pauses):
     def by_date(handler):
         handler.send_response_only(503)
-        handler.send_header("Date", "Sun, 06 Nov 1994 08:49:00 GMT")
-        handler.send_header("Retry-After", "Sun, 06 Nov 1994 08:49:37 GMT")
+        handler.send_header("Retry-After", formatdate(time.time() + 37, usegmt=True))
         handler.end_headers()
 
     server.mishaps = [refusal(429, Retry_After=120), by_date, refusal(503, Retry_After="soon")]
     check(server.url(data=CLEAN))
-    assert pauses[:2] == [120, 37] and len(pauses) == 3
+    assert pauses[0] == 120 and 20 < pauses[1] <= 37 and len(pauses) == 3
     server.mishaps = [refusal(429, Retry_After=121)]
     with pytest.raises(OSError, match=r"429.*a wait of 121 seconds"):
         ptfmt.open(server.url())
 
 
 @pytest.mark.parametrize("sent", [b"", b"HTTP/1.1 200 OK\r\nContent-Length: 99\r\n\r\nPK"])
-def test_a_stall_ends_in_a_time_out(server, monkeypatch, sent):
+def test_a_stall_ends_in_a_time_out(server, sent):
     over = threading.Event()
 
     def stall(handler):
         handler.wfile.write(sent)
         over.wait(60)
 
-    monkeypatch.setattr("ptfmt._io.web.IDLE_TIMEOUT", 0.2)
     server.mishaps = [stall]
     with pytest.raises(TimeoutError, match=r"after [\d.]+ seconds.*http://.*model\.pt") as caught:
-        ptfmt.open(server.url(data=CLEAN) + "?secret")
+        ptfmt.open(server.url(data=CLEAN) + "?secret", storage_options={"timeout": 0.2})
     over.set()
     assert "secret" not in str(caught.value)
 
 
-@pytest.mark.parametrize("chain", ["", "simplecache::"])
+@pytest.mark.parametrize("chain", ["", pytest.param("simplecache::", marks=needs_fsspec)])
 @pytest.mark.parametrize("how", ["directly", "absolute redirect", "relative redirect"])
 def test_a_signed_url_is_sent_as_given(server, how, chain):
     server.files["a/b/~m'.pt"] = CLEAN
@@ -122,13 +123,13 @@ def test_redirects_that_lead_nowhere(server):
         ptfmt.open(server.url("other.pt"))
 
 
-@pytest.mark.parametrize("where", ["url", "headers", "session"])
+@pytest.mark.parametrize("where", ["url", "headers"])
 def test_credentials_follow_a_redirect_only_within_their_server(server, other, where):
     server.token = "Basic YTpi"
     server.redirects = {"model.pt": server.url("next"), "next": other.url(data=CLEAN)}
     url = server.url().replace("://", "://a:b@") if where == "url" else server.url()
     headers = {"headers": {"Authorization": server.token}}
-    options = {"url": {}, "headers": headers, "session": {"client_kwargs": headers}}[where]
+    options = {"url": {}, "headers": headers}[where]
     check(url, storage_options=options)
     assert other.credentials == {None}
 
@@ -154,20 +155,37 @@ def test_a_proxy_in_the_options_wins(server, other, monkeypatch):
     assert not server.targets
 
 
-@pytest.mark.needs("huggingface_hub")
-def test_a_proxy_variable_does_not_turn_on_netrc(server, monkeypatch, tmp_path):
-    (tmp_path / "netrc").write_text("machine 127.0.0.1 login a password b\n")
-    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
-    monkeypatch.setenv("https_proxy", server.url(""))
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
-    server.url("api/models/org/m", b'{"id": "org/m"}')
-    server.url("api/models/org/m/tree/main", b'[{"type":"file","path":"a","size":1,"oid":"0"}]')
-    server.url("org/m/resolve/main/a", CLEAN)
-    options = {"endpoint": server.url("").rstrip("/"), "token": "hf_testing"}
-    check("hf://org/m/a", storage_options=options)
-    assert server.credentials == {"Bearer hf_testing"}
+def test_a_proxy_gets_its_own_password(server, other, monkeypatch):
+    def note(handler):
+        other.credentials.add(handler.headers["Proxy-Authorization"])
+
+    other.files["model.pt"], other.mishaps = CLEAN, [note]
+    monkeypatch.setenv("http_proxy", other.url("").replace("://", "://a:b@"))
+    check(server.url())
+    assert other.credentials == {"Basic YTpi", None}
 
 
+@pytest.mark.parametrize("options", [{"client_kwargs": {}}, {"ssl": False}, {"timeout": object()}])
+def test_options_that_http_cannot_use_are_named(server, options):
+    with pytest.raises(ptfmt.UnsupportedError, match=f"{next(iter(options))}.*takes 'headers'"):
+        ptfmt.open(server.url(data=CLEAN), storage_options=options)
+    check(server.url(), storage_options={"s3": options, "http": {"timeout": 60}})
+
+
+def test_a_server_that_is_not_there():
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        with pytest.raises(OSError, match=r"cannot connect.*model\.pt"):
+            ptfmt.open(f"http://127.0.0.1:{unused.getsockname()[1]}/model.pt")
+
+
+def test_retries_leave_a_seeded_generator_alone(server):
+    state, server.mishaps = random.getstate(), [refusal(503)] * 3
+    check(server.url(data=CLEAN))
+    assert random.getstate() == state
+
+
+@needs_fsspec
 @pytest.mark.parametrize("cache", ["filecache", "simplecache"])
 @pytest.mark.parametrize("name", ["model.pt", "model.safetensors.index.json"])
 def test_a_warm_cache_needs_no_server(server, tmp_path, cache, name):
@@ -181,6 +199,7 @@ def test_a_warm_cache_needs_no_server(server, tmp_path, cache, name):
     assert not server.targets and options == {cache: {"cache_storage": str(tmp_path)}}
 
 
+@needs_fsspec
 @pytest.mark.parametrize("cache", ["filecache", "simplecache"])
 def test_a_cache_keeps_no_half_download(server, tmp_path, cache):
     url, options = f"{cache}::{server.url()}", {"cache_storage": str(tmp_path)}
@@ -194,6 +213,7 @@ def test_a_cache_keeps_no_half_download(server, tmp_path, cache):
     check(url, storage_options=options)
 
 
+@needs_fsspec
 @pytest.mark.parametrize("cache", ["filecache", "simplecache"])
 @pytest.mark.parametrize("status", [429, 503])
 def test_the_download_into_a_cache_is_retried(server, pauses, tmp_path, cache, status):
@@ -203,12 +223,14 @@ def test_the_download_into_a_cache_is_retried(server, pauses, tmp_path, cache, s
     assert pauses and not server.mishaps
 
 
+@needs_fsspec
 def test_other_ways_through_a_cache(server):
     check("blockcache::" + server.url(data=CLEAN))
     server.url("runs.zip", zipped({"a.pt": CLEAN, "b.pt": b""}))
     check("simplecache::" + server.url("runs.zip/a.pt"))
 
 
+@needs_fsspec
 def test_a_cached_skeleton_cannot_be_filled(server, tmp_path):
     ptfmt.create(ARRAYS, tmp_path / "a.pt")
     with pytest.raises(ptfmt.UnsupportedError):

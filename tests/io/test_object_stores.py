@@ -13,6 +13,7 @@ import pytest
 
 import ptfmt
 from ptfmt._io.opening import open_sink
+from ptfmt._io.uploads import part_size
 from tests.support.archives import unzipped, zipped
 from tests.support.arrays import random_array, same_bits
 from tests.support.model import ARRAYS, CLEAN, check, sharded
@@ -256,7 +257,7 @@ def test_an_upload_that_is_dropped_publishes_nothing(s3):
 @needs_s3
 @pytest.mark.parametrize("planned", [True, False])
 def test_parts_are_large_enough_for_their_number(s3, monkeypatch, planned):
-    """The limits are scaled down, from 10,000 parts to 4."""
+    """The limits are scaled down, from 10,000 parts to 5. Parts of the least size would be 7."""
     monkeypatch.setattr("ptfmt._io.uploads._PLANNED_PARTS", 3)
     monkeypatch.setattr("ptfmt._io.uploads._GROWTH", 2)
     arrays = {str(n): np.full(1 << 20, n, np.uint8) for n in range(33)}
@@ -267,27 +268,24 @@ def test_parts_are_large_enough_for_their_number(s3, monkeypatch, planned):
             for name, array in arrays.items():
                 writer[name] = array
     parts = s3.filesystem.info(s3.url(), refresh=True)["ETag"].strip('"').partition("-")[2]
-    assert 1 < int(parts) <= 4
+    assert 1 < int(parts) <= 5
     assert same_bits(ptfmt.load(s3.read())["32"], arrays["32"])
 
 
-@needs_s3
 @pytest.mark.parametrize("planned", [True, False])
 @pytest.mark.parametrize("size", [48 << 30, 49 << 30, 489 << 30, 5 << 40])
-def test_the_largest_files_fit_in_10_000_parts(s3, monkeypatch, size, planned):
-    monkeypatch.setattr("ptfmt._io.sink.StreamSink.write_at", lambda *arguments: None)
-    sink = open_sink(s3.url(), None, s3.options)
-    if planned:
-        sink.expect(size)
-    offset = parts = 0
+def test_the_largest_files_fit_in_10_000_parts(size, planned):
+    parts, offset = [], 0
     while offset < size:
-        sink.write_at(offset, b"")
-        offset += sink._file.blocksize
-        parts += 1
-    assert parts <= 10_000 and sink._file.blocksize <= 5 << 30
+        parts.append(part_size(offset, size if planned else 0))
+        offset += parts[-1]
+    assert len(parts) <= 10_000 and min(parts) >= 5 << 20 and max(parts) <= 5 << 30
+
+
+@needs_s3
+def test_more_than_s3_takes_is_refused_at_once(s3):
     with pytest.raises(ptfmt.UnsupportedError, match="more than S3 takes"):
-        sink.expect(10_000 * (5 << 30) + 1)
-    sink.discard()
+        open_sink(s3.url(), None, s3.options).expect(10_000 * (5 << 30) + 1)
 
 
 @pytest.fixture
@@ -350,29 +348,25 @@ def test_an_unknown_store_takes_only_new_names(listed):
 
 
 @pytest.mark.needs("huggingface_hub")
-@pytest.mark.parametrize("failure", [None, KeyboardInterrupt, OSError])
-def test_the_hub_gets_a_whole_file_or_no_commit(server, monkeypatch, failure):
+@pytest.mark.parametrize("fails", [False, True])
+def test_the_hub_gets_a_whole_file_or_no_commit(server, monkeypatch, fails):
     from huggingface_hub import HfApi
-    from huggingface_hub.hf_file_system import HfFileSystemFile
 
-    commits, write = [], HfFileSystemFile.write
+    commits = []
 
-    def upload_file(api, *, path_or_fileobj, **options):
-        commits.append(pathlib.Path(path_or_fileobj).read_bytes())
+    def upload_file(api, *, path_or_fileobj, **place):
+        commits.append((pathlib.Path(path_or_fileobj).read_bytes(), place))
 
-    def write_and_fail(file, data):
-        count = write(file, data)
-        if failure and file.tell() > 6 << 20:
-            raise failure
-        return count
+    def progress(done, total):
+        if fails and done == total:
+            raise KeyboardInterrupt
 
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
     monkeypatch.setattr(HfApi, "upload_file", upload_file)
-    monkeypatch.setattr(HfFileSystemFile, "write", write_and_fail)
     server.url("api/models/org/model", b'{"id": "org/model"}')
     options = {"endpoint": server.url("").rstrip("/"), "token": "hf_testing"}
-    arrays = {"w": np.ones(1 << 20)}
-    with pytest.raises(failure) if failure else contextlib.nullcontext():
-        ptfmt.save(arrays, "hf://org/model/model.pt", storage_options=options)
+    with pytest.raises(KeyboardInterrupt) if fails else contextlib.nullcontext():
+        ptfmt.save(ARRAYS, "hf://org/model/a/model.pt", storage_options=options, progress=progress)
     gc.collect()
-    assert commits == ([] if failure else [saved(arrays, name="model")])
+    place = {"path_in_repo": "a/model.pt", "repo_id": "org/model", "repo_type": "model"}
+    assert commits == ([] if fails else [(CLEAN, {**place, "revision": "main"})])

@@ -1,5 +1,6 @@
 """No password, token or signed query of a URL is in what ptfmt prints, raises or writes."""
 
+import logging
 import traceback
 import uuid
 import zipfile
@@ -11,7 +12,7 @@ import ptfmt
 from ptfmt._io.opening import display_name
 from tests.support.saving import saved
 
-pytestmark = pytest.mark.needs("fsspec", "aiohttp")
+pytestmark = pytest.mark.needs("fsspec")
 
 SECRET = "hunter2"
 MODEL = {"a": np.ones(4, np.float32), "b": np.ones(4, np.float32)}
@@ -99,11 +100,29 @@ def test_tracebacks(server, folder):
         "zip://absent.pt::" + signed(server.url("model.zip", saved(MODEL))),
     ]
     for url in urls:
-        for attempt in (ptfmt.load, ptfmt.check):
+        for attempt in (
+            ptfmt.load,
+            ptfmt.verify if url.startswith("zip://absent") else ptfmt.check,
+        ):
             with pytest.raises((ptfmt.Error, OSError)) as caught:
                 attempt(url)
             text = "".join(traceback.format_exception(caught.value)) + repr(caught.value)
             assert SECRET not in text, url
+
+
+def test_logs(server, caplog):
+    caplog.set_level(logging.DEBUG)
+    server.redirects["model.pt"] = signed(server.url("next.pt", saved(MODEL)))
+    server.mishaps = [lambda handler: None]
+    ptfmt.load(signed(server.url("model.pt")))
+    assert "Retrying" in caplog.text and "next.pt" in caplog.text and SECRET not in caplog.text
+
+
+def test_a_token_that_no_header_can_hold(server):
+    options = {"headers": {"Authorization": f"Bearer {SECRET}\n"}}
+    with pytest.raises(ptfmt.UnsupportedError, match="line break") as caught:
+        ptfmt.load(server.url(), storage_options=options)
+    assert SECRET not in str(caught.value)
 
 
 def test_results_and_reprs(server, folder):

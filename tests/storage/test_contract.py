@@ -344,7 +344,6 @@ def test_salvaged_records(nbytes, tmp_path, cli):
     assert "w" not in ptfmt.load("rest.pt")
 
 
-@pytest.mark.needs("fsspec", "aiohttp")
 @pytest.mark.parametrize("nbytes", SIZES)
 @pytest.mark.parametrize("has_etag", [True, False])
 @pytest.mark.parametrize("store", ["pt", "npz big-endian"])
