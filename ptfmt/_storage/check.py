@@ -237,9 +237,11 @@ def read_checked(store: Store, storages: Sequence[Storage]) -> list[Placed]:
                 computed = crc32(data[start : start + storage.nbytes])
                 if computed != recorded:
                     _compare_storage(storage, computed)
-    if source.stamp() is not None or source.record is not None:
+    if source.stamp() is not None:
         for storage in storages:
             check_whole(storage)
+    elif source.record is not None and None in map(store.checksum, storages):
+        check_whole(source.record)
     return placed
 
 

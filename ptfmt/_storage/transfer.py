@@ -199,7 +199,8 @@ class _Transfer:
                 raise
         if stop - start == 1:
             return [None]
-        return [self._read_batch(index, index + 1)[0] for index in range(start, stop)]
+        middle = (start + stop) // 2  # One at a time, each sound item would be a request.
+        return self._read_batch(start, middle) + self._read_batch(middle, stop)
 
 
 def _jobs_of(steps: list[_Step]) -> list[Job]:

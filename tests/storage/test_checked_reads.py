@@ -15,10 +15,12 @@ from ptfmt import lazy
 from tests.storage.test_contract import CHECKED, ROW, KiB, MiB, damaged, pt, stored, values_of
 from tests.support.archives import put, zipped
 from tests.support.arrays import same
+from tests.support.damage import flipped
 from tests.support.faults import intercepted
 from tests.support.marks import posix, threads
 from tests.support.processes import forks, in_child, status_of
 from tests.support.safetensors_files import as_safetensors
+from tests.support.saving import saved
 
 STORES = CHECKED | {
     "safetensors in a zip": lambda v: zipped({"m.safetensors": as_safetensors({"w": v})})
@@ -72,7 +74,8 @@ def test_only_the_chunks_that_a_slice_meets_are_checked(tmp_path):
         assert same(ck["w"][:5], values[:5])
 
 
-def bytes_read_by(work):
+def reads_by(work):
+    """The size of each."""
     counts = []
 
     def count(name, real, *args):
@@ -82,7 +85,11 @@ def bytes_read_by(work):
 
     with intercepted(count, ["preadv", "pread"]):
         work()
-    return sum(counts)
+    return counts
+
+
+def bytes_read_by(work):
+    return sum(reads_by(work))
 
 
 def bytes_for_a_row(tensor):
@@ -107,6 +114,24 @@ def test_a_whole_read_is_checked_each_time_and_spares_later_slices(path):
             ck["w"].numpy()
         with pytest.raises(ptfmt.CorruptError, match="CRC"):
             ck["w"][7]
+
+
+def many_small():
+    return {f"t{n}": np.full(100, n + 0.5) for n in range(1000)}
+
+
+@posix
+def test_small_storages_in_an_outer_archive_are_checked_as_they_are_read(tmp_path):
+    path = put(tmp_path, zipped({"m.pt": saved(many_small())}), "runs.zip")
+    assert len(reads_by(lambda: ptfmt.load(path))) < 50
+
+
+@posix
+def test_one_damaged_storage_does_not_have_its_neighbours_read_one_by_one(tmp_path):
+    arrays = many_small()
+    path = put(tmp_path, flipped(saved(arrays), arrays["t700"].tobytes()))
+    assert [problem.tensor for problem in ptfmt.verify(path).problems] == ["t700"]
+    assert len(reads_by(lambda: ptfmt.verify(path))) < 100
 
 
 @posix
