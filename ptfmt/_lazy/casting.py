@@ -8,14 +8,10 @@ a NaN. Its payload may differ, as it does between torch's own kernels.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 
 import numpy as np
 
 from .._dtypes import DTYPES, Array, DType
-
-Watcher = Callable[[Array, Array], None]
-"""Is shown each block of a cast, on any thread: the values, and the bits that they became."""
 
 _COMPONENTS = {
     "complex128": "float64",
@@ -28,9 +24,8 @@ _BLOCK = 1 << 17  # elements; the several passes over them stay in the processor
 _VECTORIZED = ("float64", "float32", "bfloat16", "complex128", "complex64")
 
 
-def cast(bits: Array, source: DType, target: DType, watch: Watcher | None = None) -> Array:
-    """The bits of the same values in `target`."""
-    values = widened(bits.reshape(-1), source)
+def cast(values: Array, source: DType, target: DType) -> Array:
+    """The bits in `target` of a vector of values, which were `widened` from `source`."""
     with np.errstate(all="ignore"):
         if target.kind == "bool":
             result = values != 0
@@ -49,9 +44,7 @@ def cast(bits: Array, source: DType, target: DType, watch: Watcher | None = None
         else:
             result = values.astype(target.numpy)
     raw: Array = np.ascontiguousarray(result).view(target._raw).reshape(-1)
-    if watch is not None and raw.size:
-        watch(values, raw)
-    return raw.reshape(bits.shape)
+    return raw
 
 
 def _truncated_in_halves(values: Array) -> Array:

@@ -9,8 +9,7 @@ from .._dtypes import DTYPES, UINT8, DType
 from .._storage.boxes import box_of, slices_of
 from .._storage.storage import Storage
 from .._storage.view import View
-from .casting import Watcher
-from .rules import Cast, Copy, Join, Operand, Swap
+from .rules import Cast, Copy, Join, Operand, Swap, Watcher
 from .store import LazyStore, in_c_order
 
 _MAX_JOINED = 32  # operands of one join; more make a tree, so that to cut one stays cheap
@@ -28,7 +27,8 @@ def cast_of(
 ) -> Storage:
     """A storage of `source` elements as one of `target` elements."""
     view = _as_vector(storage, source)
-    store = LazyStore(Cast(source, watch), target, view.shape, [Operand(storage, view, neg=negate)])
+    operand = Operand(storage, view, neg=negate)
+    store = LazyStore(Cast(source, watch), target, view.shape, [operand])
     return store.as_storage(target, storage)
 
 

@@ -9,7 +9,8 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from itertools import pairwise
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -19,7 +20,7 @@ from .._storage.storage import Storage
 from .._storage.tiles import copy_into
 from .._storage.view import Shape, View
 from .callbacks import block_dtype, call, function_key
-from .casting import Watcher, cast
+from .casting import cast, widened
 
 _CAST_BLOCK = 1 << 17  # elements: the temporary arrays of a cast then stay in the cache
 
@@ -68,6 +69,12 @@ class Unary(Rule):
         """The result for some of the operand's bits, which are left as they are."""
         raise NotImplementedError
 
+    def convert_all(
+        self, rules: Sequence[Any], bits: Array, bounds: list[int], dtype: DType
+    ) -> Array:
+        """`convert` for several rules of this key, whose whole operands lie between `bounds`."""
+        return self.convert(bits, dtype)
+
     def fill(self, bits: Array, out: Array | None, dtype: DType) -> Array:
         out = np.empty(bits.shape, dtype._raw) if out is None else out
         for index in blocks(bits.shape, _CAST_BLOCK):
@@ -90,18 +97,41 @@ class Copy(Unary):
         return (yield Request(0, box, out))
 
 
+class Watcher(Protocol):
+    """Is shown each block of a cast, on any thread: the values, and the bits that they became."""
+
+    def watch(self, values: Array, rounded: Array) -> None: ...
+
+    def sees_loss(self, values: Array, rounded: Array) -> bool:
+        """If not, no watcher need be shown the whole storages that the block is made of."""
+
+
 class Cast(Unary):
     """One operand of dtype `source`, in the tensor's own."""
 
     is_pointwise = True
 
-    def __init__(self, source: DType, watch: Watcher | None = None) -> None:
-        self.key = "cast", watch is None
+    def __init__(self, source: DType, watcher: Watcher | None = None) -> None:
+        self.key = "cast" if watcher is None else "watched cast"
         self._source = source
-        self._watch = watch
+        self._watcher = watcher
 
     def convert(self, bits: Array, dtype: DType) -> Array:
-        return cast(bits, self._source, dtype, self._watch)
+        values = widened(bits.reshape(-1), self._source)
+        rounded = cast(values, self._source, dtype)
+        if self._watcher is not None:
+            self._watcher.watch(values, rounded)
+        return rounded.reshape(bits.shape)
+
+    def convert_all(
+        self, rules: Sequence[Any], bits: Array, bounds: list[int], dtype: DType
+    ) -> Array:
+        values = widened(bits, self._source)
+        rounded = cast(values, self._source, dtype)
+        if self._watcher is not None and self._watcher.sees_loss(values, rounded):
+            for rule, (start, stop) in zip(rules, pairwise(bounds), strict=True):
+                rule._watcher.watch(values[start:stop], rounded[start:stop])
+        return rounded
 
 
 class Swap(Unary):

@@ -176,11 +176,19 @@ class LazyStore(DerivedStore):
         run_task(_Evaluation(self, out.size, check).view(self, view, out))
         return True
 
-    def translate(self, data: Bytes) -> Bytes:
+    def translation(self) -> Hashable:
+        return self.rule.key, self.operands[0].view.dtype, self.whole.dtype
+
+    def translate(self, stores: Sequence[LazyStore], originals: Sequence[Bytes]) -> list[Bytes]:
+        """They are converted as one vector, since a small one's time would all go to Python."""
         assert isinstance(self.rule, Unary)
-        bits = np.frombuffer(data, self.operands[0].view.dtype._raw)
-        made = self.rule.convert(bits, self.whole.dtype)
-        return (made.copy() if made is bits else made).view(np.uint8)
+        raw = self.operands[0].view.dtype._raw
+        bits = np.concatenate(originals).view(raw)
+        bounds = [0, *itertools.accumulate(len(data) // raw.itemsize for data in originals)]
+        rules = [store.rule for store in stores]
+        made = self.rule.convert_all(rules, bits, bounds, self.whole.dtype)
+        # Each gets memory of its own, which is aligned for any view of it.
+        return [made[low:high].copy().view(np.uint8) for low, high in itertools.pairwise(bounds)]
 
     # What it is made of.
 

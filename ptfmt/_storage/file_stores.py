@@ -174,8 +174,11 @@ class PartStore(DerivedStore):
         if self._header and start == 0:  # This spares the check a read, or a request.
             check.note(self.whole, 0, self._header)
 
-    def translate(self, data: Bytes) -> Bytes:
-        part = data[self.start : self._stop]
+    def translate(self, stores: Sequence[PartStore], originals: Sequence[Bytes]) -> list[Bytes]:
+        return list(map(PartStore._cut_from, stores, originals))
+
+    def _cut_from(self, whole: Bytes) -> Bytes:
+        part = whole[self.start : self._stop]
         return part.copy() if self.start % ALIGNMENT else part
 
     def map(self, storage: Storage, own: Maps | None = None) -> Bytes | None:

@@ -169,8 +169,12 @@ class DerivedStore(Store):
         """The storages at the bottom of all that it is made of."""
         raise NotImplementedError
 
-    def translate(self, data: Bytes) -> Bytes:
-        """All its bytes, given all those of `original`. So small ones can be read in batches."""
+    def translation(self) -> Hashable:
+        """Equal for stores that can `translate` together."""
+        return type(self)
+
+    def translate(self, stores: Sequence[Any], originals: Sequence[Bytes]) -> list[Bytes]:
+        """All the bytes of each of a batch of such stores, given all those of its `original`."""
         raise NotImplementedError
 
     def read_view(self, view: View, out: Array, check: Check) -> bool:

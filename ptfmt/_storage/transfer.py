@@ -22,6 +22,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from .._dtypes import Bytes
 from .._errors import Error, LimitError
 from .._io.source import Maps
 from .._io.tasks import check_stopped
@@ -106,7 +107,8 @@ class _Transfer:
 
     def run(self) -> None:
         sizes, receiver = self._sizes, self._receiver
-        hints = {item._store.hints for item in self._items if item is not None}
+        stores = {item._store for item in self._items if item is not None}
+        hints = {store.hints for store in stores}
         is_remote = any(each.remote for each in hints)
         batch_bytes = (
             max(each.span for each in hints if each.remote) if is_remote else receiver.batch_bytes
@@ -331,11 +333,21 @@ def _read_translated(
             if original._is_blamed(error):
                 storage._blame(error)
         raise
+    alike: dict[Hashable, list[Storage]] = {}
+    for storage, (store, _) in originals.items():
+        alike.setdefault(store.translation(), []).append(storage)
     placed = dict(read)
-    for storage, (store, original) in originals.items():
-        buffer, start = read[original]
-        placed[storage] = store.translate(buffer[start : start + original.nbytes]), 0
+    for group in alike.values():
+        stores, sources = zip(*map(originals.__getitem__, group), strict=True)
+        given = [_bytes_at(read[source], source) for source in sources]
+        for storage, made in zip(group, stores[0].translate(stores, given), strict=True):
+            placed[storage] = made, 0
     return placed
+
+
+def _bytes_at(placed: Placed, storage: Storage) -> Bytes:
+    buffer, start = placed
+    return buffer[start : start + storage.nbytes]
 
 
 def _by_store(storages: Iterable[Storage]) -> dict[Store, list[Storage]]:
@@ -440,8 +452,7 @@ def _settle(storages: Iterable[Storage]) -> None:
 def keep_in_memory(storage: Storage, placed: Placed, limits: Limits) -> None:
     """Point a storage at the bytes that were read for it, so that it outlasts its file."""
     if type(storage._store) is not ArrayStore:
-        buffer, start = placed
-        store = ArrayStore(buffer[start : start + storage.nbytes], limits=limits)
+        store = ArrayStore(_bytes_at(placed, storage), limits=limits)
         storage._redirect(Storage(store, 0, storage.nbytes))
 
 

@@ -103,8 +103,13 @@ class _Watcher:
     number: int
     target: DType
 
-    def __call__(self, values: Array, rounded: Array) -> None:
+    def watch(self, values: Array, rounded: Array) -> None:
         self.tally.watch(self.number, self.target, values, rounded)
+
+    def sees_loss(self, values: Array, rounded: Array) -> bool:
+        trial = Tally()
+        trial.watch(0, self.target, values, rounded)
+        return any(trial.loss([0]))
 
 
 @lru_cache(4096)  # A model repeats its shapes, and each object costs the collector.

@@ -127,6 +127,17 @@ def test_values_flushed_to_zero_are_counted(cli, target, dtype, least):
     assert "flushed to zero: 120,000 in 'v'" in result.err
 
 
+def test_each_of_many_small_tensors_has_its_own_count(tmp_path):
+    arrays = {f"t{n}": np.full(n % 5, 1.5, ["f4", "f8"][n % 2]) for n in range(60)}
+    arrays["t14"][:2], arrays["t23"][-1], arrays["t24"][0] = 1e6, 1e-9, 1e-9
+    source, target = saved_at(tmp_path / "m.pt", arrays), tmp_path / "o.pt"
+    result = ptfmt.convert(source, target, dtype="float16", force_dtype=True)
+    assert (result.overflows, result.flushed) == ({"t14": 2}, {"t23": 1, "t24": 1})
+    with np.errstate(all="ignore"):
+        for name, found in ptfmt.load(target).items():
+            np.testing.assert_array_equal(found, arrays[name].astype("f2"), strict=True)
+
+
 def test_each_copy_of_tied_weights_is_counted_once(cli):
     tied = np.array([1e9, 1e-9], np.float32)
     saved_at("m.pt", {"a": tied, "b": tied})
