@@ -9,7 +9,7 @@ from .._dtypes import DTYPES, UINT8, DType
 from .._storage.boxes import box_of, slices_of
 from .._storage.storage import Storage
 from .._storage.view import View
-from .rules import Cast, Copy, Join, Operand, Swap, Watcher
+from .rules import Cast, CastWatcher, Copy, Join, Operand, Swap
 from .store import LazyStore, in_c_order
 
 _MAX_JOINED = 32  # operands of one join; more make a tree, so that to cut one stays cheap
@@ -23,7 +23,7 @@ def copy_of(storage: Storage, view: View, *, conj: bool = False, neg: bool = Fal
 
 
 def cast_of(
-    storage: Storage, source: DType, target: DType, *, negate: bool, watch: Watcher | None
+    storage: Storage, source: DType, target: DType, *, negate: bool, watch: CastWatcher | None
 ) -> Storage:
     """A storage of `source` elements as one of `target` elements."""
     view = _as_vector(storage, source)

@@ -97,7 +97,7 @@ class Copy(Unary):
         return (yield Request(0, box, out))
 
 
-class Watcher(Protocol):
+class CastWatcher(Protocol):
     """Is shown each block of a cast, on any thread: the values, and the bits that they became."""
 
     def watch(self, values: Array, rounded: Array) -> None: ...
@@ -111,7 +111,7 @@ class Cast(Unary):
 
     is_pointwise = True
 
-    def __init__(self, source: DType, watcher: Watcher | None = None) -> None:
+    def __init__(self, source: DType, watcher: CastWatcher | None = None) -> None:
         self.key = "cast" if watcher is None else "watched cast"
         self._source = source
         self._watcher = watcher

@@ -39,7 +39,7 @@ from .._storage.store import SMALL, DerivedStore, ReadHints
 from .._storage.tiles import is_reordered
 from .._storage.view import Shape, View, c_strides
 from .._trampoline import Task, run_task
-from .rules import Operand, Request, Rule, Swap, Unary, copied
+from .rules import Operand, Request, Rule, Unary, copied
 from .signs import apply_signs
 
 CHUNK = 1 << 18  # elements: a few temporary arrays of this length stay in the processor's cache
@@ -86,13 +86,12 @@ class LazyStore(DerivedStore):
 
     depth = 1
     _tie: Tie | None = None
-    _plan: Schedule | None = None
+    _schedule: Schedule | None = None
 
     def __init__(self, rule: Rule, dtype: DType, shape: Shape, operands: Sequence[Operand]) -> None:
         self.rule = rule
         self.whole = in_c_order(dtype, shape)
         self.operands = operands
-        self.computed = type(rule) is not Swap
         stores = [operand.storage._store for operand in operands]
         hints = _GENERATED
         if stores:
@@ -106,7 +105,7 @@ class LazyStore(DerivedStore):
             if isinstance(store, LazyStore):
                 self.depth = max(self.depth, store.depth + 1)
                 store.tie().uses += 1
-                store.plan()  # Made in this order, no plan recurses.
+                store.schedule()  # Made in this order, no schedule recurses.
         self.hints = hints_for(self.whole, hints, is_reordering)
         if isinstance(rule, Unary) and self.depth <= _MAX_TRANSLATED:
             storage, view, conj, neg = operands[0]
@@ -134,15 +133,15 @@ class LazyStore(DerivedStore):
     def _key(self) -> Hashable:
         return self.rule.key, self.whole, *map(_operand_key, self.operands)
 
-    def plan(self) -> Schedule:
-        if self._plan is None:
-            self._plan = self._make_plan()
-        return self._plan
+    def schedule(self) -> Schedule:
+        if self._schedule is None:
+            self._schedule = self._make_schedule()
+        return self._schedule
 
-    def _make_plan(self) -> Schedule:
+    def _make_schedule(self) -> Schedule:
         inner = [LazyStore.behind(operand.storage) for operand in self.operands]
-        plans = [store.plan() for store in inner if store is not None]
-        costs = [(0, 0) if store is None else (store.plan().weight, store.depth) for store in inner]
+        beneath = [store.schedule() for store in inner if store is not None]
+        costs = [(store.schedule().weight, store.depth) if store else (0, 0) for store in inner]
         order = sorted(range(len(costs)), key=costs.__getitem__, reverse=True)
         weight = held = 0
         for number in order:
@@ -151,7 +150,7 @@ class LazyStore(DerivedStore):
                 held += self.operands[number].view.dtype.itemsize
         weight = max(weight, held + self.whole.dtype.itemsize)
         reorders = any(is_reordered(operand.view) for operand in self.operands)
-        reorders |= any(plan.reorders for plan in plans)
+        reorders |= any(each.reorders for each in beneath)
         max_box = None
         if self.rule.is_pointwise:
             # Small boxes stay in the cache, but each costs a request, or a read from every tile.
@@ -159,7 +158,7 @@ class LazyStore(DerivedStore):
             max_box = max(_MIN_BLOCK, min(best, _MAX_HELD // weight))
         elif not self.operands:
             max_box = _MAX_BOX // self.whole.dtype.itemsize
-        is_generated = len(plans) == len(inner) and all(plan.is_generated for plan in plans)
+        is_generated = len(beneath) == len(inner) and all(each.is_generated for each in beneath)
         return Schedule(order, weight, max_box, reorders, is_generated)
 
     # The bytes.
@@ -326,23 +325,23 @@ class _Evaluation:
 
     def __init__(self, root: LazyStore, size: int, check: Check) -> None:
         self._check = check
-        self._tiling = Tiling.of(check) if root.plan().reorders else None
+        self._tiling = Tiling.of(check) if root.schedule().reorders else None
         self._wanted = size if check.root is None else root.whole.size
         self._kept: dict[Hashable, Array] = {}
         self._kept_bytes = 0
 
     def box(self, store: LazyStore, box: Box, out: Array | None) -> Task:
-        shape, dtype, plan = shape_of(box), store.whole.dtype, store.plan()
-        if plan.max_box is not None and math.prod(shape) > plan.max_box:
+        shape, dtype, schedule = shape_of(box), store.whole.dtype, store.schedule()
+        if schedule.max_box is not None and math.prod(shape) > schedule.max_box:
             out = np.empty(shape, dtype._raw) if out is None else out
-            for place, inner in sub_boxes(box, plan.max_box):
+            for place, inner in sub_boxes(box, schedule.max_box):
                 yield self.box(store, inner, out[place])
             return out
         # Without this, a chain whose links are each used twice would take exponential time.
         key = (store.tie().number, box) if store.depth > 1 and store.tie().uses > 1 else None
         if key in self._kept:
             return copied(self._kept[key], out)
-        steps, values = store.rule.steps(box, out, dtype, plan.order), None
+        steps, values = store.rule.steps(box, out, dtype, schedule.order), None
         while True:
             try:
                 request = steps.send(values)  # type: ignore[arg-type]
@@ -375,7 +374,7 @@ class _Evaluation:
         """The operand lies in the same order, so the same view of it has what is needed."""
         operand = store.operands[0]
         dtype, _, _, offset = operand.view
-        for index in blocks(view.shape, store.plan().max_box or CHUNK):
+        for index in blocks(view.shape, store.schedule().max_box or CHUNK):
             part = view.part(index)
             wanted = View(dtype, part.shape, part.stride, part.offset + offset)
             bits = yield self._read(operand.storage, wanted, None)
@@ -425,7 +424,7 @@ class _Evaluation:
             return False
         # A function makes any box at the same cost, so it is asked for no more than is wanted.
         inner = LazyStore.behind(operand.storage)
-        share = 1 if inner is not None and inner.plan().is_generated else _MIN_SHARE
+        share = 1 if inner is not None and inner.schedule().is_generated else _MIN_SHARE
         return self._wanted >= share * operand.view.without_repeats().size
 
     def _keep(self, key: Hashable, values: Array) -> None:

@@ -26,7 +26,7 @@ from .ahead import expecting
 from .arrays import bytes_of, is_flat, plain_array, read_bytes
 from .check import Check, sources_of
 from .memory import new_array, out_of_memory
-from .store import DerivedStore, Fillable, ReadHints, Store
+from .store import Fillable, ReadHints, Store
 from .view import View, select
 
 TAG = "storage"  # the first word of a persistent id
@@ -135,10 +135,6 @@ class Storage:
     def _is_empty(self) -> bool:
         """Whether it is meta, or reserved space that is in no file yet."""
         return type(self._store) is EmptyStore
-
-    @property
-    def _is_computed(self) -> bool:
-        return isinstance(self._store, DerivedStore) and self._store.computed
 
     @property
     def _checksum(self) -> int | None:

@@ -162,7 +162,6 @@ class Store:
 class DerivedStore(Store):
     """One storage that is made of others. It needs no check of its own, since they have theirs."""
 
-    computed = False  # whether its values are made as they are read, and are stored nowhere
     original: Storage | None = None  # a storage of about its size, from which it can `translate`
 
     def sources(self) -> list[Storage]:

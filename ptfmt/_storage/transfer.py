@@ -118,8 +118,8 @@ class _Transfer:
         bulk = 0
         for start, stop, is_large in self._groups(batch_bytes):
             if is_large:
-                copy = _Copy(self._items[start], start, receiver, self._meter, self._order)
-                steps.append((self._items[start:stop], copy.jobs()))
+                large = _LargeItem(self._items[start], start, receiver, self._meter, self._order)
+                steps.append((self._items[start:stop], large.jobs()))
                 bulk += sizes[start]
             else:
                 batches.append(partial(self._batch, start, stop))
@@ -214,9 +214,8 @@ class _Order:
 
     def __init__(self) -> None:
         self._ended: list[threading.Event] = []
-        self._before: dict[
-            int, threading.Event
-        ] = {}  # by thread, the end of the job before its own
+        # By thread, the end of the job before its own.
+        self._before: dict[int, threading.Event] = {}
 
     def keeping(self, jobs: list[Job]) -> list[Job]:
         self._ended = [threading.Event() for _ in range(len(jobs) + 1)]
@@ -235,7 +234,7 @@ class _Order:
         self._ended[number + 1].set()
 
 
-class _Copy:
+class _LargeItem:
     """The jobs for one large storage."""
 
     def __init__(

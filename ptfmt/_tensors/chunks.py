@@ -70,10 +70,9 @@ class _ChunkStore(LazyStore):
         rule = Join([chunk.offsets for chunk in chunks], [chunk.sizes for chunk in chunks])
         super().__init__(rule, whole.dtype, whole.shape, [])
         self.operands = _Operands(whole, chunks)
-        self.computed = False
         self.hints = hints_for(whole, hints, False)
         self._tie = Tie(None)
-        self._plan = Schedule((), whole.dtype.itemsize, None, reorders=True, is_generated=False)
+        self._schedule = Schedule((), whole.dtype.itemsize, None, reorders=True, is_generated=False)
 
 
 class _Operands(Sequence[Operand]):
