@@ -16,11 +16,11 @@ import numpy as np
 from .._checkpoint import Checkpoint, opened_of, survey_of
 from .._limits import Budget
 from .._lookup import as_named, find
+from .._storage.arrays import array_identity
 from .._storage.storage import Storage
 from .._tensors.base import BaseTensor
 from .._tensors.dense import Tensor, tensor
 from .._tensors.tensor_like import TENSOR_LIKE, as_tensor, is_numeric_array, is_tensor_like
-from .._tensors.ties import array_identity
 from .._tree.rebuild import DROP, rebuild, substitute
 from .._tree.state_dicts import with_state_dicts
 from .._tree.survey import Survey

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -62,6 +63,11 @@ def address_of(array: Array) -> int:
             pass
     address: int = array.__array_interface__["data"][0]
     return address
+
+
+def array_identity(array: Array) -> Hashable:
+    """Equal for arrays that are tied: those of one form at one address."""
+    return address_of(array), array.dtype, array.shape, array.strides
 
 
 def bytes_of(array: Array) -> Bytes:

@@ -12,7 +12,8 @@ import functools
 import sys
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from typing import Any
+from typing import Any, Generic, TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -26,12 +27,14 @@ from .ahead import expecting
 from .arrays import bytes_of, is_flat, plain_array, read_bytes
 from .check import Check, sources_of
 from .memory import new_array, out_of_memory
-from .store import Fillable, ReadHints, Store
+from .store import DerivedStore, Fillable, ReadHints, Store
 from .view import View, select
 
 TAG = "storage"  # the first word of a persistent id
 _NOTHING = View(UINT8, (0,), (1,))
 _MAX_RECEIVED = 1 << 16  # storages whose check a worker remembers from one task to the next
+
+_V = TypeVar("_V")
 
 
 class Storage:
@@ -284,6 +287,33 @@ def shared_with_workers(storages: Iterable[Storage]) -> Iterator[None]:
     finally:
         for file in files:
             file.shared -= 1
+
+
+class FileStorageMap(Generic[_V]):
+    """Values for storages whose bytes stay as they are. It keeps no storage or file alive."""
+
+    def __init__(self) -> None:
+        self._by_store: WeakKeyDictionary[Store, dict[Hashable, _V]] = WeakKeyDictionary()
+
+    def get(self, storage: Storage) -> _V | None:
+        store, key = _anchor(storage)
+        return self._by_store.get(store, {}).get(key)
+
+    def set(self, storage: Storage, value: _V) -> None:
+        """A storage in memory or in a skeleton is passed over, since its bytes may change."""
+        if storage._store.file is not None and not storage._hints.may_lack_data:
+            store, key = _anchor(storage)
+            self._by_store.setdefault(store, {})[key] = value
+
+
+def _anchor(storage: Storage) -> tuple[Store, Hashable]:
+    """A store and a key that stand for the same bytes for as long as that store lives."""
+    store = storage._store
+    if isinstance(store, DerivedStore) and store.file is not None:
+        recipe = store.recipe()
+        if recipe is not None:
+            return store.sources()[0]._store, recipe
+    return store, storage._slot
 
 
 def device_tag(device: str | Device) -> str:

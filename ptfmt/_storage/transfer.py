@@ -17,8 +17,7 @@ from contextlib import AbstractContextManager, closing, nullcontext
 from functools import partial
 from itertools import groupby
 from operator import attrgetter
-from typing import Any, Generic, TypeVar
-from weakref import WeakKeyDictionary
+from typing import Any
 
 import numpy as np
 
@@ -39,7 +38,6 @@ _ITEM_BYTES = 128  # about what frames each item, so that a batch of empty ones 
 _MIN_OVERLAPPED = 8 * KiB  # an average item below this spends all its time in Python
 _MIN_SORTED = 8  # storages; fewer are read as fast in any order
 
-_V = TypeVar("_V")
 _Step = tuple[Sequence[Storage | None], list[Job]]  # a large item or a batch, and its jobs
 
 
@@ -506,30 +504,3 @@ def fault_in(attempt: Callable[[], object]) -> Error | None:
     except Error as error:
         return error.with_traceback(None)  # Its frames hold buffers.
     return None
-
-
-class FileStorageMap(Generic[_V]):
-    """Values for storages whose bytes stay as they are. It keeps no storage or file alive."""
-
-    def __init__(self) -> None:
-        self._by_store: WeakKeyDictionary[Store, dict[Hashable, _V]] = WeakKeyDictionary()
-
-    def get(self, storage: Storage) -> _V | None:
-        store, key = _anchor(storage)
-        return self._by_store.get(store, {}).get(key)
-
-    def set(self, storage: Storage, value: _V) -> None:
-        """A storage in memory or in a skeleton is passed over, since its bytes may change."""
-        if storage._store.file is not None and not storage._hints.may_lack_data:
-            store, key = _anchor(storage)
-            self._by_store.setdefault(store, {})[key] = value
-
-
-def _anchor(storage: Storage) -> tuple[Store, Hashable]:
-    """A store and a key that stand for the same bytes for as long as that store lives."""
-    store = storage._store
-    if isinstance(store, DerivedStore) and store.file is not None:
-        recipe = store.recipe()
-        if recipe is not None:
-            return store.sources()[0]._store, recipe
-    return store, storage._slot

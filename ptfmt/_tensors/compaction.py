@@ -27,11 +27,11 @@ from .._dtypes import UINT8, Array
 from .._errors import Advice, Error, LimitError, UnsupportedError
 from .._lazy.derived import copy_of
 from .._limits import Budget, GiB, Limits
+from .._storage.arrays import array_identity
 from .._storage.storage import Storage
 from .._storage.view import View, contiguous_view
 from .base import BaseTensor
 from .dense import Tensor, dense_parts
-from .ties import array_identity
 
 # Views that cross irregularly are compared run by run, in memory.
 _LIMITS = Limits(expansion_bytes=1 * GiB)

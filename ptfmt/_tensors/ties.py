@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
 
-from .._dtypes import Array
-from .._storage.arrays import address_of
 from .base import BaseTensor
 from .dense import Tensor
 
@@ -30,8 +28,3 @@ def sharing(tensors: Mapping[str, BaseTensor]) -> dict[str, str]:
     dense = {name: t.storage._identity for name, t in tensors.items() if isinstance(t, Tensor)}
     found = {name: first.setdefault(identity, name) for name, identity in dense.items()}
     return {name: earlier for name, earlier in found.items() if earlier != name}
-
-
-def array_identity(array: Array) -> Hashable:
-    """Equal for arrays that are tied: those of one form at one address."""
-    return address_of(array), array.dtype, array.shape, array.strides

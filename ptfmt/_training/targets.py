@@ -18,12 +18,11 @@ from .._convert.lost_data import is_unread_data
 from .._dtypes import Array, DType
 from .._errors import NoDataError, UnsupportedError
 from .._limits import Budget
-from .._storage.arrays import plain_array
+from .._storage.arrays import array_identity, plain_array
 from .._storage.view import Shape, View
 from .._tensors.base import BaseTensor
 from .._tensors.placements import Slices
 from .._tensors.tensor_like import is_numeric_array
-from .._tensors.ties import array_identity
 from .._text import quote, quote_all
 from .._tree.children import is_container
 from .._tree.names import name_tensors

@@ -6,8 +6,7 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from ..._dtypes import Array, DType
-from ..._storage.storage import Storage
-from ..._storage.transfer import FileStorageMap
+from ..._storage.storage import FileStorageMap, Storage
 from .. import opcodes as op
 from .emitter import Emitter
 from .keys import StorageKeys
