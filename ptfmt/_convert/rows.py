@@ -6,17 +6,14 @@ out, give it a new value or name, or hang a note on it. `build` makes the new st
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
-import numpy as np
-
 from .._checkpoint import Checkpoint, opened_of, survey_of
 from .._limits import Budget
 from .._lookup import as_named, find
-from .._storage.arrays import array_identity
 from .._storage.storage import Storage
 from .._tensors.base import BaseTensor
 from .._tensors.dense import Tensor, tensor
@@ -146,7 +143,6 @@ def read_table(
 def wrap_arrays(table: Table) -> None:
     """Give each numeric array and bare storage a tensor to stand for it."""
     wrapped: dict[int, Any] = {}
-    first: dict[Hashable, Tensor] = {}  # Arrays on the same memory are tied, as in `save`.
     for row in table.rows:
         value = row.value
         if not (isinstance(value, Storage) or is_numeric_array(value)):
@@ -154,8 +150,6 @@ def wrap_arrays(table: Table) -> None:
         if id(value) not in wrapped:
             made: Any = as_tensor(value) if isinstance(value, Storage) else tensor(value)
             made._name, made._file = row.name, table.checkpoint._name
-            if isinstance(value, np.ndarray) and value.size:
-                made.storage = first.setdefault(array_identity(value), made).storage
             wrapped[id(value)] = made
         row.value = wrapped[id(value)]
         if isinstance(value, Storage):

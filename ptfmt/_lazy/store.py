@@ -294,11 +294,7 @@ def _rebuild(items: list[_Item]) -> LazyStore:
 
 
 def _operand_key(operand: Operand) -> Hashable:
-    storage, array = operand.storage, operand.storage._wrapped_array
-    identity = storage._identity
-    if array is not None and array.size:  # `save` ties arrays by their memory too.
-        identity = array.__array_interface__["data"][0], array.dtype, array.shape, array.strides
-    return identity, storage.device, *operand[1:]
+    return operand.storage._identity, operand.storage.device, *operand[1:]
 
 
 def _boxes_under(view: View, whole: View) -> Iterator[Box]:

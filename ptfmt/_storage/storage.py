@@ -24,7 +24,7 @@ from .._limits import DEFAULT_LIMITS, Limits
 from .._text import escape, format_bytes, quote
 from .._values import Device
 from .ahead import expecting
-from .arrays import bytes_of, is_flat, plain_array, read_bytes
+from .arrays import array_identity, bytes_of, is_flat, plain_array, read_bytes
 from .check import Check, sources_of
 from .memory import new_array, out_of_memory
 from .store import DerivedStore, Fillable, ReadHints, Store
@@ -341,6 +341,11 @@ class ArrayStore(Store):
         self.array = array
         self.wrapped = wrapped  # the caller's own array, by which tied weights are recognised
         self.limits = limits
+
+    def identity(self, storage: Storage) -> Hashable:
+        if self.wrapped is None or not storage.nbytes:
+            return super().identity(storage)
+        return array_identity(self.wrapped)
 
     def map(self, storage: Storage, own: Maps | None = None) -> Bytes | None:
         return bytes_of(self.array) if is_flat(self.array) else None

@@ -166,11 +166,7 @@ def _partly_shown(values: Sequence[Any]) -> list[list[Tensor]]:
 
 def _identity(data: Storage | Array) -> Hashable:
     """An array is saved as the same storage as one that wraps it."""
-    if isinstance(data, Storage):
-        if data._wrapped_array is None:
-            return data._identity
-        data = data._wrapped_array
-    return array_identity(data)
+    return data._identity if isinstance(data, Storage) else array_identity(data)
 
 
 def _refusal(error: Error, tensor: Tensor) -> Error:

@@ -138,6 +138,15 @@ def test_each_of_many_small_tensors_has_its_own_count(tmp_path):
             np.testing.assert_array_equal(found, arrays[name].astype("f2"), strict=True)
 
 
+def test_two_tensors_of_one_array_are_tied_as_save_ties_them(tmp_path):
+    array = np.array([1e9, 1], np.float32)
+    tree = {"a": ptfmt.tensor(array), "b": ptfmt.tensor(array)}
+    assert ptfmt.convert(tree, tmp_path / "o.safetensors", drop_tied=True).tensors == 1
+    ptfmt.convert(tree, tmp_path / "o.pt", dtype="float16", keep="a")
+    found = ptfmt.load(tmp_path / "o.pt")
+    assert found["b"].dtype == np.float32 and np.shares_memory(found["a"], found["b"])
+
+
 def test_each_copy_of_tied_weights_is_counted_once(cli):
     tied = np.array([1e9, 1e-9], np.float32)
     saved_at("m.pt", {"a": tied, "b": tied})
