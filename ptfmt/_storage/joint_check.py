@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 
 from .._io.threads import Progress
-from .check import Check, Run, sources_of
+from .check import Check, Run, Watcher, sources_of
 from .storage import Storage
 from .store import DerivedStore
 from .view import View
@@ -43,7 +43,9 @@ class JointCheck(Check):
         self._shares, self._rank = shares, rank
         self.finish()
 
-    def _complete(self, storage: Storage, progress: Progress | None) -> None:
+    def _complete(
+        self, storage: Storage, progress: Progress | None, watch: Watcher | None = None
+    ) -> bool:
         key, crc = _key_of(storage), self._crc_of(storage)
         readers = [rank for rank, share in enumerate(self._shares) if key in share]
         if readers:
@@ -52,8 +54,8 @@ class JointCheck(Check):
             # The checksum is a random number that all agree on, so it spreads the work.
             checker = readers[(storage._checksum or 0) % len(readers)]
             if crc.gaps(storage.nbytes) and checker != self._rank:
-                return
-        super()._complete(storage, progress)
+                return False
+        return super()._complete(storage, progress, watch)
 
 
 def _key_of(storage: Storage) -> Hashable:

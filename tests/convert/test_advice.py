@@ -112,8 +112,10 @@ def test_what_repack_refuses(cli, value):
     Path("m.pkl").write_bytes(pickle.dumps({"v": value, "n": 1}, 2))
     advice = cli("repack", "m.pkl", "o.pt", status=3).err
     assert "--drop-foreign" in advice and "allow_globals" not in advice
-    assert "'v'" in cli("repack", "m.pkl", "o.pt", "--drop-foreign").err
-    assert ptfmt.load("o.pt", weights_only=True)["n"] == 1
+    said = cli("repack", "m.pkl", "o.pt", "--drop-foreign").err
+    plain = ptfmt.load("o.pt", weights_only=True)
+    assert plain["n"] == 1
+    assert ("'v'" in said) == ("v" not in plain)  # Only what is left out is named.
     if "--allow-global" in advice:
         name = f"{type(value).__module__}.{type(value).__name__}"
         assert name in advice
