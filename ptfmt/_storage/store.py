@@ -170,7 +170,7 @@ class DerivedStore(Store):
 
     def translation(self) -> Hashable:
         """Equal for stores that can `translate` together."""
-        return type(self)
+        return type(self).__name__
 
     def translate(self, stores: Sequence[Any], originals: Sequence[Bytes]) -> list[Bytes]:
         """All the bytes of each of a batch of such stores, given all those of its `original`."""
