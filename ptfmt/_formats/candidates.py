@@ -15,6 +15,7 @@ from .._tensors.tensor_like import is_tensor_like
 from .._tree.survey import Survey
 from .._tree.walk import Path, walk
 from . import table
+from .ranks.files import path_of_member
 from .reading import Reading
 from .table import HEAD, Form, format_of_head
 
@@ -91,12 +92,12 @@ def is_named_as_state(name: str) -> bool:
     return _STATE_WORD.search(name) is not None
 
 
-def example_of(bundle: Bundle, choices: dict[str, list[str]], reading: Reading) -> str:
-    """The choice that is most like a model. Each comes with the files that it stands for."""
-    ordered = sorted(choices, key=is_named_as_state)
-    tried = ordered[:_MAX_EXAMPLES_TRIED]
-    models = (path for path in tried if _may_be_model(bundle, choices[path][0], reading))
-    return next(models, ordered[0])
+def example_of(bundle: Bundle, choices: dict[str, list[str]], reading: Reading) -> str | None:
+    """The path of the first choice that may be a model. Each comes with the files that it opens."""
+    for choice in sorted(choices, key=is_named_as_state)[:_MAX_EXAMPLES_TRIED]:
+        if _may_be_model(bundle, choices[choice][0], reading):
+            return path_of_member(bundle, choice)
+    return None
 
 
 def _may_be_model(bundle: Bundle, name: str, reading: Reading) -> bool:

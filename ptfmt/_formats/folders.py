@@ -77,12 +77,14 @@ def _several(bundle: Bundle, candidates: list[str], reading: Reading) -> ChoiceE
     paths = choices(candidates)
     if len(paths) == 1:  # They are named as a set, but have just failed to open as one.
         paths = {name.rstrip("/"): [name] for name in candidates}
-    example = f"as in {path_of_member(bundle, example_of(bundle, paths, reading))}"
+    advice = "Choose one by adding its name to the path"
     if bundle.name.startswith("<"):  # such as <bytes>
-        example = "once it is a file with a path"
+        advice += ", once it is a file with a path"
+    elif example := example_of(bundle, paths, reading):
+        advice += f", as in {example}"
     return ChoiceError(
         f"this {_kind_of(bundle)} holds {len(paths):,} checkpoints: {quote_all(paths, 50)}. "
-        f"Choose one by adding its name to the path, {example}"
+        + advice
     )
 
 

@@ -16,7 +16,6 @@ from .._errors import CorruptError, Error, NotACheckpointError, UnsupportedError
 from .._text import quote, quote_all, shell_word
 from .._zip.directory import split_zip
 from .candidates import CHECKPOINT_NAME, example_of, is_named_as_state
-from .ranks.files import path_of_member
 from .ranks.folder import choices
 from .ranks.names import base_of, folder_of
 from .reading import Reading
@@ -47,10 +46,10 @@ def explain(error: Error, folder: Bundle, name: str, reading: Reading) -> Error:
 
 def _files_in(folder: Bundle) -> list[str]:
     """Those directly in it, which a folder lists first. Not every one can be listed."""
-    names = folder.names()
-    if folder.part == "file":
-        names = takewhile(lambda name: "/" not in name, names)
     with suppress(UnsupportedError, OSError):
+        names = folder.names()
+        if folder.part == "file":
+            names = takewhile(lambda name: "/" not in name, names)
         return sorted(n for n in islice(names, _MAX_NAMES) if not ("/" in n or is_litter(n)))
     return []
 
@@ -62,9 +61,9 @@ def _explain_index(error: MissingShards, folder: Bundle, reading: Reading) -> Er
         return join_error(folder, parts)
     others = [name for name in names if CHECKPOINT_NAME.search(name)]
     others = [name for name in others if not is_named_as_state(name)]
-    if error.has_others or not others:
+    example = None if error.has_others else example_of(folder, choices(others), reading)
+    if example is None:
         return error
-    example = path_of_member(folder, example_of(folder, choices(others), reading))
     return CorruptError(
         f"the index names other files than the folder has: {quote_all(error.shards, 3)}",
         advice=f"fetch those, or if it is left from another save, open {example}",

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ..._dtypes import DTYPES, UINT8
+from ..._limits import Steps
 from ..._opaque import TENSORDICT, Global, Opaque
 from ..._storage.file_stores import part_of
 from ..._storage.view import checked_counts, contiguous_view
@@ -28,12 +29,14 @@ def _build_consolidated(context: BuildContext, args: Args) -> Any:
     if type(blob) is not Tensor or blob._dtype is not UINT8 or blob.stride != (1,):
         raise Declined
     root: dict[Any, Any] = {}
-    waiting = [(root, None, record)]
+    waiting: list[Args] = [(root, None, record)]
     while waiting:
         owner, key, record = waiting.pop()
         own = tuple(map(record.get, _OWN_KEYS))
         _, layout, leaves, others = expect(own, object, dict, dict, dict)
-        context.charge_copy([*record, *leaves, *others])  # This also ends a record within itself.
+        # A record may lie within itself, and then these end it.
+        context.charge_copy([*record, *leaves, *others])
+        context.budget.work(Steps.BUILDER * (2 + 2 * len(leaves)), "rebuilding a TensorDict")
         entries = _tensors(context, blob, leaves)
         for name, other in others.items():
             entries[name] = _items(other, object, object, object)[0]
