@@ -17,7 +17,6 @@ from tests.support.cases import ROOT, VALID_CASES, case
 from tests.support.saving import saved_at
 
 HOSTILE = "\x1b]0;title\x07\x1b[31m[bold red]x[/]:smile:\n\u202e"
-UNCOMPARED = (["further saves"], ["a.b", "a.b#2"])  # what a copy of some file cannot vouch for
 posix = pytest.mark.skipif(os.name != "posix", reason="needs a pseudo-terminal")
 
 
@@ -191,7 +190,8 @@ def run_everything(cli, path):
         Path(words[1]).unlink(missing_ok=True)
         if cli(words[0], path, *words[1:], status=None).status == 0 and listed.status == 0:
             found = cli("diff", path, words[1], "--json", status=None)
-            if found.status == 1 and list(found.json["skipped"]) in UNCOMPARED:
+            if found.status == 1 and found.json["skipped"] and words[0] == "convert":
+                assert all("not say its key" in why for why in found.json["skipped"].values()), path
                 assert found.json["differences"] == [], path
                 continue
             assert found.status == 0 or "wrapper" in path.name or "ml_dtypes" in found.err, path
