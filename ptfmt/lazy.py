@@ -23,6 +23,7 @@ from ._lazy.derived import joined
 from ._lazy.rules import Apply, Cast, Copy, Generate, Operand, Rule, Slice
 from ._lazy.store import LazyStore
 from ._limits import Budget
+from ._storage.arrays import array_of
 from ._storage.storage import Storage
 from ._storage.view import Shape, View, as_shape, contiguous_view, select
 from ._tensors.base import BaseTensor
@@ -197,7 +198,7 @@ def _block_of_torch(x: Any, slices: tuple[slice, ...]) -> Any:
     block = x.detach()[slices].resolve_conj().resolve_neg().cpu()
     if dtype.itemsize <= 4:
         block = block.view(getattr(sys.modules["torch"], f"int{8 * dtype.itemsize}"))
-    return block.numpy().view(block_dtype(dtype))
+    return array_of(block).view(block_dtype(dtype))
 
 
 def _dense(value: Any) -> Tensor:
@@ -262,7 +263,7 @@ def _result_dtype(fn: Callable[..., Any], arguments: Sequence[Any], shape: Shape
     blocks = [np.empty(nothing, block_dtype(a)) if isinstance(a, DType) else a for a in arguments]
     first = next(item for item in arguments if isinstance(item, DType))
     try:
-        found = np.asarray(fn(*blocks)).dtype
+        found = array_of(fn(*blocks)).dtype
     except Exception as error:
         if isinstance(fn, np.ufunc):
             raise UnsupportedError(f"{fn.__name__} cannot take these operands: {error}") from None

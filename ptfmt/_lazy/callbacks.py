@@ -11,6 +11,7 @@ import numpy as np
 
 from .._dtypes import Array, DType
 from .._errors import Error, UnsupportedError
+from .._storage.arrays import array_of
 from .._storage.view import Shape
 from .._text import quote
 
@@ -71,7 +72,7 @@ def call(fn: Callable[..., Any], arguments: list[Any], shape: Shape, dtype: DTyp
     """The bits of the block that `fn` gives. They may be in memory that `fn` keeps."""
     try:
         result = fn(*arguments)
-        block = np.asarray(result)
+        block = array_of(result)
     except Error:
         raise
     except Exception as error:

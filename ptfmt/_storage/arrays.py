@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Hashable
 from typing import Any
 
@@ -31,6 +32,15 @@ def plain_array(array: Any) -> Array:
     if hasattr(array, "mask"):
         raise UnsupportedError("a masked array would lose its mask; pass its .filled() and .mask")
     return np.asarray(array)
+
+
+def array_of(value: Any) -> Array:
+    """`np.asarray`, but of a copy if the value is torch's.
+
+    A storage that numpy has seen can never be resized again, as FSDP does at every step.
+    """
+    is_torchs = isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+    return np.asarray(value.clone() if is_torchs else value)
 
 
 def lay_out(array: Array) -> tuple[View, Array]:

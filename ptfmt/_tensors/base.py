@@ -15,6 +15,7 @@ from .._dtypes import Array, DType
 from .._errors import CorruptError, Error, UnsupportedError
 from .._limits import Budget
 from .._opaque import Opaque
+from .._storage.arrays import array_of
 from .._storage.memory import out_of_memory
 from .._storage.view import Shape
 from .._text import escape, quote_all
@@ -155,7 +156,7 @@ class BaseTensor:
         if isinstance(other, Number):
             return compare(self._dense_values(), other)
         if isinstance(other, (list, tuple, range)) or hasattr(type(other), "__array__"):
-            return compare(self._dense_values(), np.asarray(other))
+            return compare(self._dense_values(), array_of(other))
         return NotImplemented
 
     def _dense_values(self) -> Array:

@@ -15,7 +15,7 @@ from .._errors import Error, TooLargeError, UnsupportedError
 from .._io.threads import SPAN
 from .._lazy.signs import apply_signs, resolve_signs
 from .._limits import Budget
-from .._storage.arrays import lay_out, plain_array
+from .._storage.arrays import array_of, lay_out, plain_array
 from .._storage.check import Check
 from .._storage.gather import gather, gather_into
 from .._storage.memory import new_array
@@ -292,7 +292,7 @@ def _plain_index(item: Any) -> Any:
         return np.arange(item.start, item.stop, item.step)
     if not hasattr(item, "__array__") or isinstance(item, np.generic):
         return item
-    array = np.asarray(item)
+    array = array_of(item)
     return int(array) if not array.ndim and array.dtype.kind in "iu" else array
 
 

@@ -272,3 +272,20 @@ def test_skip_data(torch):
     ours = ptfmt.open(saved(state, skip_data=True))
     theirs = ptfmt.open(expected)
     assert [t.file_offset for t in ours.values()] == [t.file_offset for t in theirs.values()]
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda t: ptfmt.save(t, io.BytesIO()),
+        lambda t: ptfmt.load_into(t, np.arange(4)),
+        lambda t: ptfmt.lazy.from_array(t).numpy(),
+        lambda t: ptfmt.lazy.from_function(t.__getitem__, 4, "int64").numpy(),
+        lambda t: ptfmt.tensor(np.arange(4)) == t,
+        lambda t: ptfmt.tensor(np.arange(4))[t],
+    ],
+)
+def test_a_storage_stays_resizable_as_fsdp_needs(torch, use):
+    tensor = torch.arange(4)
+    use(tensor)
+    assert tensor.untyped_storage().resizable()
