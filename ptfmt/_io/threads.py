@@ -71,7 +71,10 @@ def run_jobs(jobs: Sequence[Job], threads: int = 1) -> None:
         for job in jobs:
             job()
         return
-    from concurrent.futures import ThreadPoolExecutor, wait  # Small files never need it.
+    try:
+        from concurrent.futures import ThreadPoolExecutor, wait  # Small files never need it.
+    except RuntimeError:  # Python is exiting.
+        return run_jobs(jobs)
 
     waiting, stop = deque(jobs), Stop()
     pool = ThreadPoolExecutor(threads - 1, "ptfmt")
