@@ -6,6 +6,7 @@ memory is read into directly, whatever its strides. Any other is given a piece a
 
 from __future__ import annotations
 
+import functools
 import math
 import threading
 from collections.abc import Hashable, Iterator
@@ -36,19 +37,11 @@ class Region:
     def __init__(
         self, space: Hashable, address: int, dtype: DType, shape: Shape, strides: Shape, form: Any
     ) -> None:
-        view = View(UINT8, shape, strides)
-        if view.without_repeats().shape != shape:
-            raise UnsupportedError(
-                "the target is expanded, so several of its elements are one in memory",
-                advice="give it a copy that has memory for each",
-            )
-        self.axes = view.storage_order()
-        _, self._shape, strides, _ = view.permuted(self.axes)
+        self.axes, self._shape, self._bytes, (low, high) = _geometry(shape, strides, dtype.itemsize)
         self._itemsize = dtype.itemsize
-        self._bytes = View(UINT8, (*self._shape, dtype.itemsize), (*strides, 1), address)
         self.space = space
-        self.low, self.high = self._bytes.byte_range
-        self.identity = space, self._bytes, form
+        self.low, self.high = address + low, address + high
+        self.identity = space, address, self._bytes, form
 
     def write(self, start: int, piece: Bytes) -> None:
         """Take whole elements, from byte `start` on."""
@@ -78,6 +71,23 @@ class Region:
 
     def _read_box(self, index: Any, shape: Shape, out: Bytes) -> None:
         raise NotImplementedError
+
+
+@functools.lru_cache(maxsize=256)  # A model repeats a few shapes many times.
+def _geometry(
+    shape: Shape, strides: Shape, itemsize: int
+) -> tuple[Shape, Shape, View, tuple[int, int]]:
+    """The order of the axes in memory, and in that order the shape, the bytes and their range."""
+    view = View(UINT8, shape, strides)
+    if view.without_repeats().shape != shape:
+        raise UnsupportedError(
+            "the target is expanded, so several of its elements are one in memory",
+            advice="give it a copy that has memory for each",
+        )
+    axes = tuple(view.storage_order())
+    _, shape, strides, _ = view.permuted(axes)
+    in_bytes = View(UINT8, (*shape, itemsize), (*strides, 1))
+    return axes, shape, in_bytes, in_bytes.byte_range
 
 
 class ArrayRegion(Region):
@@ -114,7 +124,7 @@ class TensorRegion(Region):
             address = tensor.storage_offset() * dtype.itemsize
         super().__init__(space, address, dtype, tuple(tensor.shape), strides, (dtype, signs))
         self._torch = torch
-        self._tensor = tensor.permute(self.axes)
+        self._tensor = tensor
         self._lock = lock
         if not tensor.is_cpu:
             _wait_for(tensor)  # The threads that copy are not on the caller's stream.
@@ -123,13 +133,13 @@ class TensorRegion(Region):
 
     def _write_box(self, index: Any, shape: Shape, data: Bytes) -> None:
         with self._lock, torch_errors(), self._torch.inference_mode(self._tensor.is_inference()):
-            part = self._tensor[index]
+            part = self._tensor.permute(self.axes)[index]
             part.copy_(self._on(data, shape))
             _wait_for(part)
 
     def _read_box(self, index: Any, shape: Shape, out: Bytes) -> None:
         with self._lock, torch_errors():
-            self._on(out, shape).copy_(self._tensor[index].cpu())
+            self._on(out, shape).copy_(self._tensor.permute(self.axes)[index].cpu())
 
     def _on(self, data: Bytes, shape: Shape) -> Any:
         return self._torch.frombuffer(data, dtype=self._tensor.dtype).view(shape)

@@ -76,12 +76,13 @@ def interleaved(whole, mesh, generator):
 
 @pytest.mark.parametrize("cut", [fsdp_over_tp, in_any_order, interleaved])
 @pytest.mark.parametrize("shape", [(4, 2), (2, 3), (2, 2, 2)], ids=str)
-def test_ranks_fill_and_join_what_torch_cut(cut, shape, torch, tmp_path):
+def test_ranks_fill_join_and_load_what_torch_cut(cut, shape, torch, tmp_path):
     sizes = random.Random(str(shape))
     shapes = [(sizes.randint(1, 60), sizes.randint(1, 9)) for _ in range(12)]
     wholes = {f"w{n}": torch.arange(1.0, 1 + math.prod(s)).view(s) for n, s in enumerate(shapes)}
     filled, ranks = tmp_path / "filled.pt", tmp_path / "ranks"
     ranks.mkdir()
+    torch.save(wholes, tmp_path / "whole.pt")
     ptfmt.create({name: ptfmt.empty(t.shape, "float32") for name, t in wholes.items()}, filled)
     for rank in range(math.prod(shape)):
         with mesh_at(rank, shape) as mesh, ptfmt.open(filled, "r+") as checkpoint:
@@ -90,6 +91,11 @@ def test_ranks_fill_and_join_what_torch_cut(cut, shape, torch, tmp_path):
             torch.save(state, ranks / f"rank{rank}.pt")
             for name, tensor in state.items():
                 checkpoint[name] = tensor
+            shards = {name: tensor.to_local().clone() for name, tensor in state.items()}
+            for tensor in state.values():
+                tensor.to_local().zero_()
+            ptfmt.load_into(state, tmp_path / "whole.pt")
+            assert all(torch.equal(state[name].to_local(), shards[name]) for name in state)
     ptfmt.finalize(filled)
     for loaded in (ptfmt.load(filled), ptfmt.load(ranks)):
         for name, whole in wholes.items():
