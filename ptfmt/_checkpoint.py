@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
+from collections.abc import Callable, ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
 from typing import Any, NoReturn, Protocol
 
 from ._errors import UnsupportedError
@@ -15,6 +15,7 @@ from ._tensors.base import BaseTensor
 from ._tensors.dense import Tensor, make_read_only
 from ._text import escape, format_bytes, quote, suggestion
 from ._tree.names import name_tensors
+from ._tree.snapshot import Snapshot
 from ._tree.survey import Survey
 from ._zip.reader import Archive
 
@@ -35,13 +36,6 @@ class Fills:
     def filled_bytes(self) -> tuple[int, int]:
         """How many of the reserved bytes are known to be filled, and how many there are."""
         return 0, 0
-
-    def watch_tree(self) -> None:
-        """The caller is about to be given the structure, and may change it."""
-
-    def take_edit(self, tree: Any) -> bool:
-        """Whether the structure of a file that is being filled was changed. It says so once."""
-        return False
 
     def flush(self) -> None:
         pass
@@ -86,7 +80,8 @@ class OpenFile:
             file = self.name
             for name, tensor in reversed(tensors.items()):
                 tensor._name, tensor._file = name, file
-            if self.reading.mmap:  # An edit of a map would show in later reads, and be lost.
+            # An edit of a map would show in later reads, and one in "r+" would seem to be written.
+            if self.reading.mmap or self.reading.mode != "r":
                 make_read_only(self.survey().tensor_likes)
             self._tensors = tensors
         return self._tensors
@@ -94,10 +89,8 @@ class OpenFile:
     def whole(self) -> OpenFile:
         return self
 
-    def lacks_crcs(self) -> bool:
-        """Whether it may be a skeleton: a .pt in which some record has no CRC."""
-        archive = self.archive
-        return archive is not None and not archive.directory.has_every_crc
+    def every_file(self) -> list[OpenFile]:
+        return [self]
 
     @property
     def archive(self) -> Archive | None:
@@ -119,6 +112,8 @@ class Opened(Protocol):
 
     def whole(self) -> OpenFile:
         """All of the input as if it were one file. This opens every shard."""
+
+    def every_file(self) -> list[OpenFile]: ...
 
 
 class _UnknownName(KeyError):
@@ -146,18 +141,21 @@ class Checkpoint(Mapping[str, "Tensor | Any"]):
     the checkpoint is closed.
     """
 
-    def __init__(self, opened: Opened) -> None:
+    def __init__(self, opened: Opened, superseded: Callable[[], bool] = bool) -> None:
         self.format = opened.contents.format
         self.details = opened.contents.details
         self._name = opened.name
         self._opened = opened
         self._tensors = opened.tensors()
+        self._is_superseded = superseded  # by an unfinished skeleton of the same name
+        self._snapshot: Snapshot | None = None
+        self._is_edited = False
         allow_multiprocessing()
 
     @functools.cached_property
     def tree(self) -> Any:
         """The saved structure. For a sharded model, this opens every shard."""
-        self._opened.fills.watch_tree()
+        self._watch_tree()
         return self._opened.whole().contents.tree
 
     @property
@@ -168,7 +166,13 @@ class Checkpoint(Mapping[str, "Tensor | Any"]):
 
     def missing(self) -> list[str]:
         """The names of a skeleton's tensors that are not yet wholly filled."""
-        return self._opened.fills.missing(self._tensors)
+        if self._is_superseded():
+            raise UnsupportedError(
+                "this is the sealed checkpoint, and a skeleton is being filled to replace it",
+                advice="to ask what that is missing, open it with mode 'r+'",
+                file=self._name,
+            )
+        return missing_in(self)
 
     def flush(self) -> None:
         """Make what was assigned so far durable, and then record it as filled."""
@@ -186,8 +190,17 @@ class Checkpoint(Mapping[str, "Tensor | Any"]):
         finally:
             self._opened.reading.close()
 
+    def _watch_tree(self) -> None:
+        if self._snapshot is None and self._opened.reading.mode != "r":
+            self._snapshot = Snapshot(self._opened.whole().survey())
+
     def _refuse_edit(self) -> None:
-        if "tree" in vars(self) and self._opened.fills.take_edit(self.tree):
+        """It raises only once, so that the handle can still be closed."""
+        if "tree" not in vars(self) or self._is_edited:
+            return
+        self._watch_tree()  # It may have been replaced without being read.
+        if self._snapshot is not None and self._snapshot.differs_from(self.tree):
+            self._is_edited = True
             raise UnsupportedError(
                 "the change to .tree is not written, as mode 'r+' only fills tensors",
                 advice="assign values with checkpoint[name] = array; to change anything else, "
@@ -273,6 +286,11 @@ class Checkpoint(Mapping[str, "Tensor | Any"]):
 
 def opened_of(checkpoint: Checkpoint) -> Opened:
     return checkpoint._opened
+
+
+def missing_in(checkpoint: Checkpoint) -> list[str]:
+    """`missing()` of what was opened, whatever else is being filled under its name."""
+    return checkpoint._opened.fills.missing(checkpoint._tensors)
 
 
 def survey_of(checkpoint: Checkpoint) -> Survey:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -30,7 +31,8 @@ class RecordPlace:
 class TensorPlace:
     """One dense tensor. `offset` is that of its first element, and `stride` counts elements.
 
-    With `conj` or `neg`, the file stores the conjugates or the negatives of the values.
+    With `conj` or `neg`, the file stores the conjugates or the negatives of the values. `path`
+    is the file for another program to fill, if it is a skeleton's.
     """
 
     record: str
@@ -42,6 +44,7 @@ class TensorPlace:
     stride: tuple[int, ...]
     conj: bool = False
     neg: bool = False
+    path: str | None = None
 
 
 class Places(NamedTuple):
@@ -58,6 +61,8 @@ class Layout:
     A sparse, quantized or nested tensor appears as its parts, such as "name.values". A meta
     tensor has no place, and does not appear.
     """
+
+    _path: str | None = None
 
     def __init__(
         self,
@@ -99,8 +104,16 @@ class Layout:
                 stride=view.stride,
                 conj=conj,
                 neg=neg,
+                path=self._path,
             )
         return places
+
+    def _at(self, path: str) -> Layout:
+        """The same layout, for a skeleton at `path`."""
+        layout = copy.copy(self)
+        layout._path = path
+        vars(layout).pop("tensors", None)
+        return layout
 
     def to_json(self) -> str:
         """The layout as JSON text, for programs in other languages to fill a skeleton from."""
@@ -119,6 +132,25 @@ class Layout:
 
     def __repr__(self) -> str:
         return f"<Layout of {self.size:,} bytes, {len(self._places.names):,} tensors>"
+
+
+class SetLayout(Layout):
+    """That of safetensors, or of shards. `size` is that of all the files, and it has no records."""
+
+    def __init__(self, size: int, places: Callable[[], list[dict[str, TensorPlace]]]) -> None:
+        self.name, self.alignment, self.size = "", 1, size
+        self.records = []
+        self._places_by_file = places
+
+    @functools.cached_property
+    def tensors(self) -> dict[str, TensorPlace]:
+        return {name: place for file in self._places_by_file() for name, place in file.items()}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SetLayout, (self.size, [self.tensors].copy)
+
+    def __repr__(self) -> str:
+        return f"<Layout of {self.size:,} bytes, {len(self.tensors):,} tensors>"
 
 
 def part_name(tensor: str, label: str) -> str:

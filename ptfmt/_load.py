@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 from ._checkpoint import Checkpoint, Fills, Opened, OpenFile
-from ._errors import (
-    CREATE,
-    FILL_MODE,
-    Advice,
-    CorruptError,
-    Error,
-    UnsupportedError,
-    located,
-)
+from ._errors import CREATE, Advice, CorruptError, Error, UnsupportedError, located
 from ._formats.detect import read, recover
-from ._formats.reading import Contents, Reading
-from ._io.opening import Input, display_name
+from ._formats.reading import Contents, Reading, ShardIndex
+from ._io.in_place import local_path
+from ._io.opening import Input, display_name, is_url, path_of
+from ._io.partial import PartialFolder, absolute, file_named, is_superseded
 from ._io.threads import Progress
 from ._limits import Limits
 from ._opaque import SHARDED_TENSOR
@@ -30,7 +26,9 @@ from ._tree.survey import Survey
 from ._values import Device
 
 if TYPE_CHECKING:
-    from ._formats.reading import ShardIndex
+    from ._io.source import Source
+    from ._storage.store import Store
+    from ._zip.reader import Archive
 
 
 def load(
@@ -96,12 +94,14 @@ def open(
     The keywords are those of `load`; `progress` hears of the check that precedes a first slice.
     `shared=True` lets any pickler send a tensor as its path or URL, credentials included.
     With `mmap=True` the tensors' arrays are read-only views of one map.
-    Mode "r+" opens a skeleton so that its tensors can be assigned to.
+    Mode "r+" opens the unfinished skeleton of this name, so that its tensors can be assigned to.
+    Once that is sealed, it opens with nothing missing.
     """
     _check_map_location(map_location)
     if mode not in ("r", "r+"):
         raise UnsupportedError(f"mode must be 'r' or 'r+', not {quote(mode)}")
     reading = Reading(
+        mode=mode,
         weights_only=weights_only,
         mmap=mmap,
         verify=verify,
@@ -113,8 +113,11 @@ def open(
     )
     opened = None
     try:
-        opened = open_input(f, reading, writable=mode == "r+")
-        return Checkpoint(opened)
+        opened = open_input(f, reading)
+        path = _path_on_disk(f)
+        if path is None or mode == "r+" or reading.sessions:
+            return Checkpoint(opened)
+        return Checkpoint(opened, partial(is_superseded, absolute(path)))
     except BaseException as error:
         with closing(reading):
             if opened is not None:
@@ -161,36 +164,86 @@ def open_damaged(path: str, limits: Limits | None, *, assume_complete: bool = Fa
         raise error from None
 
 
-def open_input(f: Input, reading: Reading, *, writable: bool = False) -> Opened:
+def open_input(f: Input, reading: Reading) -> Opened:
     """Read the structure of `f`. The caller closes the result's `fills`, and then `reading`."""
-    name = display_name(f)
-    contents = read(f, reading)
+    name, writable = display_name(f), reading.mode != "r"
+    reading.find_guard = _find_guard
+    path = local_path(f) if writable else _path_on_disk(f)
+    contents = read(f, reading) if path is None else _read_named(path, reading)
     if contents.shards is not None:
-        if writable:
-            raise UnsupportedError("mode 'r+' takes one file; open each shard by itself")
         return Shards(name, contents, contents.shards, reading)
     file = OpenFile(name, contents, reading)
     if SHARDED_TENSOR in reading.foreign and not writable:
         from ._formats.ranks.partial_file import with_whole_shards
 
         file.read_as(with_whole_shards(file.survey(), reading.budget))
-    _prepare(file, writable=writable)
+    _prepare(file)
     return file
 
 
-def _prepare(file: OpenFile, *, writable: bool) -> None:
-    """Check a file's structure, and if it is a skeleton, attach what is known of its fills."""
-    file.survey()  # This comes first, so that a file that is refused never gets a journal.
-    if not (writable or file.lacks_crcs()):
-        return
-    if file.archive is None:
-        raise UnsupportedError(
-            "only a skeleton, in one local .pt file, can be filled",
-            advice=Advice.naming("make one with {} and fill it with {}", CREATE, FILL_MODE),
-        )
-    from ._skeleton.attaching import attach_fills  # an ordinary file needs none of the journal
+def _path_on_disk(f: Input) -> str | None:
+    path = path_of(f)
+    return None if path is None or is_url(path) else path
 
-    attach_fills(file, writable=writable)
+
+def _read_named(path: str, reading: Reading) -> Contents:
+    """A name stands for a file, for a set of shards, or for a skeleton that is yet to take it."""
+    find = partial(file_named, path, unfinished_first=reading.mode != "r")
+    found = find()
+    try:
+        return _read_file(found, reading)
+    except (FileNotFoundError, CorruptError):
+        if find() == found:
+            raise
+    reading.sessions.clear()
+    return _read_file(find(), reading)  # Another process has just finalized it.
+
+
+def _read_file(path: str, reading: Reading) -> Contents:
+    folder = PartialFolder.around(path)
+    if folder is None or path not in (folder.file, folder.index):
+        return read(path, reading)
+    from ._filling.attaching import session_of
+
+    session_of(folder, reading)  # Without a journal, nothing in it must be read.
+    contents = read(path, reading)
+
+    def read_shard(shard: str) -> tuple[str, Contents]:
+        """Not as a member of its folder, which would take a fill for a change."""
+        with reading.nested():
+            file = os.path.join(folder.path, shard)
+            return file, read(file, reading).whole()
+
+    if contents.shards is not None:
+        contents.shards = ShardIndex(contents.shards.files, read_shard)
+    return contents
+
+
+def _find_guard(
+    source: Source, archive: Archive | None, unsealed: bool, reading: Reading
+) -> Store | None:
+    lacks_crcs = archive is not None and not archive.directory.has_every_crc
+    if not (lacks_crcs or reading.mode != "r" or PartialFolder.around(str(source.path))):
+        return None
+    from ._filling.attaching import skeleton_store  # An ordinary file needs none of the journal.
+
+    return skeleton_store(source, archive, unsealed, reading)
+
+
+def _prepare(file: OpenFile) -> None:
+    """Check a file's structure, and if it is a skeleton, attach what is known of its fills."""
+    file.survey()
+    contents = file.contents
+    if file.reading.mode != "r" and contents.source is None:
+        raise UnsupportedError(
+            "only a skeleton, as .pt or safetensors, can be filled or finalized",
+            advice=Advice.naming("make one with {}", CREATE),
+        )
+    if contents.unsealed and contents.source is not None:
+        from ._filling.attaching import SkeletonFills
+
+        contents.source.expect_writes()
+        file.fills = SkeletonFills(file)
 
 
 class Shards(Mapping[str, BaseTensor]):
@@ -256,7 +309,7 @@ class Shards(Mapping[str, BaseTensor]):
         name, contents = self._index.read(shard)
         file = OpenFile(name, contents, self.reading)
         with located(file=name):
-            _prepare(file, writable=False)
+            _prepare(file)
         return file
 
     def check_listed(self, shard: str) -> None:
@@ -293,6 +346,7 @@ class _ShardFills(Fills):
 
     def __init__(self, shards: Shards) -> None:
         self._shards = shards
+        self.journalled = bool(shards.reading.sessions)
 
     def missing(self, tensors: Mapping[str, BaseTensor]) -> list[str]:
         unfilled = set()
@@ -303,6 +357,16 @@ class _ShardFills(Fills):
     def filled_bytes(self) -> tuple[int, int]:
         counts = [file.fills.filled_bytes() for file in self._shards.every_file()]
         return sum(filled for filled, _ in counts), sum(reserved for _, reserved in counts)
+
+    def assign(self, tensor: BaseTensor, value: Any) -> None:
+        from ._filling.assignment import assign_whole
+
+        assign_whole(tensor, value)
+
+    def flush(self) -> None:
+        self._shards.reading.check_open()
+        for file in list(self._shards.open_files.values()):
+            file.fills.flush()
 
     def close(self) -> None:
         with ExitStack() as stack:

@@ -10,7 +10,7 @@ import numpy as np
 from ._bridge import from_torch
 from ._checkpoint import Checkpoint
 from ._errors import Advice, Error, LimitError, RequestError, UnsupportedError
-from ._io.opening import Output, display_name, open_sink, path_of
+from ._io.opening import Output, display_name, is_url, open_sink, path_of
 from ._io.sink import Sink
 from ._io.threads import Meter, Progress
 from ._layout import Layout, Places, part_name
@@ -71,6 +71,11 @@ def save(
             draft.write(sink, progress, skip_data=skip_data)
     except Error as error:
         raise error.at(file=shown) from None
+    path = path_of(f)
+    if skip_data and path is not None and not is_url(path):
+        from ._io.partial import forget_skeleton
+
+        return draft.layout._at(forget_skeleton(path))  # Its fills were another file's.
     return draft.layout
 
 
@@ -136,7 +141,7 @@ class Draft:
         )
         if replacements:
             named = {name: replacements.get(id(value), value) for name, value in named.items()}
-        self._named = named
+        self.named = named
         self.layout = Layout(self.plan, len(self.leading), _places(named, self.keys), named)
 
     def write(self, sink: Sink, progress: Progress | None, *, skip_data: bool) -> None:
@@ -156,7 +161,7 @@ class Draft:
         try:
             writer.write(payloads)
         except Error as error:
-            raise error.at(tensor=_name_at_fault(error, self._named)) from None
+            raise error.at(tensor=_name_at_fault(error, self.named)) from None
         writer.finish()
 
 

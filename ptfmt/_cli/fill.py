@@ -11,6 +11,8 @@ import argparse
 import re
 from typing import Any
 
+from .._dtypes import DType
+from .._errors import Error
 from .._load import open as open_file
 from .._skeleton.from_npy import fill
 from .._tensors.rounding import flushed_text
@@ -27,6 +29,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("name", metavar="NAME", help="the tensor to fill")
     add("array", metavar="ARRAY.npy", help="its values, as numpy.save writes them")
     add("--at", type=_index, default=..., metavar="INDEX", help="a part, as in :,0:512 or --at=-8:")
+    add("--npy-dtype", type=_dtype, metavar="DTYPE", help="which float8 type the array holds")
     add("--round", action="store_true", help="round floats to the tensor's dtype")
     options.add_force_dtype(parser)
     options.add_json(parser)
@@ -36,7 +39,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     with open_file(args.file, "r+", limits=options.limits(args)) as skeleton:
         flushed = fill(
-            skeleton, args.name, args.array, args.at, rounding=args.round, force=args.force_dtype
+            skeleton,
+            args.name,
+            args.array,
+            args.at,
+            args.npy_dtype,
+            rounding=args.round,
+            force=args.force_dtype,
         )
         skeleton.flush()
         missing = skeleton.missing()
@@ -49,6 +58,13 @@ def run(args: argparse.Namespace) -> int:
     else:
         output.line(f"wrote to {args.name}; all is filled, so 'ptfmt finalize' can seal it")
     return SUCCESS
+
+
+def _dtype(text: str) -> DType:
+    try:
+        return DType(text)
+    except Error as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _index(text: str) -> tuple[Any, ...]:

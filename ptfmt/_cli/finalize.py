@@ -1,6 +1,6 @@
-"""Seal a filled skeleton with its checksums, which makes it an ordinary checkpoint.
+"""Check a filled skeleton, seal it, and give it its name as an ordinary checkpoint.
 
-While anything is unfilled, the file is left as it is and the exit status is 1.
+While anything is unfilled, or has changed since it was filled, the exit status is 1.
 
 example:
   ptfmt finalize model.pt
@@ -11,8 +11,8 @@ from __future__ import annotations
 import argparse
 
 from .._errors import NoDataError
-from .._load import open as open_file
-from .._skeleton.finalizing import finalize
+from .._io.in_place import local_path
+from .._skeleton.finalizing import finalize, opened_to_change
 from . import options, output
 from .failures import PROBLEM_FOUND, SUCCESS, explain
 
@@ -38,8 +38,9 @@ def run(args: argparse.Namespace) -> int:
     except NoDataError as error:
         output.note(explain(error))
         if args.json:
-            with open_file(args.file, limits=limits) as skeleton:
-                output.print_json({"file": args.file, "ok": False, "missing": skeleton.missing()})
+            with opened_to_change(local_path(args.file), limits) as opened:
+                missing = opened.fills.missing(opened.tensors())
+            output.print_json({"file": args.file, "ok": False, "missing": missing})
         return PROBLEM_FOUND
     if args.json:
         output.print_json(

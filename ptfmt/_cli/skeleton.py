@@ -1,11 +1,14 @@
 """Write a checkpoint whose space is reserved but not filled, from a JSON spec or --like another.
 
+It is built in OUT.partial/, and 'ptfmt finalize' gives it its name.
+
 A spec: {"dims": {"vocab": 32000},
          "tensors": {"embed.weight": {"shape": ["vocab", 4096], "dtype": "bfloat16"}}}
 
 examples:
   ptfmt skeleton spec.json model.pt --dim vocab=50000 --layout offsets.json
-  ptfmt skeleton --like small.pt model.pt
+  ptfmt skeleton spec.json out/model.safetensors --max-shard-size 5GB --drop-tied
+  ptfmt skeleton --like small.pt model.pt --skip-data
   ptfmt skeleton --like meta.pt model.pt --device cpu
 """
 
@@ -20,10 +23,12 @@ from typing import Any
 
 from .._convert.repack import savable
 from .._errors import Error, located
+from .._io.in_place import local_path
 from .._io.opening import display_name, open_sink, open_source, path_of
+from .._io.partial import file_named
 from .._io.targets import refuse_existing
 from .._layout import Layout
-from .._save import check_pt_name
+from .._save import save
 from .._skeleton.creating import create, reserve
 from .._skeleton.specs import read_spec
 from .._storage.storage import device_tag
@@ -36,7 +41,7 @@ from .failures import SUCCESS, UsageError
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("spec", metavar="SPEC", nargs="?", help="a JSON file of shapes and dtypes")
-    add("target", metavar="OUT", help="the .pt file to write")
+    add("target", metavar="OUT", help="a name that ends in .pt or .safetensors")
     add("--like", metavar="FILE", help="take the structure of this checkpoint instead of a spec")
     add("--device", type=_device, help="with --like, tag every tensor so, meta ones included")
     add(
@@ -55,6 +60,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="write the offsets as JSON, to standard output if no file is given",
     )
     add("--preallocate", action="store_true", help="claim the disk space now")
+    add("--max-shard-size", type=options.size, metavar="SIZE", help="make shards and an index")
+    add("--drop-tied", action="store_true", help="reserve tied weights in safetensors only once")
+    add("--skip-data", action="store_true", help="write at OUT itself, for torch to load as zeros")
     options.add_saving(parser)
     options.add_force(parser)
     options.add_json(parser)
@@ -72,9 +80,12 @@ def run(args: argparse.Namespace) -> int:
     over_target = to_file and _real(args.layout) == _real(args.target)
     if over_target or (args.layout == "-" and args.json):
         raise UsageError("give --layout a file of its own")
-    check_pt_name(args.target)
+    if args.skip_data and (args.max_shard_size or args.drop_tied or args.preallocate):
+        raise UsageError("--skip-data takes no --max-shard-size, --drop-tied or --preallocate")
     if not args.force:
-        refuse_existing(args.target)
+        target = local_path(args.target)
+        refuse_existing(target)
+        refuse_existing(file_named(target, unfinished_first=True))
         if to_file:
             refuse_existing(args.layout)
     with ExitStack() as stack:
@@ -85,13 +96,18 @@ def run(args: argparse.Namespace) -> int:
             tree, allowed = _from_checkpoint(args, stack)
         # Opened first, so that a layout that cannot be written stops the skeleton too.
         sink = stack.enter_context(open_sink(args.layout)) if to_file else None
-        layout = create(
-            tree,
-            args.target,
-            preallocate=args.preallocate,
-            alignment=args.alignment,
-            allow_globals=allowed,
-        )
+        saving: dict[str, Any] = {"alignment": args.alignment, "allow_globals": allowed}
+        if args.skip_data:
+            layout = save(tree, local_path(args.target), skip_data=True, **saving)
+        else:
+            layout = create(
+                tree,
+                args.target,
+                max_shard_size=args.max_shard_size,
+                drop_tied=args.drop_tied,
+                preallocate=args.preallocate,
+                **saving,
+            )
         if sink is not None:
             sink.write_at(0, layout.to_json().encode() + b"\n")
     _report(layout, args)
@@ -129,7 +145,7 @@ def _report(layout: Layout, args: argparse.Namespace) -> None:
     else:
         count = output.counted(len(layout.tensors), "tensor")
         output.line(
-            f"wrote {display_name(args.target)}: {count} to fill, {format_bytes(layout.size)}"
+            f"reserved {display_name(args.target)}: {count} to fill, {format_bytes(layout.size)}"
         )
 
 

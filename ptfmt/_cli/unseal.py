@@ -17,7 +17,7 @@ from .failures import SUCCESS
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE", help="a .pt file, which is changed in place")
+    parser.add_argument("file", metavar="FILE", help="a .pt file, which moves into FILE.partial/")
     parser.add_argument("names", metavar="NAME", nargs="+", help="a tensor to give up")
     options.add_json(parser)
     options.add_limit(parser)
@@ -26,7 +26,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     limits = options.limits(args)
     unseal(args.file, args.names, limits=limits)
-    with open_file(args.file, limits=limits) as skeleton:
+    with open_file(args.file, "r+", limits=limits) as skeleton:
         missing = skeleton.missing()
     if args.json:
         output.print_json({"file": args.file, "missing": missing})

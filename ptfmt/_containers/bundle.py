@@ -20,11 +20,11 @@ from .._text import quote
 from .downloads import refuse_pointer
 from .inputs import Inputs
 
-_LITTER = re.compile(r"(^|/)(__MACOSX/|\._|\.git/|\.cache/)|\.journal/")
+_LITTER = re.compile(r"(^|/)(__MACOSX/|\._|\.git/|\.cache/)|\.(journal|partial)/")
 
 
 def is_litter(name: str) -> bool:
-    """Whether a member is an archiver's note, a tool's copy or a skeleton's journal."""
+    """Whether a member is an archiver's note, a tool's copy or a skeleton's folder."""
     return _LITTER.search(name) is not None
 
 

@@ -53,6 +53,7 @@ class Target(NamedTuple):
     whole_storages: bool
     device: str | None = None
     metadata: Mapping[str, str] = {}
+    reserves: bool = False  # whether a tensor that has no data gets space, as in a skeleton
 
     @property
     def is_pt(self) -> bool:
@@ -107,7 +108,9 @@ class PlannedFiles:
 
 def plan_files(table: Table, target: Target, *, is_renamed: bool) -> PlannedFiles:
     """What the files cannot keep is noted on the rows."""
-    make: Callable[[Any, str], Output] = partial(PtOutput, whole_storages=target.whole_storages)
+    make: Callable[[Any, str], Output] = partial(
+        PtOutput, whole_storages=target.whole_storages, reserves=target.reserves
+    )
     if not target.is_pt:
         tensors, metadata = _flat_tensors(table, target)
         make = partial(FlatOutput, format=target.format, metadata=metadata)
@@ -206,7 +209,7 @@ def _flat_tensors(table: Table, target: Target) -> tuple[dict[str, BaseTensor], 
         metadata |= aliases  # The safetensors library's save_model puts them there.
         rows = [row for row in rows if row.name not in aliases]
     tensors = {row.name: row.value for row in rows}
-    _check_holdable(tensors, target.format)
+    _check_holdable(tensors, target.format, target.reserves)
     check_expansion(tensors.values(), table.budget.limits, "the converted data")
     _note_flags(rows)
     _note_hidden_keys(rows)
@@ -260,29 +263,35 @@ class PtOutput:
         alignment: int = 64,
         allowed: Collection[str] = (),
         whole_storages: bool,
+        reserves: bool = False,
     ) -> None:
         self.path = path
         name = top_folder(path)
-        self._draft = Draft(
-            tree, name, alignment, allowed, allow_reserved=False, whole_storages=whole_storages
+        self.draft = Draft(
+            tree, name, alignment, allowed, allow_reserved=reserves, whole_storages=whole_storages
         )
-        self.freed = self._draft.freed
-        self.nbytes = sum(self._draft.keys.sizes)
+        self.freed = self.draft.freed
+        self.nbytes = sum(self.draft.keys.sizes)
 
     def write(self, sink: Sink, meter: Meter) -> None:
-        start = meter.done
-
-        def catch_up(done: int, total: int) -> None:
-            """`total` counts the pickle too, which comes first."""
-            meter.advance(max(start + self.nbytes - (total - done) - meter.done, 0))
-
-        self._draft.write(sink, catch_up, skip_data=False)
+        write_draft(self.draft, self.nbytes, sink, meter)
 
     def storages(self) -> list[Storage]:
-        return [payload for payload in self._draft.keys.payloads if isinstance(payload, Storage)]
+        return [payload for payload in self.draft.keys.payloads if isinstance(payload, Storage)]
 
 
-def _check_holdable(tensors: Mapping[str, BaseTensor], format: Format) -> None:
+def write_draft(draft: Draft, nbytes: int, sink: Sink, meter: Meter) -> None:
+    """Write one of several files, whose data counts for `nbytes` on the meter."""
+    start = meter.done
+
+    def catch_up(done: int, total: int) -> None:
+        """`total` counts the pickle too, which comes first."""
+        meter.advance(max(start + nbytes - (total - done) - meter.done, 0))
+
+    draft.write(sink, catch_up, skip_data=False)
+
+
+def _check_holdable(tensors: Mapping[str, BaseTensor], format: Format, reserves: bool) -> None:
     """Raise, naming every tensor that the format cannot hold."""
     if not tensors:
         raise UnsupportedError(f"there are no tensors in it, and {format.name} holds nothing else")
@@ -294,7 +303,7 @@ def _check_holdable(tensors: Mapping[str, BaseTensor], format: Format) -> None:
         dtype = tensor._dtype
         if not isinstance(tensor, Tensor):
             reason = f"{kind_of(tensor)} tensors"
-        elif tensor.storage._is_empty:
+        elif tensor.storage._is_empty and (not reserves or tensor.device == "meta"):
             reason = "tensors with no data"
         else:
             reason = writer.objection(Entry(name, dtype, tensor.shape), tensors)
@@ -337,14 +346,14 @@ class FlatOutput:
         self, tensors: Mapping[str, Any], path: str, format: Format, metadata: dict[str, str]
     ) -> None:
         self.path = path
-        self._tensors: Mapping[str, Tensor] = tensors
+        self.tensors: Mapping[str, Tensor] = tensors
         entries = [Entry(name, tensor._dtype, tensor.shape) for name, tensor in tensors.items()]
         self.nbytes = sum(entry.nbytes for entry in entries)
-        self._writer = format.flat_writer()(entries, metadata)
+        self.writer = format.flat_writer()(entries, metadata)
 
     def write(self, sink: Sink, meter: Meter) -> None:
         sink.expect(self.nbytes)
-        self._writer.write(sink, TensorValues(self._tensors, meter))
+        self.writer.write(sink, TensorValues(self.tensors, meter))
 
     def storages(self) -> list[Storage]:
-        return [tensor.storage for tensor in self._tensors.values()]
+        return [tensor.storage for tensor in self.tensors.values()]

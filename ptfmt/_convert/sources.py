@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .._bridge import from_torch
-from .._checkpoint import Checkpoint, Fills, OpenFile, opened_of
+from .._checkpoint import Checkpoint, Fills, OpenFile, missing_in, opened_of
 from .._errors import (
     ASSUME_COMPLETE,
     ASSUME_FILLED,
@@ -79,7 +79,7 @@ def unfilled_names(checkpoint: Checkpoint) -> list[str]:
     opened = opened_of(checkpoint)
     if opened.reading.assume_complete and not opened.fills.journalled:
         return []
-    return checkpoint.missing()
+    return missing_in(checkpoint)
 
 
 def refuse_unfinished(checkpoint: Checkpoint) -> None:

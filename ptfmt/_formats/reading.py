@@ -16,6 +16,7 @@ from .._limits import Budget, KiB, Limits, Steps
 from .._opaque import Global, Opaque
 from .._pickling.read.context import Context
 from .._storage.storage import Storage
+from .._storage.store import Store
 from .._zip.reader import Archive
 from .._zip.stores import RecordStorages
 
@@ -29,11 +30,13 @@ class Reading(Inputs):
     covers a whole nested file is worth checking as that is opened. `shared` lets any pickler send
     the tensors as references to their file. `progress` hears of the check before a partial read.
     `in_turn` says that the caller's file object may be left at a further save, for the next call.
+    `mode` is that of `open`, or "seal", which is "r+" except that it starts no journal.
     """
 
     def __init__(
         self,
         *,
+        mode: str = "r",
         lossless: bool = True,
         reads_all: bool = False,
         in_turn: bool = False,
@@ -56,12 +59,26 @@ class Reading(Inputs):
             progress=progress,
             storage_options=storage_options,
         )
+        self.mode = mode
         self.reads_all = reads_all
         self.in_turn = in_turn
         self.context: Context = _NestingContext(self, weights_only=weights_only, lossless=lossless)
         self.foreign = self.context.foreign
         # `detect`, which lies above the readers, sets this for those that meet nested files.
         self.read_source: Callable[[Source, Reading], Contents] = _refuse_nesting
+        # `_load`, which lies above skeletons, sets this. `sessions` has those that are open.
+        self.find_guard: Callable[[Source, Archive | None, bool, Reading], Store | None] | None = (
+            None
+        )
+        self.sessions: dict[str, Any] = {}
+
+    def guard_of(
+        self, source: Source, archive: Archive | None = None, *, unsealed: bool = False
+    ) -> Store | None:
+        """The store for a .pt or safetensors file that is a skeleton, if it has a journal."""
+        if self.find_guard is None or source.path is None:
+            return None
+        return self.find_guard(source, archive, unsealed, self)
 
     def trial(self, budget: Budget) -> Reading:
         """For finding out what a file is. Nothing that it meets is refused or noted as foreign."""
@@ -140,11 +157,12 @@ class Contents:
     tree: Any
     format: str
 
-    # Only for the zip format, whose files can be skeletons.
-    records: RecordStorages | None = None
-    # The index of each storage's record, if some record has no CRC.
-    storages: dict[Storage, int] = field(default_factory=dict)
-    unsealed: bool = False  # its pickle has a CRC, but some storage has none
+    records: RecordStorages | None = None  # only for a zip archive
+
+    # Only for .pt and safetensors, whose files can be skeletons.
+    source: Source | None = field(default=None, kw_only=True)
+    guard: Store | None = field(default=None, kw_only=True)  # if it has a journal
+    reserved: set[Storage] = field(default_factory=set, kw_only=True)  # if it has none
 
     # What the format records besides the structure, as plain values: `Checkpoint.details`.
     details: dict[str, Any] = field(default_factory=dict, kw_only=True)
@@ -159,6 +177,10 @@ class Contents:
 
     # A sharded model has this in place of a tree.
     shards: ShardIndex | None = field(default=None, kw_only=True)
+
+    @property
+    def unsealed(self) -> bool:
+        return self.guard is not None or bool(self.reserved)
 
     @property
     def archive(self) -> Archive | None:

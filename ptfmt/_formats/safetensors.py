@@ -43,7 +43,8 @@ def contents_of(header: dict[str, Any], base: int, source: Source, reading: Read
     if type(metadata) is not dict or not all(type(value) is str for value in metadata.values()):
         raise CorruptError(f"{METADATA} must be a table of strings")
     new_store = partial(SourceStore, source, reading.limits, mmap=reading.mmap)
-    store, tree = new_store(), {}
+    guard = reading.guard_of(source)
+    store, tree = guard or new_store(), {}
     extents: list[tuple[int, int, str]] = []
     forms: dict[str, _Form] = {}  # by text, whose hashes a file cannot choose
     name = None
@@ -72,7 +73,7 @@ def contents_of(header: dict[str, Any], base: int, source: Source, reading: Read
             f"{source.size - size:,} stray bytes follow the last tensor",
             advice="`ptfmt repack --salvage` keeps the tensors, which no checksum can vouch for",
         )
-    return Contents(tree, "safetensors", details={"metadata": metadata})
+    return Contents(tree, "safetensors", source=source, guard=guard, details={"metadata": metadata})
 
 
 def read_header(source: Source, reading: Reading) -> tuple[dict[str, Any], int]:
@@ -131,7 +132,7 @@ def _check_packing(extents: list[tuple[int, int, str]]) -> int:
 
 
 class Writer:
-    """A `FlatWriter`."""
+    """A `FlatWriter`. `head` is all that comes before the data, and `offsets` are in the file."""
 
     @staticmethod
     def objection(entry: Entry, names: Container[str]) -> str | None:
@@ -143,27 +144,30 @@ class Writer:
 
     def __init__(self, entries: list[Entry], metadata: dict[str, str]) -> None:
         # The widest come first, as in the library's own files, so that every tensor is aligned.
-        self._entries = sorted(entries, key=lambda entry: -entry.dtype.itemsize)
+        ordered = sorted(entries, key=lambda entry: -entry.dtype.itemsize)
         fields: dict[str, object] = {METADATA: metadata}
         fields.update(dict.fromkeys(entry.name for entry in entries))  # They keep their order.
-        offset = 0
-        for entry in self._entries:
+        offset, starts = 0, {}
+        for entry in ordered:
             shape = list(entry.shape)
             if entry.dtype.name == _PAIRS:
                 shape[-1] *= 2
             extent = [offset, offset + entry.nbytes]
+            starts[entry.name] = offset
             offset += entry.nbytes
             code = _CODES[entry.dtype]
             fields[entry.name] = {"dtype": code, "shape": shape, "data_offsets": extent}
         text = json.dumps(fields, separators=(",", ":")).encode()
-        self._header = text + b" " * (-len(text) % 8)
-        if len(self._header) > _MAX_HEADER_BYTES:
+        header = text + b" " * (-len(text) % 8)
+        if len(header) > _MAX_HEADER_BYTES:
             raise UnsupportedError(
                 f"{len(entries):,} tensors need a longer header than safetensors allows",
                 advice=Advice.naming("write shards, with {}", option("max_shard_size")),
             )
+        self.head = len(header).to_bytes(_LENGTH, "little") + header
+        self.offsets = {name: len(self.head) + start for name, start in starts.items()}
+        self.size = len(self.head) + offset
 
     def write(self, sink: Sink, values: Values) -> None:
-        head = len(self._header).to_bytes(_LENGTH, "little") + self._header
-        sink.write_at(0, head)
-        values.write_in_a_row(sink, len(head), (entry.name for entry in self._entries))
+        sink.write_at(0, self.head)
+        values.write_in_a_row(sink, len(self.head), self.offsets)

@@ -15,25 +15,33 @@ from .reading import Contents, Reading
 
 def read_torch_zip(bundle: Bundle, reading: Reading) -> Contents:
     pickle = bundle.read(PICKLE, "pickle_bytes")
-    if isinstance(bundle, ZipBundle) and not bundle.archive.directory.has_every_crc:
-        return _read_without_crcs(pickle, bundle, reading)
-    tree, _ = unpickle(pickle, reading.context, bundle.storages("data/"))
-    return Contents(tree, "zip")
-
-
-def _read_without_crcs(pickle: bytes, bundle: ZipBundle, reading: Reading) -> Contents:
-    """A skeleton has a CRC for its pickle. A file saved with torch's CRCs turned off has none."""
-    entries = bundle.archive.directory
-    lacking = (entries.crcs == 0) & (entries.sizes > 0)
-    reserved = np.flatnonzero(lacking).tolist()
-    unsealed = not lacking[bundle.index(bundle.root + PICKLE)] and not _match_zero(bundle, reserved)
-    if unsealed and not reading.assume_complete:
-        bundle.records.refuse(reserved)
+    source = guard = None
+    reserved: list[int] = []
+    if isinstance(bundle, ZipBundle):
+        source, reserved = bundle.archive.source, _reserved_records(bundle)
+        guard = reading.guard_of(source, bundle.archive, unsealed=bool(reserved))
+        if guard is not None:
+            bundle.records.serve_from(guard)
+        elif reserved and not reading.assume_complete:
+            bundle.records.refuse(reserved)
     table = bundle.storages("data/")
     tree, _ = unpickle(pickle, reading.context, table)
-    stored = {key: storage for key, storage in table.by_key.items() if not storage._is_empty}
-    indices = {storage: bundle.index(f"{bundle.root}data/{key}") for key, storage in stored.items()}
-    return Contents(tree, "zip", bundle.records, indices, unsealed)
+    contents = Contents(tree, "zip", source=source, guard=guard)
+    if reserved and guard is None and isinstance(bundle, ZipBundle):
+        records = set(reserved)
+        for key, storage in table.by_key.items():
+            if not storage._is_empty and bundle.index(f"{bundle.root}data/{key}") in records:
+                contents.reserved.add(storage)
+    return contents
+
+
+def _reserved_records(bundle: ZipBundle) -> list[int]:
+    """A skeleton has a CRC for its pickle. A file saved with torch's CRCs turned off has none."""
+    entries = bundle.archive.directory
+    if entries.has_every_crc or not entries.crcs[bundle.index(bundle.root + PICKLE)]:
+        return []
+    lacking: list[int] = np.flatnonzero((entries.crcs == 0) & (entries.sizes > 0)).tolist()
+    return [] if _match_zero(bundle, lacking) else lacking
 
 
 def _match_zero(bundle: ZipBundle, records: list[int]) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from .._checkpoint import Checkpoint, opened_of, survey_of
+from .._checkpoint import Checkpoint, missing_in, opened_of, survey_of
 from .._containers.bundle import is_litter
 from .._pickling.globals.code_runners import runs_code
 from .._tensors.base import BaseTensor
@@ -127,7 +127,7 @@ def _by_module(tensors: Mapping[str, BaseTensor]) -> dict[str, int]:
 def filling(checkpoint: Checkpoint) -> Filling | None:
     """None unless the checkpoint is a skeleton that is not yet finalized."""
     opened = opened_of(checkpoint)
-    missing, fills = checkpoint.missing(), opened.fills
-    if not (missing or opened.contents.unsealed):
+    missing, fills = missing_in(checkpoint), opened.fills
+    if not (missing or opened.contents.unsealed or fills.journalled):
         return None
     return Filling(*fills.filled_bytes(), len(missing), fills.journalled)

@@ -1,13 +1,14 @@
-"""A file that several processes write into where it lies."""
+"""A file that several processes write into where it lies, and the calls that go with that."""
 
 from __future__ import annotations
 
 import contextlib
 import errno
 import os
+import sys
 import threading
-from collections.abc import Callable, Iterable
-from typing import Any
+import time
+from collections.abc import Callable, Iterable, Iterator
 
 from .._errors import Advice, CorruptError, UnsupportedError
 from .opening import path_of
@@ -16,70 +17,25 @@ from .source import FileSource, open_descriptor
 from .threads import PIECE, ranges
 
 _NO_ALLOCATION = (errno.EINVAL, errno.EOPNOTSUPP, errno.ENOSYS)
+_NO_LOCKS = (*_NO_ALLOCATION, errno.ENOTSUP, errno.ENOLCK)
+_ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ESTALE)
+_PAUSE = 0.02  # seconds between attempts at a lock
 
 
 class SharedFile(FileSource):
-    """A file whose bytes may change while it is open. Its inode and size identify it."""
+    """A file that is open for writing, here and elsewhere. It closes when it is dropped."""
 
-    _expects_writes = True
+    writable = True
 
-    def __init__(self, descriptor: int, name: str, path: str, writable: bool) -> None:
-        super().__init__(descriptor, name, path)
-        self.writable = writable
-        self.shared = int(writable)  # To send its tensors to workers is what "r+" is for.
-
-    @staticmethod
-    def open(path: str) -> SharedFile:
-        return SharedFile(open_descriptor(path, os.O_RDONLY), path, os.path.realpath(path), False)
-
-    @staticmethod
-    def like(source: FileSource, *, writable: bool) -> SharedFile:
-        """The same file that `source` has open, which must have been opened by path."""
-        path = str(source.path)
-        if writable:
-            file = SharedFile(open_descriptor(path, os.O_RDWR), source.name, path, True)
-            if file.inode != os.fstat(source.fileno()).st_ino:
-                file.close()
-                raise written_anew(source.name)
-        else:
-            file = SharedFile(os.dup(source.fileno()), source.name, path, False)
-            file._lock = source._lock  # Without pread, the two share one position.
-        file.shared += source.shared
-        file.progress = source.progress
-        return file
-
-    @staticmethod
-    def _fingerprint_of(status: os.stat_result) -> tuple[int, ...]:
-        return status.st_ino, status.st_size
-
-    @property
-    def inode(self) -> int:
-        return self._fingerprint[0]
-
-    def modified(self) -> int:
-        """The time of the last write, in nanoseconds."""
-        return max(os.fstat(self.fileno()).st_mtime_ns, 0)
-
-    def is_at_path(self) -> bool:
-        try:
-            return self._fingerprint_of(os.stat(str(self.path))) == self._fingerprint
-        except (FileNotFoundError, NotADirectoryError):
-            return False
+    def __init__(self, path: str, name: str) -> None:
+        super().__init__(open_descriptor(path, os.O_RDWR), name, path)
 
     def holds(self, offset: int, data: bytes) -> bool:
         """Whether these bytes are at `offset` now."""
-        # Every assignment asks twice, so the usual answer takes the shortest way.
-        if hasattr(os, "pread") and os.pread(self.fileno(), len(data), offset) == data:
-            return True
         try:
             return self.read(offset, len(data)) == data
         except CorruptError:  # it was cut short
             return False
-
-    def revalidate(self) -> None:
-        """Opening a file makes a network file system drop the pages that are out of date."""
-        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-            os.close(open_descriptor(str(self.path), os.O_RDONLY))
 
     def write_at(self, offset: int, data: bytes | memoryview) -> None:
         # Without pwrite, reads and writes share the descriptor's position, and so the lock.
@@ -104,29 +60,30 @@ class SharedFile(FileSource):
     def sync(self) -> None:
         sync_data(self.fileno())
 
-    def _reopen(self) -> int:
-        try:
-            descriptor = open_descriptor(
-                str(self.path), os.O_RDWR if self.writable else os.O_RDONLY
-            )
-        except FileNotFoundError as error:
-            hint = "no such file; do all workers see it at this path?"
-            raise FileNotFoundError(error.errno, hint, self.path) from None
-        status = os.fstat(descriptor)
-        if self._fingerprint_of(status) != self._fingerprint:
-            os.close(descriptor)
-            raise written_anew(self.name)
-        return descriptor
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "writable": self.writable}
+class AbsentIsFine:
+    """Suppress the errors that say a path is not there, and those with the given numbers.
+
+    It is a class because, on Python 3.13, a generator that swallows an error leaves a cycle
+    through its callers' frames, which keeps their arrays alive.
+    """
+
+    def __init__(self, *others: int) -> None:
+        self._numbers = _ABSENT + others
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        return isinstance(error, OSError) and error.errno in self._numbers
 
 
 def local_path(f: object) -> str:
     """The path in `f`, which must name a regular file or nothing yet."""
     path = path_of(f)
     if path is not None and (not os.path.basename(path) or os.path.isdir(path)):
-        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
+        cause = "this is a folder; give the name that the skeleton was made with"
+        raise IsADirectoryError(errno.EISDIR, cause, path)
     if path is None or "://" in path or not is_replaceable(path):
         raise UnsupportedError(
             "a skeleton is filled in place, so it needs the path of a local file",
@@ -135,14 +92,10 @@ def local_path(f: object) -> str:
     return path
 
 
-def has_content(path: str) -> bool:
-    """Whether there is a file at `path` that is not empty."""
-    return os.path.exists(path) and os.path.getsize(path) > 0
-
-
 def written_anew(name: str) -> CorruptError:
     return CorruptError(
-        "the skeleton was finalized, replaced or written anew after it was opened; open it again",
+        "the skeleton was finalized, replaced or written anew after it was opened, or this "
+        "machine does not see it at this path; open it again",
         file=name,
     )
 
@@ -152,6 +105,64 @@ def call_at_end(owner: object, action: Callable[[], None]) -> None:
     from multiprocessing.util import Finalize  # a pool's workers run these, but not atexit's
 
     Finalize(owner, action, exitpriority=0)
+
+
+def revalidate(path: str) -> None:
+    """Opening a file makes a network file system drop the pages that are out of date."""
+    with AbsentIsFine():
+        os.close(open_descriptor(path, os.O_RDONLY))
+
+
+def names_in(folder: str) -> list[str]:
+    with AbsentIsFine():
+        return os.listdir(folder)
+    return []
+
+
+def remove_if_empty(folder: str) -> None:
+    with AbsentIsFine(errno.ENOTEMPTY, errno.EEXIST):
+        os.rmdir(folder)
+
+
+@contextlib.contextmanager
+def exclusive(path: str) -> Iterator[None]:
+    """Hold a lock that ends with its process. There is none if the file's folder is gone."""
+    while True:
+        descriptor = None
+        with AbsentIsFine():
+            descriptor = open_descriptor(path, os.O_RDWR | os.O_CREAT)
+        try:
+            if descriptor is None or _try_lock(descriptor):
+                yield
+                return
+        finally:
+            if descriptor is not None:  # Windows could not remove the file while others wait.
+                os.close(descriptor)
+        time.sleep(_PAUSE)
+
+
+def _try_lock(descriptor: int) -> bool:
+    """False if another has the lock. A file system that has no locks cannot keep anyone out."""
+    try:
+        if sys.platform == "win32":
+            import msvcrt
+
+            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+        elif sys.platform != "emscripten":
+            import fcntl
+
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        return False
+    except OSError as error:
+        if error.errno not in _NO_LOCKS:
+            raise
+    return True
+
+
+def sync_path(path: str) -> None:
+    with contextlib.closing(SharedFile(path, path)) as file:
+        file.sync()
 
 
 def sync_data(descriptor: int) -> None:

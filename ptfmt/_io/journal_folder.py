@@ -1,39 +1,50 @@
-"""The files of a skeleton's journal. What is in them is `skeleton/`'s concern.
+"""The files of a skeleton's journal. What their text means is the concern of `_filling/`.
 
 `model.pt.journal/` holds numbered folders, of which only the highest counts. Each is made whole
 and then renamed into place, so when several processes start a journal at once, exactly one wins.
-Nothing here needs a lock, and only names that ptfmt gives are ever removed.
+Only names that ptfmt gives are ever removed.
+
+A writer adds the name of its log to the *bell* whenever it has added to that log. The bell's own
+name has the journal's token and state. So one `stat` tells a handle that its journal is still
+there, that it is not being sealed, and whether there is news.
 """
 
 from __future__ import annotations
 
 import contextlib
+import enum
 import errno
 import os
 import re
 import stat
 import threading
+from collections.abc import Iterator
+from typing import BinaryIO
 
-from .in_place import sync_data
+from .forks import new_token
+from .in_place import AbsentIsFine, exclusive, names_in, remove_if_empty, sync_data
 from .replacing import remove_file
 from .sink import sync_folder, write_fully
-from .source import FileSource, open_descriptor
+from .source import open_descriptor
 
 SUFFIX = ".journal"
-FIRST_LOG = f"{0:016x}.log"  # the one that a journal may be started with
-_HEADER, _PATCH, _SEALING = "header.json", "patch.json", "sealing"
+_HEADER, _LOCK = "header.json", "lock"
 _NUMBERED = re.compile(r"[1-9][0-9]{0,17}")
 _DRAFT = re.compile(r"[0-9a-f]{16}\.tmp")
 _LOG = re.compile(r"[0-9a-f]{16}\.log")
-_ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ESTALE)
+_FREE = re.compile(r"[0-9a-f]{16}\.free")
+_OURS = re.compile(r"[0-9a-f]{16}\.(log|free|open|sealing)|patch\.json|sealing|lock")
+_MAX_CLAIMS = 4  # attempts at a free log, before a new one is begun
 
 
-def random_name() -> str:
-    return os.urandom(8).hex()
+class State(enum.Enum):
+    OPEN = "open"
+    SEALING = "sealing"
+    GONE = "gone"  # The skeleton was finalized or replaced.
 
 
 class JournalFolder:
-    """One numbered folder: a header, a log for each writer, and a mark while it is sealed."""
+    """One numbered folder."""
 
     def __init__(self, skeleton: str, number: int) -> None:
         self.skeleton = skeleton
@@ -42,134 +53,183 @@ class JournalFolder:
 
     @staticmethod
     def latest(skeleton: str) -> JournalFolder:
-        numbers = map(int, filter(_NUMBERED.fullmatch, _names_in(skeleton + SUFFIX)))
+        numbers = map(int, filter(_NUMBERED.fullmatch, names_in(skeleton + SUFFIX)))
         return JournalFolder(skeleton, max(numbers, default=0))
 
-    def supersede(self, header: bytes, patch: bytes = b"", log: bytes = b"") -> JournalFolder:
+    def supersede(self, header: bytes, token: str, state: State, log: bytes, like: str) -> None:
         """Start the next journal and remove this one. Another process may get there first."""
-        files = {_HEADER: header, _PATCH: patch, FIRST_LOG: log}
-        root, following = self.skeleton + SUFFIX, JournalFolder(self.skeleton, self.number + 1)
-        draft = os.path.join(root, f"{random_name()}.tmp")
-        # The logs quote some of the data, so they are no more open than the skeleton is.
-        mode = os.stat(self.skeleton).st_mode & 0o066
+        files = {_HEADER: header, f"{token}.{state.value}": f"{token}.log\n".encode()}
+        if log:
+            files[f"{token}.log"] = log
+        root = self.skeleton + SUFFIX
+        draft = os.path.join(root, f"{token}.tmp")
+        # A CRC gives a short fill away, so the logs are no more open than the file `like` is.
+        mode = os.stat(like).st_mode & 0o066
         searchable = (mode & 0o044) >> 2  # whoever may read the folder may also enter it
         try:
             os.makedirs(draft, 0o700 | mode | searchable)
             for name, data in files.items():
-                if data:
-                    _write(os.path.join(draft, name), 0, data, sync=True)
+                _append(os.path.join(draft, name), data)
             sync_folder(draft)
-            os.rename(draft, following.path)
+            os.rename(draft, JournalFolder(self.skeleton, self.number + 1).path)
         except BaseException as error:
             _remove_folder(draft)
-            lost_race = (
+            has_lost = (
                 isinstance(error, OSError) and self.latest(self.skeleton).number > self.number
             )
-            if not lost_race:
-                _remove_if_empty(root)
+            if not has_lost:
+                remove_if_empty(root)
                 raise
         sync_folder(root)
         sync_folder(os.path.dirname(root))
-        for name in filter(_NUMBERED.fullmatch, _names_in(root)):
+        for name in filter(_NUMBERED.fullmatch, names_in(root)):
             if int(name) <= self.number:
                 _remove_folder(os.path.join(root, name))
-        return following
+
+    # Reading.
+
+    def names(self) -> list[str]:
+        return names_in(self.path)
+
+    def logs(self) -> list[str]:
+        return list(filter(_LOG.fullmatch, self.names()))
 
     def header(self, max_bytes: int) -> bytes | None:
-        return self.read(_HEADER, 0, max_bytes) if self.number else None
+        return self.read(_HEADER, max_bytes) if self.number else None
 
-    def patch(self, max_bytes: int) -> bytes | None:
-        return self.read(_PATCH, 0, max_bytes) if self.number else None
+    def read(self, name: str, max_bytes: int, start: int = 0) -> bytes | None:
+        """Some of one of the files, or None if it is not there."""
+        file = self._open(name)
+        if file is None:
+            return None
+        with file:
+            file.seek(start)
+            return file.read(min(max_bytes, os.fstat(file.fileno()).st_size))
 
-    def survey(self) -> tuple[dict[str, int], bool]:
-        """The size of each log, and whether the mark is there."""
-        names, sizes = _names_in(self.path), {}
-        for name in filter(_LOG.fullmatch, names):
-            with _AbsentIsFine():
-                sizes[name] = os.stat(os.path.join(self.path, name)).st_size
-        return sizes, _SEALING in names
+    def lines(self, log: str, start: int) -> Iterator[bytes]:
+        """The whole lines from `start` on. The last may still be being written."""
+        file = self._open(log)
+        if file is not None:
+            with file:
+                file.seek(start)
+                for line in file:
+                    if not line.endswith(b"\n"):
+                        break
+                    yield line
 
-    def read(self, name: str, start: int, max_bytes: int) -> bytes | None:
-        """Up to `max_bytes` bytes of one of the files, or None if it is not there."""
-        path = os.path.join(self.path, name)
-        with _AbsentIsFine():
+    def _open(self, name: str) -> BinaryIO | None:
+        with AbsentIsFine():
             flags = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0)  # it could be a pipe
-            with contextlib.closing(FileSource(open_descriptor(path, flags), path)) as file:
-                if stat.S_ISREG(os.fstat(file.fileno()).st_mode) and start <= file.size:
-                    return file.read(start, min(max_bytes, file.size - start))
+            descriptor = open_descriptor(os.path.join(self.path, name), flags)
+            if stat.S_ISREG(os.fstat(descriptor).st_mode):
+                return open(descriptor, "rb")
+            os.close(descriptor)
         return None
 
-    def write_log(self, name: str, start: int, data: bytes, *, sync: bool) -> None:
-        """Add to a log that only the caller writes. At 0 it is created."""
-        _write(os.path.join(self.path, name), start, data, sync=sync)
-        if not start:
+    def survey(self, token: str) -> tuple[State, list[str]]:
+        """The state of the journal that has `token`, and its logs."""
+        names = self.names()
+        for state in (State.OPEN, State.SEALING):
+            if f"{token}.{state.value}" in names:
+                return state, list(filter(_LOG.fullmatch, names))
+        return State.GONE, []
+
+    # The bell.
+
+    def bell_size(self, token: str) -> int | None:
+        """None unless the journal is open."""
+        with AbsentIsFine():
+            return os.stat(f"{self.path}{os.sep}{token}.open").st_size
+        return None
+
+    def logs_in_bell(self, token: str, start: int, stop: int) -> list[str]:
+        text = self.read(f"{token}.open", stop - start, start) or b""
+        names = list(dict.fromkeys(text.decode("latin-1").split()))
+        # Machines that ring at once may write over each other.
+        return names if names and all(map(_LOG.fullmatch, names)) else self.logs()
+
+    def ring(self, token: str, log: str) -> bool:
+        """False unless the journal is open."""
+        with AbsentIsFine():
+            path = os.path.join(self.path, f"{token}.open")
+            descriptor = open_descriptor(path, os.O_WRONLY | os.O_APPEND)
+            try:
+                os.write(descriptor, f"{log}\n".encode())
+            finally:
+                os.close(descriptor)
+            return True
+        return False
+
+    def switch(self, token: str, old: State, new: State) -> None:
+        """Change the state, if it is `old`."""
+        with AbsentIsFine():
+            os.rename(*(os.path.join(self.path, f"{token}.{state.value}") for state in (old, new)))
             sync_folder(self.path)
 
-    def mark_sealing(self) -> None:
-        os.close(open_descriptor(os.path.join(self.path, _SEALING), os.O_WRONLY | os.O_CREAT))
-        sync_folder(self.path)
+    # Writing.
 
-    def unmark_sealing(self) -> None:
-        with _AbsentIsFine():
-            remove_file(os.path.join(self.path, _SEALING))
+    def append(self, data: bytes) -> str:
+        """Add lines to a log, durably, and give its name.
+
+        Writers take turns with the logs, so there are only as many as ever wrote at once. One that
+        may end in a torn line is never marked as free again.
+        """
+        stem = self._claim_log() or new_token()
+        if _append(os.path.join(self.path, f"{stem}.log"), data) == 0:
+            sync_folder(self.path)
+        os.close(open_descriptor(os.path.join(self.path, f"{stem}.free"), os.O_WRONLY | os.O_CREAT))
+        return f"{stem}.log"
+
+    def _claim_log(self) -> str | None:
+        """Of all who try to remove a log's mark, one succeeds."""
+        marks = list(filter(_FREE.fullmatch, self.names()))
+        first = int(new_token(), 16) % max(len(marks), 1)  # so that ranks try different ones
+        for mark in (marks[first:] + marks[:first])[:_MAX_CLAIMS]:
+            with AbsentIsFine(errno.EACCES):  # Windows says so of a file that is on its way out.
+                os.unlink(os.path.join(self.path, mark))
+                return mark.removesuffix(".free")
+        return None
+
+    def turn(self) -> contextlib.AbstractContextManager[None]:
+        """Wait until no other process has its turn."""
+        return exclusive(os.path.join(self.path, _LOCK))
+
+    def end(self) -> None:
+        """From now on there is no journal, whatever is left of its files."""
+        _remove_files(self.path, keep=_LOCK)
 
 
 def remove_journal(skeleton: str) -> None:
     """Remove all that ptfmt keeps beside a file. The current journal is removed last."""
     root = skeleton + SUFFIX
-    names = _names_in(root)
+    names = names_in(root)
     numbered = sorted(filter(_NUMBERED.fullmatch, names), key=int)
     for name in [*filter(_DRAFT.fullmatch, names), *numbered]:
         _remove_folder(os.path.join(root, name))
-    _remove_if_empty(root)
+    remove_if_empty(root)
 
 
-def _write(path: str, start: int, data: bytes, *, sync: bool) -> None:
-    flags = os.O_WRONLY
-    if start == 0:
-        flags |= os.O_CREAT | os.O_EXCL
-    descriptor = open_descriptor(path, flags)
+def _append(path: str, data: bytes) -> int:
+    """Gives the size that the file had."""
+    descriptor = open_descriptor(path, os.O_WRONLY | os.O_CREAT)
     try:
-        write_fully(descriptor, start, data, threading.Lock())
-        if sync:
-            sync_data(descriptor)
+        size = os.fstat(descriptor).st_size
+        write_fully(descriptor, size, data, threading.Lock())
+        sync_data(descriptor)
     finally:
         os.close(descriptor)
+    return size
+
+
+def _remove_files(folder: str, keep: str = "") -> None:
+    # The header goes first: without it, what a crash leaves is no journal.
+    for name in [_HEADER, *filter(_OURS.fullmatch, names_in(folder))]:
+        if name != keep:
+            with AbsentIsFine():
+                remove_file(os.path.join(folder, name))
 
 
 def _remove_folder(folder: str) -> None:
-    if os.path.islink(folder):
-        return
-    # The header goes first: without it, what a crash leaves is no journal.
-    for name in [_HEADER, _PATCH, *filter(_LOG.fullmatch, _names_in(folder)), _SEALING]:
-        with _AbsentIsFine():
-            remove_file(os.path.join(folder, name))
-    _remove_if_empty(folder)
-
-
-def _remove_if_empty(folder: str) -> None:
-    with _AbsentIsFine(errno.ENOTEMPTY, errno.EEXIST):
-        os.rmdir(folder)
-
-
-def _names_in(folder: str) -> list[str]:
-    with _AbsentIsFine():
-        return os.listdir(folder)
-    return []
-
-
-class _AbsentIsFine:
-    """Suppress the errors that say a path is not there, and those with the given numbers.
-
-    It is a class because, on Python 3.13, a generator that swallows an error leaves a cycle
-    through its callers' frames, which keeps their arrays alive.
-    """
-
-    def __init__(self, *others: int) -> None:
-        self._numbers = _ABSENT + others
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
-        return isinstance(error, OSError) and error.errno in self._numbers
+    if not os.path.islink(folder):
+        _remove_files(folder)
+        remove_if_empty(folder)

@@ -2,28 +2,29 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
+from .._convert.planning import target_at
 from .._errors import RequestError, located
-from .._io.crc import crc32
-from .._io.in_place import SharedFile, claim_space, has_content, local_path
-from .._io.journal_folder import JournalFolder, remove_journal
+from .._filling.journal import Member, start_journal
+from .._io.in_place import claim_space, local_path
+from .._io.journal_folder import JournalFolder
 from .._io.opening import display_name
+from .._io.partial import PartialFolder, file_named, has_content
 from .._io.sink import AtomicFileSink
-from .._io.threads import Progress
-from .._layout import Layout
-from .._save import Draft, check_pt_name, top_folder
+from .._io.threads import Meter, Progress
+from .._layout import Layout, SetLayout
+from .._save import Draft, allowed_names, check_pt_name, top_folder
 from .._storage.storage import Storage
 from .._tensors.base import BaseTensor, kind_of
 from .._tensors.dense import Tensor, storages_of
 from .._tensors.quantized import QuantizedTensor
 from .._tensors.sparse import SparseTensor
 from .._tree.survey import Survey
-from .._zip.records import PICKLE
-from .journal import make_frame, start_journal
+from .blanks import Blanks, PtBlank, plan_set
 from .resuming import resume_from
 
 
@@ -31,6 +32,8 @@ def create(
     obj: Any,
     path: str | os.PathLike[str],
     *,
+    max_shard_size: int | str | None = None,
+    drop_tied: bool = False,
     resume: bool = False,
     preallocate: bool = False,
     whole_storages: bool = False,
@@ -41,47 +44,106 @@ def create(
 ) -> Layout:
     """Write a skeleton of `obj`: data is written, and tensors with none get reserved space.
 
-    Those are `empty` tensors, and torch's meta tensors, fake tensors and DTensors.
-    Fill it through `ptfmt.open(path, "r+")`, and seal it with `finalize`. What was at `path` is
-    replaced atomically, and its journal is void. Reserved space takes no disk until it is
-    filled, unless `preallocate` claims it now. The other keywords are those of `save`.
+    Those are `empty` tensors, and torch's meta tensors, fake tensors and DTensors. The files lie
+    in the folder `path` + ".partial", where they replace any earlier skeleton. Fill them through
+    `ptfmt.open(path, "r+")`. `finalize` gives them the name, and until then whatever has it stays.
 
-    With `resume=True`, a file that an earlier call made of the same object is kept as it is,
-    whether it is partly filled or sealed. Any other file at `path` raises, and is kept too.
+    A `path` that ends in ".safetensors" asks for that format. It, `max_shard_size` and `drop_tied`
+    give the files that `convert` would write. Reserved space takes no disk until it is filled,
+    unless `preallocate` claims it now. The other keywords are those of `save`.
+
+    With `resume=True`, what an earlier call made of the same object is kept as it is, whether it
+    is partly filled or sealed. Anything else of that name raises, and is kept too.
     """
     with located(file=display_name(path)):
         target = local_path(path)
-        check_pt_name(target)
-        draft = Draft(
-            obj,
-            top_folder(target) if name is None else name,
-            alignment,
-            allow_globals,
-            allow_reserved=True,
-            reserve_meta=True,
-            whole_storages=whole_storages,
-        )
-        if resume and has_content(target):
-            resume_from(target, draft)
-            return draft.layout
-        plan = draft.plan
-        reserves = any(map(_is_reserved, draft.keys.payloads))
-        with AtomicFileSink(target, fsync=True) as sink:
-            if preallocate:
-                claim_space(sink.fileno(), plan.size)
-            draft.write(sink, progress, skip_data=False)
-        with contextlib.closing(SharedFile.open(target)) as file:
-            if reserves:
-                pickle_crc = crc32(draft.leading[PICKLE])
-                frame = make_frame(plan.size, plan.headers, plan.sizes, pickle_crc)
-                start_journal(JournalFolder.latest(str(file.path)), file, frame)
-            else:
-                remove_journal(str(file.path))
-    return draft.layout
+        is_safetensors = target.lower().endswith(".safetensors")
+        if max_shard_size is None and not (drop_tied or is_safetensors):
+            check_pt_name(target)
+            draft = Draft(
+                obj,
+                top_folder(target) if name is None else name,
+                alignment,
+                allow_globals,
+                allow_reserved=True,
+                reserve_meta=True,
+                whole_storages=whole_storages,
+            )
+            blanks = Blanks([PtBlank(os.path.basename(target), draft)], None, [])
+        else:
+            form = target_at(
+                target, max_shard_size, drop_tied=drop_tied, whole_storages=whole_storages
+            )
+            if form.format.name == "npz":
+                raise RequestError(
+                    "a skeleton is .pt or .safetensors; convert it once it is sealed"
+                )
+            if name is not None or alignment != 64 or allowed_names(allow_globals):
+                raise RequestError(
+                    "only one .pt file takes a name, an alignment or allowed globals"
+                )
+            blanks = plan_set(obj, form._replace(reserves=True))
+        is_set = blanks.index is not None
+        partial = (PartialFolder.for_shards if is_set else PartialFolder.for_file)(target)
+        paths = [
+            os.path.join(partial.path, b.name) if is_set else partial.file for b in blanks.files
+        ]
+        if resume and has_content(file_named(target, unfinished_first=True)):
+            found = resume_from(target, blanks.files, is_set, _layout_of(blanks, paths))
+            return _layout_of(blanks, paths if found is None else [found])
+        _build(blanks, paths, partial, target, preallocate, progress)
+        if not any(blank.reserved for blank in blanks.files):  # So it is a plain save.
+            paths = partial.publish([blank.name for blank in blanks.files] if is_set else [])
+            partial.clear()
+    for note in blanks.notes:
+        warnings.warn(note, stacklevel=2)
+    return _layout_of(blanks, paths)
 
 
-def _is_reserved(payload: object) -> bool:
-    return type(payload) is Storage and payload.nbytes > 0 and not payload.has_data
+def _build(
+    blanks: Blanks,
+    paths: list[str],
+    partial: PartialFolder,
+    target: str,
+    preallocate: bool,
+    progress: Progress | None,
+) -> None:
+    """An earlier skeleton is given up only once all the new files are written."""
+    meter = Meter(progress, sum(blank.nbytes for blank in blanks.files))
+    members = []
+    with partial.drafting() as draft:
+        written = []
+
+        def sink_for(path: str) -> AtomicFileSink:
+            name = os.path.basename(path)
+            written.append(os.path.join(draft, name))
+            sink = AtomicFileSink(written[-1], fsync=False, like=partial.old_file(name))
+            sink.name = target
+            return sink
+
+        for blank, path in zip(blanks.files, paths, strict=True):
+            with sink_for(path) as sink:
+                if preallocate:
+                    claim_space(sink.fileno(), blank.size)
+                crcs = blank.write(sink, meter)
+            name = "" if blanks.index is None else blank.name
+            members.append(Member(name, blank.size, blank.structure, crcs))
+        if blanks.index is not None:
+            with sink_for(partial.index) as sink:
+                sink.write_at(0, blanks.index)
+        PartialFolder.of(target).clear(keep=draft)
+        partial.clear(keep=draft)
+        start_journal(JournalFolder(partial.file, 0), members, written[0])
+        partial.take(written)
+
+
+def _layout_of(blanks: Blanks, paths: list[str]) -> Layout:
+    first = blanks.files[0]
+    if blanks.index is None and isinstance(first, PtBlank):
+        return first.layout._at(paths[0])
+    pairs = list(zip(blanks.files, paths, strict=True))
+    size = sum(blank.size for blank in blanks.files)
+    return SetLayout(size, lambda: [blank.places(path) for blank, path in pairs])
 
 
 def reserve(survey: Survey, device: str | None = None) -> None:

@@ -1,45 +1,51 @@
-"""`finalize`: checking that a skeleton is filled, and sealing it as a plain save would be."""
+"""`finalize`: checking that a skeleton holds what was filled, sealing it, and giving it its name.
+
+Writers are kept out from before the first byte is read. Every step can be taken twice, so after a
+kill the next call starts again from the top.
+"""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, nullcontext
+from collections.abc import Collection, Iterator
+from contextlib import closing, contextmanager
 from typing import Any
 
-from .._checkpoint import OpenFile
-from .._errors import ASSUME_FILLED, FILL_MODE, Advice, CorruptError, NoDataError, located
+from .._checkpoint import Opened, OpenFile
+from .._errors import (
+    ASSUME_FILLED,
+    CREATE,
+    FILL_MODE,
+    FINALIZE,
+    Advice,
+    CorruptError,
+    NoDataError,
+    UnsupportedError,
+    located,
+)
+from .._filling.archives import is_as_saved, not_fillable
+from .._filling.attaching import SkeletonFills, sole_member
+from .._filling.journal import Key, start_journal
+from .._filling.ledger import Entry
+from .._filling.regions import Region
+from .._filling.sparse_crc import from_ordinary
+from .._filling.stores import SkeletonStore
+from .._formats.reading import Reading
 from .._io.crc import crc_function
-from .._io.in_place import SharedFile
-from .._io.journal_folder import JournalFolder, remove_journal
-from .._io.opening import display_name
+from .._io.in_place import SharedFile, local_path
+from .._io.journal_folder import JournalFolder, State, remove_journal
+from .._io.opening import display_name, open_source
+from .._io.partial import PartialFolder
 from .._io.threads import Meter, Progress
 from .._limits import Limits
+from .._load import Shards, open_input
 from .._storage.check import compare
 from .._storage.file_stores import SourceStore
 from .._storage.storage import Storage
 from .._storage.transfer import Receiver, transfer
+from .._tensors.dense import storages_of
 from .._text import quote_all
-from .._zip.reader import Archive
-from .._zip.records import CENTRAL_FIELDS, DESCRIPTOR_SIGNATURE
-from .._zip.serialization_id import lookalike_crc, serialization_id
-from .attaching import (
-    archive_of,
-    attach_fills,
-    frame_of,
-    identity_of,
-    is_as_saved,
-    local_source,
-    not_fillable,
-    one_file,
-    open_archive,
-)
-from .journal import Journal
-from .patch import Patch, read_patch
-
-_ATTEMPTS = 4  # another process that finalizes the same file writes to it in three steps
-_CRC_IN_ENTRY = 16
-_NAMES_HALF = 20  # digits of the id that the data has no part in
+from .seals import Digest, Seal
 
 
 def finalize(
@@ -49,229 +55,265 @@ def finalize(
     progress: Progress | None = None,
     limits: Limits | None = None,
 ) -> bool:
-    """Seal a filled skeleton with its checksums, so that it equals a plain save of the data.
+    """Seal a filled skeleton, so that it equals a plain save of the data, and give it its name.
 
-    It raises `NoDataError` while anything is missing. `assume_filled=True` takes the bytes as
-    they are, for a file that other programs filled through the offsets. It can be run again
-    after a crash. It returns True, or False for a file that was already sealed, which it leaves
-    as it is.
+    It raises `NoDataError` while anything is missing. Bytes that no longer match the CRC of their
+    fill become missing again. `assume_filled=True` takes the unfilled bytes as they are, for a
+    file that other programs filled through the offsets. It can be run again after a crash. It
+    returns True, or False for a checkpoint that was already sealed, which it leaves as it is.
     """
     with located(file=display_name(path)):
-        target = one_file(path, "finalize")
-        for _ in range(_ATTEMPTS):
-            try:
-                with open_archive(target, limits) as skeleton:
-                    return _finalize(skeleton, assume_filled, progress)
-            except _ChangedMeanwhile:
-                pass
-            except (CorruptError, NoDataError, FileNotFoundError):
-                # Another process may have sealed it meanwhile, and removed the journal.
-                with open_archive(target, limits) as skeleton:
-                    if skeleton.lacks_crcs():
-                        raise
-        raise NoDataError("it is still being written to; finalize it once every writer is done")
+        target = local_path(path)
+        partial = PartialFolder.of(target)
+        beside = PartialFolder.for_file(target).name
+        did_seal = None
+        while did_seal is None:
+            with JournalFolder.latest(partial.file if partial.main() else beside).turn():
+                did_seal = _finalize(target, partial, assume_filled, progress, limits)
+        partial.clear()
+        remove_journal(beside)
+    return did_seal
 
 
-class _ChangedMeanwhile(Exception):
-    """The file was written to while it was hashed."""
+@contextmanager
+def opened_to_change(path: str, limits: Limits | None, mode: str = "seal") -> Iterator[Opened]:
+    """What "r+" would open. See `Reading` for the modes."""
+    with closing(Reading(limits=limits, mode=mode)) as reading:
+        opened = open_input(path, reading)
+        with closing(opened.fills):
+            yield opened
 
 
-def _finalize(skeleton: OpenFile, assume_filled: bool, progress: Progress | None) -> bool:
-    archive = archive_of(skeleton)
-    source = local_source(archive)
-    if source is None:
+def _finalize(
+    target: str,
+    partial: PartialFolder,
+    assume_filled: bool,
+    progress: Progress | None,
+    limits: Limits | None,
+) -> bool | None:
+    """None if it had to start a journal, and must be called again."""
+    is_partial = partial.main() is not None
+    with opened_to_change(target, limits) as opened:
+        is_set = isinstance(opened, Shards)
+        files = opened.every_file()
+        if not is_partial and (is_set or not files[0].fills.journalled):
+            return _without_journal(opened, assume_filled)
+        parts = list(map(_Part, files))
+        journal = parts[0].store.session.journal
+        with _writers_kept_out(parts, assume_filled):
+            _check_bytes(parts, is_partial, assume_filled, progress)
+            seals = [part.seal() for part in parts]
+            if assume_filled:  # so that a second call needs no assumption
+                journal.log([entry for part in parts for entry in part.assumed_fills()])
+    for part, seal in zip(parts, seals, strict=True):
+        with closing(SharedFile(part.path, part.name)) as file:
+            if seal is not None:
+                seal.write(file)
+            file.sync()
+    if is_partial:
+        partial.publish([os.path.basename(part.path) for part in parts] if is_set else [])
+    journal.folder.end()
+    return True
+
+
+def _without_journal(opened: Opened, assume_filled: bool) -> bool | None:
+    if isinstance(opened, Shards):
+        if any(file.contents.unsealed for file in opened.every_file()):
+            advice = Advice.naming("run {} on each of those", FINALIZE)
+            raise UnsupportedError("some shards are skeletons of their own", advice=advice)
+        return False
+    archive = opened.whole().archive
+    # A file that torch saved with its CRCs turned off may be a skeleton too.
+    if archive is None or not (opened.contents.unsealed or not archive.directory.crcs.any()):
+        return False
+    if not is_as_saved(archive):
         raise not_fillable()
-    folder = JournalFolder.latest(str(source.path))
-    resumed = was_cut_short(archive, folder)
-    is_unsealed = resumed or skeleton.lacks_crcs()
-    if is_unsealed:
-        if not is_as_saved(archive):
-            raise not_fillable()
-        patch = _patch_of(archive, folder)
-        with closing(SharedFile.like(source, writable=True)) as file:
-            checking = nullcontext(lambda: None) if assume_filled else _checking(skeleton)
-            with checking as check_complete, _marked(folder, resumed, check_complete):
-                seal = _hash(archive, patch, file, progress)
-                # An `unseal` that was cut short leaves old CRCs on records that may be filled.
-                is_patched = patch is not None and skeleton.fills.journalled
-                if not (assume_filled or resumed or is_patched):
-                    seal.confirm()
-            seal.write(file)
-    remove_journal(folder.skeleton)
-    return is_unsealed
-
-
-def _patch_of(archive: Archive, folder: JournalFolder) -> Patch | None:
-    journal = Journal.read(folder)
-    if journal is None or not journal.fits(frame_of(archive)):
+    path = str(archive.source.path)
+    if assume_filled:
+        start_journal(JournalFolder.latest(path), sole_member(archive), path)
         return None
-    return read_patch(folder, archive)
+    raise NoDataError(
+        "it has no journal, so nothing shows that it was filled",
+        advice=Advice.naming(
+            "if it was moved or renamed, do the same to its .journal folder; "
+            "otherwise fill it with {}, or if another program filled it, pass {}",
+            FILL_MODE,
+            ASSUME_FILLED,
+        ),
+    )
 
 
 @contextmanager
-def _checking(skeleton: OpenFile) -> Iterator[Callable[[], None]]:
-    """Gives a function that raises if anything is missing at that moment."""
-    contents = skeleton.contents
-    without_any_crcs = not archive_of(skeleton).directory.crcs.any()
-    attach_fills(skeleton, writable=False)
-    with closing(skeleton.fills) as fills:
-        tensors = skeleton.tensors()
-
-        def check() -> None:
-            if not fills.journalled and (contents.unsealed or without_any_crcs):
-                raise NoDataError(
-                    "it has no journal, so nothing shows that it was filled",
-                    advice=Advice.naming(
-                        "if it was moved or renamed, do the same to its .journal folder; "
-                        "otherwise fill it with {}, or if another program filled it, pass {}",
-                        FILL_MODE,
-                        ASSUME_FILLED,
-                    ),
-                )
-            missing = fills.missing(tensors)
-            if missing:
-                raise NoDataError(
-                    f"it cannot be finalized until {quote_all(missing, 5)} "
-                    f"{'is' if len(missing) == 1 else 'are'} wholly filled and flushed",
-                    advice=Advice.naming(
-                        "if another program filled it through its offsets, pass {}", ASSUME_FILLED
-                    ),
-                )
-
-        yield check
-
-
-@contextmanager
-def _marked(folder: JournalFolder, resumed: bool, check: Callable[[], None]) -> Iterator[None]:
-    """Keep writers out from now on, unless the block fails with the file still as it was."""
+def _writers_kept_out(parts: list[_Part], assume_filled: bool) -> Iterator[None]:
+    """They are let in again if the block fails, unless a seal may have been half written."""
+    session = parts[0].store.session
+    journal = session.journal
+    was_open = journal.state is State.OPEN
     try:
-        check()  # first, so that asking too early does not disturb the writers
-        if folder.number:
-            folder.mark_sealing()
-        check()
+        _take_stock(parts, assume_filled)  # first, so that asking too early disturbs no writer
+        journal.folder.switch(journal.header.token, State.OPEN, State.SEALING)
+        if journal.look(everywhere=True):
+            _take_stock(parts, assume_filled)
+        if journal.state is not State.SEALING:
+            raise session.refusal(parts[0].name)
         yield
-        check()
     except BaseException as error:
-        if not resumed or isinstance(error, NoDataError):
-            folder.unmark_sealing()
+        if was_open or isinstance(error, (NoDataError, CorruptError)):
+            journal.folder.switch(journal.header.token, State.SEALING, State.OPEN)
         raise
 
 
-def _hash(
-    archive: Archive, patch: Patch | None, file: SharedFile, progress: Progress | None
-) -> Seal:
-    file.revalidate()
-    file.sync()  # other programs may not have synced what they filled
-    identity, modified = identity_of(archive), file.modified()
-    seal = Seal(archive, patch, progress)
-    if not (file.is_at_path() and file.holds(*identity) and file.modified() == modified):
-        raise _ChangedMeanwhile
-    return seal
+def _take_stock(parts: list[_Part], assume_filled: bool) -> None:
+    missing = [name for part in parts for name in part.take_stock()]
+    if missing and not assume_filled:
+        raise NoDataError(
+            f"it cannot be finalized until {quote_all(missing, 5)} "
+            f"{'is' if len(missing) == 1 else 'are'} wholly filled and flushed",
+            advice=Advice.naming(
+                "if another program filled it through its offsets, pass {}", ASSUME_FILLED
+            ),
+        )
 
 
-def was_cut_short(archive: Archive, folder: JournalFolder) -> bool:
-    """Whether an earlier call may have written only part of the seal."""
-    _, is_marked = folder.survey()
-    if not is_marked:
-        return False
-    journal = Journal.read(folder)
-    if journal is None or not is_as_saved(archive):
-        return False
-    journal.sealing = True
-    return journal.fits(frame_of(archive))
+def _check_bytes(
+    parts: list[_Part], is_partial: bool, assume_filled: bool, progress: Progress | None
+) -> None:
+    meter = Meter(progress, sum(sum(part.sizes.values()) for part in parts))
+    lost = [name for part in parts for name in part.check(meter)]
+    if lost:
+        raise NoDataError(
+            f"bytes of {quote_all(lost, 5)} have changed since they were filled, going by their "
+            "CRC, and are missing again",
+            advice=Advice(
+                "fill what each tensor's missing() gives, and finalize again",
+                "fill those tensors, and finalize again",
+            ),
+        )
+    is_new = is_partial and parts[0].store.session.journal.is_empty()
+    reserved = [part for part in parts if part.fills.storages]
+    if assume_filled and is_new and reserved and all(part.is_as_expected() for part in reserved):
+        raise NoDataError(
+            f"nothing but zeros was written to {reserved[0].path}",
+            advice=Advice.naming(
+                "write to the path that the layout gives for each tensor, or fill zeros with {}",
+                FILL_MODE,
+            ),
+        )
 
 
-def has_descriptor(archive: Archive, record: int) -> bool:
-    """Whether the place for a record's CRC follows it, as in all that torch writes."""
-    size = int(archive.directory.sizes[record])
-    return not size or archive.source.read(archive.locate(record) + size, 4) == DESCRIPTOR_SIGNATURE
+class _Part:
+    """One file of the skeleton."""
 
+    def __init__(self, file: OpenFile) -> None:
+        assert isinstance(file.fills, SkeletonFills) and file.fills.store is not None
+        self.fills = file.fills
+        self.store: SkeletonStore = file.fills.store
+        self.name, self.path = file.name, str(self.store.source.path)
+        self._file = file
+        self.sizes = self._sizes_to_read()  # by slot
+        self._expected: dict[Storage, int] = {}  # the CRC-32 of each reserved storage
+        self._digests: dict[int, Digest] = {}
 
-def crc_positions(archive: Archive) -> list[int]:
-    """Where in the file the zip directory has each record's CRC."""
-    entries = archive.directory
-    starts = entries.name_starts - CENTRAL_FIELDS.itemsize + _CRC_IN_ENTRY
-    return [entries.offset + start for start in starts.tolist()]
+    def _sizes_to_read(self) -> dict[int, int]:
+        archive, store = self._file.archive, self.store
+        if archive is None:
+            storages = (
+                storage for t in self._file.tensors().values() for storage in storages_of(t)
+            )
+            slots = ((store.slot_of(storage), storage.nbytes) for storage in storages)
+            return dict(sorted((slot, size) for slot, size in slots if slot is not None))
+        records = enumerate(archive.directory.sizes[:-1].tolist())
+        if store.session.journal.header.is_patch:
+            return {record: size for record, size in records if record not in store.crcs}
+        return dict(records)
 
+    def take_stock(self) -> list[str]:
+        """Work out the CRC that each storage should have, and give the names that are missing."""
+        store, incomplete = self.store, []
+        for storage in self.fills.storages:
+            space = store.space(storage)
+            with store.session.ledger(space) as ledger:
+                self._expected[storage] = ledger.whole_crc()
+            if not store.is_complete(storage):
+                incomplete.append(storage)
+            store.session.journal.release(space.key)
+        return self._unfilled_names(incomplete)
 
-def identity_for(archive: Archive, crcs: list[int], lookalikes: dict[int, int]) -> bytes:
-    """The serialization id that the archive would have with these CRCs."""
-    entries = archive.directory
-    names = [entries.raw_name(index).partition(b"/")[2] for index in range(len(crcs))]
-    computed = serialization_id(names, entries.sizes[:-1].tolist(), crcs, lookalikes)
-    old = identity_of(archive).data
-    return old[:_NAMES_HALF] + computed[_NAMES_HALF:]  # the first half varies by platform
+    def check(self, meter: Meter) -> list[str]:
+        """Read the file once, and give the names whose bytes are not those that were filled."""
+        self._digests = self._read(meter)
+        for slot, recorded in self.store.crcs.items():
+            if slot in self._digests:
+                self._check_written(slot, recorded)
+        # Only where the fills do not add up is each read by itself.
+        store, damaged = self.store, []
+        for storage, expected in self._expected.items():
+            if self._crc_of(storage) != expected:
+                space = store.space(storage)
+                if not store.session.check(space, [Region(0, space.size)]):
+                    damaged.append(storage)
+        return self._unfilled_names(damaged)
 
+    def is_as_expected(self) -> bool:
+        return all(self._crc_of(storage) == crc for storage, crc in self._expected.items())
 
-class Seal:
-    """The bytes that finish an archive. Working them out changes nothing.
+    def assumed_fills(self) -> Iterator[tuple[Key, Entry]]:
+        """Entries that say that each reserved storage was filled with what was read."""
+        for storage in self.fills.storages:
+            space = self.store.space(storage)
+            crc = from_ordinary(self._crc_of(storage), space.size)
+            with self.store.session.ledger(space) as ledger:
+                yield space.key, Entry(ledger.clock + 1, False, Region(0, space.size), crc)
+            self.store.session.journal.release(space.key)
 
-    With a `patch`, only its records are read and written, and the others keep their CRCs.
-    """
+    def seal(self) -> Seal | None:
+        """safetensors has no place for a CRC."""
+        archive = self._file.archive
+        return None if archive is None else Seal(archive, self._digests)
 
-    def __init__(self, archive: Archive, patch: Patch | None, progress: Progress | None) -> None:
-        self._archive = archive
-        self._sizes: list[int] = archive.directory.sizes.tolist()
-        self._last = len(self._sizes) - 1  # the serialization id
-        self._is_patch = patch is not None
-        self._records = range(self._last) if patch is None else patch.records
-        self._offsets = {index: archive.locate(index) for index in (*self._records, self._last)}
-        if not all(has_descriptor(archive, index) for index in self._offsets):
-            raise not_fillable()
-        known = {} if patch is None else patch.lookalikes
-        self._lookalikes = {index: known[index] for index in known.keys() - self._offsets.keys()}
-        self._crcs = self._hash(Meter(progress, sum(self._sizes[i] for i in self._records)))
-        self._identity = identity_for(archive, self._crcs, self._lookalikes)
+    def _crc_of(self, storage: Storage) -> int:
+        return self._digests[self.store.space(storage).key[1]].crc
 
-    def confirm(self) -> None:
-        """Raise unless what already had a CRC still matches it."""
-        recorded = self._archive.directory.crcs.tolist()
-        for index, crc in enumerate(self._crcs):
+    def _unfilled_names(self, storages: Collection[Storage]) -> list[str]:
+        chosen = {storage._identity for storage in storages}
+        named: dict[str, Any] = {**self._file.tensors(), **self.fills.bare} if chosen else {}
+        return [
+            name
+            for name, value in named.items()
+            if any(storage._identity in chosen for storage in storages_of(value))
+            and not self.fills.is_filled(value)
+        ]
+
+    def _check_written(self, slot: int, recorded: int) -> None:
+        try:
+            compare(self._digests[slot].crc, recorded)
+        except CorruptError as error:
+            tensors = self._file.tensors().items()
+            names = (n for n, t in tensors if slot in map(self.store.slot_of, storages_of(t)))
+            raise CorruptError(
+                error._problem,
+                advice=Advice.naming("run {} again", CREATE),
+                file=self.name,
+                tensor=next(names, None),
+                place=self._file.archive and self._file.archive.place(slot),
+            ) from None
+
+    def _read(self, meter: Meter) -> dict[int, Digest]:
+        """Through a handle of its own, which shows what other machines wrote, and if they stop."""
+        archive = self._file.archive
+        locate = int if archive is None else archive.locate
+        with closing(open_source(self.path)) as source:
+            store = SourceStore(source, self.store.limits)
+            hasher = _Hasher([Storage(store, locate(s), size) for s, size in self.sizes.items()])
             try:
-                compare(crc, recorded[index] or None)
-            except CorruptError as error:
-                raise error.at(place=self._archive.place(index)) from None
-
-    def write(self, file: SharedFile) -> None:
-        """The directory goes last, since it is what readers take as the sign of a sealed file."""
-        crcs = [*self._crcs, crc_function()(self._identity)]
-        fields = {index: crcs[index].to_bytes(4, "little") for index in self._offsets}
-        for index, field in fields.items():
-            if self._sizes[index]:
-                end = self._offsets[index] + self._sizes[index]
-                file.write_at(end + len(DESCRIPTOR_SIGNATURE), field)
-        file.write_at(self._offsets[self._last], self._identity)
-        for step in self._directory_steps(fields):
-            for position, data in step:
-                file.write_at(position, data)
-            file.sync()
-
-    def _directory_steps(self, fields: dict[int, bytes]) -> list[list[tuple[int, bytes]]]:
-        """Two lists of writes, the first of which must be durable before the second begins."""
-        entries, positions = self._archive.directory, crc_positions(self._archive)
-        writes = [(positions[index], field) for index, field in fields.items()]
-        if self._is_patch:  # Its journal counts for as long as the id lacks its CRC.
-            return [writes[:-1], writes[-1:]]
-        directory = bytearray(entries.raw)
-        for position, field in writes:
-            start = position - entries.offset
-            directory[start : start + len(field)] = field
-        return [writes[-1:], [(entries.offset, bytes(directory))]]
-
-    def _hash(self, meter: Meter) -> list[int]:
-        """The CRC of every record but the id."""
-        crcs: list[int] = self._archive.directory.crcs[:-1].tolist()
-        source = self._archive.source
-        source.expect_writes()  # Other ranks may be sealing it too, with the same bytes.
-        store = SourceStore(source, self._archive.budget.limits)
-        hasher = _Hasher([Storage(store, self._offsets[i], self._sizes[i]) for i in self._records])
-        transfer(hasher.storages, hasher, meter)
-        for index, crc, head in zip(self._records, hasher.crcs, hasher.heads, strict=True):
-            crcs[index] = crc
-            lookalike = lookalike_crc(head)
-            if lookalike is not None:
-                self._lookalikes[index] = lookalike
-        return crcs
+                transfer(hasher.storages, hasher, meter)
+                source.check_unchanged()
+            except CorruptError:
+                if source.stamp() is None:
+                    raise
+                cause = "it is still being written to; finalize it once every writer is done"
+                raise NoDataError(cause) from None
+        return dict(zip(self.sizes, map(Digest, hasher.crcs, hasher.heads), strict=True))
 
 
 class _Hasher(Receiver):

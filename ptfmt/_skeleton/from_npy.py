@@ -24,10 +24,18 @@ from .._text import quote, quote_all
 
 
 def fill(
-    skeleton: Checkpoint, name: str, path: str, index: Any, *, rounding: bool, force: bool
+    skeleton: Checkpoint,
+    name: str,
+    path: str,
+    index: Any,
+    stated: DType | None,
+    *,
+    rounding: bool,
+    force: bool,
 ) -> int:
     """Write the array in a .npy file into a tensor, or the part of it that `index` picks.
 
+    `stated` is the array's dtype, which numpy does not record for all.
     Gives the number of values that were flushed to zero, unless `force` asked for a plain cast.
     """
     whole = _dense_tensor(skeleton, name)
@@ -36,7 +44,7 @@ def fill(
     except (IndexError, ValueError) as error:
         raise RequestError(str(error), file=skeleton._name, tensor=name) from None
     with closing(Reading(limits=limits_of(skeleton))) as reading:
-        values = _read_array(path, target._dtype, reading)
+        values = _read_array(path, target._dtype, stated, reading)
         if values.shape != target.shape:
             raise RequestError(
                 f"its shape is {quote(values.shape)}, but {quote(target.shape)} is to be filled; "
@@ -84,17 +92,25 @@ def _dense_tensor(skeleton: Checkpoint, name: str) -> Tensor:
     return found
 
 
-def _read_array(path: str, wanted: DType, reading: Reading) -> Tensor:
+def _read_array(path: str, wanted: DType, stated: DType | None, reading: Reading) -> Tensor:
     with located(file=display_name(path)):
         source = reading.open(path)
         if source.read(0, min(source.size, len(npy.MAGIC))) != npy.MAGIC:
             raise NotACheckpointError("this is not a .npy file; make one with numpy.save")
         header = npy.read_header(partial(source.read, 0), source.size)
-        if header.dtype.kind == "V" and _is_saved_as_void(wanted, header.dtype.itemsize):
-            return _untyped(source, header, wanted, reading)
+        dtype = stated or wanted
+        if header.dtype.kind == "V" and _is_saved_as_void(dtype, header.dtype.itemsize):
+            if stated is None and dtype.itemsize == 1:  # Of two bytes, there is only bfloat16.
+                raise RequestError(
+                    "numpy has not recorded which type of one byte it holds; say which with "
+                    f"--npy-dtype, as in --npy-dtype {wanted.name}"
+                )
+            return _untyped(source, header, dtype, reading)
         values = npy.read_npy(source, reading)
         if not isinstance(values, Tensor):
-            raise RequestError(f"it holds {header.dtype}, not {wanted.name}")
+            raise RequestError(f"it holds {header.dtype}, not {dtype.name}")
+        if stated not in (None, values._dtype):
+            raise RequestError(f"it holds {values.torch_dtype}, not {dtype.name}")
     return values
 
 

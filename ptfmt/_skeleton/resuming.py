@@ -1,54 +1,53 @@
-"""Taking up the file that an earlier `create` of the same object left."""
+"""Taking up what an earlier `create` of the same object left."""
 
 from __future__ import annotations
 
-from .._checkpoint import OpenFile
-from .._dtypes import Array
+from collections.abc import Mapping
+from typing import Any
+
+from .._checkpoint import Opened, OpenFile
 from .._errors import RequestError
+from .._filling.archives import is_as_saved, structure_of
+from .._filling.stores import store_of
 from .._io.crc import crc32
-from .._io.journal_folder import JournalFolder
-from .._save import Draft
-from .._storage.arrays import bytes_of
-from .._storage.storage import Storage
+from .._layout import Layout
 from .._tensors.dense import Tensor
 from .._text import quote
-from .._zip.reader import Archive
-from .._zip.records import PICKLE
-from .attaching import archive_of, attach_fills, local_source, not_fillable, open_archive
-from .finalizing import was_cut_short
-from .patch import read_patch
+from .blanks import Blank, pieces_of
+from .finalizing import opened_to_change
 
-_ADVICE = "to start again, delete it or leave out resume=True"
+_ADVICE = "to start again, leave out resume=True"
 
 
-def resume_from(path: str, draft: Draft) -> None:
-    """Raise unless the file is `draft`, at any stage from blank to sealed. It is not changed."""
-    with open_archive(path, None) as file:
-        archive = archive_of(file)
-        if not _has_layout(archive, draft):
-            cause = f"it cannot be resumed, as its layout differs: {_difference(file, draft)}"
+def resume_from(path: str, blanks: list[Blank], is_set: bool, layout: Layout) -> str | None:
+    """Raise unless `path` is `blanks`, at any stage from blank to sealed. Nothing is changed.
+
+    If it is a skeleton that is filled where it lies, this gives its file.
+    """
+    with opened_to_change(path, None, "r+") as opened:
+        files = opened.every_file()
+        frames = [(blank.size, blank.structure) for blank in blanks]
+        if is_set != (opened.contents.shards is not None) or list(map(_frame_of, files)) != frames:
+            cause = f"it cannot be resumed, as its layout differs: {_difference(opened, layout)}"
             raise RequestError(cause, advice=_ADVICE)
-        _check_arrays(archive, draft)
-        if file.contents.unsealed:
-            _check_reserved(archive, draft)
-            _ensure_journal(file)
+        for file, blank in zip(files, blanks, strict=True):
+            _check_given(file, blank)
+            _check_reserved(file, blank)
+        guard = opened.contents.guard
+        return None if guard is None or guard.source is None else guard.source.path
 
 
-def _has_layout(archive: Archive, draft: Draft) -> bool:
-    entries, plan = archive.directory, draft.plan
-    return (
-        archive.source.size == plan.size
-        and entries.headers.tolist() == plan.headers
-        and entries.sizes.tolist() == plan.sizes
-        and all(entries.raw_name(index) == name for index, name in enumerate(plan.names))
-        and archive.read(0, "pickle_bytes") == draft.leading[PICKLE]
-    )
+def _frame_of(file: OpenFile) -> tuple[int, int] | None:
+    source, archive = file.contents.source, file.archive
+    if source is None or (archive is not None and not is_as_saved(archive)):
+        return None
+    return source.size, structure_of(source, archive)
 
 
-def _difference(file: OpenFile, draft: Draft) -> str:
+def _difference(opened: Opened, layout: Layout) -> str:
     """The first thing to tell someone whose object does not have the file's layout."""
-    found, wanted = file.tensors(), draft.layout.tensors
-    for name, place in wanted.items():
+    found: Mapping[str, Any] = opened.tensors()
+    for name, place in layout.tensors.items():
         tensor = found.get(name)
         if tensor is None and name.rpartition(".")[0] not in found:
             return f"it has no tensor {quote(name)}"
@@ -58,62 +57,50 @@ def _difference(file: OpenFile, draft: Draft) -> str:
             if has != needs:
                 return f"its {quote(name)} is {has}, not {needs}"
     for name, tensor in found.items():
-        if isinstance(tensor, Tensor) and tensor.device != "meta" and name not in wanted:
+        if isinstance(tensor, Tensor) and tensor.device != "meta" and name not in layout.tensors:
             return f"it also has a tensor {quote(name)}"
-    top = archive_of(file).directory.names[0].partition("/")[0]
-    if top != draft.plan.name:
-        return f"it was made with name={quote(top)}, not {quote(draft.plan.name)}"
-    return "it has another alignment, order of tensors, or value that is not a tensor"
+    archive = opened.contents.archive
+    top = archive and archive.directory.names[0].partition("/")[0]
+    if top and layout.name and top != layout.name:
+        return f"it was made with name={quote(top)}, not {quote(layout.name)}"
+    return (
+        "it has another alignment, size of shards, order of tensors, or value that is not a tensor"
+    )
 
 
-def _check_arrays(archive: Archive, draft: Draft) -> None:
+def _check_given(file: OpenFile, blank: Blank) -> None:
     """Keeping the file would silently drop an array that differs from the one written before."""
-    recorded = archive.directory.crcs.tolist()
-    for index, payload in enumerate(draft.keys.payloads, len(draft.leading)):
-        if type(payload) is Storage and not payload.has_data:
-            continue
-        if _crc_of(payload) != recorded[index]:
+    guard = store_of(file.contents)
+    for slot, value in blank.given.items():
+        if file.archive is not None:
+            recorded: int | None = int(file.archive.directory.crcs[slot])
+        elif guard is not None:
+            recorded = guard.crcs.get(slot)
+        else:
+            recorded = _crc_of(file.tensors()[str(blank.tensor_at(slot))])
+        if _crc_of(value) != recorded:
             raise RequestError(
                 "it cannot be resumed, as the file does not hold the values given for this tensor",
-                tensor=_tensor_in(archive, draft, index),
+                tensor=blank.tensor_at(slot),
                 advice=f"reserve a tensor that may change, and fill it; {_ADVICE}",
             )
 
 
-def _check_reserved(archive: Archive, draft: Draft) -> None:
+def _check_reserved(file: OpenFile, blank: Blank) -> None:
     """What an earlier call wrote counts as filled, so a job would never be asked to fill it."""
-    source = local_source(archive)
-    if source is None:
-        raise not_fillable()
-    folder = JournalFolder.latest(str(source.path))
-    if was_cut_short(archive, folder) or read_patch(folder, archive) is not None:
+    guard = store_of(file.contents)
+    if guard is None or guard.session.journal.header.is_patch:
         return  # These have CRCs for what was reserved and then filled.
-    recorded = archive.directory.crcs.tolist()
-    for index, payload in enumerate(draft.keys.payloads, len(draft.leading)):
-        if type(payload) is Storage and not payload.has_data and recorded[index]:
-            raise RequestError(
-                "it cannot be resumed, as this tensor is now reserved, but the file has its values",
-                tensor=_tensor_in(archive, draft, index),
-                advice=f"pass those values again, or unseal the tensor; {_ADVICE}",
-            )
+    for slot in filter(guard.crcs.__contains__, blank.reserved):
+        raise RequestError(
+            "it cannot be resumed, as this tensor is now reserved, but the file has its values",
+            tensor=blank.tensor_at(slot),
+            advice=f"pass those values again, or unseal the tensor; {_ADVICE}",
+        )
 
 
-def _tensor_in(archive: Archive, draft: Draft, index: int) -> str | None:
-    record = archive.directory.names[index].partition("/")[2]
-    places = draft.layout.tensors.items()
-    return next((name for name, place in places if place.record == record), None)
-
-
-def _crc_of(payload: Array | Storage) -> int:
-    if not isinstance(payload, Storage):
-        return crc32(bytes_of(payload).data)
+def _crc_of(value: Any) -> int:
     crc = 0
-    for piece in payload._stream():
+    for piece in pieces_of(value):
         crc = crc32(piece, crc)
     return crc
-
-
-def _ensure_journal(file: OpenFile) -> None:
-    """A `create` that was killed may have left the skeleton without one."""
-    attach_fills(file, writable=True)
-    file.fills.close()

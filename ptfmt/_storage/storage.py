@@ -18,7 +18,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from .._dtypes import UINT8, Array, Bytes, DType, is_torchs
-from .._errors import CREATE, Advice, Error, NoDataError, UnsupportedError
+from .._errors import CREATE, FILL_MODE, Advice, Error, NoDataError, UnsupportedError
 from .._io.source import Maps, Source
 from .._limits import DEFAULT_LIMITS, Limits
 from .._text import escape, format_bytes, quote
@@ -186,8 +186,12 @@ class Storage:
     def _assign(self, view: View, index: Any, value: Any) -> None:
         if not isinstance(self._store, Fillable):
             raise UnsupportedError(
-                "this tensor is read-only; save a changed copy of its .numpy(), or open a skeleton "
-                "with mode 'r+'"
+                "this tensor is read-only, as it is in no unfinished skeleton",
+                advice=Advice.naming(
+                    "save a changed copy, or {} it and fill it with {}",
+                    ("ptfmt.unseal", "'ptfmt unseal'"),
+                    FILL_MODE,
+                ),
             )
         self._store.assign(self, view, index, value)
 

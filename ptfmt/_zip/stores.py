@@ -105,6 +105,11 @@ class RecordStorages:
         self._stores.append(ReservedStore(self.in_place.file, self.in_place))
         self._reserved = dict.fromkeys(reserved, self._stores[-1])
 
+    def serve_from(self, store: Store) -> None:
+        """Say, before any storage is made, that a skeleton's own store has all the records."""
+        self._stores.append(store)
+        self._reserved = dict.fromkeys(range(len(self.archive.directory.names)), store)
+
     def storage(self, index: int, dtype: DType | None = None, device: str = "cpu") -> Storage:
         size = self.archive.directory.size(index)
         return Storage(self._store_of(index), index, size, dtype, device)
@@ -128,13 +133,6 @@ class RecordStorages:
         taken = {storage._slot for storage in used if storage._store in self._stores}
         indices = range(len(self.archive.directory.names))
         return [self.storage(index) for index in indices if index not in taken]
-
-    def hand_over(self, storages: Iterable[Storage], successor: Store) -> None:
-        """Let a store whose slots are indices too supply those of `storages` that are records."""
-        for storage in storages:
-            if storage._store in self._stores:
-                storage._store = successor
-        self._stores.append(successor)
 
     def _store_of(self, index: int) -> Store:
         if index in self._reserved:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ptfmt
-from ptfmt._skeleton import assignment
+from ptfmt._filling import assignment
 from tests.support.saving import torch_saved
 
 from .tensors import dense_dtypes, quantized_tensors, random_tensor, sparse_tensors, tied_model

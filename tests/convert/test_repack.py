@@ -201,7 +201,7 @@ def test_salvage_is_not_fooled_by_a_checkpoint_inside_a_tensor(cli):
 
 def test_salvage_takes_no_unfilled_zeros(cli):
     ptfmt.create({"a": ARRAYS["a"], **{n: ptfmt.empty(40, "float32") for n in "bcd"}}, "s.pt")
-    assert salvaged(cli, Path("s.pt").read_bytes()[:-50]) == "a"
+    assert salvaged(cli, Path("s.pt.partial/s.pt").read_bytes()[:-50]) == "a"
     with ptfmt.open("s.pt", "r+") as skeleton:
         skeleton["c"] = ARRAYS["c"]
     cli("repack", "s.pt", "o.pt", "--salvage", "--force", status=1)

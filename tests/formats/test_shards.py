@@ -209,7 +209,7 @@ def test_bad_indexes(text, message, tmp_path):
 def test_what_an_index_cannot_do(tmp_path):
     with pytest.raises(ptfmt.NotACheckpointError, match="open it by its path"):
         ptfmt.open(sharded()[INDEX])
-    with pytest.raises(ptfmt.UnsupportedError, match="each shard by itself"):
+    with pytest.raises(IsADirectoryError, match="name that the skeleton was made with"):
         ptfmt.open(unzip(sharded(), tmp_path), "r+")
     for field, most in (("shards", 2), ("index_bytes", 99)):
         with pytest.raises(ptfmt.LimitError, match=field):

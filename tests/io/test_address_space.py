@@ -83,6 +83,7 @@ def test_a_long_skeleton_is_filled_in_parts(tmp_path):
         assert skeleton["long"][-3:].tolist() == [7, 7, 7]
         assert not lazy.astype(skeleton["long"], "int8").is_filled()
         start = skeleton["small"].file_offset
+    path = tmp_path / "long.pt.partial" / "long.pt"
     with open(path, "rb") as file:
         file.seek(start)
         assert start > LONG and file.read(16) == SMALL.tobytes()

@@ -74,7 +74,7 @@ def test_convert_and_repack_in_place(path, cli):
 
 def test_a_skeleton_is_made_anew_while_it_is_open(tmp_path):
     path, blank = tmp_path / "model.pt", {"c": ptfmt.empty(3, "int8")}
-    ptfmt.create(blank, path)
+    ptfmt.save(blank, path, skip_data=True)
     with ptfmt.open(path, "r+") as stale:
         ptfmt.save(STATE, path)
         with pytest.raises(ptfmt.CorruptError, match="replaced"):
@@ -214,7 +214,7 @@ def test_sealing_waits_for_a_process_that_is_reading_the_journal(tmp_path, monke
     ptfmt.create({"c": ptfmt.empty(3, "int8")}, path)
     with ptfmt.open(path, "r+") as skeleton:
         skeleton["c"] = NEW["c"]
-    with open(next(tmp_path.glob("*/*/header.json")), "rb") as file:
+    with open(next(tmp_path.glob("**/header.json")), "rb") as file:
         monkeypatch.setattr("ptfmt._io.replacing.sleep", lambda _: file.close())
         ptfmt.finalize(path)
     assert os.listdir(tmp_path) == [path.name]

@@ -236,7 +236,7 @@ def test_a_partly_filled_skeleton_as_an_operand(tmp_path):
 
 @pytest.mark.parametrize("max_read", [1 << 8, 1 << 20])
 def test_filling_a_tensor_from_itself(tmp_path, monkeypatch, max_read):
-    monkeypatch.setattr("ptfmt._skeleton.assignment._MAX_READ", max_read)
+    monkeypatch.setattr("ptfmt._filling.assignment._MAX_READ", max_read)
     values = arange(40, 40)
     ptfmt.create({"w": ptfmt.empty((40, 40), "float32")}, tmp_path / "s.pt")
     with ptfmt.open(tmp_path / "s.pt", "r+") as skeleton:

@@ -96,7 +96,7 @@ def test_transposing_reads_the_matrix_once_in_long_runs(tmp_path, monkeypatch, w
     # On threads, short runs may come out of order, and are then read once more for their CRC.
     monkeypatch.setattr("ptfmt._io.threads._MAX_THREADS", 1)
     monkeypatch.setattr("ptfmt._storage.gather._BLOCK", 2 * MiB)
-    monkeypatch.setattr("ptfmt._skeleton.assignment._MAX_READ", 2 * MiB)
+    monkeypatch.setattr("ptfmt._filling.assignment._MAX_READ", 2 * MiB)
     values, target = arange(*shape), tmp_path / (way if "." in way else "out.pt")
     file = Counting(saved({"w": values.T if "." in way else values}))
     if "." in way:

@@ -14,6 +14,7 @@ from tests.support.archives import unzipped, zipped
 from tests.support.cases import CASES
 from tests.support.samples import DISTRIBUTED, MODEL, SAMPLES, STATE, fixture, index_of
 from tests.support.saving import saved
+from tests.support.skeletons import file_of
 
 W, B = (array.tobytes() for array in STATE.values())
 
@@ -135,7 +136,7 @@ def test_a_skeleton_passes_only_when_it_is_sealed(tmp_path):
         skeleton["b"][3] = zeros[3]
     (problem,) = ptfmt.verify(path).problems
     assert "never finalized" in str(problem)
-    assert not ptfmt.verify(path.read_bytes()).ok  # a copy, which has no journal
+    assert not ptfmt.verify(file_of(path).read_bytes()).ok  # a copy, which has no journal
     ptfmt.finalize(path)
     assert ptfmt.verify(path).verified == ["a", "b"]  # zeros that are real data
 

@@ -79,9 +79,8 @@ def write_layout(folder):
 
 def write_spec(folder):
     write_text(folder / "spec.json", json.dumps(recipes.SPEC, indent=1))
-    output_of("skeleton", folder / "spec.json", folder / "specified.pt", *recipes.SPEC_FLAGS)
-    # A journal with no fills is bound to its file's inode, so a checkout could not use it.
-    shutil.rmtree(folder / "specified.pt.journal")
+    target = folder / "specified.pt"
+    output_of("skeleton", folder / "spec.json", target, "--skip-data", *recipes.SPEC_FLAGS)
 
 
 def write_cases(folder):

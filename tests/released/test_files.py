@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import ptfmt
+from tests.support.skeletons import file_of
 
 from . import recipes
 from .record import blank_model, checkpoint_tree
@@ -100,9 +101,11 @@ def test_the_shards_open(release, extension):
 def skeleton(release, tmp_path):
     """The half-filled skeleton as git checks it out: the same bytes, a new inode and time."""
     path = tmp_path / "skeleton.pt"
-    shutil.copyfile(release / "skeleton.pt", path)
-    journal = "skeleton.pt.journal"
-    shutil.copytree(release / journal, tmp_path / journal, copy_function=shutil.copyfile)
+    for stored in release.glob("skeleton.pt*"):
+        if stored.is_dir():
+            shutil.copytree(stored, tmp_path / stored.name, copy_function=shutil.copyfile)
+        else:
+            shutil.copyfile(stored, path)
     return path
 
 
@@ -180,9 +183,9 @@ def test_the_layout_fills_a_skeleton(release, tmp_path):
     model = recipes.model()
     path = tmp_path / "raw.pt"
     ptfmt.create(blank_model(), path, alignment=layout["alignment"])
-    assert path.stat().st_size == layout["size"]
+    assert file_of(path).stat().st_size == layout["size"]
 
-    with open(path, "r+b") as file:
+    with open(file_of(path), "r+b") as file:
         for name, place in layout["tensors"].items():
             for index in np.ndindex(*place["shape"]):
                 elements = sum(i * step for i, step in zip(index, place["stride"], strict=True))
@@ -198,7 +201,7 @@ def test_the_layout_fills_a_skeleton(release, tmp_path):
 def test_the_spec_gives_the_same_skeleton(release, tmp_path):
     path = tmp_path / "specified.pt"
     output_of("skeleton", release / "spec.json", path, *recipes.SPEC_FLAGS)
-    assert path.read_bytes() == (release / "specified.pt").read_bytes()
+    assert file_of(path).read_bytes() == (release / "specified.pt").read_bytes()
 
     values = recipes.specified()
     with ptfmt.open(path, "r+") as checkpoint:

@@ -75,7 +75,7 @@ def test_no_parser_catches_everything():
         "_containers",
         "_formats",
         "_pickling",
-        "_skeleton",
+        "_filling",
         "_storage",
         "_tensors",
         "_tree",

@@ -25,6 +25,7 @@ from tests.support.faults import (
 from tests.support.marks import slow_unless
 from tests.support.processes import in_child, status_of
 from tests.support.saving import saved
+from tests.support.skeletons import file_of
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs POSIX")
 
@@ -62,7 +63,7 @@ def fill(path, parts=PARTS):
 
 def filled_parts(path):
     """What the skeleton says is filled, which must then be right."""
-    with ptfmt.open(path) as skeleton:
+    with ptfmt.open(path, "r+") as skeleton:
         filled = [part for part in PARTS if skeleton[part[0]].is_filled(part[1])]
         for name, index in filled:
             assert np.array_equal(skeleton[name][index], DATA[name][index])
@@ -119,9 +120,9 @@ class Create:
         ptfmt.create(BLANK, path, preallocate=True)
 
     def judge(self, path, finished):
-        if finished or path.read_bytes() != OLD:
+        assert path.read_bytes() == OLD
+        if finished or file_of(path) != path:
             assert filled_parts(path) == []
-            assert not ptfmt.verify(path).ok
             complete(path)
 
 
@@ -129,11 +130,12 @@ class CreateOverASkeleton(Create):
     def prepare(self, path):
         ptfmt.create(BLANK, path)
         fill(path, PARTS[:2])
-        self.before = path.read_bytes()
 
     def judge(self, path, finished):
-        kept = not finished and path.read_bytes() == self.before
-        assert filled_parts(path) == (PARTS[:2] if kept else [])
+        if not file_of(path).exists():
+            assert not finished
+            ptfmt.create(BLANK, path, resume=True)
+        assert filled_parts(path) in ([[]] if finished else [[], PARTS[:2]])
         complete(path)
 
 
@@ -165,7 +167,7 @@ class Finalize:
         ptfmt.finalize(path)
 
     def judge(self, path, finished):
-        assert path.read_bytes() == FINALIZED or not finished
+        assert path.read_bytes() == FINALIZED if path.exists() else not finished
         ptfmt.finalize(path)
         assert path.read_bytes() == FINALIZED
 

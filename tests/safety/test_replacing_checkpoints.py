@@ -323,7 +323,8 @@ def test_a_refusal_after_the_last_byte_leaves_the_old(old, new, workers, tmp_pat
 def test_a_pt_does_not_take_the_name_of_another_format(ending, tmp_path):
     path = tmp_path / f"model.{ending}"
     path.write_bytes(b"old")
-    for attempt in (ptfmt.save, ptfmt.create, lambda obj, path: ptfmt.Writer(path)):
+    attempts = [ptfmt.save, lambda obj, path: ptfmt.Writer(path)]
+    for attempt in attempts if ending == "safetensors" else [*attempts, ptfmt.create]:
         with pytest.raises(ptfmt.UnsupportedError, match=r"ptfmt\.convert"):
             attempt({"w": np.ones(2)}, path)
     assert path.read_bytes() == b"old" and os.listdir(tmp_path) == [path.name]

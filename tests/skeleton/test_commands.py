@@ -11,6 +11,7 @@ import ptfmt
 from tests.support.arrays import arange, ml_type
 from tests.support.cases import case
 from tests.support.saving import saved_at
+from tests.support.skeletons import file_of
 
 SPEC = """{
   "dims": {"vocab": 6, "width": 4},
@@ -55,14 +56,14 @@ def test_another_program_fills_through_the_layout(cli):
     built(cli, SPEC, "--layout", "layout.json", "--alignment", "4096")
     place = json.loads(Path("layout.json").read_text())["tensors"]["norm"]
     assert place["offset"] % 4096 == 0
-    with open("s.pt", "r+b") as file:
+    with open(place["path"], "r+b") as file:
         file.seek(place["offset"])
         file.write(arange(4).tobytes())
     assert "--assume-filled" in cli("finalize", "s.pt", status=1).err
     cli("finalize", "s.pt", "--assume-filled")
     assert ptfmt.load("s.pt")["norm"].tolist() == [0, 1, 2, 3]
     printed = cli("skeleton", "spec.json", "t.pt", "--layout").json
-    assert printed["size"] == os.path.getsize("t.pt")
+    assert printed["size"] == os.path.getsize(file_of("t.pt"))
 
 
 def test_dims(cli):
@@ -177,16 +178,17 @@ def test_marks_set_no_shape(cli):
 )
 def test_a_wrong_fill_writes_nothing(cli, name, array, flags, words):
     built(cli, SPEC)
-    before = Path("s.pt").read_bytes()
+    before = file_of("s.pt").read_bytes()
     assert words in fill(cli, name, array, *flags, status=2).err
-    assert Path("s.pt").read_bytes() == before
+    assert file_of("s.pt").read_bytes() == before
 
 
 def test_fill_needs_a_skeleton_and_a_npy_file(cli):
     built(cli, SPEC)
     assert "not a .npy file" in cli("fill", "s.pt", "norm", "spec.json", status=3).err
-    saved_at("s.pt", {"norm": arange(4)})
-    fill(cli, "norm", arange(4), status=3)
+    saved_at("whole.pt", {"norm": arange(4)})
+    np.save("norm.npy", arange(4))
+    assert "unseal" in cli("fill", "whole.pt", "norm", "norm.npy", status=3).err
 
 
 def test_advice_is_in_the_words_of_the_command_line(cli):
@@ -203,7 +205,7 @@ def test_advice_is_in_the_words_of_the_command_line(cli):
     ]:
         error = cli(*words, status=status).err
         assert not any(python in error for python in ("ptfmt.", "r+", "()", "=True")), error
-    os.rename("s.pt", "moved.pt")
+    os.rename(file_of("s.pt"), "moved.pt")
     assert ".journal folder" in cli("finalize", "moved.pt", status=1).err
 
 
@@ -222,3 +224,46 @@ def test_the_layout_cannot_replace_the_skeleton_under_another_spelling(cli):
     Path("spec.json").write_text(SPEC)
     cli("skeleton", "spec.json", "s.pt", "--layout", "./s.pt", status=2)
     assert os.listdir() == ["spec.json"]
+
+
+def test_fill_asks_which_float8_an_array_holds(cli):
+    values = arange(3).astype(ml_type("float8_e4m3fn"))
+    np.save("x.npy", values)
+    ptfmt.create({name: ptfmt.empty(3, f"float8_{name}") for name in ("e5m2", "e4m3fn")}, "s.pt")
+    stated = "--npy-dtype", "float8_e4m3fn"
+    for name in "e5m2", "e4m3fn":
+        assert "--npy-dtype" in cli("fill", "s.pt", name, "x.npy", status=2).err
+    assert "holds float8_e4m3fn" in cli("fill", "s.pt", "e5m2", "x.npy", *stated, status=2).err
+    cli("fill", "s.pt", "e4m3fn", "x.npy", *stated)
+    cli("fill", "s.pt", "e5m2", "x.npy", *stated, "--force-dtype")
+    for array in ptfmt.load("s.pt").values():
+        assert array.astype("f4").tolist() == [0, 1, 2]
+    np.save("x.npy", arange(3))
+    assert "not float8_e4m3fn" in cli("fill", "s.pt", "e5m2", "x.npy", *stated, status=2).err
+
+
+def test_skip_data_writes_torchs_skeleton_under_its_name(cli):
+    assert built(cli, SPEC, "--skip-data") == SHAPES
+    blank = {name: ptfmt.empty(shape, dtype) for name, dtype, shape in SHAPES}
+    assert (
+        Path("s.pt").read_bytes() == saved_at("p.pt", blank, name="s", skip_data=True).read_bytes()
+    )
+    cli("skeleton", "spec.json", "t.pt", "--skip-data", "--max-shard-size", "1KB", status=2)
+
+
+def test_a_set_is_made_filled_and_sealed_by_one_name(cli):
+    Path("spec.json").write_text(SPEC)
+    make = "skeleton", "spec.json", "out/m.safetensors", "--max-shard-size", "50"
+    cli(*make)
+    assert "--force" in cli(*make, status=3).err
+    for name, _, shape in SHAPES:
+        np.save("x.npy", arange(*shape))
+        cli("fill", "out/m.safetensors", name, "x.npy", "--round")
+    assert "100% filled" in cli("info", "out/m.safetensors").out
+    cli("finalize", "out/m.safetensors")
+    assert len(os.listdir("out")) == 3 and ptfmt.load("out")["norm"].tolist() == [0, 1, 2, 3]
+    assert "--force" in cli(*make, status=3).err
+    cli(*make, "--force")
+    assert len(cli("finalize", "out/m.safetensors", "--json", status=1).json["missing"]) == 2
+    cli("verify", "out")
+    assert not cli("info", "out/m.safetensors", "--json").json["skeleton"]

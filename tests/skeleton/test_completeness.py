@@ -1,5 +1,6 @@
 """A half-filled file never passes as complete, whatever happens to its journal or its path."""
 
+import contextlib
 import io
 import json
 import os
@@ -15,26 +16,43 @@ import pytest
 import ptfmt
 from tests.support.archives import zipped
 from tests.support.cases import VALID_CASES
-from tests.support.saving import saved, to_torch
+from tests.support.marks import posix
+from tests.support.saving import to_torch
 from tests.support.skeletons import (
     BLANK,
     DATA,
     B,
     W,
     assert_sealed,
+    file_of,
     fill,
+    folder_of,
     journal_of,
     missing,
     plain,
     resume,
+    write_at,
 )
 
+where_it_lies = pytest.mark.parametrize("path", ["skip_data"], indirect=True)
 ZEROS = {"w": np.zeros_like(W), "b": np.zeros_like(B), "step": 3}
 
 
 def write_entries(tree, target):
     with ptfmt.Writer(target) as writer:
         writer["all"] = tree
+
+
+def lose_journal(path):
+    file_of(path).rename(path)
+    shutil.rmtree(folder_of(path) if folder_of(path).exists() else journal_of(path))
+
+
+@pytest.fixture(params=["create", "skip_data"])
+def path(request, tmp_path):
+    """A skeleton in its folder, or one that is filled where it lies."""
+    REWRITERS[request.param](tmp_path / "model.pt")
+    return tmp_path / "model.pt"
 
 
 @pytest.fixture
@@ -64,7 +82,7 @@ def test_no_read_gives_what_is_unfilled(nearly, mmap):
 @pytest.mark.parametrize("journalled", [True, False])
 def test_nothing_turns_it_into_a_sealed_file(nearly, tmp_path, journalled):
     if not journalled:
-        shutil.rmtree(journal_of(nearly))
+        lose_journal(nearly)
     for suffix in (".pt", ".safetensors", ".npz"):
         with pytest.raises(ptfmt.NoDataError):
             ptfmt.convert(nearly, tmp_path / f"out{suffix}")
@@ -87,6 +105,7 @@ def test_nothing_turns_it_into_a_sealed_file(nearly, tmp_path, journalled):
     assert not list(tmp_path.glob("*out*"))
 
 
+@where_it_lies
 def test_a_half_filled_shard_is_guarded_too(nearly, tmp_path):
     index = tmp_path / "pytorch_model.bin.index.json"
     index.write_text(json.dumps({"weight_map": {"w": "model.pt", "b": "model.pt"}}))
@@ -97,6 +116,7 @@ def test_a_half_filled_shard_is_guarded_too(nearly, tmp_path):
             read(index)
 
 
+@where_it_lies
 def test_a_folder_with_one_skeleton_opens_as_that_skeleton(nearly):
     with pytest.raises(ptfmt.NoDataError):
         ptfmt.load(nearly.parent)
@@ -117,8 +137,8 @@ def test_true_zeros_count_as_filled(path):
 
 
 def test_without_a_journal_it_is_read_only_if_assumed_complete(nearly):
+    lose_journal(nearly)
     data = nearly.read_bytes()
-    shutil.rmtree(journal_of(nearly))
     for source in nearly, data, zipped({"inner.pt": data}):
         for mmap in False, True:
             with pytest.raises(ptfmt.NoDataError, match=r"'w'.*assume_complete=True"):
@@ -134,6 +154,7 @@ def test_without_a_journal_it_is_read_only_if_assumed_complete(nearly):
 
 
 @pytest.mark.torch
+@where_it_lies
 def test_a_file_saved_without_crcs_is_no_skeleton(torch, path):
     from torch.utils.serialization import config
 
@@ -144,8 +165,8 @@ def test_a_file_saved_without_crcs_is_no_skeleton(torch, path):
         warnings.simplefilter("error")
         with ptfmt.open(path) as ck:
             assert ck.missing() == [] and plain(ck.tree) == plain()
-    with pytest.raises(ptfmt.UnsupportedError, match="complete"):
-        ptfmt.open(path, "r+")
+    with ptfmt.open(path, "r+") as ck:
+        assert ck.missing() == []
     ptfmt.finalize(path, assume_filled=True)
     assert_sealed(path)
 
@@ -165,9 +186,7 @@ def test_data_whose_crc_is_zero_is_still_data(tmp_path):
 def test_finalize_does_not_bless_damage(tmp_path):
     ptfmt.create({**BLANK, "b": B}, path := tmp_path / "model.pt")
     fill(path, "w")
-    with open(path, "r+b") as file:
-        file.seek(path.read_bytes().index(B.tobytes()))
-        file.write(b"\xff")
+    write_at(file_of(path), file_of(path).read_bytes().index(B.tobytes()), b"\xff")
     with pytest.raises(ptfmt.CorruptError, match=r"data/1.*CRC"):
         ptfmt.finalize(path)
 
@@ -180,26 +199,16 @@ def test_finalize_refuses_other_formats(tmp_path):
         ptfmt.finalize(io.BytesIO())
 
 
-def in_place(path):
-    time.sleep(0.02)  # past one tick of the file system's clock
-    path.write_bytes(saved(BLANK, name="model", skip_data=True))
-
-
-def unlinked_first(path):  # which tends to give the same inode again
-    try:
-        path.unlink()
-    except PermissionError:
-        pytest.skip("Windows keeps a file that is open")
-    in_place(path)
-
-
 REWRITERS = {
     "create": lambda path: ptfmt.create(BLANK, path),
-    "save": lambda path: ptfmt.save(BLANK, path, skip_data=True),
-    "in place": in_place,
-    "unlinked first": unlinked_first,
+    "skip_data": lambda path: ptfmt.save(BLANK, path, skip_data=True),
 }
 rewriters = pytest.mark.parametrize("rewrite", REWRITERS.values(), ids=REWRITERS)
+replacements = pytest.mark.parametrize(  # `create` leaves alone a skeleton that has the name.
+    ("path", "rewrite"),
+    [("create", REWRITERS["create"]), *((old, REWRITERS["skip_data"]) for old in REWRITERS)],
+    indirect=["path"],
+)
 
 
 @rewriters
@@ -211,24 +220,26 @@ def test_writing_the_same_skeleton_anew_voids_the_journal(path, rewrite, data):
     assert missing(path) == ["w", "b"]
     with pytest.raises(ptfmt.NoDataError):
         ptfmt.finalize(path)
-    fill(path, "w", -1)  # brings back the very element that the old journal knew the file by
-    assert missing(path) == ["w", "b"]
     resume(path)
     assert_sealed(path)
 
 
 @pytest.mark.torch
-def test_torch_writing_it_anew_voids_the_journal(torch, path):
+@where_it_lies
+def test_a_journal_that_outlives_its_bytes_lets_none_of_them_pass(torch, path):
     fill(path, "w")
+    fill(path, "b")
     with torch.serialization.skip_data():
         torch.save(to_torch(torch, DATA), path)
-    with pytest.raises(ptfmt.NoDataError, match="no journal"):
-        ptfmt.load(path)
+    for use in ptfmt.load, ptfmt.finalize:
+        with pytest.raises(ptfmt.NoDataError, match="changed since they were filled"):
+            use(path)
     resume(path)
     assert_sealed(path)
 
 
 @pytest.mark.filterwarnings("error")
+@where_it_lies
 def test_a_journal_beside_a_sealed_file_is_ignored(path):
     fill(path, "w", 0)
     path.write_bytes(plain())
@@ -237,7 +248,7 @@ def test_a_journal_beside_a_sealed_file_is_ignored(path):
     assert_sealed(path)
 
 
-@rewriters
+@replacements
 @pytest.mark.parametrize("used", [False, True])
 @pytest.mark.parametrize("pickled", [False, True])
 def test_a_handle_on_the_old_skeleton_cannot_fill_the_new(path, rewrite, used, pickled):
@@ -248,54 +259,64 @@ def test_a_handle_on_the_old_skeleton_cannot_fill_the_new(path, rewrite, used, p
             handle()[0] = W[0]
             ck.flush()
         rewrite(path)
-        fresh = path.read_bytes()
+        fresh = file_of(path).read_bytes()
         with pytest.raises(ptfmt.CorruptError, match="written anew"):
             handle()[1] = W[1]
-    assert path.read_bytes() == fresh and missing(path) == ["w", "b"]
+    assert file_of(path).read_bytes() == fresh and missing(path) == ["w", "b"]
 
 
-@pytest.mark.parametrize("rewrite", [*REWRITERS.values(), lambda p: p.write_bytes(plain(ZEROS))])
+@replacements
 def test_unflushed_work_is_not_claimed_for_the_new_file(path, rewrite):
     ck = ptfmt.open(path, "r+")
     ck["w"][0] = W[0]
     rewrite(path)
-    fresh = path.read_bytes()
+    fresh = file_of(path).read_bytes()
     with pytest.raises(ptfmt.CorruptError, match="written anew"), ck:
         ck["w"][1:] = W[1:]
-    assert path.read_bytes() == fresh
+    assert file_of(path).read_bytes() == fresh
+
+
+@where_it_lies
+@pytest.mark.parametrize("used", [False, True])
+@pytest.mark.parametrize("save", [lambda p: p.write_bytes(plain()), lambda p: ptfmt.save(DATA, p)])
+def test_a_handle_on_a_skeleton_cannot_write_to_a_file_saved_over_it(path, save, used):
+    with contextlib.suppress(ptfmt.CorruptError), ptfmt.open(path, "r+") as ck:
+        if used:
+            ck["w"][0] = -W[0]
+        save(path)
+        ck["w"][1] = -W[1]
+    assert path.read_bytes() == plain() and np.array_equal(ptfmt.load(path)["w"], W)
 
 
 def test_a_skeleton_copied_with_its_journal_keeps_its_progress(nearly, tmp_path_factory):
     copy = shutil.copytree(nearly.parent, tmp_path_factory.mktemp("copy") / "run") / "model.pt"
     assert missing(copy) == ["w"]
     with ptfmt.open(copy, "r+") as ck:
-        ck["b"], ck["w"] = ZEROS["b"], ZEROS["w"]  # no witness is left
+        ck["b"], ck["w"] = ZEROS["b"], ZEROS["w"]
     ptfmt.finalize(copy)
     assert_sealed(copy, ZEROS)
 
 
 def test_an_older_copy_of_the_file_loses_only_the_later_fills(path):
     fill(path, "b")
-    backup = path.read_bytes()
+    backup = file_of(path).read_bytes()
     fill(path, "w")
-    path.write_bytes(backup)
-    assert missing(path) == ["w"]
-    fill(path, "w", -1)  # restores the lost fill's witness, but not the rest of it
+    file_of(path).write_bytes(backup)
+    with pytest.raises(ptfmt.NoDataError, match="bytes of 'w' have changed"):
+        ptfmt.finalize(path)
     assert missing(path) == ["w"]
     resume(path)
     assert_sealed(path)
 
 
 def test_touching_the_file_loses_nothing(nearly):
-    os.utime(nearly, (2e9, 2e9))
+    os.utime(file_of(nearly), (2e9, 2e9))
     assert missing(nearly) == ["w"]
 
 
 def test_another_program_can_fill_through_the_offsets(path):
     layout = ptfmt.plan(BLANK, name="model")
-    with open(path, "r+b") as file:
-        file.seek(layout.tensors["w"].offset)
-        file.write(W.tobytes())
+    write_at(file_of(path), layout.tensors["w"].offset, W.tobytes())
     with pytest.raises(ptfmt.NoDataError, match="assume_filled=True"):
         ptfmt.load(path)
     fill(path, "b")
@@ -303,6 +324,7 @@ def test_another_program_can_fill_through_the_offsets(path):
     assert_sealed(path)
 
 
+@posix
 def test_nothing_can_be_assigned_after_finalize(path):
     with ptfmt.open(path, "r+") as ck:
         ck["w"], ck["b"] = W, B
@@ -315,6 +337,7 @@ def test_nothing_can_be_assigned_after_finalize(path):
     assert_sealed(path)
 
 
+@posix
 def test_nothing_can_be_assigned_during_finalize(path):
     refusals = []
 
@@ -347,10 +370,8 @@ def test_finalize_notices_another_program_still_writing(path):
 
     def meddle(done, total):
         if done == total:
-            with open(path, "r+b") as file:
-                file.seek(offset)
-                file.write(os.urandom(4))
-            os.utime(path, ns=(0, path.stat().st_mtime_ns + time.perf_counter_ns()))
+            write_at(file := file_of(path), offset, os.urandom(4))
+            os.utime(file, ns=(0, file.stat().st_mtime_ns + time.perf_counter_ns()))
 
     with pytest.raises(ptfmt.NoDataError, match="still being written"):
         ptfmt.finalize(path, assume_filled=True, progress=meddle)

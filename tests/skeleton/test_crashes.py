@@ -13,7 +13,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ptfmt
-from ptfmt._skeleton.journal import format_log, parse_header, parse_log
 from tests.support.marks import posix
 from tests.support.processes import forks, in_child, status_of
 from tests.support.skeletons import (
@@ -23,14 +22,22 @@ from tests.support.skeletons import (
     B,
     W,
     assert_sealed,
+    file_of,
     fill,
+    folder_of,
     journal_of,
     killed_at,
     logs_of,
     missing,
     plain,
     resume,
+    write_at,
 )
+
+
+def start_again(path):
+    path.unlink(missing_ok=True)
+    ptfmt.create(BLANK, path)
 
 
 def assert_claims_are_true(path, *versions):
@@ -50,7 +57,7 @@ def test_a_writer_killed_at_any_step_leaves_only_its_range_missing(path):
 
     outcomes = set()
     for step in itertools.count():
-        ptfmt.create(BLANK, path)
+        start_again(path)
         fill(path, "b")
         killed = killed_at(step, work)
         with ptfmt.open(path) as ck:
@@ -67,7 +74,7 @@ def test_a_writer_killed_at_any_step_leaves_only_its_range_missing(path):
 def test_a_killed_overwrite_never_leaves_a_mix(path):
     newer = {**DATA, "w": np.vstack([W[:4], -W[4:]])}
     for step in itertools.count():
-        ptfmt.create(BLANK, path)
+        start_again(path)
         fill(path, "w")
         killed = killed_at(step, lambda: fill(path, "w", np.s_[4:, ::-1], newer))
         assert_claims_are_true(path, W, newer["w"])
@@ -83,7 +90,7 @@ def test_a_killed_overwrite_never_leaves_a_mix(path):
 @pytest.mark.parametrize("assume_filled", [False, True])
 def test_finalize_killed_at_any_step_can_be_run_again(path, assume_filled):
     for step in itertools.count():
-        ptfmt.create(BLANK, path)
+        start_again(path)
         fill(path, "w")
         fill(path, "b")
         killed = killed_at(step, lambda: ptfmt.finalize(path, assume_filled=assume_filled))
@@ -97,13 +104,16 @@ def test_finalize_killed_at_any_step_can_be_run_again(path, assume_filled):
 
 @pytest.mark.slow
 @forks
-def test_create_killed_at_any_step_leaves_the_old_skeleton_or_the_new(path):
+def test_create_killed_at_any_step_leaves_the_old_skeleton_the_new_or_none(path):
     outcomes = set()
     for step in itertools.count():
-        ptfmt.create(BLANK, path)
+        start_again(path)
         fill(path, "w")
         killed = killed_at(step, lambda: ptfmt.create(BLANK, path))
-        outcomes.add(tuple(missing(path)))
+        try:
+            outcomes.add(tuple(missing(path)))
+        except FileNotFoundError:
+            ptfmt.create(BLANK, path, resume=True)
         resume(path)
         assert_sealed(path)
         if not killed:
@@ -130,8 +140,8 @@ def test_writers_that_overwrite_each_other_and_die(path, seed):
         filled[written] = survives = random.integers(4) > 0
         if not survives:
             session = handles[number]._opened.fills.store.session
-            session._pending.clear()
-            session.file.close()
+            session._pending, session._rows = [], None
+            session.close()
             handles[number] = ptfmt.open(path, "r+")
         handles[number].flush()
         with ptfmt.open(path) as newcomer:
@@ -164,9 +174,9 @@ def test_data_is_synced_before_it_is_logged(path, monkeypatch):
 
     def watch(name):
         def call(descriptor, *args):
-            skeleton = os.path.samestat(os.fstat(descriptor), path.stat())
-            if skeleton or (name == "pwrite" and b"busy" not in bytes(args[0])):
-                events.append(name if skeleton else bytes(args[0]).split()[1].decode())
+            skeleton = os.path.samestat(os.fstat(descriptor), file_of(path).stat())
+            if skeleton or name == "pwrite":
+                events.append(name if skeleton else bytes(args[0]).split()[3].decode())
             elif events[-1:] in (["void"], ["fill"]):
                 events.append("log synced")
             return real(descriptor, *args)
@@ -189,6 +199,7 @@ def test_a_log_torn_at_any_byte_keeps_its_whole_lines(path):
             ck["w"][row] = W[row]
             ck.flush()
     (log,) = logs_of(path)
+    log.with_suffix(".free").unlink()  # Its writer was killed.
     whole = log.read_bytes()
     for length in range(len(whole), whole.index(b"\n"), -1):
         os.truncate(log, length)
@@ -211,37 +222,39 @@ def test_a_damaged_line_claims_nothing(path):
         assert not ck["w"].is_filled(1) and ck["b"].is_filled()
 
 
-def test_a_log_written_from_the_documentation(path):
-    place = ptfmt.plan(BLANK, name="model").tensors["w"]
-    with open(path, "r+b") as file:
-        file.seek(place.offset)
-        file.write(W.tobytes())
-    text = f"fill 1 4 {place.offset + 8} 12 6x32 {place.offset + 8}=00004040".encode()
+def line_of(text):
+    return b"%08x %b\n" % (zlib.crc32(text), text)
+
+
+def test_a_log_written_from_the_specification(path):
+    columns = np.zeros_like(W)
+    columns[:, 2:5] = W[:, 2:5]
+    write_at(file_of(path), ptfmt.plan(BLANK, name="model").tensors["w"].offset, W.tobytes())
+    crc = zlib.crc32(columns.tobytes()[8:180], 0xFFFFFFFF) ^ 0xFFFFFFFF
     log = journal_of(path) / "1" / "0123456789abcdef.log"
-    log.write_bytes(b"%08x %b\n" % (zlib.crc32(text), text))
+    log.write_bytes(line_of(b"0 4 fill 1 8 12 6x32 =%08x" % crc))
     with ptfmt.open(path) as ck:
         assert [c for c in range(8) if ck["w"].is_filled(np.s_[:, c])] == [2, 3, 4]
+        assert np.array_equal(ck["w"][:, 2:5], W[:, 2:5])
 
 
-words = st.sampled_from(["0", "1", "7", "64", "9" * 19, "2x8", "3x1", "0x4", "9=01", "1=", "-1"])
-texts = st.tuples(st.sampled_from(["fill", "void", "busy", "idle"]), st.lists(words, max_size=7))
-lines = texts.map(lambda t: " ".join([t[0], *t[1]]).encode()).map(
-    lambda text: b"%08x %b\n" % (zlib.crc32(text), text)
-)
+words = st.sampled_from(["0", "1", "7", "64", "9" * 19, "2x8", "3x1", "0x4", "-1", "1@0=0000000a"])
+kinds = st.sampled_from(["0 4 fill 1 {} =00000001", "0 4 void 2 {}", "0 99 fill 1 {}", "{}"])
+texts = st.builds(str.format, kinds, st.lists(words, min_size=2, max_size=4).map(" ".join))
 
 
-@given(st.lists(lines | st.binary(max_size=20)).map(b"".join))
-def test_the_parsers_take_any_bytes(data):
-    written = format_log(parse_log(data, 1000))
-    assert format_log(parse_log(written, 1000)) == written
-    with pytest.raises(ptfmt.CorruptError):
-        parse_header(data)
+@given(st.lists(texts.map(str.encode).map(line_of) | st.binary(max_size=20)).map(b"".join))
+def test_no_log_makes_zeros_pass_for_other_values(tmp_path_factory, data):
+    ptfmt.create(BLANK, path := tmp_path_factory.mktemp("log") / "model.pt")
+    (journal_of(path) / "1" / "0123456789abcdef.log").write_bytes(data)
+    with ptfmt.open(path) as ck, pytest.raises(ptfmt.NoDataError):
+        ck["w"][0, 0]
 
 
 def test_a_header_from_another_version_or_damaged(path):
     header = journal_of(path) / "1" / "header.json"
-    header.write_text(json.dumps({**json.loads(header.read_text()), "version": 2}))
-    with pytest.raises(ptfmt.UnsupportedError, match=r"version is 2.*upgrade"):
+    header.write_text(json.dumps({**json.loads(header.read_text()), "version": 3}))
+    with pytest.raises(ptfmt.UnsupportedError, match=r"version is 3.*upgrade"):
         ptfmt.load(path)
     header.write_text("[" * 5000)
     with pytest.raises(ptfmt.CorruptError, match=r"model\.pt\.journal.*header is damaged"):
@@ -252,16 +265,20 @@ def test_a_header_from_another_version_or_damaged(path):
 
 
 def test_only_ptfmts_own_files_are_removed(path):
-    (journal_of(path) / "notes.txt").write_text("mine")
+    for folder in journal_of(path), folder_of(path):
+        (folder / "notes.txt").write_text("mine")
     resume(path)
-    assert path.read_bytes() == plain() and os.listdir(journal_of(path)) == ["notes.txt"]
+    left = sorted(entry.name for entry in folder_of(path).rglob("*"))
+    assert path.read_bytes() == plain() and left == ["model.pt.journal", "notes.txt", "notes.txt"]
 
 
 @posix
 def test_the_journal_of_a_private_skeleton_is_private(path):
-    path.chmod(0o600)
+    path.touch(0o600)
     ptfmt.create(BLANK, path)
     assert [folder.stat().st_mode & 0o777 for folder in journal_of(path).iterdir()] == [0o700]
+    resume(path)
+    assert path.stat().st_mode & 0o777 == 0o600
 
 
 def failing_at(patch, step):
@@ -287,7 +304,7 @@ def failing_at(patch, step):
 
 def test_after_a_full_disk_the_same_handle_carries_on(path, monkeypatch):
     for step in itertools.count():
-        ptfmt.create(BLANK, path)
+        start_again(path)
         with ptfmt.open(path, "r+") as ck:
             ck["b"] = B
             ck.flush()
@@ -308,7 +325,7 @@ def test_after_a_full_disk_the_same_handle_carries_on(path, monkeypatch):
                     ck["w"][row] = W[row]
         ptfmt.finalize(path)
         assert_sealed(path)
-    assert step > 6
+    assert step > 4
 
 
 def test_what_a_failed_sync_held_is_missing(path, monkeypatch):
@@ -323,7 +340,7 @@ def test_what_a_failed_sync_held_is_missing(path, monkeypatch):
 
 def test_finalize_on_a_full_disk_can_be_run_again(path, monkeypatch):
     for step in itertools.count():
-        ptfmt.create(BLANK, path)
+        start_again(path)
         fill(path, "w")
         fill(path, "b")
         with monkeypatch.context() as patch:

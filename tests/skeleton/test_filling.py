@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ptfmt
-from ptfmt._skeleton import assignment
+from ptfmt._filling import assignment
 from tests.support.arrays import ml_cases, random_array
 from tests.support.cases import VALID_CASES
 from tests.support.marks import sparse_files, symlinks
@@ -23,6 +23,7 @@ from tests.support.skeletons import (
     B,
     W,
     assert_sealed,
+    file_of,
     fill,
     journal_of,
     lines_of,
@@ -32,7 +33,7 @@ from tests.support.skeletons import (
 
 
 def test_a_new_skeleton_has_torchs_bytes(path):
-    assert path.read_bytes() == saved(DATA, name="model", skip_data=True)
+    assert file_of(path).read_bytes() == saved(DATA, name="model", skip_data=True)
 
 
 def test_torchs_skeleton_is_filled_and_sealed(tmp_path):
@@ -126,18 +127,9 @@ def test_shards_larger_than_one_block(tmp_path, shape, order):
     with ptfmt.open(path, "r+") as ck:
         for index in (np.s_[:, half:], np.s_[:, :half]):
             ck["x"][index] = np.array(data["x"][index], order=order)
-    assert len(lines_of(path, "fill")) == 1
+    assert len(lines_of(path, "fill")) == 2
     ptfmt.finalize(path)
     assert_sealed(path, data)
-
-
-def test_rows_of_a_shard_written_one_by_one_are_one_entry(path):
-    with ptfmt.open(path, "r+") as ck:
-        for row in range(6):
-            ck["w"][row, 2:5] = W[row, 2:5]
-    assert len(lines_of(path, "fill")) == 1
-    with ptfmt.open(path) as ck:
-        assert ck["w"].is_filled(np.s_[:, 2:5]) and not ck["w"].is_filled(np.s_[:, 2:6])
 
 
 @sparse_files
@@ -286,10 +278,10 @@ def test_with_nothing_reserved_create_is_a_save(path):
     ],
 )
 def test_bad_input_raises_before_anything_is_written(path, name, index, value, error, words):
-    before = path.read_bytes()
+    before = file_of(path).read_bytes()
     with ptfmt.open(path, "r+") as ck, pytest.raises(error, match=words):
         ck[name][index] = value
-    assert path.read_bytes() == before and not logs_of(path)
+    assert file_of(path).read_bytes() == before and not logs_of(path)
 
 
 @pytest.mark.parametrize(
@@ -340,12 +332,14 @@ def test_a_lazy_tensor_is_streamed_in_and_its_damage_is_not(path, monkeypatch, l
 def test_only_a_local_skeleton_opens_for_writing(path, tmp_path):
     with ptfmt.open(path) as ck, pytest.raises(ptfmt.UnsupportedError, match=r"mode 'r\+'"):
         ck["w"] = W
-    for f in (path.read_bytes(), io.BytesIO(path.read_bytes())):
+    for f in (file_of(path).read_bytes(), io.BytesIO(file_of(path).read_bytes())):
         with pytest.raises(ptfmt.UnsupportedError, match="local file"):
             ptfmt.open(f, "r+")
     ptfmt.save(DATA, sealed := tmp_path / "sealed.pt")
-    with pytest.raises(ptfmt.UnsupportedError, match=r"sealed\.pt.*complete"):
-        ptfmt.open(sealed, "r+")
+    with ptfmt.open(sealed, "r+") as ck:
+        assert ck.missing() == [] and not ck["w"].numpy().flags.writeable
+        with pytest.raises(ptfmt.UnsupportedError, match=r"sealed\.pt.*unseal"):
+            ck["w"] = W
     assert not journal_of(sealed).exists()
     for target in (io.BytesIO(), "memory://model.pt", os.devnull):
         with pytest.raises(ptfmt.UnsupportedError, match="local file"):
@@ -378,8 +372,8 @@ def test_preallocate_claims_the_disk(tmp_path, monkeypatch, natively):
         monkeypatch.delattr(os, "posix_fallocate", raising=False)
     blank, path = {"x": ptfmt.empty(4 << 20, "uint8")}, tmp_path / "model.pt"
     ptfmt.create(blank, path, preallocate=True)
-    assert path.stat().st_blocks * 512 >= 4 << 20
-    assert path.read_bytes() == saved(blank, name="model", skip_data=True)
+    assert file_of(path).stat().st_blocks * 512 >= 4 << 20
+    assert file_of(path).read_bytes() == saved(blank, name="model", skip_data=True)
 
 
 def test_preallocating_too_much_keeps_the_old_skeleton(path, monkeypatch):

@@ -11,7 +11,16 @@ import pytest
 import ptfmt
 from tests.support.cases import case
 from tests.support.saving import saved
-from tests.support.skeletons import BLANK, DATA, B, W, assert_sealed, fill, missing, resume
+from tests.support.skeletons import (
+    BLANK,
+    DATA,
+    B,
+    W,
+    assert_sealed,
+    fill,
+    missing,
+    resume,
+)
 
 EDITS = {
     "value": lambda ck: ck.tree.update(step=4),
@@ -67,9 +76,9 @@ def test_finalize_says_whether_it_sealed_the_file(cli):
 
 
 def test_finalize_says_what_it_takes_instead_of_a_folder(cli, tmp_path):
-    with pytest.raises(IsADirectoryError, match=r"finalize takes one \.pt file"):
+    with pytest.raises(IsADirectoryError, match="give the name that the skeleton was made with"):
         ptfmt.finalize(tmp_path)
-    assert "finalize takes one .pt file" in cli("finalize", ".", status=3).err
+    assert "this is a folder" in cli("finalize", ".", status=3).err
 
 
 def test_the_unseal_command(cli):

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import json
 import os
 import shutil
 import zipfile
@@ -21,7 +20,9 @@ from tests.support.skeletons import (
     B,
     W,
     assert_sealed,
+    file_of,
     fill,
+    folder_of,
     journal_of,
     killed_at,
     missing,
@@ -86,11 +87,11 @@ def test_a_tensor_is_unfilled_and_then_replaced(sealed):
 def test_no_other_storage_is_read_or_written(tmp_path, monkeypatch):
     path, big = tmp_path / "model.pt", np.ones(1 << 20, np.float32)
     place = ptfmt.save({"a": big, "b": B, "c": big + 1}, path).tensors
-    spans = []
+    spans, status = [], path.stat()
 
     def watched(real, length):
         def call(descriptor, data, offset):
-            if os.path.samestat(os.fstat(descriptor), path.stat()):
+            if os.path.samestat(os.fstat(descriptor), status):
                 spans.append((offset, offset + length(data)))
             return real(descriptor, data, offset)
 
@@ -166,7 +167,8 @@ def test_a_record_whose_true_crc_is_zero(tmp_path):
 def test_past_four_gibibytes(tmp_path):
     path, crc = tmp_path / "model.pt", zlib.crc32(bytes(1 << 20))
     ptfmt.create({"zeros": ptfmt.empty(1 << 32, "uint8"), "b": B}, path)
-    shutil.rmtree(journal_of(path))
+    file_of(path).rename(path)
+    shutil.rmtree(folder_of(path))
     crc = join_crcs([(crc, 1 << 20)] * 4096)
     with open(path, "r+b") as file:  # This seals the hole without reading it.
         start = file.seek(-2000, os.SEEK_END)
@@ -230,20 +232,14 @@ def test_what_create_wrote_can_be_unsealed(path):
 
 def test_another_program_may_fill_it(sealed):
     ptfmt.unseal(sealed, ["b"])
-    with open(sealed, "r+b") as file:
+    with open(file_of(sealed), "r+b") as file:
         file.seek(ptfmt.plan(DATA, name="model").tensors["b"].offset)
         file.write((-B).tobytes())
     ptfmt.finalize(sealed, assume_filled=True)
     assert_sealed(sealed, NEWER)
 
 
-def test_a_skeleton_written_over_a_patch_is_all_missing(sealed):
-    ptfmt.unseal(sealed, ["b"])
-    with open(sealed, "r+b") as file:
-        ptfmt.save(DATA, file, name="model", skip_data=True)
-    assert missing(sealed) == ["w", "b"]
-
-
+@posix
 def test_a_reader_from_before_never_gets_a_mix(path):
     fill(path, "w")
     fill(path, "b")
@@ -253,17 +249,10 @@ def test_a_reader_from_before_never_gets_a_mix(path):
             ptfmt.unseal(path, ["b"])
             fill(path, "b", np.s_[:2], NEWER)
             for ck in (early, late):
-                with pytest.raises(ptfmt.CorruptError):
+                with pytest.raises((ptfmt.CorruptError, ptfmt.NoDataError)):
                     ck["b"].numpy()
                 with pytest.raises(ptfmt.CorruptError):
                     ck["b"][1:3]
-
-
-def test_a_writer_from_before_is_refused(path):
-    with ptfmt.open(path, "r+") as ck:
-        ptfmt.unseal(path, ["b"])
-        with pytest.raises(ptfmt.CorruptError, match="open it again"):
-            ck["b"] = B
 
 
 def test_what_cannot_be_unsealed_changes_nothing(tmp_path):
@@ -283,27 +272,10 @@ def test_what_cannot_be_unsealed_changes_nothing(tmp_path):
     ptfmt.unseal(path, [])
     assert_sealed(path, tree)
     np.savez(tmp_path / "other.npz", b=B)
-    with pytest.raises(ptfmt.UnsupportedError, match=r"only a \.pt"):
+    with pytest.raises(ptfmt.UnsupportedError, match="only a skeleton"):
         ptfmt.unseal(tmp_path / "other.npz", ["b"])
-    with pytest.raises(IsADirectoryError, match=r"unseal takes one \.pt file"):
+    with pytest.raises(IsADirectoryError, match="this is a folder"):
         ptfmt.unseal(tmp_path, ["b"])
-
-
-def test_a_patch_from_another_version_or_damaged(sealed):
-    ptfmt.unseal(sealed, ["b"])
-    (file,) = journal_of(sealed).glob("*/patch.json")
-    fields = json.loads(file.read_text())
-    file.write_text(json.dumps({**fields, "version": 2}))
-    with pytest.raises(ptfmt.UnsupportedError, match=r"is 2.*upgrade"):
-        ptfmt.open(sealed)
-    for text in ("", "[" * 900, "7", json.dumps({**fields, "records": [4, 5]})):
-        file.write_text(text)
-        with pytest.raises(ptfmt.CorruptError, match=r"patch\.json is damaged"):
-            ptfmt.finalize(sealed)
-    file.unlink()
-    fill(sealed, "b", data=NEWER)
-    ptfmt.finalize(sealed)
-    assert_sealed(sealed, NEWER)
 
 
 @pytest.mark.slow
@@ -330,7 +302,7 @@ def test_a_kill_at_any_step_leaves_a_file_that_can_be_finished(tmp_path, in_two_
 
     outcomes = set()
     for step in itertools.count():
-        shutil.rmtree(journal_of(path), ignore_errors=True)
+        shutil.rmtree(folder_of(path), ignore_errors=True)
         ptfmt.save(old, path, fsync=False)
         killed = killed_at(step, work)
         with ptfmt.open(path) as ck:
@@ -345,8 +317,34 @@ def test_a_kill_at_any_step_leaves_a_file_that_can_be_finished(tmp_path, in_two_
             with ptfmt.open(path, "r+") as ck:
                 ck[name] = np.asarray(new[name])
         ptfmt.finalize(path)
-        assert path.read_bytes() == wanted and not journal_of(path).exists()
+        assert path.read_bytes() == wanted and not folder_of(path).exists()
         if not killed:
             break
     assert outcomes >= {("old", "old"), ("unfilled", "unfilled"), ("new", "new")}
     assert ("old", "new") not in outcomes and ("unfilled", "old") not in outcomes
+
+
+def test_the_name_is_absent_until_the_patch_is_sealed(sealed):
+    ptfmt.unseal(sealed, ["b"])
+    assert os.listdir(sealed.parent) == ["model.pt.partial"]
+
+
+@posix
+def test_a_file_with_another_hard_link_is_refused(sealed):
+    os.link(sealed, sealed.with_name("backup.pt"))
+    with pytest.raises(ptfmt.UnsupportedError, match="hard links"):
+        ptfmt.unseal(sealed, ["b"])
+    assert_sealed(sealed)
+
+
+def test_later_damage_to_what_was_kept_makes_it_missing(tmp_path):
+    path = tmp_path / "model.pt"
+    offset = ptfmt.save(views(W), path, whole_storages=True).tensors["right"].offset
+    ptfmt.unseal(path, ["left"])
+    flip(file_of(path), offset)
+    fill(path, "left", data={"left": -W[:, :3]})
+    with pytest.raises(ptfmt.NoDataError, match="bytes of 'right' have changed"):
+        ptfmt.finalize(path)
+    fill(path, "right", data={"right": W[:, 3:7]})
+    ptfmt.finalize(path)
+    assert np.array_equal(ptfmt.load(path)["right"], W[:, 3:7])

@@ -1,21 +1,21 @@
 """`create(resume=True)` keeps what was done, and `missing()` says what is left."""
 
 import itertools
-import shutil
 
 import numpy as np
 import pytest
 
 import ptfmt
-from ptfmt._skeleton.gaps import MAX_GAPS
+from ptfmt._filling.gaps import MAX_GAPS
 from tests.support.processes import forks
 from tests.support.skeletons import (
     BLANK,
     B,
     W,
     assert_sealed,
+    file_of,
     fill,
-    journal_of,
+    folder_of,
     killed_at,
     missing,
     resume,
@@ -25,7 +25,8 @@ from tests.support.skeletons import (
 def test_progress_is_kept(path):
     fill(path, "w", np.s_[:2])
     layout = ptfmt.create(BLANK, path, resume=True, preallocate=True)
-    assert layout.to_json() == ptfmt.plan(BLANK, name="model").to_json()
+    assert layout.tensors["w"].offset == ptfmt.plan(BLANK, name="model").tensors["w"].offset
+    assert file_of(path).samefile(layout.tensors["w"].path)
     with ptfmt.open(path, "r+") as ck:
         assert ck["w"].missing() == [np.s_[2:6, 0:8]]
         ck["w"][2:], ck["b"] = W[2:], B
@@ -50,11 +51,11 @@ def test_with_nothing_to_resume_it_creates(tmp_path, exists):
     assert missing(tmp_path / "model.pt") == ["w", "b"]
 
 
-def test_a_skeleton_without_a_journal_gets_one(path):
-    shutil.rmtree(journal_of(path))
-    ptfmt.create(BLANK, path, resume=True)
-    with pytest.raises(ptfmt.NoDataError):
-        ptfmt.load(path)
+def test_a_skeleton_that_lies_under_its_name_is_resumed_there(path):
+    ptfmt.save(BLANK, path, skip_data=True)
+    fill(path, "w")
+    assert path.samefile(ptfmt.create(BLANK, path, resume=True).tensors["w"].path)
+    assert missing(path) == ["b"] and not folder_of(path).exists()
 
 
 @pytest.mark.slow
@@ -95,11 +96,11 @@ def test_another_object_is_refused_and_nothing_is_lost(path, sealed, changes, ke
     fill(path, "w")
     if sealed:
         ptfmt.finalize(path)
-    before = path.read_bytes()
+    before = file_of(path).read_bytes()
     with pytest.raises(ptfmt.UnsupportedError, match=cause):
         ptfmt.create(model(**changes), path, resume=True, **keywords)
     ptfmt.create(model(), path, resume=True)
-    assert path.read_bytes() == before and missing(path) == []
+    assert file_of(path).read_bytes() == before and missing(path) == []
 
 
 def test_values_of_an_earlier_call_do_not_pass_for_a_fill(path):
@@ -113,7 +114,8 @@ def test_values_of_an_earlier_call_do_not_pass_for_a_fill(path):
         assert ck.missing() == ["w", "b"]
 
 
-def test_a_patch_of_a_sealed_file_is_resumed(path):
+def test_a_patch_of_a_sealed_file_is_resumed(tmp_path):
+    path = tmp_path / "model.pt"
     ptfmt.save({"w": np.ones(2), "b": np.ones(2)}, path)
     ptfmt.unseal(path, "b")
     ptfmt.create({name: ptfmt.empty(2, "float64") for name in ("w", "b")}, path, resume=True)
@@ -121,7 +123,8 @@ def test_a_patch_of_a_sealed_file_is_resumed(path):
         assert ck.missing() == ["b"]
 
 
-def test_a_file_of_another_kind_is_kept(path):
+def test_a_file_of_another_kind_is_kept(tmp_path):
+    path = tmp_path / "model.pt"
     path.write_text("some notes")
     with pytest.raises(ptfmt.Error):
         ptfmt.create(BLANK, path, resume=True)

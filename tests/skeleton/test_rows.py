@@ -8,9 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ptfmt
-from ptfmt._skeleton import session
-from ptfmt._skeleton.scatter import start_of_run
+from ptfmt._filling import session
+from ptfmt._filling.scatter import start_of_run
 from ptfmt._storage.view import contiguous_view
+from tests.support.skeletons import file_of, lines_of
 
 ROWS = np.arange(1, 65, dtype=np.int32).reshape(8, 8)
 bounds = st.none() | st.integers(-5, 5)
@@ -67,13 +68,21 @@ def test_rows_that_run_into_a_filled_part_void_it_first(table, earlier):
 
 
 def test_a_row_in_order_is_not_written_to_a_skeleton_that_was_made_anew(table):
-    blank = table.read_bytes()
     ck = ptfmt.open(table, "r+")
     ck["w"][0], ck["w"][1] = ROWS[:2]
-    table.write_bytes(blank)
+    ptfmt.create({"w": ptfmt.empty(ROWS.shape, ROWS.dtype)}, table)
+    blank = file_of(table).read_bytes()
     with pytest.raises(ptfmt.CorruptError, match="written anew"), ck:
         ck["w"][2] = ROWS[2]
-    assert table.read_bytes() == blank
+    assert file_of(table).read_bytes() == blank
+
+
+def test_rows_in_order_make_one_fill_up_to_a_limit(table, monkeypatch):
+    monkeypatch.setattr(session, "_MAX_ROWS", 3 * ROWS[0].nbytes)
+    with ptfmt.open(table, "r+") as ck:
+        for number, row in enumerate(ROWS):
+            ck["w"][number] = row
+    assert [int(line.split()[6]) // ROWS[0].nbytes for line in lines_of(table, "fill")] == [3, 3, 2]
 
 
 def test_a_row_that_fails_is_not_claimed(table, monkeypatch):

@@ -14,9 +14,8 @@ import pytest
 from numpy import s_
 
 import ptfmt
-from ptfmt._skeleton import gaps
-from ptfmt._skeleton.journal import Change, History
-from ptfmt._skeleton.regions import Region
+from ptfmt._filling import gaps
+from tests.support.skeletons import logs_of
 
 
 def columns(n):
@@ -39,6 +38,18 @@ def stepped_both_ways(n):
 
 def a_step_for_each_row(n):
     return (n // 2, n), [s_[i, j :: i + 2] for i in range(n // 2) for j in (0, 1)]
+
+
+def a_step_for_each_fill(n):
+    return (3 * n,), [s_[i : n + 2 * i + 1 : n + i] for i in range(n)]
+
+
+def overlapping_steps(n):
+    return (4 * n,), [s_[i :: n + i] for i in range(n)]
+
+
+def rows_over_the_whole(n):
+    return (n, 4), [..., *range(n)]
 
 
 def tiles(n):
@@ -92,6 +103,7 @@ PATTERNS = [
     *(columns, stepped_columns, stepped_rows, stepped_both_ways, a_step_for_each_row),
     *(tiles, uneven_tiles, boxes, listed_rows, columns_and_elements, columns_and_their_halves),
     *(overlapping_columns, rows_over_columns, one_column_again),
+    *(a_step_for_each_fill, overlapping_steps, rows_over_the_whole),
 ]
 
 
@@ -128,7 +140,7 @@ def costs(path, shape, indices):
 
 @pytest.mark.parametrize(
     ("pattern", "count"),
-    [(stepped_columns, 32), *(pytest.param(p, 125, marks=pytest.mark.slow) for p in PATTERNS)],
+    [(a_step_for_each_fill, 32), *(pytest.param(p, 125, marks=pytest.mark.slow) for p in PATTERNS)],
 )
 def test_eight_times_the_fills_cost_far_less_than_their_square(
     tmp_path, monkeypatch, pattern, count
@@ -140,16 +152,16 @@ def test_eight_times_the_fills_cost_far_less_than_their_square(
     assert max(growth.values()) < 20, growth
 
 
-def test_an_overwrite_that_is_heard_of_late_does_not_replay_the_journal():
-    def hear_of(count):
-        history = History()
-        for clock in range(2, 3 * count, 3):
-            late, own = Region(16 * clock, 4), Region(16 * clock + 8, 4)
-            history.add_own(Change(False, clock + 1, 0, own))
-            history.add_own(Change(True, clock + 2, 0, own))
-            history.changes += [Change(True, clock + 1, 0, late), Change(False, clock, 0, late)]
-            history.changes.append(Change(False, clock, 0, own))
-            filled = history.coverage(lambda witness: True)
-            assert filled.count(late) == filled.count(own) == 4
+@pytest.mark.parametrize("pattern", [listed_rows, columns])
+def test_the_nth_opening_costs_no_more_than_the_first(tmp_path, pattern):
+    path, (shape, indices) = tmp_path / "model.pt", pattern(40)
+    random.Random(0).shuffle(indices)
+    ptfmt.create({"w": ptfmt.empty(shape, "int32")}, path)
 
-    assert calls_in(hear_of, 400) < 10 * calls_in(hear_of, 50)
+    def fill(index):
+        with ptfmt.open(path, "r+") as ck:
+            ck["w"][index] = 1
+
+    calls = [calls_in(fill, index) for index in indices]
+    assert max(calls[-5:]) < 1.2 * min(calls[2:7])
+    assert len(logs_of(path)) == 1

@@ -20,7 +20,15 @@ from tests.support.arrays import random_array
 from tests.support.cases import ROOT
 from tests.support.marks import posix, processes, threads
 from tests.support.processes import forks, in_child, status_of
-from tests.support.skeletons import BLANK, B, W, assert_sealed, fill, logs_of, missing
+from tests.support.skeletons import (
+    BLANK,
+    B,
+    W,
+    assert_sealed,
+    fill,
+    logs_of,
+    missing,
+)
 
 X = random_array((48, 40), "int32")
 BLOCKS = [np.s_[r : r + 6, c : c + 5] for r in range(0, 48, 6) for c in range(0, 40, 5)]
@@ -227,24 +235,36 @@ def test_examples(script, last_line, tmp_path):
     assert output.splitlines()[-1] == last_line
 
 
-def test_fills_that_are_overwritten_during_a_check_are_not_doubted(matrix, monkeypatch):
-    """A doubted fill is voided by the next write, which would undo the other worker's."""
-    for row in 0, 2:
-        fill(matrix, "x", row, {"x": ~X})
-    with ptfmt.open(matrix, "r+") as slow:
-        storage = slow["x"].storage
-        session = storage._store.session
-        read_logs, rows = session.journal.read_logs, [2]
+@posix
+def test_a_fill_that_is_overwritten_during_its_check_is_not_taken_for_damage(matrix, monkeypatch):
+    fill(matrix, "x", data={"x": ~X})
+    real, rows = os.pread, [2]
 
-        def read_logs_and_fall_behind():
-            read_logs()
-            if rows:
-                fill(matrix, "x", rows.pop(), {"x": X})
+    def read_after_another_writer(descriptor, size, offset):
+        if size == X.nbytes and rows:
+            fill(matrix, "x", rows.pop(), {"x": X})
+        return real(descriptor, size, offset)
 
-        fill(matrix, "x", 0, {"x": X})
-        monkeypatch.setattr(session.journal, "read_logs", read_logs_and_fall_behind)
-        session.journal.coverage(session.file, storage._slot)
-        assert not rows and session.journal.histories[storage._slot].doubted == []
-        slow["x"][4] = X[4]
-    with ptfmt.open(matrix) as ck:
-        assert np.array_equal(ck["x"][:5:2], X[:5:2])
+    with ptfmt.open(matrix, "r+") as ck:
+        monkeypatch.setattr(os, "pread", read_after_another_writer)
+        assert np.array_equal(ck["x"][0], ~X[0]) and not rows
+    assert missing(matrix) == []
+
+
+@threads
+@pytest.mark.parametrize("same", [False, True], ids=["other parts", "replicas"])
+def test_workers_may_overwrite_parts_of_one_fill_at_once(matrix, same):
+    fill(matrix, "x", data={"x": ~X})
+    columns = [np.s_[:, :9] if same else np.s_[:, 9 * n : 9 * n + 9] for n in range(4)]
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda index: fill(matrix, "x", index, {"x": X}), columns))
+    ptfmt.finalize(matrix)
+    stop = columns[-1][1].stop
+    assert_sealed(matrix, {"x": np.hstack([X[:, :stop], ~X[:, stop:]]), "b": B})
+
+
+def test_writers_that_overlap_unawares_with_the_same_values(matrix):
+    with ptfmt.open(matrix, "r+") as first, ptfmt.open(matrix, "r+") as second:
+        first["x"][:30], second["x"][20:] = X[:30], X[20:]
+    ptfmt.finalize(matrix)
+    assert_sealed(matrix, {"x": X, "b": B})

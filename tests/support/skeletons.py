@@ -18,7 +18,7 @@ DATA = {"w": W, "b": B, "step": 3}
 BLANK = {"w": ptfmt.empty(W.shape, W.dtype), "b": ptfmt.empty(B.shape, B.dtype), "step": 3}
 
 CHANGING_CALLS = (
-    *("open", "fsync", "fdatasync", "mkdir", "rename", "replace", "unlink", "rmdir"),
+    *("open", "fsync", "fdatasync", "mkdir", "rename", "replace", "unlink", "rmdir", "link"),
     "pwrite" if hasattr(os, "pwrite") else "write",
 )
 
@@ -28,8 +28,26 @@ def plain(obj=DATA):
     return saved(obj, name="model")
 
 
+def folder_of(path):
+    return Path(f"{path}.partial")
+
+
+def file_of(path):
+    """Where the bytes are while it is being filled."""
+    inside = folder_of(path) / Path(path).name
+    return inside if inside.exists() else Path(path)
+
+
 def journal_of(path):
+    if folder_of(path).exists():
+        return folder_of(path) / f"{Path(path).name}.journal"
     return Path(f"{path}.journal")
+
+
+def write_at(file, offset, data):
+    with open(file, "r+b") as opened:
+        opened.seek(offset)
+        opened.write(data)
 
 
 def logs_of(path):
@@ -38,7 +56,7 @@ def logs_of(path):
 
 def lines_of(path, kind):
     lines = [line for log in logs_of(path) for line in log.read_text().splitlines()]
-    return [line for line in lines if line.split()[1] == kind]
+    return [line for line in lines if line.split()[3] == kind]
 
 
 def fill(path, name, index=..., data=DATA):
@@ -47,7 +65,7 @@ def fill(path, name, index=..., data=DATA):
 
 
 def missing(path):
-    with ptfmt.open(path) as ck:
+    with ptfmt.open(path, "r+" if folder_of(path).exists() else "r") as ck:
         return ck.missing()
 
 
@@ -63,7 +81,7 @@ def resume(path, data=DATA):
 
 def assert_sealed(path, obj=DATA):
     assert path.read_bytes() == plain(obj)
-    assert not journal_of(path).exists()
+    assert not journal_of(path).exists() and not folder_of(path).exists()
 
 
 def killed_at(step, work):

@@ -1,4 +1,4 @@
-"""Writing an array into the regions of a file that a view covers, and into no other byte."""
+"""Writing an array into the regions of a storage that a view covers, and into no other byte."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ from .._dtypes import Array
 from .._errors import UnsupportedError
 from .._io.in_place import SharedFile
 from .._io.threads import PIECE
-from .._storage.arrays import bytes_of, is_flat
+from .._storage.arrays import bytes_of
 from .._storage.boxes import blocks
 from .._storage.gather import in_storage_order
 from .._storage.view import Shape, View
-from .journal import Witness
 from .regions import Region, make_region
+from .sparse_crc import SparseCrc
 
 _MAX_RUNS = 1 << 15  # whose offsets are listed at once
 _ALL = slice(None)
@@ -53,13 +53,13 @@ def start_of_run(view: View, index: Any, values: Array) -> int | None:
     return offset * dtype.itemsize
 
 
-def in_file_order(view: View, values: Array, base: int) -> Iterator[tuple[Region, Array]]:
+def in_file_order(view: View, values: Array) -> Iterator[tuple[Region, Array]]:
     """Regions, each with an array whose C order runs through its bytes one element at a time."""
     if not values.size:
         return
     itemsize = view.dtype.itemsize
     if view.is_contiguous:
-        yield Region(base + view.offset * itemsize, values.nbytes), values
+        yield Region(view.offset * itemsize, values.nbytes), values
         return
     view, values = in_storage_order(view, values)
     while view.stride and not view.stride[-1]:  # an expanded axis has room for one value
@@ -67,12 +67,12 @@ def in_file_order(view: View, values: Array, base: int) -> Iterator[tuple[Region
         view = View(view.dtype, view.shape[:-1], view.stride[:-1], view.offset)
         values = values[..., 0]
     axes = zip(view.shape, view.byte_strides, strict=True)
-    region = make_region(base + view.offset * itemsize, itemsize, axes)
+    region = make_region(view.offset * itemsize, itemsize, axes)
     if region is not None and region.nbytes == view.nbytes:
         yield region, values
         return
     for row in range(view.shape[0]):  # elements that share bytes: the last wins, as in numpy
-        yield from in_file_order(view.part(row), values[row, ...], base)
+        yield from in_file_order(view.part(row), values[row, ...])
 
 
 def _check_repeats(values: Array) -> None:
@@ -86,56 +86,21 @@ def _check_repeats(values: Array) -> None:
             )
 
 
-def scatter(file: SharedFile, region: Region, values: Array) -> Witness | None:
-    """Write `values` in C order into a region, and into no other byte.
-
-    It returns an element that is not zero, if there is one.
-    """
-    itemsize, run = values.itemsize, region.run
-    if is_flat(values) and not region.axes:
-        flat = bytes_of(values)
-        file.write_at(region.offset, flat.data)
-        return find_witness(region, flat.data, 0, itemsize)
-    witness, done = None, 0
-    block_bytes = _MAX_RUNS * run
-    if not is_flat(values):  # each block will be copied
-        block_bytes = min(block_bytes, PIECE)
+def scatter(file: SharedFile, base: int, region: Region, values: Array) -> int:
+    """Write `values` in C order into a region of the storage at `base`, and give their CRC."""
+    crc, run, done = SparseCrc(base + region.offset), region.run, 0
+    # A block is still in the processor's cache when it is written.
+    block_bytes = min(_MAX_RUNS * run, PIECE)
     # A run is whole axes of the array, so a block is either some runs or a part of one.
-    for index in blocks(values.shape, block_bytes // itemsize):
+    for index in blocks(values.shape, block_bytes // values.itemsize):
         block = values[index]
         native = block.dtype if block.dtype.isnative else block.dtype.newbyteorder()
-        flat = bytes_of(np.ascontiguousarray(block, native))
-        if len(flat) < run:
-            file.write_at(_offset_of(region, done), flat.data)
-        else:
-            starts = region.starts(done // run, (done + len(flat)) // run)
-            file.write_runs(starts.tolist(), flat.data, run)
-        witness = witness or find_witness(region, flat.data, done, itemsize)
-        done += len(flat)
-    return witness
-
-
-def find_witness(
-    region: Region, data: bytes | memoryview, done: int, itemsize: int
-) -> Witness | None:
-    """An element of `data` that is not zero. It has the region's bytes from number `done` on."""
-    at = len(data) - itemsize
-    element = bytes(data[at:])
-    if not any(element):
-        flat = np.frombuffer(data, np.uint8)
-        pieces = range(0, len(flat), PIECE)
-        start = next((start for start in pieces if flat[start : start + PIECE].max()), None)
-        if start is None:
-            return None
-        first_nonzero = int((flat[start : start + PIECE] != 0).argmax())
-        at = start + first_nonzero // itemsize * itemsize
-        element = bytes(data[at : at + itemsize])
-    return Witness(_offset_of(region, done + at), element)
-
-
-def _offset_of(region: Region, byte: int) -> int:
-    number, offset = divmod(byte, region.run)
-    for count, stride in reversed(region.axes):
-        number, step = divmod(number, count)
-        offset += step * stride
-    return region.offset + offset
+        data = bytes_of(np.ascontiguousarray(block, native)).data
+        first, into_run = divmod(done, run)
+        length = min(run, len(data))
+        starts = region.starts(first, first + len(data) // length) + (base + into_run)
+        offsets = starts.tolist()
+        crc.add(offsets, data, length)
+        file.write_runs(offsets, data, length)
+        done += len(data)
+    return crc.up_to(base + region.end)

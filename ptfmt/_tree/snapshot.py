@@ -1,4 +1,4 @@
-"""Noticing a change to the structure of a skeleton, which filling never writes."""
+"""Noticing a change to a structure, which mode "r+" would never write."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ import numpy as np
 
 from .._io.crc import crc32
 from .._tensors.base import BaseTensor
-from .._tree.children import SCALARS, children, is_container
-from .._tree.survey import Survey
+from .children import SCALARS, children, is_container
+from .survey import Survey
 
 
 class Snapshot:

@@ -1,4 +1,4 @@
-"""`Region`: the bytes of a file that one view covers."""
+"""`Region`: the bytes of a storage that one view covers."""
 
 from __future__ import annotations
 
@@ -38,18 +38,6 @@ class Region(NamedTuple):
     def nbytes(self) -> int:
         return self.run * math.prod([count for count, _ in self.axes])
 
-    def runs_before(self, position: int) -> int:
-        """How many runs start before `position`."""
-        room = position - self.offset - 1
-        if room < 0:
-            return 0
-        before = 0
-        for count, stride in self.axes:
-            steps = min(room // stride, count - 1)
-            room -= steps * stride
-            before = before * count + steps
-        return before + 1
-
     def starts(self, first: int, stop: int) -> Array:
         """The offsets of the runs numbered from `first` up to `stop`."""
         numbers = np.arange(first, stop, dtype=np.int64)
@@ -61,26 +49,19 @@ class Region(NamedTuple):
             starts += numbers * (self.axes[axis - 1][1] - count * stride)
         return starts
 
-    def rows(self) -> Iterator[Region]:
-        """What is repeated along the outermost axis, once for each step."""
-        (count, stride), inner = self.axes[0], self.axes[1:]
-        return (Region(self.offset + step * stride, self.run, inner) for step in range(count))
+    def rows(self, low: int, high: int) -> Iterator[Region]:
+        """What is repeated along the outermost axis, for each step that may lie in a range."""
+        offset, run, ((count, stride), *inner) = self
+        steps = range(max((low - offset) // stride, 0), min(-((offset - high) // stride), count))
+        return (Region(offset + step * stride, run, tuple(inner)) for step in steps)
 
-    def may_overlap(self, other: Region) -> bool:
-        """False only if the two surely share no byte. It is exact for boxes of one array."""
-        if self.offset >= other.end or other.offset >= self.end:
-            return False
-        if self.axes and other.axes and self.axes[0][1] == other.axes[0][1]:
-            stride = self.axes[0][1]
-            row = Region(0, self.run, self.axes[1:])
-            ahead = (other.offset - self.offset) % stride
-            nearest = (Region(at, other.run, other.axes[1:]) for at in (ahead, ahead - stride))
-            return any(map(row.may_overlap, nearest))
-        period = math.gcd(*(stride for _, stride in self.axes + other.axes))
-        if not period:
-            return True
-        ahead = (other.offset - self.offset) % period
-        return ahead < self.run or ahead + other.run > period
+    def runs(self, low: int, high: int) -> Iterator[tuple[int, int]]:
+        """The start and stop of each run, as far as it lies in a range."""
+        if self.axes:
+            for row in self.rows(low, high):
+                yield from row.runs(low, high)
+        elif low < self.offset + self.run and self.offset < high:
+            yield max(low, self.offset), min(high, self.offset + self.run)
 
 
 def make_region(offset: int, run: int, axes: Iterable[tuple[int, int]]) -> Region | None:
@@ -100,8 +81,8 @@ def make_region(offset: int, run: int, axes: Iterable[tuple[int, int]]) -> Regio
     return Region(offset, run, tuple(reversed(kept)))
 
 
-def regions_of(view: View, base: int) -> list[Region]:
-    """The bytes of a view whose storage starts at `base`.
+def regions_of(view: View) -> list[Region]:
+    """The bytes of a view.
 
     Only `as_strided` and `unfold` make views that need more than one region. One that would
     need too many is widened to its whole extent, which can only make it seem less filled.
@@ -110,36 +91,12 @@ def regions_of(view: View, base: int) -> list[Region]:
     if low == high:
         return []
     axes = sorted(zip(view.shape, map(abs, view.byte_strides), strict=True), key=lambda a: a[1])
-    offsets = [base + low]
+    offsets = [low]
     region = make_region(0, view.dtype.itemsize, axes)
     while region is None:
         count, stride = axes.pop()
         if len(offsets) * count > _MAX_PARTS:
-            return [Region(base + low, high - low)]
+            return [Region(low, high - low)]
         offsets = [offset + step * stride for offset in offsets for step in range(count)]
         region = make_region(0, view.dtype.itemsize, axes)
     return [Region(offset, region.run, region.axes) for offset in offsets]
-
-
-def joined(a: Region, b: Region, strides: Iterable[int] = ()) -> Region | None:
-    """The union of two regions, if one carries on where the other stops.
-
-    That may be along an axis of theirs, or along a new one with one of `strides`.
-    """
-    if b.offset < a.offset:
-        a, b = b, a
-    distance = b.offset - a.offset
-    if a.axes == b.axes and distance == a.run:
-        wider = Region(a.offset, a.run + b.run, a.axes)
-        return make_region(*wider) if a.axes else wider
-    if a.run != b.run:
-        return None
-    first = {stride: count for count, stride in a.axes}
-    second = {stride: count for count, stride in b.axes}
-    for stride in {*first, *second, *strides}:
-        count = first.get(stride, 1)
-        # The two must have the same counts along every axis but this one.
-        if distance == count * stride and first | {stride: 0} == second | {stride: 0}:
-            counts = first | {stride: count + second.get(stride, 1)}
-            return make_region(a.offset, a.run, zip(counts.values(), counts, strict=True))
-    return None

@@ -1,0 +1,65 @@
+"""The CRC of runs of bytes, with all that lies between them taken as zeros.
+
+It is CRC-32 without the two inversions. That makes it linear: the CRC of two sets of runs together
+is the XOR of theirs, if both are carried on to the same end. So a part can be taken out of a fill
+by reading only that part, and the CRCs of fills add up to that of their storage.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+
+from .._io.crc import crc_function, join_crcs
+
+_ONES = 0xFFFFFFFF
+
+
+class SparseCrc:
+    """Runs are added in order, from `start` on."""
+
+    def __init__(self, start: int) -> None:
+        self._position = start
+        self._value = 0
+
+    def add(self, offsets: Iterable[int], data: bytes | memoryview, run: int) -> None:
+        """Successive pieces of `data`, each `run` bytes long, lie at `offsets`."""
+        crc32, value, position = crc_function(), self._value, self._position
+        for at, offset in zip(range(0, len(data), run), offsets, strict=True):
+            if value and offset > position:
+                a, b, c, d = _tables_for(offset - position)
+                value = a[value & 255] ^ b[value >> 8 & 255] ^ c[value >> 16 & 255] ^ d[value >> 24]
+            value = crc32(data[at : at + run], value ^ _ONES) ^ _ONES
+            position = offset + run
+        self._value, self._position = value, position
+
+    def up_to(self, end: int) -> int:
+        return _after_zeros(self._value, end - self._position)
+
+
+def joined(crcs: Iterable[tuple[int, int]], size: int) -> int:
+    """The ordinary CRC-32 of `size` bytes, from the (end, CRC) of each set of runs in them."""
+    parts, position = [(_ONES, 0)], 0
+    for end, crc in [*sorted(crcs), (size, _ONES)]:
+        parts.append((crc, end - position))
+        position = end
+    return join_crcs(parts)
+
+
+def from_ordinary(crc: int, size: int) -> int:
+    """The CRC of one run, from its ordinary CRC-32."""
+    return crc ^ joined((), size)
+
+
+def _after_zeros(value: int, count: int) -> int:
+    return join_crcs([(value, 0), (0, count)]) if count else value
+
+
+@functools.lru_cache(maxsize=64)
+def _tables_for(count: int) -> list[list[int]]:
+    """What `count` zeros do to each byte of a CRC. The rows of a shard all have the same gap."""
+    tables = [[0], [0], [0], [0]]
+    for bit in range(32):
+        table, moved = tables[bit // 8], _after_zeros(1 << bit, count)
+        table += [entry ^ moved for entry in table]
+    return tables
