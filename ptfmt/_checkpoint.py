@@ -13,6 +13,7 @@ from ._pickling.globals.known import named_by
 from ._storage.storage import allow_multiprocessing
 from ._tensors.base import BaseTensor
 from ._tensors.dense import Tensor, make_read_only
+from ._tensors.devices import retag
 from ._text import escape, format_bytes, quote, suggestion
 from ._tree.names import name_tensors
 from ._tree.snapshot import Snapshot
@@ -70,6 +71,8 @@ class OpenFile:
                 name = named_by(node)
                 if name is not None:  # a class that ptfmt can build is still foreign as a value
                     reading.note_foreign(name)
+            if reading.device is not None:
+                retag(survey.tensor_likes, reading.device)
             self._survey = survey
         return self._survey
 

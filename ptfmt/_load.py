@@ -50,12 +50,12 @@ def load(
     is refused. `mmap=True` maps the data copy-on-write instead of reading it. `verify` checks
     the CRC of each storage, mapped ones too.
     """
-    _check_map_location(map_location)
     reading = Reading(
         lossless=False,
         reads_all=not mmap,
         in_turn=True,
         weights_only=weights_only,
+        device=_mapped_device(map_location),
         mmap=mmap,
         verify=verify,
         assume_complete=assume_complete,
@@ -93,16 +93,17 @@ def open(
 
     The keywords are those of `load`; `progress` hears of the check that precedes a first slice.
     `shared=True` lets any pickler send a tensor as its path or URL, credentials included.
+    `map_location="cpu"` gives every tensor that tag, with which it is then saved.
     With `mmap=True` the tensors' arrays are read-only views of one map.
     Mode "r+" opens the unfinished skeleton of this name, so that its tensors can be assigned to.
     Once that is sealed, it opens with nothing missing.
     """
-    _check_map_location(map_location)
     if mode not in ("r", "r+"):
         raise UnsupportedError(f"mode must be 'r' or 'r+', not {quote(mode)}")
     reading = Reading(
         mode=mode,
         weights_only=weights_only,
+        device=_mapped_device(map_location),
         mmap=mmap,
         verify=verify,
         assume_complete=assume_complete,
@@ -127,12 +128,15 @@ def open(
         raise
 
 
-def _check_map_location(map_location: object) -> None:
-    if map_location is not None and str(map_location) != "cpu":
+def _mapped_device(map_location: object) -> str | None:
+    if map_location is None:
+        return None
+    if str(map_location) != "cpu":
         raise UnsupportedError(
             f"map_location must be None or 'cpu', not {quote(map_location)}: arrays are always "
             "in memory. For shapes and offsets without data, use ptfmt.open"
         )
+    return "cpu"
 
 
 def open_damaged(path: str, limits: Limits | None, *, assume_complete: bool = False) -> Checkpoint:

@@ -22,7 +22,7 @@ from os.path import realpath
 from typing import Any
 
 from .._convert.repack import savable
-from .._errors import Error, located
+from .._errors import located
 from .._io.in_place import local_path
 from .._io.opening import display_name, open_sink, open_source, path_of
 from .._io.partial import file_named
@@ -31,8 +31,6 @@ from .._layout import Layout
 from .._save import save
 from .._skeleton.creating import create, reserve
 from .._skeleton.specs import read_spec
-from .._storage.storage import device_tag
-from .._tensors.dense import empty
 from .._text import format_bytes, quote, quote_all
 from . import options, output
 from .failures import SUCCESS, UsageError
@@ -43,7 +41,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("spec", metavar="SPEC", nargs="?", help="a JSON file of shapes and dtypes")
     add("target", metavar="OUT", help="a name that ends in .pt or .safetensors")
     add("--like", metavar="FILE", help="take the structure of this checkpoint instead of a spec")
-    add("--device", type=_device, help="with --like, tag every tensor so, meta ones included")
+    add(
+        "--device", type=options.device, help="with --like, tag every tensor so, meta ones included"
+    )
     add(
         "--dim",
         action="append",
@@ -147,16 +147,6 @@ def _report(layout: Layout, args: argparse.Namespace) -> None:
         output.line(
             f"reserved {display_name(args.target)}: {count} to fill, {format_bytes(layout.size)}"
         )
-
-
-def _device(text: str) -> str:
-    try:
-        tag = empty(0, "uint8", device=text).storage.device
-    except Error as error:
-        raise argparse.ArgumentTypeError(error.cause) from None
-    if tag == "meta" or tag != device_tag(text):
-        raise argparse.ArgumentTypeError(f"{quote(text)} has no storages; give cpu or cuda:0")
-    return tag
 
 
 def _binding(text: str) -> tuple[str, int]:

@@ -30,6 +30,7 @@ class Reading(Inputs):
     covers a whole nested file is worth checking as that is opened. `shared` lets any pickler send
     the tensors as references to their file. `progress` hears of the check before a partial read.
     `in_turn` says that the caller's file object may be left at a further save, for the next call.
+    `device` is the tag to give every tensor.
     `mode` is that of `open`, or "seal", which is "r+" except that it starts no journal.
     """
 
@@ -41,6 +42,7 @@ class Reading(Inputs):
         reads_all: bool = False,
         in_turn: bool = False,
         weights_only: bool = False,
+        device: str | None = None,
         mmap: bool = False,
         verify: bool = True,
         assume_complete: bool = False,
@@ -62,6 +64,7 @@ class Reading(Inputs):
         self.mode = mode
         self.reads_all = reads_all
         self.in_turn = in_turn
+        self.device = device
         self.context: Context = _NestingContext(self, weights_only=weights_only, lossless=lossless)
         self.foreign = self.context.foreign
         # `detect`, which lies above the readers, sets this for those that meet nested files.

@@ -41,7 +41,7 @@ def to_cpu(way, source, cli):
     return "cpu.pt"
 
 
-WAYS = ["convert", "repack"]
+WAYS = ["convert", "repack", "open"]
 
 
 @pytest.mark.torch
@@ -94,6 +94,13 @@ def test_tensors_whose_device_is_not_in_a_storage(way, cli):
     else:
         to_cpu(way, "gpu.pt", cli)
     assert not re.search(rb"cuda|xla:", pickle_of("cpu.pt"))
+
+
+def test_shards_are_retagged_as_they_are_opened(tmp_path):
+    ptfmt.convert(CUDA, tmp_path / "m.bin", max_shard_size=8, device="cuda:3")
+    for map_location, tag in ((None, "cuda:3"), ("cpu", "cpu")):
+        with ptfmt.open(tmp_path, map_location=map_location) as checkpoint:
+            assert {tensor.device for tensor in checkpoint.values()} == {tag}
 
 
 def test_the_callers_tensors_keep_their_tags(tmp_path):
