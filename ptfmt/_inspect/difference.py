@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
 
+import numpy as np
+
 from .._checkpoint import Checkpoint
 from .._convert.rows import Row
 from .._convert.select import Renamer, Rules
@@ -165,6 +167,7 @@ def _compare(
 ) -> Difference:
     read = [old.value for _, old, new, _ in pairs if old and new and _are_alike(old, new)]
     check_expansion(read, first.budget.limits, "comparing")
+    _charge_repeated_arrays(pairs, first.budget)
     meter = Meter(progress, sum(tensor.nbytes for tensor in read))
     comparer = Comparer(float(atol), float(rtol), [first.speller, second.speller], meter)
     unfilled = first.unfilled() | second.unfilled()
@@ -222,6 +225,16 @@ def _fetched(row: Row | None, other: Row | None) -> Storage | None:
         return None
     is_whole = row.value.nbytes == row.value.storage.nbytes
     return row.value.storage if is_whole and _are_alike(row, other) else None
+
+
+def _charge_repeated_arrays(pairs: list[Pair], budget: Budget) -> None:
+    """An array of text, dates or records is compared under each name, and may have any number."""
+    seen = set()
+    for _, old, new, _ in pairs:
+        if old and new and isinstance(old.value, np.ndarray):
+            if id(old.value) in seen:
+                budget.expand(old.value.nbytes, "comparing")
+            seen.add(id(old.value))
 
 
 def _change_of_keys(name: str, old: Row, new: Row, first: Side, second: Side) -> Change | None:

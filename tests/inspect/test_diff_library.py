@@ -435,3 +435,12 @@ def test_ten_thousand_such_samples_need_no_higher_limit():
     table = {f"k{n}": np.zeros(1) for n in range(50)}
     samples = [{"id": n, "stats": table} for n in range(10_000)]
     assert diff(samples, samples).same
+
+
+def test_an_array_of_text_is_charged_under_each_of_its_names():
+    labels = np.array(["label"] * 1000)
+    few, many = (pickle.dumps([labels] * count) for count in (10, 100))
+    limits = ptfmt.Limits(expansion_bytes=0)
+    assert ptfmt.diff(few, few, limits=limits).same
+    with pytest.raises(ptfmt.LimitError, match="comparing"):
+        ptfmt.diff(many, many, limits=limits)
