@@ -22,7 +22,7 @@ RECIPES = {
     "valid/views": tensors.views,
     "valid/dtypes": tensors.dtypes,
     "valid/values": values.values,
-    "valid/sparse": kinds.sparse,
+    "valid/sparse": lambda: [*kinds.sparse(), *containers.sparse_skeleton()],
     "valid/quantized": kinds.quantized,
     "valid/nested": kinds.nested,
     "valid/meta": kinds.meta,

@@ -237,7 +237,7 @@ def _ptfmt_read(path: Path) -> Node:
 def _ptfmt_write(case: Case, target: Path) -> None:
     with _ptfmt_outcomes():
         source = case.path
-        if case.tier == "skeleton":
+        if "skeleton" in case.name:
             # ptfmt copies a skeleton's bytes only once it has been told that they are the data.
             source = shutil.copyfile(source, target.with_name("sealed.pt"))
             finalize(source, assume_filled=True)

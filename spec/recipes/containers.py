@@ -77,15 +77,20 @@ def skeleton():
     fake = save_skeleton(fakes, materialize_fake_tensors=True)
     meaning = {"a": torch.zeros(2, 3), "b": on_device(torch.zeros(2), "cuda:0")}
     yield with_options("fake_tensors", "Made from FakeTensors.", fake, meaning)
-    indices = torch.zeros(2, 2, dtype=torch.int64)
-    blank = {"x": torch.sparse_coo_tensor(indices, torch.zeros(2), (2, 2), is_coalesced=True)}
-    about = "Flagged as coalesced, though its indices are all zero."
-    yield with_options("sparse", about, save_skeleton({"x": torch.eye(2).to_sparse()}), blank)
     full = records_of(save(model()))
     data = patched(data, payload_offset(data, "data/0"), full["data/0"])
     yield derived("half_filled", "One storage is filled.", data, zeros() | {"w": model()["w"]})
     data = patched(data, payload_offset(data, "data/1"), full["data/1"])
     yield derived("filled", "Filled but not sealed: the CRCs are still 0.", data, model())
+
+
+def sparse_skeleton():
+    """It is in the sparse tier, so that claiming skeletons takes no sparse tensors."""
+    data = save_skeleton({"x": torch.eye(2).to_sparse()})
+    indices = torch.zeros(2, 2, dtype=torch.int64)
+    blank = {"x": torch.sparse_coo_tensor(indices, torch.zeros(2), (2, 2), is_coalesced=True)}
+    about = "Flagged as coalesced, though its indices are all zero."
+    yield with_options("coo_skeleton", about, data, blank)
 
 
 def containers():

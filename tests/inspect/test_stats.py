@@ -136,6 +136,8 @@ def test_what_lies_between_items_is_left_out(cli):
 def test_the_cases_as_torch_has_them(cli, torch, tier):
     checked = 0
     for path in sorted((VALID_CASES / tier).glob("*.pt")):
+        if "skeleton" in path.stem:
+            continue
         try:
             loaded = torch.load(path, weights_only=True)
         except (pickle.UnpicklingError, RuntimeError, TypeError):  # Some are for older releases.

@@ -153,8 +153,9 @@ def dense_parts(holder):
 def case_paths():
     tiers = ("dense", "views", "sparse", "quantized", "nested")
     paths = [path for tier in tiers for path in sorted((VALID_CASES / tier).glob("*.pt"))]
-    # Signed views are not assigned to, and bare storages have no name.
-    return [p for p in paths if not any(word in p.stem for word in ("conj", "neg", "storage"))]
+    # Signed views are not assigned to, bare storages have no name, and a skeleton has no values.
+    unfit = ("conj", "neg", "storage", "skeleton")
+    return [p for p in paths if not any(word in p.stem for word in unfit)]
 
 
 @pytest.mark.slow

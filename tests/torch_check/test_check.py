@@ -178,7 +178,7 @@ def test_a_name_is_judged_by_what_it_reaches(module, name, runs_code):
 )
 def test_a_sparse_tensor_must_be_as_coalesced_as_it_says(indices, is_refused):
     """The first is what a skeleton holds."""
-    skeleton = BY_NAME["valid/skeleton/sparse"].path
+    skeleton = BY_NAME["valid/sparse/coo_skeleton"].path
     start = ptfmt.open(skeleton.read_bytes())["x"].indices.storage.file_offset
     data = bytearray(skeleton.read_bytes())
     data[start : start + 32] = np.array(indices, "<i8").tobytes()
