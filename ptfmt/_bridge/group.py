@@ -19,18 +19,20 @@ class Group:
     def __init__(self, group: Any) -> None:
         self._group = group
         self._dist: Any = sys.modules.get("torch.distributed")
-        if group is not None and not isinstance(group, getattr(self._dist, "ProcessGroup", ())):
+        is_group = isinstance(group, getattr(self._dist, "ProcessGroup", ()))
+        if group is not None and not is_group:
             raise UnsupportedError(
                 f"group must be a process group that this rank is in, not {quote(group)}",
                 advice="pass torch.distributed.group.WORLD, or a mesh's .get_group()",
             )
         self.rank: int = 0 if group is None else group.rank()
+        self.size: int = 1 if group is None else group.size()
 
     def gather(self, value: _T) -> list[_T]:
         """The value of each rank."""
         if self._group is None:
             return [value]
-        values: list[Any] = [None] * self._group.size()
+        values: list[Any] = [None] * self.size
         self._dist.all_gather_object(values, value, group=self._group)
         return values
 

@@ -22,14 +22,19 @@ Share = dict[Hashable, list[Run]]
 class JointCheck(Check):
     """Every process must finish its own, and raise if any of them does."""
 
-    def __init__(self) -> None:
+    def __init__(self, processes: int) -> None:
         super().__init__()
+        self._is_alone = processes == 1
         self._shares: Sequence[Share] = ()
         self._rank = 0
 
     def deferred(self, storage: Storage) -> Storage:
         """The same bytes, which whoever reads them leaves for this check to vouch for."""
         return Storage(_DeferredStore(storage, self), 0, storage.nbytes, storage.dtype)
+
+    def sweep(self, storage: Storage, watch: Watcher) -> bool:
+        """Of several processes that each want some columns, only one need read all the rest."""
+        return self._is_alone and super().sweep(storage, watch)
 
     def share(self) -> Share:
         share: Share = {}

@@ -39,8 +39,8 @@ class _Fill(NamedTuple):
 class Filling:
     """`add` each tensor, which changes nothing. Then `run`, and `finish`."""
 
-    def __init__(self, progress: Progress | None) -> None:
-        self._check = JointCheck()
+    def __init__(self, ranks: int, progress: Progress | None) -> None:
+        self._check = JointCheck(ranks)
         self._meter = Meter(progress)
         self._rounders: dict[DType, Rounder] = {}
         self._fills: dict[Hashable, _Fill] = {}  # by the identity of the region

@@ -66,7 +66,7 @@ def load_into(
             if key is not None and list(values) == [""]:  # A lone tensor pairs with a lone tensor.
                 values = {key.rpartition(".")[2]: values[""]}
             selector, renamer = Selector(include, exclude), Renamer(strip_prefix, rename)
-            filling = Filling(progress)
+            filling = Filling(ranks.size, progress)
             opening = opened(source, verify, limits, storage_options, assume_complete)
             checkpoint = stack.enter_context(opening)
             stack.enter_context(located(file=checkpoint._name))
