@@ -35,6 +35,7 @@ def load(
     f: Input,
     map_location: str | Device | None = None,
     *,
+    framework: Literal["numpy", "torch"] = "numpy",
     weights_only: bool = False,
     mmap: bool = False,
     verify: bool = True,
@@ -48,8 +49,11 @@ def load(
     `f` is a path, a folder, a URL, bytes or a binary file object. Nothing that the file names is
     imported or run: an object of a foreign class becomes an `Opaque`, or with `weights_only=True`
     is refused. `mmap=True` maps the data copy-on-write instead of reading it. `verify` checks
-    the CRC of each storage, mapped ones too.
+    the CRC of each storage, mapped ones too. `framework="torch"` gives what
+    `torch.load(f, map_location="cpu")` gives instead, but for those `Opaque`s.
     """
+    if framework not in ("numpy", "torch"):
+        raise UnsupportedError(f"framework must be 'numpy' or 'torch', not {quote(framework)}")
     reading = Reading(
         lossless=False,
         reads_all=not mmap,
@@ -66,6 +70,11 @@ def load(
         opened = open_input(f, reading)
         with closing(opened.fills):
             file = opened.whole()
+            if framework == "torch":
+                from ._bridge.outgoing import as_torch_loads
+
+                file.tensors()  # Each learns its name, for messages.
+                return as_torch_loads(file.survey(), progress)
             # The indices of an unfilled sparse tensor are zeros, which need not make sense.
             sealed = not file.contents.unsealed
             return materialize(file.survey(), reading.budget, progress, mmap=mmap, validate=sealed)
