@@ -43,6 +43,7 @@ if TYPE_CHECKING:
     from ._tensors.wrapper import WrapperTensor
     from ._torch_check import Compatibility, check
     from ._training.load_into import load_into
+    from ._training.save_async import save_async
     from ._verify import Report, verify
     from ._writer import Writer
 
@@ -91,6 +92,7 @@ __all__ = [
     "open",
     "plan",
     "save",
+    "save_async",
     "strip_marks",
     "tensor",
     "to_torch",
@@ -117,6 +119,7 @@ _LAZY = {
     "_convert.conversion": ["Conversion", "convert"],
     "_save": ["plan", "save"],
     "_training.load_into": ["load_into"],
+    "_training.save_async": ["save_async"],
     "_verify": ["Report", "verify"],
     "_writer": ["Writer"],
 }

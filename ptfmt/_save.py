@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,7 +10,8 @@ import numpy as np
 
 from ._bridge import from_torch
 from ._checkpoint import Checkpoint
-from ._errors import Advice, Error, LimitError, RequestError, UnsupportedError
+from ._errors import Advice, Error, LimitError, RequestError, UnsupportedError, located
+from ._io.background import BACKGROUND
 from ._io.opening import Output, display_name, is_url, open_sink, path_of
 from ._io.sink import Sink
 from ._io.threads import Meter, Progress
@@ -18,9 +20,11 @@ from ._limits import Budget
 from ._pickling.write.emitter import Emitter
 from ._pickling.write.keys import StorageKeys
 from ._storage.storage import Storage
+from ._storage.transfer import read_all
 from ._tensors.base import BaseTensor
 from ._tensors.compaction import Compaction, compact
 from ._tensors.dense import storages_of
+from ._text import quote_all
 from ._tree.names import name_tensors
 from ._tree.survey import Survey
 from ._zip.planner import CLOSING, DEFAULT_NAME, Plan, default_name, leading_records
@@ -34,6 +38,7 @@ def save(
     obj: Any,
     f: Output,
     *,
+    drop_foreign: bool = False,
     skip_data: bool = False,
     whole_storages: bool = False,
     name: str | None = None,
@@ -48,29 +53,69 @@ def save(
     Whatever `torch.load(weights_only=True)` would refuse raises before a byte is written, unless
     its global is in `allow_globals`. A path is replaced atomically; `fsync=None` syncs only if
     there was a file to lose. `skip_data=True` reserves each storage's space and reads no data.
-    `name` is the archive's top folder.
+    `name` is the archive's top folder. `drop_foreign=True` writes configs, paths, enums and other
+    objects as the plain data that they hold, and warns of any that holds none.
 
     Bytes that no saved tensor shows are left out, and views that share an element still do.
     `whole_storages=True`, which `skip_data` implies, saves all that lies behind a view, as torch
     does.
     """
-    if isinstance(f, _STRUCTURES) and path_of(obj) is not None:
-        raise UnsupportedError("the object comes first and the file second: save(obj, path)")
-    shown = display_name(f)
-    try:
-        check_pt_name(f)
-        draft = Draft(
+    with located(file=display_name(f)):
+        draft = draft_for(
             obj,
-            top_folder(f) if name is None else name,
+            f,
+            name,
             alignment,
             allow_globals,
-            allow_reserved=skip_data,
-            whole_storages=whole_storages or skip_data,
+            drop_foreign=drop_foreign,
+            skip_data=skip_data,
+            whole_storages=whole_storages,
         )
-        with open_sink(f, fsync, storage_options) as sink:
-            draft.write(sink, progress, skip_data=skip_data)
-    except Error as error:
-        raise error.at(file=shown) from None
+        BACKGROUND.wait_for(f)
+        return save_draft(draft, f, fsync, progress, storage_options, skip_data=skip_data)
+
+
+def draft_for(
+    obj: Any,
+    f: Output,
+    name: str | None,
+    alignment: int,
+    allow_globals: Iterable[str],
+    *,
+    drop_foreign: bool,
+    skip_data: bool,
+    whole_storages: bool,
+) -> Draft:
+    """The first half of `save` and `save_async`, which touches no file."""
+    if isinstance(f, _STRUCTURES) and path_of(obj) is not None:
+        raise UnsupportedError("the object comes first and the file second: save(obj, path)")
+    check_pt_name(f)
+    draft = Draft(
+        obj,
+        top_folder(f) if name is None else name,
+        alignment,
+        allow_globals,
+        allow_reserved=skip_data,
+        whole_storages=whole_storages or skip_data,
+        drop_foreign=drop_foreign,
+    )
+    if draft.dropped:
+        names = quote_all(draft.dropped, 8)
+        warnings.warn(f"left out, as they have no plain form: {names}", stacklevel=3)
+    return draft
+
+
+def save_draft(
+    draft: Draft,
+    f: Output,
+    fsync: bool | None,
+    progress: Progress | None,
+    storage_options: dict[str, Any] | None,
+    *,
+    skip_data: bool,
+) -> Layout:
+    with open_sink(f, fsync, storage_options) as sink:
+        draft.write(sink, progress, skip_data=skip_data)
     path = path_of(f)
     if skip_data and path is not None and not is_url(path):
         from ._io.partial import forget_skeleton
@@ -82,6 +127,7 @@ def save(
 def plan(
     obj: Any,
     *,
+    drop_foreign: bool = False,
     whole_storages: bool = False,
     name: str = DEFAULT_NAME,
     alignment: int = 64,
@@ -94,7 +140,13 @@ def plan(
     of `skip_data=True`, pass `whole_storages=True`.
     """
     draft = Draft(
-        obj, name, alignment, allow_globals, allow_reserved=True, whole_storages=whole_storages
+        obj,
+        name,
+        alignment,
+        allow_globals,
+        allow_reserved=True,
+        whole_storages=whole_storages,
+        drop_foreign=drop_foreign,
     )
     return draft.layout
 
@@ -102,7 +154,8 @@ def plan(
 class Draft:
     """An object that has been pickled and laid out, and so can no longer be refused.
 
-    `freed` counts the bytes of its storages that no tensor shows, and that are left out.
+    `freed` counts the bytes of its storages that no tensor shows, and that are left out. `dropped`
+    names the values that `drop_foreign` leaves out.
     """
 
     def __init__(
@@ -115,18 +168,25 @@ class Draft:
         allow_reserved: bool,
         reserve_meta: bool = False,
         whole_storages: bool = False,
+        drop_foreign: bool = False,
     ) -> None:
         if isinstance(obj, Checkpoint):
             raise UnsupportedError("save a checkpoint's .tree, or dict() of it for flat names")
         self.plan = Plan(name, alignment)
         self.keys = StorageKeys(allow_reserved=allow_reserved)
+        self.dropped: list[str] = []
+        allowed = allowed_names(allow_globals)
         try:
+            if drop_foreign:
+                from ._plain.live import as_plain_data  # An ordinary save needs none of it.
+
+                obj, self.dropped = as_plain_data(obj, allowed, allow_reserved=allow_reserved)
             survey = Survey(obj, unfold=False)
             obj = from_torch(obj, survey, allow_reserved=allow_reserved, reserve_meta=reserve_meta)
             if obj is not survey.root:
                 survey = Survey(obj, unfold=False)
             replacements, self.freed = compact(()) if whole_storages else _compacted(survey)
-            emitter = Emitter(self.keys, allowed_names(allow_globals), None, replacements)
+            emitter = Emitter(self.keys, allowed, None, replacements)
             pickle = emitter.dump(obj)
             budget = Budget(input_bytes=len(pickle))
             named = name_tensors(survey, budget, (BaseTensor, np.ndarray))
@@ -143,6 +203,21 @@ class Draft:
             named = {name: replacements.get(id(value), value) for name, value in named.items()}
         self.named = named
         self.layout = Layout(self.plan, len(self.leading), _places(named, self.keys), named)
+
+    def take_snapshot(self) -> None:
+        """From now on write copies of the values, and keep none of the caller's alive."""
+        storages = [
+            p if isinstance(p, Storage) else Storage.from_array(p) for p in self.keys.payloads
+        ]
+        try:
+            placed = read_all([storage for storage in storages if storage.has_data])
+        except Error as error:
+            raise error.at(tensor=_name_at_fault(error, self.named)) from None
+        copies = {s: buffer[start : start + s.nbytes] for s, (buffer, start) in placed.items()}
+        keys = StorageKeys(allow_reserved=False)
+        keys.payloads = [copies.get(storage, storage) for storage in storages]
+        keys.any_without_data = self.keys.any_without_data
+        self.keys, self.named = keys, {}
 
     def write(self, sink: Sink, progress: Progress | None, *, skip_data: bool) -> None:
         """Write the archive. A storage that has no data gets reserved space."""

@@ -123,4 +123,4 @@ class Translator:
             target[key] = value
         if len(target) < len(source):
             self._suspects.append(source)
-            raise UnsupportedError("it has the same key twice, once as torch's and once as ptfmt's")
+            raise UnsupportedError("two of its keys would be written as the same one")

@@ -15,6 +15,7 @@ from .._io.opening import options_of, path_of
 from .._io.threads import Progress
 from .._limits import Limits
 from .._lookup import budget_of
+from .._plain.rules import is_foreign
 from .._tensors.base import kind_of
 from .._tensors.devices import retag
 from .._tensors.rounding import flushed_text
@@ -26,9 +27,8 @@ from . import cast, sharding
 from .devices import with_own_tags
 from .notes import Note
 from .outputs import write_files
-from .plain import is_foreign, make_plain
 from .planning import Target, plan_files, target_at, with_labels
-from .rows import Table, metadata_rows, read_table, survey_part, wrap_arrays
+from .rows import Table, metadata_rows, plain_part, read_table, survey_part, wrap_arrays
 from .select import Renamer, Rules, Selector, Strings
 from .sources import opened, refuse_unfinished, source_notes
 
@@ -126,7 +126,7 @@ def convert(
         part = survey_part(checkpoint, key, state_dict, budget, may_be_edited=is_callers)
         if form.device is not None:
             part = with_own_tags(part, budget)
-        survey, reduced = make_plain(part, (), budget) if form.is_pt else (part, [])
+        survey, reduced = plain_part(part, (), budget) if form.is_pt else (part, [])
         aside = metadata_rows(checkpoint) + reduced
         table = read_table(checkpoint, survey, budget, aside, selector.looks_inside)
 

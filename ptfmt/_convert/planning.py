@@ -19,6 +19,7 @@ from .._io.opening import display_name
 from .._io.sink import Sink
 from .._io.threads import Meter
 from .._opaque import Opaque
+from .._plain.lost_data import refuse_lost_data
 from .._save import Draft, top_folder
 from .._storage.storage import Storage
 from .._tensors.base import BaseTensor, kind_of
@@ -34,7 +35,6 @@ from .._tree.walk import Path, is_spelt, name_of
 from .._values import Device
 from . import sharding
 from .flat_values import TensorValues
-from .lost_data import refuse_lost_data
 from .notes import Note
 from .outputs import Index, Output
 from .rows import Row, Table, build, changes_in

@@ -27,9 +27,8 @@ from .._tree.survey import Survey
 from .._verify import Report
 from .notes import Note
 from .outputs import write_files
-from .plain import make_plain
 from .planning import PtOutput, pt_structure
-from .rows import Row, Table, metadata_rows, read_table, row_aside
+from .rows import Row, Table, metadata_rows, plain_part, read_table, row_aside
 from .select import Selector
 from .sources import refuse_unfinished, source_notes
 
@@ -116,7 +115,7 @@ def _read(
     if drop_foreign and not matches(str(DIM_RANGE), allow_globals):
         survey, unmarked = _without_ranges(survey, budget)
         aside = aside + unmarked
-    survey, reduced = make_plain(survey, allowed, budget)
+    survey, reduced = plain_part(survey, allowed, budget)
     table = read_table(checkpoint, survey, budget, aside + reduced, selector.looks_inside)
     selector.apply(table)
     if not drop_foreign:

@@ -6,7 +6,7 @@ out, give it a new value or name, or hang a note on it. `build` makes the new st
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -14,15 +14,17 @@ from typing import Any
 from .._checkpoint import Checkpoint, opened_of, survey_of
 from .._limits import Budget
 from .._lookup import as_named, find
+from .._plain.lost_data import unread_data
+from .._plain.rules import make_plain
 from .._storage.storage import Storage
 from .._tensors.base import BaseTensor
 from .._tensors.dense import Tensor, tensor
 from .._tensors.tensor_like import TENSOR_LIKE, as_tensor, is_numeric_array, is_tensor_like
+from .._tensors.wrapper import WrapperTensor
 from .._tree.rebuild import DROP, rebuild, substitute
 from .._tree.state_dicts import with_state_dicts
 from .._tree.survey import Survey
 from .._tree.walk import Names, Path, name_of, root_path, walk
-from .lost_data import unread_data
 from .notes import Note, sentences
 from .sources import metadata_of
 
@@ -108,6 +110,18 @@ def survey_part(
         root = opened_of(checkpoint).contents.modules.get(id(root), root)
         root = with_state_dicts(root, budget)
     return Survey(root, budget.limits)
+
+
+def plain_part(
+    survey: Survey, allowed: Collection[str], budget: Budget
+) -> tuple[Survey, list[Row]]:
+    """`make_plain`, with a row for each value that it changes."""
+    plain, changes = make_plain(survey, allowed, budget)
+    rows = []
+    for name, old, new in changes:
+        note = Note.UNWRAPPED if isinstance(old, WrapperTensor) else Note.SIMPLIFIED
+        rows.append(row_aside(name, old, Note.DROPPED if new is DROP else note))
+    return plain, rows
 
 
 def read_table(

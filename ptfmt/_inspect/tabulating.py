@@ -11,7 +11,6 @@ import numpy as np
 
 from .._checkpoint import Checkpoint, opened_of, survey_of
 from .._convert.cast import as_floats
-from .._convert.lost_data import is_unread_data
 from .._convert.rows import Table, read_table, wrap_arrays
 from .._convert.sources import unfilled_names
 from .._errors import Error
@@ -20,6 +19,7 @@ from .._io.threads import Meter, Progress
 from .._limits import Budget, MiB
 from .._lookup import budget_of, unknown_name, unpacked
 from .._opaque import is_pickled_array
+from .._plain.lost_data import is_unread_data
 from .._storage.storage import Storage
 from .._storage.view import View
 from .._tensors.base import BaseTensor

@@ -8,9 +8,8 @@ from typing import Any, NamedTuple, Protocol
 
 from .._bridge import from_torch
 from .._checkpoint import survey_of
-from .._convert.plain import make_plain
 from .._convert.planning import FlatOutput, PtOutput, Target, plan_files, write_draft
-from .._convert.rows import read_table, wrap_arrays
+from .._convert.rows import plain_part, read_table, wrap_arrays
 from .._convert.sources import opened
 from .._errors import Advice, UnsupportedError
 from .._filling.archives import zip_structure
@@ -79,7 +78,7 @@ def plan_set(obj: Any, target: Target) -> Blanks:
         raise UnsupportedError(f"expected a tree of tensors, such as a dict, not {quote(obj)}")
     with opened(tree, True, None, None) as checkpoint:
         budget, survey = budget_of(checkpoint), survey_of(checkpoint)
-        survey, reduced = make_plain(survey, (), budget) if target.is_pt else (survey, [])
+        survey, reduced = plain_part(survey, (), budget) if target.is_pt else (survey, [])
         table = read_table(checkpoint, survey, budget, reduced, lambda path: False)
         wrap_arrays(table)
         planned = plan_files(table, target, is_renamed=False)

@@ -14,10 +14,10 @@ from .._bridge.incoming import is_dtensor, is_fake, whole_shape
 from .._bridge.local_shards import local_boxes, plain_tensor
 from .._bridge.regions import ArrayRegion, Region, TensorRegion
 from .._bridge.translating import Translator, torch_errors
-from .._convert.lost_data import is_unread_data
 from .._dtypes import Array, DType
 from .._errors import NoDataError, UnsupportedError
 from .._limits import Budget
+from .._plain.lost_data import is_unread_data
 from .._storage.arrays import array_identity, plain_array
 from .._storage.view import Shape, View
 from .._tensors.base import BaseTensor

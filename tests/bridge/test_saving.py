@@ -278,6 +278,7 @@ def test_skip_data(torch):
     "use",
     [
         lambda t: ptfmt.save(t, io.BytesIO()),
+        lambda t: ptfmt.save_async(t, io.BytesIO()).result(),
         lambda t: ptfmt.load_into(t, np.arange(4)),
         lambda t: ptfmt.lazy.from_array(t).numpy(),
         lambda t: ptfmt.lazy.from_function(t.__getitem__, 4, "int64").numpy(),

@@ -123,7 +123,11 @@ def test_numbers_that_no_tensor_can_hold_are_not_dropped_unasked(cli, command, k
 @pytest.mark.parametrize("command", PT + FLAT, ids=" ".join)
 def test_arrays_of_text_and_objects_are_plain_values(cli, command):
     pickled({"w": arange(2), "words": np.array(["a"]), "things": np.array([None, "a"], object)})
-    assert "'words'" in cli(*command).err
+    notes = cli(*command).err
+    if command in PT:
+        assert ptfmt.load("o.pt")["words"] == ["a"]
+    else:
+        assert "'words'" in notes
 
 
 @pytest.mark.parametrize("command", FLAT, ids=" ".join)

@@ -121,13 +121,11 @@ def test_drop_foreign_keeps_the_data(cli):
     }
     Path("m.pkl").write_bytes(pickle.dumps(state, 2))
     notes = cli("repack", "m.pkl", "o.pt", "--drop-foreign").err
-    assert (
-        "'words', 'span'" in notes and "written as tensors: 'trainer.callbacks.0.weight'" in notes
-    )
+    assert "'span'" in notes and "written as tensors: 'trainer.callbacks.0.weight'" in notes
     loaded = ptfmt.load("o.pt", weights_only=True)
     assert loaded["trainer"].pop("callbacks")[0]["weight"].tolist() == [0, 1, 2]
     plain = {"trainer": {"lr": 0.5, "out": "/runs/a"}, "counts": {"red": 2}, "frozen": {1}}
-    assert loaded == {**plain, "twice": [{"depth": 2}] * 2}
+    assert loaded == {**plain, "twice": [{"depth": 2}] * 2, "words": ["a"]}
 
 
 @pytest.mark.torch

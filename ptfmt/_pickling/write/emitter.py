@@ -57,6 +57,7 @@ _NUMBERS = frozenset({int, float, bool, type(None)})
 _SHARED_LOCATIONS = ("cpu", "meta", "mps")  # torch makes other tags, such as "cuda:0", for each use
 _MAX_SHORT_TEXT = 128  # characters, of up to four bytes each
 _TEXT_HEADS = [op.WITH_U32(op.BINUNICODE, length) for length in range(4 * _MAX_SHORT_TEXT)]
+_OR_DROP = "or write it as plain data with save(..., drop_foreign=True)"
 _MAX_INT_BITS = 2039  # what LONG1 can hold; weights_only=True refuses LONG4
 
 
@@ -289,7 +290,7 @@ class Emitter:
             raise UnsupportedError(
                 f"it needs {quote(str(name))}, which torch.load(weights_only=True) refuses",
                 advice=Advice(
-                    f"remove it, or pass allow_globals=[{quote(str(name))}]",
+                    f"remove it, or pass allow_globals=[{quote(str(name))}], {_OR_DROP}",
                     f"remove it, or pass --allow-global {quote(str(name))} or --drop-foreign",
                 ),
             )
@@ -335,6 +336,10 @@ class Emitter:
                 return members
         form = array.dtype, array.shape, array.strides
         template = self._by_form.get(form)
+        if template is None and array.dtype.kind in "USTO":
+            raise UnsupportedError(
+                "torch has no dtype for strings or objects", advice=f"use .tolist(), {_OR_DROP}"
+            )
         if template is None and not is_flat(array):
             return self._call(reduce_array(array), array)
         view = lay_out(array)[0] if template is None else template.view
@@ -573,6 +578,10 @@ def _advice(value: Any) -> str:
         return "use ptfmt.DType(dtype)"
     if hasattr(type(value), "state_dict"):  # a module, an optimizer or a scheduler
         return "pass its .state_dict()"
+    return f"{_conversion(value)}, {_OR_DROP}"
+
+
+def _conversion(value: Any) -> str:
     if isinstance(value, Enum):  # str() of a member gives its name, even if it is a string.
         return "pass its .value"
     if isinstance(value, os.PathLike):

@@ -53,9 +53,9 @@ def is_unread_data(value: Any) -> bool:
     if embedded_bytes(value) is not None or _has_unbuilt_array(value):
         return True
     if isinstance(value, np.ndarray):
-        return not is_numeric_array(value) and _leads_to_numbers(value)
+        return not is_numeric_array(value) and leads_to_numbers(value)
     is_live = gc.is_tracked(value) and not (is_container(value) or is_tensor_like(value))
-    return is_live and _leads_to_numbers(value)
+    return is_live and leads_to_numbers(value)
 
 
 def _has_unbuilt_array(value: Any) -> bool:
@@ -71,7 +71,7 @@ def _has_unbuilt_array(value: Any) -> bool:
     return False
 
 
-def _leads_to_numbers(root: Any) -> bool:
+def leads_to_numbers(root: Any) -> bool:
     """Whether there is an array or a tensor in any object, or in what it refers to."""
     waiting, seen = [root], {}
     while waiting:

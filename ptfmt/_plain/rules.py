@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Collection, Hashable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._dtypes import Array
 from .._errors import Error
 from .._formats.embedded import embedded_bytes
 from .._limits import Budget
 from .._opaque import Opaque, plain_contents, simple_value, unwrapped
+from .._pickling.globals.family import ITEM_COST
 from .._pickling.globals.known import FROZENSET, SAFE
 from .._pickling.write.emitter import Emitter
 from .._pickling.write.keys import StorageKeys
@@ -27,10 +29,17 @@ from .._tree.rebuild import DROP, transform
 from .._tree.survey import Survey
 from .._tree.walk import Path, name_of, walk
 from .lost_data import is_data, is_unread_data, unread_data
-from .notes import Note
-from .rows import Row, row_aside
 
 _ALWAYS_WRITABLE = (str, float, bool, type(None))
+_TEXT_KINDS = "UST"  # of numpy's dtypes
+
+
+class Change(NamedTuple):
+    """What a value has become, which may be `DROP`."""
+
+    name: str
+    old: Any
+    new: Any
 
 
 def is_foreign(tensor: BaseTensor, allowed: Collection[str] = ()) -> bool:
@@ -44,20 +53,20 @@ def _is_allowed(value: Opaque, allowed: Collection[str]) -> bool:
 
 def make_plain(
     survey: Survey, allowed: Collection[str], budget: Budget
-) -> tuple[Survey, list[Row]]:
+) -> tuple[Survey, list[Change]]:
     """The structure with each foreign object reduced to the data that it holds, or left out.
 
-    There is a row for each value that is changed. If there is none, the result is `survey` itself.
+    If no value is changed, the result is `survey` itself.
     """
     if _is_all_accepted(survey, allowed):
         return survey, []
     rule = _Rule(survey, allowed, budget)
     root = transform(survey.root, rule.decide, budget)
-    if not rule.rows:
+    if not rule.changes:
         return survey, []
     plain = Survey(root, budget.limits)
     lost = _data_in(survey) - _data_in(plain)
-    return plain, rule.rows + _rows_of(lost, survey, budget)
+    return plain, rule.changes + _dropped_with_owners(lost, survey, budget)
 
 
 def _data_in(survey: Survey) -> set[Hashable]:
@@ -73,14 +82,14 @@ def _data_key(value: Any) -> Hashable:
     return None
 
 
-def _rows_of(lost: set[Hashable], survey: Survey, budget: Budget) -> list[Row]:
-    """Those of data that went with some object that was left out."""
+def _dropped_with_owners(lost: set[Hashable], survey: Survey, budget: Budget) -> list[Change]:
+    """The data that went with some object that was left out."""
     lost.discard(None)
     if not lost:
         return []
     paths = walk(survey, budget, lambda path: embedded_bytes(path.value) is None, show="all")
     found = [(name_of(path), value) for path, value in paths if _data_key(value) in lost]
-    return [row_aside(name, value, Note.DROPPED) for name, value in found]
+    return [Change(name, value, DROP) for name, value in found]
 
 
 def _is_all_accepted(survey: Survey, allowed: Collection[str]) -> bool:
@@ -106,7 +115,7 @@ def _is_accepted(value: Any, allowed: Collection[str]) -> bool:
 
 class _Rule:
     def __init__(self, survey: Survey, allowed: Collection[str], budget: Budget) -> None:
-        self.rows: list[Row] = []
+        self.changes: list[Change] = []
         self._with_tensors = survey.with_tensors
         self._allowed = allowed
         self._budget = budget
@@ -118,8 +127,7 @@ class _Rule:
         plain = self._reduce(value, is_key=path.kind is KEY)
         if not (plain is DROP or is_container(plain) or _is_accepted(plain, self._allowed)):
             plain = DROP
-        note = Note.UNWRAPPED if isinstance(value, WrapperTensor) else Note.SIMPLIFIED
-        self.rows.append(row_aside(name_of(path), value, Note.DROPPED if plain is DROP else note))
+        self.changes.append(Change(name_of(path), value, plain))
         return plain
 
     def _reduce(self, value: Any, *, is_key: bool) -> Any:
@@ -129,7 +137,16 @@ class _Rule:
             return tuple(value) if is_key else set(value)
         if type(value) is Opaque:
             return embedded_bytes(value) or self._data_of(value, is_key=is_key)
+        if isinstance(value, np.ndarray) and value.dtype.kind in _TEXT_KINDS:
+            return self._strings(value)
         return DROP
+
+    def _strings(self, array: Array) -> Any:
+        """Such as the labels of classes. An empty array can have any number of empty rows."""
+        if id(array) not in self._entered:
+            self._budget.repeat(ITEM_COST * array.size * array.ndim, "listing strings")
+            self._entered[id(array)] = array.tolist() if array.size else []
+        return self._entered[id(array)]
 
     def _data_of(self, value: Opaque, *, is_key: bool) -> Any:
         leaf = unwrapped(value)
