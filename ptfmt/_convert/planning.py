@@ -6,7 +6,7 @@ Nothing is read or written: `outputs` does that.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,12 +16,8 @@ from .._formats.flat import Entry, is_unicode
 from .._formats.ranks.partial_file import part_advice
 from .._formats.table import EXTENSIONS, Format, format_of_name
 from .._io.opening import display_name
-from .._io.sink import Sink
-from .._io.threads import Meter
 from .._opaque import Opaque
 from .._plain.lost_data import refuse_lost_data
-from .._save import Draft, top_folder
-from .._storage.storage import Storage
 from .._tensors.base import BaseTensor, kind_of
 from .._tensors.dense import Tensor
 from .._tensors.devices import storage_tag
@@ -34,9 +30,8 @@ from .._tree.rebuild import DROP, rebuild_at
 from .._tree.walk import Path, is_spelt, name_of
 from .._values import Device
 from . import sharding
-from .flat_values import TensorValues
 from .notes import Note
-from .outputs import Index, Output
+from .outputs import FlatOutput, Index, Output, PtOutput
 from .rows import Row, Table, build, changes_in
 from .select import is_metadata, is_module_versions
 from .sources import METADATA, TREE
@@ -252,45 +247,6 @@ def _note_hidden_keys(rows: list[Row]) -> None:
             row.notes += (Note.KEY,)
 
 
-class PtOutput:
-    """One .pt file."""
-
-    def __init__(
-        self,
-        tree: Any,
-        path: str,
-        *,
-        alignment: int = 64,
-        allowed: Collection[str] = (),
-        whole_storages: bool,
-        reserves: bool = False,
-    ) -> None:
-        self.path = path
-        name = top_folder(path)
-        self.draft = Draft(
-            tree, name, alignment, allowed, allow_reserved=reserves, whole_storages=whole_storages
-        )
-        self.freed = self.draft.freed
-        self.nbytes = sum(self.draft.keys.sizes)
-
-    def write(self, sink: Sink, meter: Meter) -> None:
-        write_draft(self.draft, self.nbytes, sink, meter)
-
-    def storages(self) -> list[Storage]:
-        return [payload for payload in self.draft.keys.payloads if isinstance(payload, Storage)]
-
-
-def write_draft(draft: Draft, nbytes: int, sink: Sink, meter: Meter) -> None:
-    """Write one of several files, whose data counts for `nbytes` on the meter."""
-    start = meter.done
-
-    def catch_up(done: int, total: int) -> None:
-        """`total` counts the pickle too, which comes first."""
-        meter.advance(max(start + nbytes - (total - done) - meter.done, 0))
-
-    draft.write(sink, catch_up, skip_data=False)
-
-
 def _check_holdable(tensors: Mapping[str, BaseTensor], format: Format, reserves: bool) -> None:
     """Raise, naming every tensor that the format cannot hold."""
     if not tensors:
@@ -337,23 +293,3 @@ def _advice(floats: set[str], quantized: bool, is_any_left: bool) -> Advice | st
     if not ways:
         return "write a .pt"
     return Advice.naming("".join(ways) + "or write a .pt", *ways.values())
-
-
-class FlatOutput:
-    """One file of tensors that the format is known to hold."""
-
-    def __init__(
-        self, tensors: Mapping[str, Any], path: str, format: Format, metadata: dict[str, str]
-    ) -> None:
-        self.path = path
-        self.tensors: Mapping[str, Tensor] = tensors
-        entries = [Entry(name, tensor._dtype, tensor.shape) for name, tensor in tensors.items()]
-        self.nbytes = sum(entry.nbytes for entry in entries)
-        self.writer = format.flat_writer()(entries, metadata)
-
-    def write(self, sink: Sink, meter: Meter) -> None:
-        sink.expect(self.nbytes)
-        self.writer.write(sink, TensorValues(self.tensors, meter))
-
-    def storages(self) -> list[Storage]:
-        return [tensor.storage for tensor in self.tensors.values()]

@@ -26,8 +26,8 @@ from .._tree.rebuild import DROP, transform
 from .._tree.survey import Survey
 from .._verify import Report
 from .notes import Note
-from .outputs import write_files
-from .planning import PtOutput, pt_structure
+from .outputs import PtOutput, write_files
+from .planning import pt_structure
 from .rows import Row, Table, metadata_rows, plain_part, read_table, row_aside
 from .select import Selector
 from .sources import refuse_unfinished, source_notes

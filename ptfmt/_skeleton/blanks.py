@@ -8,7 +8,8 @@ from typing import Any, NamedTuple, Protocol
 
 from .._bridge import from_torch
 from .._checkpoint import survey_of
-from .._convert.planning import FlatOutput, PtOutput, Target, plan_files, write_draft
+from .._convert.outputs import FlatOutput, PtOutput, write_draft
+from .._convert.planning import Target, plan_files
 from .._convert.rows import plain_part, read_table, wrap_arrays
 from .._convert.sources import opened
 from .._errors import Advice, UnsupportedError
