@@ -25,10 +25,9 @@ from .._tree.survey import Survey
 from .._values import Device
 from . import cast, sharding
 from .devices import with_own_tags
-from .notes import Note
 from .outputs import write_files
 from .planning import Target, plan_files, target_at, with_labels
-from .rows import Table, metadata_rows, plain_part, read_table, survey_part, wrap_arrays
+from .rows import Note, Table, metadata_rows, plain_part, read_table, survey_part, wrap_arrays
 from .select import Renamer, Rules, Selector, Strings
 from .sources import opened, refuse_unfinished, source_notes
 

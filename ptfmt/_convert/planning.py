@@ -30,9 +30,8 @@ from .._tree.rebuild import DROP, rebuild_at
 from .._tree.walk import Path, is_spelt, name_of
 from .._values import Device
 from . import sharding
-from .notes import Note
 from .outputs import FlatOutput, Index, Output, PtOutput
-from .rows import Row, Table, build, changes_in
+from .rows import Note, Row, Table, build, changes_in
 from .select import is_metadata, is_module_versions
 from .sources import METADATA, TREE
 

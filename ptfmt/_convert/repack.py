@@ -25,10 +25,9 @@ from .._tree.names import name_tensors
 from .._tree.rebuild import DROP, transform
 from .._tree.survey import Survey
 from .._verify import Report
-from .notes import Note
 from .outputs import PtOutput, write_files
 from .planning import pt_structure
-from .rows import Row, Table, metadata_rows, plain_part, read_table, row_aside
+from .rows import Note, Row, Table, metadata_rows, plain_part, read_table, row_aside
 from .select import Selector
 from .sources import refuse_unfinished, source_notes
 

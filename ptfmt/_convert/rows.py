@@ -6,7 +6,8 @@ out, give it a new value or name, or hang a note on it. `build` makes the new st
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
+import enum
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -21,12 +22,33 @@ from .._tensors.base import BaseTensor
 from .._tensors.dense import Tensor, tensor
 from .._tensors.tensor_like import TENSOR_LIKE, as_tensor, is_numeric_array, is_tensor_like
 from .._tensors.wrapper import WrapperTensor
+from .._text import escape, quote, quote_all, shell_option
 from .._tree.rebuild import DROP, rebuild, substitute
 from .._tree.state_dicts import with_state_dicts
 from .._tree.survey import Survey
-from .._tree.walk import Names, Path, name_of, root_path, walk
-from .notes import Note, sentences
+from .._tree.walk import Names, Path, name_of, place_text, root_path, walk
 from .sources import metadata_of
+
+_MAX_NAMES = 8  # in one sentence
+
+
+class Note(enum.Enum):
+    """What can become of a value. Each is the start of a sentence that ends in names."""
+
+    DROPPED = "left out, as the target cannot hold them"
+    SIMPLIFIED = "foreign objects reduced to the data that they hold"
+    UNWRAPPED = "wrapper subclasses written as the tensors inside them"
+    UNMARKED = "dynamic-shape marks removed, as they need torch._dynamo to load"
+    ARRAY = "numpy arrays written as tensors"
+    STORAGE = "data that is in no tensor has no known shape, and converts as a vector"
+    EMBEDDED = "checkpoints that are held as bytes are copied, and not rounded"
+    COPIED = "tensors that shared memory with another, written as copies"
+    PARAMETER = "being a Parameter is not kept"
+    REQUIRES_GRAD = "requires_grad is not kept"
+    DEVICE = "the device tag is not kept"
+    SUBCLASS = "the subclass is not kept"
+    KEY = "names that cannot say their keys"
+    VERSIONS = ""  # A state_dict's `_metadata` is left out. No reader of flat names expects it.
 
 
 @dataclass(slots=True, eq=False)
@@ -78,7 +100,30 @@ class Table:
         for row in self:
             for note in row.notes:
                 noted.setdefault(note, {}).setdefault(row.name, row.path)
-        return list(sentences(noted))
+        return list(_sentences(noted))
+
+
+def _sentences(noted: Mapping[Note, Mapping[str, Path]]) -> Iterator[str]:
+    """One for each note. It is given the names that have it, each with its path."""
+    for note in Note:
+        paths = noted.get(note)
+        if not (paths and note.value):
+            continue
+        if note is Note.KEY:
+            yield f"{note.value}: {_with_places(list(paths.items()))}"
+        elif note is Note.EMBEDDED:
+            key = shell_option("--key", next(iter(paths)))
+            advice = f"'ptfmt convert' reads the first with {key}"
+            yield f"{note.value}: {quote_all(paths, _MAX_NAMES)}; {advice}"
+        else:
+            yield f"{note.value}: {quote_all(paths, _MAX_NAMES)}"
+
+
+def _with_places(paths: Sequence[tuple[str, Path]]) -> str:
+    first = paths[:_MAX_NAMES]
+    text = ", ".join(f"{quote(name)} was {escape(place_text(path))}" for name, path in first)
+    others = len(paths) - len(first)
+    return f"{text} and {others:,} more" if others else text
 
 
 def metadata_rows(checkpoint: Checkpoint) -> list[Row]:
