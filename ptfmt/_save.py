@@ -23,9 +23,8 @@ from ._storage.storage import Storage
 from ._storage.transfer import read_all
 from ._tensors.base import BaseTensor
 from ._tensors.compaction import Compaction, compact
-from ._tensors.dense import storages_of
 from ._text import quote_all
-from ._tree.names import name_tensors
+from ._tree.names import name_at_fault, name_tensors
 from ._tree.survey import Survey
 from ._zip.planner import CLOSING, DEFAULT_NAME, Plan, default_name, leading_records
 from ._zip.writer import ArchiveWriter, Payload
@@ -212,7 +211,7 @@ class Draft:
         try:
             placed = read_all([storage for storage in storages if storage.has_data])
         except Error as error:
-            raise error.at(tensor=_name_at_fault(error, self.named)) from None
+            raise error.at(tensor=name_at_fault(error, self.named)) from None
         copies = {s: buffer[start : start + s.nbytes] for s, (buffer, start) in placed.items()}
         keys = StorageKeys(allow_reserved=False)
         keys.payloads = [copies.get(storage, storage) for storage in storages]
@@ -236,7 +235,7 @@ class Draft:
         try:
             writer.write(payloads)
         except Error as error:
-            raise error.at(tensor=_name_at_fault(error, self.named)) from None
+            raise error.at(tensor=name_at_fault(error, self.named)) from None
         writer.finish()
 
 
@@ -244,14 +243,7 @@ def _compacted(survey: Survey) -> Compaction:
     try:
         return compact(survey.tensor_likes)
     except Error as error:
-        raise error.at(tensor=_name_at_fault(error, name_tensors(survey, Budget()))) from None
-
-
-def _name_at_fault(error: Error, named: dict[str, Any]) -> str | None:
-    for name, tensor in named.items():
-        if any(storage._is_blamed(error) for storage in storages_of(tensor)):
-            return name
-    return None
+        raise error.at(tensor=name_at_fault(error, name_tensors(survey, Budget()))) from None
 
 
 def check_pt_name(f: object) -> None:

@@ -26,7 +26,7 @@ from .._tensors.tensor_like import is_numeric_array
 from .._tensors.ties import sharing, ties
 from .._text import quote, quote_all
 from .._tree.children import is_empty
-from .._tree.rebuild import DROP, rebuild_at
+from .._tree.rebuild import DROP, rebuild
 from .._tree.walk import Path, is_spelt, name_of
 from .._values import Device
 from . import sharding
@@ -177,7 +177,7 @@ def _flat_pt(table: Table) -> dict[str, BaseTensor]:
     tensors = {}
     for row in outer:
         if row.path in owners:
-            tensors[row.name] = rebuild_at(table.survey, changes[row.path], table.budget, row.path)
+            tensors[row.name] = rebuild(table.survey, changes[row.path], table.budget, row.path)
         elif row.value is not DROP:
             tensors[row.name] = row.value
     return tensors

@@ -72,7 +72,7 @@ def look_at(bundle: Bundle, name: str) -> Look:
 @contextmanager
 def trying(bundle: Bundle, name: str, reading: Reading) -> Iterator[Survey]:
     """A look at a member's structure, which leaves no mark on the reading."""
-    with closing(reading.trial(reading.budget)) as trial:
+    with closing(reading.trial()) as trial:
         yield Survey(trial.read_member(bundle, name).tree, trial.limits, budget=trial.budget)
 
 

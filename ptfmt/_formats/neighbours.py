@@ -116,7 +116,7 @@ def _goes_on(folder: Bundle, first: str, second: str) -> bool:
 
 
 def _is_cut_short(folder: Bundle, name: str, reading: Reading) -> bool:
-    with closing(reading.trial(reading.budget)) as trial:
+    with closing(reading.trial()) as trial:
         try:
             trial.read_member(folder, name)
         except Error as error:

@@ -83,9 +83,9 @@ class Reading(Inputs):
             return None
         return self.find_guard(source, archive, unsealed, self)
 
-    def trial(self, budget: Budget) -> Reading:
+    def trial(self) -> Reading:
         """For finding out what a file is. Nothing that it meets is refused or noted as foreign."""
-        trial = Reading(lossless=False, budget=budget)
+        trial = Reading(lossless=False, budget=self.budget)
         trial.read_source, trial._depth = self.read_source, self._depth
         return trial
 

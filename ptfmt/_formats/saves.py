@@ -79,7 +79,7 @@ def _ends(
     """Where each save ends, as far as they are whole, or as far as the first `most` go."""
     ends = [first_end] if first_end else []
     position = first_end
-    with closing(reading.trial(reading.budget)) as trial, suppress(Error):
+    with closing(reading.trial()) as trial, suppress(Error):
         while position < source.size and len(ends) < most:
             trial.budget.work(Steps.APPENDED_SAVE, "counting the saves")
             position += _first_length(Window(source, position, source.size - position), trial)

@@ -18,7 +18,7 @@ from .._storage.transfer import keep_in_memory, read_all
 from .._storage.view import View
 from .._tensors.base import BaseTensor
 from .._tensors.dense import Tensor, storages_of
-from .names import name_tensors
+from .names import name_at_fault, name_tensors
 from .rebuild import substitute
 from .survey import Survey
 
@@ -52,7 +52,8 @@ def materialize(
                 if validate:
                     replacements[id(current)]._validate(budget)
     except Error as error:
-        raise error.at(tensor=_name_at_fault(survey, budget, error, current)) from None
+        named = name_tensors(survey, budget, (BaseTensor, Storage))
+        raise error.at(tensor=name_at_fault(error, named, current)) from None
     if survey.has_odd_keys:  # A tensor that is a key stays a Tensor, since arrays have no hash.
         for storage in storages:
             maker.keep_in_memory(storage)
@@ -119,10 +120,3 @@ def _numpy_form(view: View) -> tuple[Any, ...] | None:
         return shape, dtype.numpy, offset * dtype.itemsize, view.byte_strides
     except Error:
         return None
-
-
-def _name_at_fault(survey: Survey, budget: Budget, error: Error, current: Any) -> str | None:
-    for name, value in name_tensors(survey, budget, (BaseTensor, Storage)).items():
-        if value is current or any(s._is_blamed(error) for s in storages_of(value)):
-            return name
-    return None

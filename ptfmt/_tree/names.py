@@ -7,8 +7,10 @@ from collections import OrderedDict
 from collections.abc import Iterable
 from typing import Any
 
+from .._errors import Error
 from .._limits import Budget, Limits
 from .._tensors.base import BaseTensor
+from .._tensors.dense import storages_of
 from .._tensors.tensor_like import is_tensor_like
 from .._values import DICTS
 from .survey import Survey
@@ -82,6 +84,14 @@ def _flat_items(node: Any, kinds: Kinds, survey: Survey) -> dict[str, Any] | Non
         if isinstance(value, kinds):
             items[key] = value
     return items
+
+
+def name_at_fault(error: Error, named: dict[str, Any], suspect: Any = None) -> str | None:
+    """The first name of a value that lies on a storage which the error blames, or is `suspect`."""
+    for name, value in named.items():
+        if value is suspect or any(storage._is_blamed(error) for storage in storages_of(value)):
+            return name
+    return None
 
 
 def place_of(root: Any, suspects: Iterable[Any]) -> str:

@@ -67,9 +67,6 @@ def rebuild(
     return result
 
 
-rebuild_at = rebuild
-
-
 def transform(root: Any, rule: Rule, budget: Budget, *, enter_objects: bool = False) -> Any:
     """A copy of `root` with what `rule` decides. A shared container is gone into once.
 

@@ -61,7 +61,7 @@ def _original_plan(source: Source, reading: Reading) -> tuple[Plan, int, int]:
         raise MissingDirectory(f"it does not begin with {PICKLE}")
     start = LOCAL.size + name_length + extra_length
     table = _Sizes()
-    with closing(reading.trial(reading.budget)) as trial:
+    with closing(reading.trial()) as trial:
         _, end = unpickle(source, trial.context, table, start=start)
     plan = Plan(top)
     leading = leading_records(source.read(start, end - start), 64)
