@@ -30,7 +30,7 @@ from .._tree.survey import Survey
 from .._tree.walk import Path, name_of, walk
 from .lost_data import is_data, is_unread_data, unread_data
 
-_ALWAYS_WRITABLE = (str, float, bool, type(None))
+_ALWAYS_WRITABLE = (str, bytes, bytearray, float, bool, type(None))
 _TEXT_KINDS = "UST"  # of numpy's dtypes
 
 
