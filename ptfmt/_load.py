@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from ._checkpoint import Checkpoint, Fills, Opened, OpenFile
 from ._errors import CREATE, Advice, CorruptError, Error, UnsupportedError, located
-from ._formats.detect import read, recover
+from ._formats.detect import read
 from ._formats.reading import Contents, Reading, ShardIndex
 from ._io.in_place import local_path
 from ._io.opening import Input, display_name, is_url, path_of
@@ -121,11 +121,15 @@ def open(
         progress=progress,
         storage_options=storage_options,
     )
+    return _open_checkpoint(f, reading)
+
+
+def _open_checkpoint(f: Input, reading: Reading) -> Checkpoint:
     opened = None
     try:
         opened = open_input(f, reading)
         path = _path_on_disk(f)
-        if path is None or mode == "r+" or reading.sessions:
+        if path is None or reading.mode == "r+" or reading.sessions:
             return Checkpoint(opened)
         return Checkpoint(opened, partial(is_superseded, absolute(path)))
     except BaseException as error:
@@ -150,31 +154,11 @@ def _mapped_device(map_location: object) -> str | None:
 
 def open_damaged(path: str, limits: Limits | None, *, assume_complete: bool = False) -> Checkpoint:
     """Open a checkpoint even if it is cut short. Reading a tensor that is gone raises."""
-    try:
-        return open(path, assume_complete=assume_complete, limits=limits)
-    except CorruptError as error:
-        refusal = error
-    name = display_name(path)
+    from ._formats.damage.recovery import lost_storage
+
     reading = Reading(assume_complete=assume_complete, limits=limits)
-    try:
-        source = reading.open(path)
-        if not source.size:  # or the first attempt would not have found damage
-            raise UnsupportedError(
-                "a pipe cannot be read twice; save it to a file first", file=name
-            )
-        contents = recover(source, reading)
-        if contents is None:
-            raise refusal
-        # What was recovered is read as it lies, so no journal is looked for.
-        return Checkpoint(OpenFile(name, contents, reading))
-    except BaseException as error:
-        reading.close()
-        if isinstance(error, CorruptError):
-            cause = f"nothing can be salvaged, as its structure is not whole: {refusal.cause}"
-            raise CorruptError(cause, file=name, place=refusal.place) from None
-        if isinstance(error, IsADirectoryError):
-            raise refusal from None
-        raise error from None
+    reading.context.lost_storage = partial(lost_storage, display_name(path), reading.limits)
+    return _open_checkpoint(path, reading)
 
 
 def open_input(f: Input, reading: Reading) -> Opened:

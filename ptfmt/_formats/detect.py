@@ -14,7 +14,7 @@ import errno
 import re
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -77,37 +77,49 @@ def read(f: Any, reading: Reading) -> Contents:
         raise error.at(file=display_name(f)) from None
 
 
-def recover(source: Source, reading: Reading) -> Contents | None:
-    """What is left of a damaged file, or None if its format's structure cannot outlast damage."""
-    reading.read_source = _read_source
-    format = format_of_source(source)
-    if format is None or not format.recovery:
-        return None
-    _refuse_further_saves(source, reading, 0)
-    contents: Contents | None = imported(format.recovery)(source, reading)
-    if 0 < source.consumed < source.size:  # Only recovery could tell where a damaged save ends.
-        _refuse_further_saves(source, reading, source.consumed)
-    return contents
-
-
 def _read_source(source: Source, reading: Reading) -> Contents:
     return _read_from(_Place(source), reading)
 
 
 def _read_from(place: _Place, reading: Reading) -> Contents:
+    file = None  # the innermost, unless the path leads on into it
     with ExitStack() as outer_files:
         while True:
             item = place.item
             if place.is_nested:
                 outer_files.enter_context(reading.nested())
                 outer_files.enter_context(located(file=item.name))
-            if isinstance(item, Bundle):
-                found = _open_bundle(item, place.path, reading)
-            else:
-                found = _open_in_folder(item, place.path, place.beside, reading)
+            try:
+                if isinstance(item, Bundle):
+                    found = _open_bundle(item, place.path, reading)
+                else:
+                    file = None if place.path else item
+                    found = _open_in_folder(item, place.path, place.beside, reading)
+            except CorruptError as error:
+                is_salvage = reading.context.lost_storage is not None
+                if file is None or not is_salvage:
+                    raise
+                return _recover(file, error, reading)
             if isinstance(found, Contents):
                 return found
             place = found
+
+
+def _recover(source: Source, refusal: CorruptError, reading: Reading) -> Contents:
+    """What is left of a damaged file, if its format's structure can outlast damage."""
+    format = format_of_source(source)
+    if format is None or not format.recovery:
+        raise refusal
+    _refuse_further_saves(source, reading, 0)
+    contents: Contents | None = None
+    with suppress(CorruptError):
+        contents = imported(format.recovery)(source, reading)
+    if contents is None:
+        cause = f"nothing of it can be salvaged, as its structure is not whole: {refusal._problem}"
+        raise CorruptError(cause, file=refusal.file, place=refusal.place) from None
+    if 0 < source.consumed < source.size:  # Only recovery could tell where a damaged save ends.
+        _refuse_further_saves(source, reading, source.consumed)
+    return contents
 
 
 # Where a path leads

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import ptfmt
 from ptfmt._cli import COMMANDS
 from tests.support.arrays import arange
 from tests.support.cases import ROOT, VALID_CASES, case
@@ -103,12 +104,13 @@ def test_a_closed_pipe_is_quiet(tmp_path):
 
 
 @posix
-def test_salvage_says_that_it_needs_a_file(tmp_path):
+def test_salvage_from_a_pipe(tmp_path):
     cut = saved_at(tmp_path / "m.pt", {"w": arange(100)}).read_bytes()[:-100]
     words = "repack", "/dev/stdin", tmp_path / "out.pt", "--salvage"
     with start(*words, stdin=subprocess.PIPE, stderr=subprocess.PIPE) as child:
-        assert b"save it to a file first" in child.communicate(cut)[1]
-    assert child.returncode == 3
+        child.communicate(cut)
+    assert child.returncode == 0
+    assert ptfmt.load(tmp_path / "out.pt")["w"].tolist() == list(range(100))
 
 
 def test_names_stay_text_in_a_pipe(cli):

@@ -11,7 +11,6 @@ start, so they are read as if the file had its full length.
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
-from functools import partial
 from typing import NamedTuple
 
 from ..._containers.bundle import Bundle
@@ -37,7 +36,6 @@ _GONE = "its bytes are not all there: the file is cut short or damaged"
 
 
 def recover_legacy(source: Source, reading: Reading) -> Contents:
-    reading.context.lost_storage = partial(_lost_storage, source.name, reading.limits)
     lengthened = _Lengthened(source, 1 << 62)
     contents = read_legacy(lengthened, reading)
     source.consumed = lengthened.consumed  # Further saves may follow.
@@ -97,7 +95,6 @@ class _Record(NamedTuple):
 
 
 def recover_zip(source: Source, reading: Reading) -> Contents | None:
-    reading.context.lost_storage = partial(_lost_storage, source.name, reading.limits)
     found = _scan(source, reading.budget)
     root = next((name[: -len(PICKLE)] for name in found if name.endswith("/" + PICKLE)), None)
     if root is None:
@@ -220,7 +217,7 @@ class _RemainingTable(StorageTable):
         return self._remains.little_endian(stored)
 
 
-def _lost_storage(file: str, limits: Limits, nbytes: int, error: CorruptError) -> Storage:
+def lost_storage(file: str, limits: Limits, nbytes: int, error: CorruptError) -> Storage:
     """Stands for a storage that is too short for its tensor."""
     if nbytes >> 63:
         raise error
