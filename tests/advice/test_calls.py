@@ -236,7 +236,7 @@ def test_pickling_a_tensor_of_a_file(tmp_path):
 
 def test_changing_a_tensor_of_a_file():
     w = ptfmt.open(MODEL)["w"]
-    assert "a changed copy of its .numpy()" in refusal(w.__setitem__, 0, 9)
+    assert "save a changed copy" in refusal(w.__setitem__, 0, 9)
     changed = w.numpy().copy()
     changed[0] = 9
     assert plain(reloaded(changed)) == [[9, 9, 9], [4, 5, 6]]
