@@ -32,7 +32,7 @@ Key = tuple[int, int]
 REGION = rb"\d{1,19} \d{1,19}(?: \d{1,19}x\d{1,19}){0,64}"
 _KEY = re.compile(rb"(\d{1,9}) (\d{1,19}) ")
 _ENTRY = re.compile(
-    rb"\d+ \d+ (fill|void) (\d{1,19}) (%b)"
+    rb"\d+ \d+ (fill|void|lost) (\d{1,19}) (%b)"
     rb"(?: =([0-9a-f]{8})|((?: \d{1,19}@\d{1,19}=[0-9a-f]{8})*))" % REGION
 )
 
@@ -112,7 +112,7 @@ def damaged(folder: JournalFolder, part: str) -> CorruptError:
 
 def text_of(key: Key, entry: Entry) -> bytes:
     offset, run, axes = entry.region
-    kind = "void" if entry.is_void else "fill"
+    kind = "lost" if entry.is_lost else "void" if entry.is_void else "fill"
     words = [f"{key[0]} {key[1]} {kind} {entry.clock} {offset} {run}"]
     words += [f"{count}x{stride}" for count, stride in axes]
     words += [f"{cut.clock}@{cut.offset}={cut.crc:08x}" for cut in entry.cuts]
@@ -145,8 +145,9 @@ def _add_text(ledger: Ledger, text: bytes) -> None:
     if not (match and region) or region.end > ledger.size or int(match[2]) > _MAX_CLOCK:
         return
     cuts = (re.split(b"[@=]", word) for word in (match[5] or b"").split())
-    taken = tuple(Cut(int(clock), int(offset), int(crc, 16)) for clock, offset, crc in cuts)
-    ledger.add(Entry(int(match[2]), match[1] == b"void", region, int(match[4] or b"0", 16), taken))
+    taken = tuple(Cut(int(cut[0]), int(cut[1]), int(cut[2], 16)) for cut in cuts)
+    kind, clock, crc = match[1], int(match[2]), int(match[4] or b"0", 16)
+    ledger.add(Entry(clock, kind != b"fill", region, crc, taken, kind == b"lost"))
 
 
 class Journal:

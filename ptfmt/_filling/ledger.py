@@ -31,10 +31,11 @@ class Entry(NamedTuple):
     region: Region
     crc: int = 0
     cuts: tuple[Cut, ...] = ()
+    is_lost: bool = False  # whether it is a void for bytes that failed their CRC
 
-    def undone(self) -> Entry:
+    def undone(self, *, is_lost: bool = False) -> Entry:
         """The void that takes back what is left of this fill, and nothing that came after it."""
-        return Entry(self.clock, True, self.region)
+        return Entry(self.clock, True, self.region, is_lost=is_lost)
 
 
 class Ledger:
@@ -43,7 +44,7 @@ class Ledger:
     def __init__(self, size: int) -> None:
         self.size = size
         self.clock = 0
-        self.filled = 0  # bytes
+        self.filled = self.lost = 0  # bytes
         self.fills: dict[Entry, int] = {}  # how many bytes are left of each
         self._owners = Owners()
         self._cuts: defaultdict[tuple[int, int], set[tuple[Region, int]]] = defaultdict(set)
@@ -117,6 +118,8 @@ class Ledger:
         return joined(((fill.region.end, self.crc_of(fill)) for fill in self.fills), self.size)
 
     def _count(self, entry: Entry | None, change: int) -> None:
+        if entry is not None and entry.is_lost:
+            self.lost += change
         if entry is None or entry.is_void:
             return
         self.filled += change

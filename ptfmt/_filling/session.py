@@ -137,7 +137,7 @@ class Session:
             if (space.key, fill) in self._checked or self._is_intact(space, ledger, fill):
                 self._checked.add((space.key, fill))
             else:
-                lost.append((space.key, fill.undone()))
+                lost.append((space.key, fill.undone(is_lost=True)))
         for key, void in lost:
             self.journal.add(key, void)
         if lost and self.writable and self.journal.state is not State.GONE:

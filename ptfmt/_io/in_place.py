@@ -120,7 +120,7 @@ def names_in(folder: str) -> list[str]:
 
 
 def remove_if_empty(folder: str) -> None:
-    with AbsentIsFine(errno.ENOTEMPTY, errno.EEXIST):
+    with AbsentIsFine(errno.ENOTEMPTY, errno.EEXIST, errno.EROFS):
         os.rmdir(folder)
 
 

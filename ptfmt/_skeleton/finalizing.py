@@ -64,8 +64,11 @@ def finalize(
     """
     with located(file=display_name(path)):
         target = local_path(path)
-        partial = PartialFolder.of(target)
-        beside = PartialFolder.for_file(target).name
+        partial, beside = PartialFolder.of(target), PartialFolder.for_file(target).name
+        around = PartialFolder.around(beside)
+        if around is not None and around.has_journal():
+            advice = f"finalize {around.name} instead"
+            raise UnsupportedError("this file is in a skeleton's folder", advice=advice)
         did_seal = None
         while did_seal is None:
             with JournalFolder.latest(partial.file if partial.main() else beside).turn():
@@ -126,9 +129,9 @@ def _without_journal(opened: Opened, assume_filled: bool) -> bool | None:
     # A file that torch saved with its CRCs turned off may be a skeleton too.
     if archive is None or not (opened.contents.unsealed or not archive.directory.crcs.any()):
         return False
-    if not is_as_saved(archive):
+    path = archive.source.path
+    if path is None or not is_as_saved(archive):
         raise not_fillable()
-    path = str(archive.source.path)
     if assume_filled:
         start_journal(JournalFolder.latest(path), sole_member(archive), path)
         return None
@@ -164,8 +167,10 @@ def _writers_kept_out(parts: list[_Part], assume_filled: bool) -> Iterator[None]
 
 
 def _take_stock(parts: list[_Part], assume_filled: bool) -> None:
-    missing = [name for part in parts for name in part.take_stock()]
-    if missing and not assume_filled:
+    missing = [name for part in parts for name in part.take_stock(assume_filled)]
+    if missing and assume_filled:
+        raise _changed(missing)
+    if missing:
         raise NoDataError(
             f"it cannot be finalized until {quote_all(missing, 5)} "
             f"{'is' if len(missing) == 1 else 'are'} wholly filled and flushed",
@@ -181,14 +186,7 @@ def _check_bytes(
     meter = Meter(progress, sum(sum(part.sizes.values()) for part in parts))
     lost = [name for part in parts for name in part.check(meter)]
     if lost:
-        raise NoDataError(
-            f"bytes of {quote_all(lost, 5)} have changed since they were filled, going by their "
-            "CRC, and are missing again",
-            advice=Advice(
-                "fill what each tensor's missing() gives, and finalize again",
-                "fill those tensors, and finalize again",
-            ),
-        )
+        raise _changed(lost)
     is_new = is_partial and parts[0].store.session.journal.is_empty()
     reserved = [part for part in parts if part.fills.storages]
     if assume_filled and is_new and reserved and all(part.is_as_expected() for part in reserved):
@@ -199,6 +197,17 @@ def _check_bytes(
                 FILL_MODE,
             ),
         )
+
+
+def _changed(names: list[str]) -> NoDataError:
+    return NoDataError(
+        f"bytes of {quote_all(names, 5)} have changed since they were filled, going by their CRC, "
+        "and are missing again",
+        advice=Advice(
+            "fill what each tensor's missing() gives in mode 'r+', and finalize again",
+            "fill those tensors, and finalize again",
+        ),
+    )
 
 
 class _Part:
@@ -227,14 +236,17 @@ class _Part:
             return {record: size for record, size in records if record not in store.crcs}
         return dict(records)
 
-    def take_stock(self) -> list[str]:
-        """Work out the CRC that each storage should have, and give the names that are missing."""
+    def take_stock(self, assume_filled: bool) -> list[str]:
+        """Work out the CRC that each storage should have, and give the names that are missing.
+
+        Bytes that have failed their CRC are never assumed to be filled.
+        """
         store, incomplete = self.store, []
         for storage in self.fills.storages:
             space = store.space(storage)
             with store.session.ledger(space) as ledger:
                 self._expected[storage] = ledger.whole_crc()
-            if not store.is_complete(storage):
+            if (ledger.lost or not assume_filled) and not store.is_complete(storage):
                 incomplete.append(storage)
             store.session.journal.release(space.key)
         return self._unfilled_names(incomplete)

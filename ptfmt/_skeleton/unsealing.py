@@ -69,8 +69,13 @@ def unseal(
             members = sole_member(archive)
         forget_skeleton(target)
         partial = PartialFolder.for_file(target)
-        start_journal(JournalFolder(partial.file, 0), members, partial.name, log, is_patch=is_patch)
-        partial.take([partial.name])
+        try:
+            folder = JournalFolder(partial.file, 0)
+            start_journal(folder, members, partial.name, log, is_patch=is_patch)
+            partial.take([partial.name])
+        finally:
+            if not partial.main():
+                partial.clear()
 
 
 def _patchable(file: OpenFile) -> Archive:
