@@ -1,6 +1,7 @@
 """Making a huge skeleton beside torch, and filling and sealing one beside plain system calls.
 
     python benchmarks/skeletons.py [--folder DIR] [--count 20000] [--mib 256] [--rounds 3]
+                                   [PART ...]
 
 The folder must be on a file system that has holes.
 """
@@ -9,7 +10,10 @@ from __future__ import annotations
 
 import argparse
 import os
+import random
+import shutil
 import tempfile
+import time
 from functools import partial
 from pathlib import Path
 
@@ -21,6 +25,7 @@ from ptfmt._io.crc import crc_function
 
 # 20,000 of these in bfloat16 are a little over 1 TiB.
 SHAPE = (4096, 6720)
+SHARDS = 200
 WIDTH = 8192  # of the float32 matrix that is filled
 
 OURS = f"""
@@ -39,16 +44,12 @@ def skeleton(path, count):
     with torch.serialization.skip_data(materialize_fake_tensors=True):
         torch.save(blank, path)
 """
-FILL_AND_SEAL = f"""
-import sys, numpy as np, ptfmt
-path, rows = sys.argv[1], int(sys.argv[2])
-ptfmt.create({{"w": ptfmt.empty((rows, {WIDTH}), "float32")}}, path)
-block = np.ones((32, {WIDTH}), np.float32)
-with ptfmt.open(path, "r+") as ck:
-    for row in range(0, rows, 32):
-        ck["w"][row : row + 32] = block
-ptfmt.finalize(path)
-"""
+FINALIZE = "import sys, ptfmt; ptfmt.finalize(sys.argv[1])"
+
+
+def clear(folder: Path) -> None:
+    shutil.rmtree(folder)
+    folder.mkdir()
 
 
 def making(path: Path, count: int, rounds: int) -> None:
@@ -72,6 +73,21 @@ def making(path: Path, count: int, rounds: int) -> None:
     )
 
 
+def sharding(path: Path, count: int, rounds: int) -> None:
+    blank = {f"layers.{n}.weight": ptfmt.empty(SHAPE, "bfloat16") for n in range(count)}
+    size = blank["layers.0.weight"].nbytes * -(-count // SHARDS)
+    table = []
+    for target in path, path.with_suffix(".safetensors"):
+        contenders = {
+            "one": partial(ptfmt.create, blank, target),
+            "shards": partial(ptfmt.create, blank, target, max_shard_size=size),
+        }
+        one, shards = interleave(contenders, rounds, partial(clear, path.parent)).values()
+        table.append([target.suffix, one, shards, f"{shards.median / one.median:.2f}"])
+    print(f"`create` of {count:,} tensors, syncs included:\n")
+    print_table(["", "one file", f"{SHARDS} shards", "ratio"], table)
+
+
 def usage_of(usage) -> list[str]:
     return [f"{usage.seconds:.2f} s", f"{usage.peak_mib:.0f} MiB"]
 
@@ -86,13 +102,14 @@ def fill(path: Path, block: np.ndarray, corners: list[tuple[int, int]], each: bo
 
 
 def fill_plainly(
-    path: Path, start: int, block: np.ndarray, corners: list[tuple[int, int]], each: bool
+    path: str, start: int, block: np.ndarray, corners: list[tuple[int, int]], each: bool
 ) -> None:
-    """The same writes and the same syncs of the data, with no journal and no checks."""
+    """The same writes and CRCs, and the same syncs of the data, with no journal."""
     sync = getattr(os, "fdatasync", os.fsync)
     runs = [block.data] if block.shape[1] == WIDTH else [row.data for row in block]
-    descriptor = os.open(path, os.O_RDWR)
+    descriptor, crc32 = os.open(path, os.O_RDWR), crc_function()
     for row, column in corners:
+        crc32(block.data)
         for number, run in enumerate(runs, row):
             os.pwrite(descriptor, run, start + 4 * (number * WIDTH + column))
         if each:
@@ -103,7 +120,7 @@ def fill_plainly(
 
 def filling(path: Path, rows: int, rounds: int) -> None:
     blank = {"w": ptfmt.empty((rows, WIDTH), "float32")}
-    start = ptfmt.plan(blank, name=path.stem).tensors["w"].offset
+    place = ptfmt.create(blank, path).tensors["w"]
     patterns = {
         "rows, 16 MiB at a time": ((512, WIDTH), False),
         "rows, 16 MiB at a time, each flushed": ((512, WIDTH), True),
@@ -118,7 +135,7 @@ def filling(path: Path, rows: int, rounds: int) -> None:
         corners = [(r, c) for r in range(0, rows, shape[0]) for c in range(0, WIDTH, shape[1])]
         contenders = {
             "ptfmt": partial(fill, path, block, corners, each),
-            "pwrite": partial(fill_plainly, path, start, block, corners, each),
+            "pwrite": partial(fill_plainly, place.path, place.offset, block, corners, each),
         }
         ours, plain = interleave(contenders, rounds, partial(ptfmt.create, blank, path)).values()
         table.append([label, ours, plain, f"{plain.median / ours.median:.0%}"])
@@ -129,13 +146,17 @@ def filling(path: Path, rows: int, rounds: int) -> None:
 def sealing(path: Path, rows: int, rounds: int) -> None:
     block = np.ones((512, WIDTH), np.float32)
 
+    blank = {"w": ptfmt.empty((rows, WIDTH), "float32")}
+    place = ptfmt.create(blank, path).tensors["w"]
+
     def prepare() -> None:
-        ptfmt.create({"w": ptfmt.empty((rows, WIDTH), "float32")}, path)
+        clear(path.parent)
+        ptfmt.create(blank, path)
         fill(path, block, [(row, 0) for row in range(0, rows, 512)], each=False)
 
     def hash_plainly() -> None:
         buffer, crc = bytearray(MiB), 0
-        with open(path, "rb", buffering=0) as file:
+        with open(place.path, "rb", buffering=0) as file:
             while count := file.readinto(buffer):
                 crc = crc_function()(memoryview(buffer)[:count], crc)
 
@@ -145,16 +166,29 @@ def sealing(path: Path, rows: int, rounds: int) -> None:
 
 
 def memory(path: Path, rows: int) -> None:
-    sizes = (rows // 8, rows * 2)
-    usages = [run_python(FILL_AND_SEAL, path, str(size)) for size in sizes]
-    print("One process that creates, fills 1 MiB at a time, and finalizes:\n")
-    print_table(
-        ["file", "time", "peak memory"],
-        (
-            [f"{4 * size * WIDTH // MiB:,} MiB", *usage_of(usage)]
-            for size, usage in zip(sizes, usages, strict=True)
-        ),
-    )
+    table = []
+    for height, shape in (rows * 4, (32, WIDTH)), (rows, (1, WIDTH // 8)):
+        clear(path.parent)
+        ptfmt.create({"w": ptfmt.empty((height, WIDTH), "float32")}, path)
+        corners = [(r, c) for r in range(0, height, shape[0]) for c in range(0, WIDTH, shape[1])]
+        random.Random(0).shuffle(corners)
+        fill(path, np.ones(shape, np.float32), corners, each=False)
+        size = f"{4 * height * WIDTH // MiB:,} MiB"
+        table.append([size, f"{len(corners):,}", *usage_of(run_python(FINALIZE, path))])
+    print("A process that only finalizes, after fills in random order:\n")
+    print_table(["file", "fills", "time", "peak memory"], table)
+
+
+def reopening(path: Path) -> None:
+    table = []
+    for count in 50, 500, 2000:
+        ptfmt.create({"w": ptfmt.empty((count, 64), "float32")}, path)
+        start = time.process_time()
+        for row in random.Random(0).sample(range(count), count):
+            fill(path, np.ones((1, 64), np.float32), [(row, 0)], each=False)
+        table.append([f"{count:,}", f"{(time.process_time() - start) / count * 1000:.1f} ms"])
+    print("Opening, filling one row and closing, in one process:\n")
+    print_table(["rounds", "CPU time of each"], table)
 
 
 def main() -> None:
@@ -163,15 +197,23 @@ def main() -> None:
     parser.add_argument("--count", type=int, default=20_000, help="of the skeleton's tensors")
     parser.add_argument("--mib", type=int, default=256, help="to fill: a multiple of 128")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("parts", nargs="*", help="such as sharding or filling; by default, all")
     options = parser.parse_args()
     count, rows, rounds = options.count, options.mib * MiB // (4 * WIDTH), options.rounds
     print(describe_machine("torch"), end="\n\n")
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
         path = Path(folder, "model.pt")
-        making(path, count, rounds)
-        filling(path, rows, rounds)
-        sealing(path, rows, rounds)
-        memory(path, rows)
+        parts = {
+            "making": partial(making, path, count, rounds),
+            "sharding": partial(sharding, path, count, rounds),
+            "filling": partial(filling, path, rows, rounds),
+            "sealing": partial(sealing, path, rows, rounds),
+            "memory": partial(memory, path, rows),
+            "reopening": partial(reopening, path),
+        }
+        for name in options.parts or parts:
+            parts[name]()
+            clear(path.parent)
 
 
 if __name__ == "__main__":

@@ -78,7 +78,7 @@ def _check_given(file: OpenFile, blank: Blank) -> None:
             recorded = guard.crcs.get(slot)
         else:
             recorded = _crc_of(file.tensors()[str(blank.tensor_at(slot))])
-        if _crc_of(value) != recorded:
+        if value.nbytes and _crc_of(value) != recorded:
             raise RequestError(
                 "it cannot be resumed, as the file does not hold the values given for this tensor",
                 tensor=blank.tensor_at(slot),

@@ -127,13 +127,14 @@ def test_no_assumption_covers_damage_however_often_it_is_made(made):
 
 @posix
 @pytest.mark.parametrize("indices", [[np.s_[:2], np.s_[2:]], [np.s_[:, :9], np.s_[:, 9:]]])
-def test_finalize_reads_sound_fills_once(made, monkeypatch, indices):
-    path, _ = made
+@pytest.mark.parametrize("name", ["m.pt", "m.safetensors"])
+def test_finalize_reads_sound_fills_once(tmp_path, monkeypatch, indices, name):
+    data = {"x": random_array((4, 1 << 20), "uint8")}
+    ptfmt.create({"x": ptfmt.empty((4, 1 << 20), "uint8")}, path := tmp_path / name)
     for index in indices:
-        fill(path, "x", index, DATA)
+        fill(path, "x", index, data)
     sizes, pread, preadv = [], os.pread, os.preadv
     monkeypatch.setattr(os, "pread", lambda *call: sizes.append(call[1]) or pread(*call))
     monkeypatch.setattr(os, "preadv", lambda *call: sizes.append(len(call[1][0])) or preadv(*call))
-    monkeypatch.setattr("ptfmt._filling.session.Session.check", None)
     ptfmt.finalize(path)
-    assert sizes.count(X.nbytes) <= 1 and sum(sizes) >= X.nbytes
+    assert 1 <= sum(sizes) / data["x"].nbytes < 1.05
