@@ -12,7 +12,7 @@ from ._checkpoint import Checkpoint, Fills, Opened, OpenFile
 from ._errors import CREATE, Advice, CorruptError, Error, UnsupportedError, located
 from ._formats.detect import read
 from ._formats.reading import Contents, Reading, ShardIndex
-from ._io.in_place import local_path
+from ._io.in_place import local_path, written_anew
 from ._io.opening import Input, display_name, is_url, path_of
 from ._io.partial import PartialFolder, absolute, file_named, is_superseded
 from ._io.threads import Progress
@@ -209,7 +209,10 @@ def _read_file(path: str, reading: Reading) -> Contents:
         """Not as a member of its folder, which would take a fill for a change."""
         with reading.nested():
             file = os.path.join(folder.path, shard)
-            return file, read(file, reading).whole()
+            try:
+                return file, read(file, reading).whole()
+            except FileNotFoundError:  # It was there when the index was read.
+                raise written_anew(file) from None
 
     if contents.shards is not None:
         contents.shards = ShardIndex(contents.shards.files, read_shard)

@@ -10,8 +10,8 @@ import numpy as np
 from .._dtypes import Array
 from .._errors import UnsupportedError
 from .._io.in_place import SharedFile
-from .._io.threads import PIECE
-from .._storage.arrays import bytes_of
+from .._io.threads import PIECE, ranges
+from .._storage.arrays import bytes_of, is_flat
 from .._storage.boxes import blocks
 from .._storage.gather import in_storage_order
 from .._storage.view import Shape, View
@@ -89,7 +89,13 @@ def _check_repeats(values: Array) -> None:
 def scatter(file: SharedFile, base: int, region: Region, values: Array) -> int:
     """Write `values` in C order into a region of the storage at `base`, and give their CRC."""
     crc, run, done = SparseCrc(base + region.offset), region.run, 0
-    # A block is still in the processor's cache when it is written.
+    # Each piece or block is still in the processor's cache when it is written.
+    if is_flat(values) and not region.axes:
+        flat = bytes_of(values).data
+        for start, stop in ranges(0, run, PIECE):
+            crc.add([base + region.offset + start], flat[start:stop], stop - start)
+            file.write_at(base + region.offset + start, flat[start:stop])
+        return crc.up_to(base + region.end)
     block_bytes = min(_MAX_RUNS * run, PIECE)
     # A run is whole axes of the array, so a block is either some runs or a part of one.
     for index in blocks(values.shape, block_bytes // values.itemsize):

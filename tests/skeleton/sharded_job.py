@@ -66,7 +66,8 @@ def main():
     with ptfmt.open(PATH, "r+") as ck:
         report = {"missing": len(ck.missing()), "tensors": len(ck)}
     statuses.append(run_job(1, whole))
-    loaded = GPT2LMHeadModel.from_pretrained("out", config=CONFIG).state_dict()
+    CONFIG.save_pretrained("out")
+    loaded = GPT2LMHeadModel.from_pretrained("out", local_files_only=True).state_dict()
     report["equal"] = all(torch.equal(loaded[name], tensor) for name, tensor in whole.items())
     report["shards"] = len(ptfmt.convert(whole, "converted/model.safetensors", **OPTIONS).files) - 1
     print(json.dumps(report | {"statuses": statuses}))
