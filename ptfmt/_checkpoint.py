@@ -8,7 +8,7 @@ from typing import Any, NoReturn, Protocol
 
 from ._errors import UnsupportedError
 from ._formats.reading import Contents, Reading
-from ._limits import Limits
+from ._limits import Budget
 from ._pickling.globals.known import named_by
 from ._storage.storage import allow_multiprocessing
 from ._tensors.base import BaseTensor
@@ -301,6 +301,7 @@ def survey_of(checkpoint: Checkpoint) -> Survey:
     return checkpoint._opened.whole().survey()
 
 
-def limits_of(checkpoint: Checkpoint) -> Limits:
-    """The limits that it was opened with."""
-    return checkpoint._opened.reading.limits
+def budget_of(checkpoint: Checkpoint, *, is_callers: bool = False) -> Budget:
+    """That of the call which opened it, or a new one if the caller had it open already."""
+    budget = checkpoint._opened.reading.budget
+    return budget.renewed() if is_callers else budget

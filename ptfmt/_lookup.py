@@ -17,11 +17,6 @@ from ._tree.survey import Survey
 from ._tree.walk import Names, Path, name_of, walk
 
 
-def budget_of(checkpoint: Checkpoint) -> Budget:
-    """The budget of the call that opened it. A later call takes this one's `renewed`."""
-    return opened_of(checkpoint).reading.budget
-
-
 def as_named(tree: Any, checkpoint: Checkpoint, budget: Budget) -> Any:
     """A part of a checkpoint as its names show it: a ShardedTensor of one shard is that tensor."""
     if SHARDED_TENSOR not in opened_of(checkpoint).reading.foreign:

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import re
 
-from ._checkpoint import Checkpoint, OpenFile, opened_of, survey_of
+from ._checkpoint import Checkpoint, OpenFile, budget_of, opened_of, survey_of
 from ._formats.embedded import embedded_bytes, may_embed
 from ._formats.ranks.partial_file import is_placeholder, remarks_on_part
 from ._limits import Budget
-from ._lookup import budget_of
 from ._storage.storage import Storage
 from ._text import quote, quote_all, shell_option
 from ._tree.names import name_tensors

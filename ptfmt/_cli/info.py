@@ -10,9 +10,9 @@ import argparse
 import dataclasses
 from collections.abc import Iterator
 
+from .._checkpoint import budget_of
 from .._inspect.outline import lines, plain
 from .._inspect.summary import Filling, Summary, summarize
-from .._lookup import budget_of
 from .._notes import remarks
 from .._text import format_bytes, quote_all
 from . import options, output

@@ -15,10 +15,10 @@ from typing import Any
 
 import numpy as np
 
-from .._checkpoint import Checkpoint
+from .._checkpoint import Checkpoint, budget_of
 from .._inspect import outline
 from .._inspect.statistics import EDGE, WHOLE, Statistics, corners, statistics
-from .._lookup import budget_of, find
+from .._lookup import find
 from .._notes import remarks
 from .._tensors.base import BaseTensor, kind_of
 from .._tensors.dense import Tensor

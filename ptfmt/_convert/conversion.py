@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from .._checkpoint import budget_of
 from .._errors import Advice, RequestError, UnsupportedError, located, option
 from .._formats.embedded import embedded_bytes
 from .._io.opening import options_of, path_of
 from .._io.threads import Progress
 from .._limits import Limits
-from .._lookup import budget_of
 from .._plain.rules import is_foreign
 from .._tensors.base import kind_of
 from .._tensors.devices import retag
@@ -119,7 +119,7 @@ def convert(
     with opening as checkpoint, located(file=checkpoint._name):
         refuse_unfinished(checkpoint)
         is_callers = checkpoint is source
-        budget = budget_of(checkpoint).renewed() if is_callers else budget_of(checkpoint)
+        budget = budget_of(checkpoint, is_callers=is_callers)
 
         # Walk.
         part = survey_part(checkpoint, key, state_dict, budget, may_be_edited=is_callers)

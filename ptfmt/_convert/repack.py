@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .._checkpoint import Checkpoint, survey_of
+from .._checkpoint import Checkpoint, budget_of, survey_of
 from .._errors import CorruptError, Error, UnsupportedError, located
 from .._io.threads import Progress
 from .._limits import Budget
-from .._lookup import budget_of
 from .._marks import strip_marks as remove_marks
 from .._opaque import SHARDED_TENSOR, Opaque
 from .._pickling.globals.known import DIM_RANGE, ELLIPSIS, FROZENSET, RANGE, SAFE, SLICE

@@ -22,7 +22,7 @@ Rules = Iterable[tuple[str | re.Pattern[str], str]]
 _WILDCARD = re.compile(r"[*?[]")
 
 
-def as_strings(value: Strings, argument: str) -> list[str]:
+def _as_strings(value: Strings, argument: str) -> list[str]:
     """An argument that is one string or several."""
     if value is None:
         return []
@@ -40,7 +40,7 @@ class Patterns:
     """
 
     def __init__(self, value: Strings, argument: str) -> None:
-        self._all = as_strings(value, argument)
+        self._all = _as_strings(value, argument)
         self._wild = list(filter(_WILDCARD.search, self._all))
         self._plain = set(self._all).difference(self._wild)
         self._lengths = set(map(len, self._plain))
@@ -153,7 +153,7 @@ class Renamer:
     """Each prefix and each rule is applied in turn, to the names that the one before it left."""
 
     def __init__(self, prefixes: Strings, rules: Rules | None) -> None:
-        self._prefixes = list(filter(None, as_strings(prefixes, "strip_prefix")))
+        self._prefixes = list(filter(None, _as_strings(prefixes, "strip_prefix")))
         self._rules = [_compiled(pair) for pair in rules or ()]
 
     def fits_prefix(self, names: Iterable[str]) -> bool:

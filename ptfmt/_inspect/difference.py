@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from .._checkpoint import Checkpoint
+from .._checkpoint import Checkpoint, budget_of
 from .._convert.rows import Row
 from .._convert.select import Renamer, Rules
 from .._convert.sources import PROGRAM_FORMATS, opened
@@ -19,7 +19,7 @@ from .._errors import Advice, NoDataError, RequestError
 from .._io.threads import Meter, Progress
 from .._io.width import max_requests
 from .._limits import Budget, Limits
-from .._lookup import budget_of, has_name
+from .._lookup import has_name
 from .._notes import file_remarks
 from .._storage.ahead import plan_for
 from .._storage.storage import Storage
@@ -122,8 +122,8 @@ def diff(
         "storage_options": storage_options,
     }
     with opened(a, **reading) as first, opened(b, **reading) as second:
-        old = Side(first, key, _budget(first, a))
-        budget = _budget(second, b)
+        old = Side(first, key, budget_of(first, is_callers=first is a))
+        budget = budget_of(second, is_callers=second is b)
         if both is None and key is not None and has_name(second, key, budget):
             raise _fits_second(f"the key {quote(key)}", second)
         new = Side(second, key if both else None, budget)
@@ -140,10 +140,6 @@ def diff(
         for checkpoint in (first, second):
             found.notes.extend(f"{escape(checkpoint._name)}: {n}" for n in _notes_on(checkpoint))
     return found
-
-
-def _budget(checkpoint: Checkpoint, source: Any) -> Budget:
-    return budget_of(checkpoint).renewed() if checkpoint is source else budget_of(checkpoint)
 
 
 def _fits_second(what: str, second: Checkpoint) -> RequestError:

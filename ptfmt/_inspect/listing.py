@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._checkpoint import Checkpoint, opened_of, survey_of
-from .._lookup import budget_of
+from .._checkpoint import Checkpoint, budget_of, opened_of, survey_of
 from .._tensors.base import BaseTensor, kind_of
 from .._tensors.tensor_like import as_tensor
 from .._tensors.ties import ties

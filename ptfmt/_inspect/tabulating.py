@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from .._checkpoint import Checkpoint, opened_of, survey_of
+from .._checkpoint import Checkpoint, budget_of, opened_of, survey_of
 from .._convert.cast import as_floats
 from .._convert.rows import Table, read_table, wrap_arrays
 from .._convert.sources import unfilled_names
@@ -17,7 +17,7 @@ from .._errors import Error
 from .._formats.embedded import embedded_bytes
 from .._io.threads import Meter, Progress
 from .._limits import Budget, MiB
-from .._lookup import budget_of, unknown_name, unpacked
+from .._lookup import unknown_name, unpacked
 from .._opaque import is_pickled_array
 from .._plain.lost_data import is_unread_data
 from .._storage.storage import Storage
@@ -130,7 +130,7 @@ def tabulate(
     rows = [Measurement(name, value) for name, value in tensors.items()]
     measured = []
     for row in rows:
-        row.note = UNFILLED if id(row.tensor) in unfilled else _why_no_values(row.tensor)
+        row.note = UNFILLED if id(row.tensor) in unfilled else _why_no_values(row.tensor, budget)
         if row.note is None:
             with row.tensor._named_in_errors():
                 row.tensor._validate(budget)
@@ -151,9 +151,9 @@ def tabulate(
     return rows
 
 
-def _why_no_values(whole: BaseTensor) -> str | None:
+def _why_no_values(whole: BaseTensor, budget: Budget) -> str | None:
     if isinstance(whole, WrapperTensor):
-        holds_data = Survey(whole._contents(), unfold=False).tensor_likes
+        holds_data = Survey(whole._contents(), budget.limits, budget=budget).tensor_likes
         return WRAPPER if holds_data else "only its class knows its values"
     if any(part.storage._is_empty for part in dense_parts(whole)):
         return "no data"

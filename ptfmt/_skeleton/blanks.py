@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
 
 from .._bridge import from_torch
-from .._checkpoint import survey_of
+from .._checkpoint import budget_of, survey_of
 from .._convert.outputs import FlatOutput, PtOutput, write_draft
 from .._convert.planning import Target, plan_files
 from .._convert.rows import plain_part, read_table, wrap_arrays
@@ -22,7 +22,6 @@ from .._io.crc import crc32
 from .._io.sink import Sink
 from .._io.threads import Meter
 from .._layout import Layout, TensorPlace
-from .._lookup import budget_of
 from .._save import Draft
 from .._storage.arrays import bytes_of
 from .._storage.storage import Storage

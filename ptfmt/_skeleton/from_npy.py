@@ -6,7 +6,7 @@ from contextlib import closing
 from functools import partial
 from typing import Any
 
-from .._checkpoint import Checkpoint, limits_of
+from .._checkpoint import Checkpoint, budget_of
 from .._dtypes import DType
 from .._errors import NotACheckpointError, RequestError, located
 from .._formats import npy
@@ -43,7 +43,7 @@ def fill(
         target = whole._with_view(whole._view.part(index))
     except (IndexError, ValueError) as error:
         raise RequestError(str(error), file=skeleton._name, tensor=name) from None
-    with closing(Reading(limits=limits_of(skeleton))) as reading:
+    with closing(Reading(limits=budget_of(skeleton).limits)) as reading:
         values = _read_array(path, target._dtype, stated, reading)
         if values.shape != target.shape:
             raise RequestError(

@@ -7,14 +7,13 @@ from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
 from .._bridge.group import Group
-from .._checkpoint import Checkpoint, limits_of
+from .._checkpoint import Checkpoint, budget_of
 from .._convert.rows import read_table, survey_part, wrap_arrays
 from .._convert.select import Renamer, Rules, Selector, Strings
 from .._convert.sources import opened, refuse_unfinished
 from .._errors import Error, RequestError, UnsupportedError, located
 from .._io.threads import Progress
 from .._limits import Limits
-from .._lookup import budget_of
 from .._tensors.base import BaseTensor
 from .._tensors.dense import Tensor
 from .._text import quote, quote_all
@@ -79,7 +78,7 @@ def load_into(
                 share = filling.run()
             shares = ranks.gather(share)
             with ranks.step():
-                filling.finish(shares, ranks.rank, limits_of(checkpoint))
+                filling.finish(shares, ranks.rank, budget_of(checkpoint).limits)
         except Error as error:
             error.cause += "; the target is now partly overwritten"
             error.args = (error.cause,)
@@ -97,7 +96,7 @@ def _chosen(
 ) -> dict[str, BaseTensor]:
     """The checkpoint's tensors, under the names that `convert` would give them."""
     refuse_unfinished(checkpoint)
-    budget = budget_of(checkpoint).renewed() if is_callers else budget_of(checkpoint)
+    budget = budget_of(checkpoint, is_callers=is_callers)
     survey = survey_part(checkpoint, key, state_dict, budget, may_be_edited=is_callers)
     table = read_table(checkpoint, survey, budget, [], selector.looks_inside)
     selector.apply(table)
