@@ -124,11 +124,26 @@ class _Rule:
     def decide(self, path: Path, value: Any) -> Any:
         if _is_accepted(value, self._allowed):
             return value
-        plain = self._reduce(value, is_key=path.kind is KEY)
+        is_key = path.kind is KEY
+        plain = DROP if self._leads_back(path, value) else self._reduce(value, is_key=is_key)
         if not (plain is DROP or is_container(plain) or _is_accepted(plain, self._allowed)):
             plain = DROP
         self.changes.append(Change(name_of(path), value, plain))
         return plain
+
+    def _leads_back(self, path: Path, value: Any) -> bool:
+        """Whether an object holds a tensor that it is inside, as a weight's `module` may.
+
+        As plain data that would be a cycle through a tensor, which no pickle can hold.
+        """
+        if type(value) is not Opaque or id(value) not in self._with_tensors:
+            return False
+        outer = (step.parent.value for step in path.steps() if step.parent)
+        owners = {id(node) for node in outer if isinstance(node, BaseTensor)}
+        if not owners:
+            return False
+        inner = Survey(value, self._budget.limits, budget=self._budget).tensor_likes
+        return not owners.isdisjoint(map(id, inner))
 
     def _reduce(self, value: Any, *, is_key: bool) -> Any:
         if isinstance(value, BaseTensor):

@@ -276,6 +276,17 @@ def test_foreign_objects_in_a_repack(cli, name):
     cli("diff", source, "kept.pt", "--values")
 
 
+def test_dropping_what_is_foreign_in_any_reported_file(cli):
+    """Among them is a model whose weight has its own module as an attribute."""
+    followed = []
+    for source in sorted(REPORTED.glob("*.p*")):
+        if "--drop-foreign" in cli("repack", source, "out.pt", "--force", status=None).err:
+            cli("repack", source, "out.pt", "--force", "--drop-foreign")
+            cli("check", "out.pt")
+            followed.append(source.name)
+    assert "nf4_module.pt" in followed
+
+
 def test_many_foreign_classes_are_all_named(cli):
     classes = b"".join(b"cmodels\nLayer%d\n" % number for number in range(30))
     Path("x").write_bytes(b"\x80\x02(" + classes + b"l.")
