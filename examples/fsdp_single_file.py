@@ -24,6 +24,7 @@ PATH = Path(f"step-{STEPS}.pt")
 def checkpoint(model, path):
     state = model.state_dict()
     if dist.get_rank() == 0:
+        # It starts afresh. To resume would mix a killed job's weights with this one's.
         ptfmt.create(state, path)
     dist.barrier()
     with ptfmt.open(path, "r+") as ck:

@@ -6,7 +6,7 @@ Run this once for each release, from the repository's root, and commit the new f
 
 To record a release that is checked out elsewhere, put it first on the path (Python 3.11 or later):
 
-    PYTHONPATH=path/to/release:tests python -P -m released.record
+    PYTHONPATH=path/to/release:. python -P -m tests.released.record
 
 A folder that exists is never replaced, since its worth is that later code did not write it.
 """
