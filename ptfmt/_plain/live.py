@@ -11,6 +11,7 @@ import io
 from collections import deque
 from collections.abc import Collection
 from contextlib import suppress
+from decimal import Decimal
 from pathlib import PurePath
 from types import BuiltinFunctionType, FunctionType, MemberDescriptorType, SimpleNamespace
 from typing import Any
@@ -81,7 +82,7 @@ class _Describer(Importer):
         if isinstance(value, enum.Enum):
             is_mutable = isinstance(value._value_, (dict, *_SEQUENCES))  # A key needs a hash.
             return self._described(value._value_) if is_mutable else self._twin(value._value_)
-        if isinstance(value, PurePath):
+        if isinstance(value, (PurePath, Decimal)):
             return str(value)
         if kind is io.BytesIO:
             return value.getvalue()

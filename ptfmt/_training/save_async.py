@@ -30,9 +30,9 @@ def save_async(
 ) -> Future[Layout]:
     """Copy the values of `obj`, and write on another thread what `save` would write now.
 
-    What `save` would refuse raises at once. One save runs at a time, so there is one copy at most:
-    the next call waits for it, and raises a failure that nobody took from the future. So does the
-    process at its end, where such a failure makes its status 1.
+    An object that `save` would refuse raises at once. One save runs at a time, so there is one copy
+    at most: the next call waits for it, and raises a failure that nobody took from the future. So
+    does the process at its end, where such a failure makes its status 1.
     """
     shown, target = display_name(f), pinned(f)
     with BACKGROUND.turn(), located(file=shown):

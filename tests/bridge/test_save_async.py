@@ -2,6 +2,7 @@
 
 import errno
 import io
+import json
 import os
 import subprocess
 import sys
@@ -16,6 +17,7 @@ import pytest
 import ptfmt
 from ptfmt._io.threads import SPAN
 from ptfmt._storage.store import SMALL
+from tests.io.test_object_stores import moto, s3  # noqa: F401
 from tests.support.marks import processes, threads
 from tests.support.processes import forks, in_child, status_of
 from tests.support.saving import saved, torch_saved
@@ -167,11 +169,13 @@ def test_a_fork_does_not_wait_for_its_parents_save():
 
 
 PROGRAM = """
-import atexit, multiprocessing, sys, time
+import atexit, json, multiprocessing, sys, time
 import numpy, ptfmt
 
 def save():
-    ptfmt.save_async([numpy.ones(1 << 22)], sys.argv[2], progress=lambda *_: time.sleep(0.002))
+    options = {"storage_options": json.loads(sys.argv[3])} if sys.argv[3:] else {}
+    slowly = lambda done, total: time.sleep(0.002)
+    ptfmt.save_async([numpy.ones(1 << 22)], sys.argv[2], progress=slowly, **options)
 
 if __name__ == "__main__":
     log = open("log", "w")
@@ -191,6 +195,7 @@ if __name__ == "__main__":
 def run_program(folder, *arguments):
     (folder / "program.py").write_text(PROGRAM)
     environment = os.environ | {"PYTHONPATH": str(Path(ptfmt.__file__).parents[1])}
+    environment |= {"AWS_EC2_METADATA_DISABLED": "true", "no_proxy": "127.0.0.1"}
     command = [sys.executable, "program.py", *arguments]
     return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
 
@@ -210,3 +215,11 @@ def test_a_failure_that_nobody_saw_fails_the_process(tmp_path, where):
     assert ended.returncode == 1
     assert "save_async did not save" in ended.stderr and "absent" in ended.stderr
     assert (tmp_path / "log").read_text() == "the other hooks ran"
+
+
+@processes
+@pytest.mark.needs("moto", "s3fs")
+def test_an_upload_goes_on_at_the_end_of_the_process(tmp_path, s3):  # noqa: F811
+    ended = run_program(tmp_path, "main", s3.url(), json.dumps(s3.options))
+    assert (ended.returncode, ended.stderr) == (0, "")
+    assert ptfmt.load(s3.read())[0].all()

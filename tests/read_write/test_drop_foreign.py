@@ -4,6 +4,7 @@ import argparse
 import collections
 import dataclasses
 import datetime
+import decimal
 import enum
 import io
 import pickle
@@ -75,7 +76,7 @@ CASES = [
     ([Mode.PAIR, Mode.MANY, Level.LOW | Level.HIGH], [(1, 2), [3], 3]),
     ({Mode.FAST: 1, PurePosixPath("p"): 2, Point(1, 2): 3}, {"fast": 1, "p": 2, (1, 2): 3}),
     ({Mode.FAST}, {"fast"}),
-    (Version("2.13"), "2.13"),
+    ([Version("2.13"), decimal.Decimal("1.5")], ["2.13", "1.5"]),
     ([Point(1, Mode.FAST), Single("a")], [(1, "fast"), ("a",)]),
     ([collections.deque([1, Mode.FAST], maxlen=5), collections.deque()], [[1, "fast"], []]),
     ([collections.defaultdict(list, a=[1]), Tagged(b=2), Tagged()], [{"a": [1]}, {"b": 2}, {}]),
