@@ -13,6 +13,7 @@ from collections.abc import Iterable
 from .._io.crc import crc_function, join_crcs
 
 _ONES = 0xFFFFFFFF
+_FEW = 32  # runs that do not repay a table for their gap
 
 
 class SparseCrc:
@@ -25,10 +26,13 @@ class SparseCrc:
     def add(self, offsets: Iterable[int], data: bytes | memoryview, run: int) -> None:
         """Successive pieces of `data`, each `run` bytes long, lie at `offsets`."""
         crc32, value, position = crc_function(), self._value, self._position
+        is_many = len(data) > _FEW * run
         for at, offset in zip(range(0, len(data), run), offsets, strict=True):
-            if value and offset > position:
+            if is_many:
                 a, b, c, d = _tables_for(offset - position)
                 value = a[value & 255] ^ b[value >> 8 & 255] ^ c[value >> 16 & 255] ^ d[value >> 24]
+            else:
+                value = _after_zeros(value, offset - position)
             value = crc32(data[at : at + run], value ^ _ONES) ^ _ONES
             position = offset + run
         self._value, self._position = value, position
@@ -39,11 +43,10 @@ class SparseCrc:
 
 def joined(crcs: Iterable[tuple[int, int]], size: int) -> int:
     """The ordinary CRC-32 of `size` bytes, from the (end, CRC) of each set of runs in them."""
-    parts, position = [(_ONES, 0)], 0
+    value, position = _ONES, 0
     for end, crc in [*sorted(crcs), (size, _ONES)]:
-        parts.append((crc, end - position))
-        position = end
-    return join_crcs(parts)
+        value, position = _after_zeros(value, end - position) ^ crc, end
+    return value
 
 
 def from_ordinary(crc: int, size: int) -> int:
@@ -52,14 +55,19 @@ def from_ordinary(crc: int, size: int) -> int:
 
 
 def _after_zeros(value: int, count: int) -> int:
-    return join_crcs([(value, 0), (0, count)]) if count else value
+    while value and count:
+        step = count & -count
+        a, b, c, d = _tables_for(step)
+        value = a[value & 255] ^ b[value >> 8 & 255] ^ c[value >> 16 & 255] ^ d[value >> 24]
+        count -= step
+    return value
 
 
-@functools.lru_cache(maxsize=64)
+@functools.lru_cache(maxsize=128)
 def _tables_for(count: int) -> list[list[int]]:
     """What `count` zeros do to each byte of a CRC. The rows of a shard all have the same gap."""
     tables = [[0], [0], [0], [0]]
     for bit in range(32):
-        table, moved = tables[bit // 8], _after_zeros(1 << bit, count)
+        table, moved = tables[bit // 8], join_crcs([(1 << bit, 0), (0, count)])
         table += [entry ^ moved for entry in table]
     return tables

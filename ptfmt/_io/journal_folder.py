@@ -23,7 +23,7 @@ from typing import BinaryIO
 
 from .forks import new_token
 from .in_place import AbsentIsFine, exclusive, names_in, remove_if_empty, sync_data
-from .replacing import remove_file
+from .replacing import remove_file, replace_file
 from .sink import sync_folder, write_fully
 from .source import open_descriptor
 
@@ -162,8 +162,9 @@ class JournalFolder:
 
     def switch(self, token: str, old: State, new: State) -> None:
         """Change the state, if it is `old`."""
+        before, after = (os.path.join(self.path, f"{token}.{state.value}") for state in (old, new))
         with AbsentIsFine():
-            os.rename(*(os.path.join(self.path, f"{token}.{state.value}") for state in (old, new)))
+            replace_file(before, after)
             sync_folder(self.path)
 
     # Writing.

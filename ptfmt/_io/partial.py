@@ -61,6 +61,10 @@ class PartialFolder:
         folder = os.path.dirname(file)
         return PartialFolder(folder.removesuffix(SUFFIX)) if folder.endswith(SUFFIX) else None
 
+    def path_of(self, shard: str) -> str:
+        """Where a shard lies, or with "" the one file."""
+        return os.path.join(self.path, shard) if shard else self.file
+
     def main(self) -> str | None:
         return next(filter(_is_file, (self.file, self.index)), None)
 
@@ -82,9 +86,12 @@ class PartialFolder:
         try:
             os.makedirs(draft)
             yield draft
-        finally:
             _remove_draft(draft)
-            remove_if_empty(self.path)
+        except BaseException:
+            with contextlib.suppress(OSError):
+                _remove_draft(draft)
+                remove_if_empty(self.path)
+            raise
 
     def take(self, files: Sequence[str]) -> None:
         """Move files in, once their journal is there. The main one must be the last."""
@@ -109,7 +116,7 @@ class PartialFolder:
             return [self.name]
         with open(self.index, "rb") as file:
             index = file.read()
-        own = [os.path.join(self.path, shard) for shard in shards]
+        own = list(map(self.path_of, shards))
         paths = [os.path.join(folder, shard) for shard in shards]
         with Destination(self.name, paths).writing(index) as places:
             for path, place in zip(own, places, strict=True):

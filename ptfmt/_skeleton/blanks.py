@@ -12,7 +12,7 @@ from .._convert.outputs import FlatOutput, PtOutput, write_draft
 from .._convert.planning import Target, plan_files
 from .._convert.rows import plain_part, read_table, wrap_arrays
 from .._convert.sources import opened
-from .._errors import Advice, UnsupportedError
+from .._errors import Advice, RequestError, UnsupportedError
 from .._filling.archives import zip_structure
 from .._filling.ledger import Entry, Ledger
 from .._filling.regions import regions_of
@@ -38,11 +38,11 @@ from .._zip.records import PICKLE
 class Blank(Protocol):
     """One planned file. A slot is the index of a zip record, or in safetensors an offset."""
 
-    name: str
+    shard: str  # its name, or "" if it is the only file
     size: int
     structure: int  # as in its journal
     reserved: list[int]  # slots
-    given: Mapping[int, Any]  # the values of the other slots
+    given: dict[int, Any]  # the values of the other slots
     nbytes: int  # of those
 
     def write(self, sink: Sink, meter: Meter) -> dict[int, int]:
@@ -55,7 +55,7 @@ class Blank(Protocol):
 
 class Blanks(NamedTuple):
     files: list[Blank]
-    index: bytes | None
+    index_text: bytes | None  # None unless they are shards
     notes: list[str]
 
 
@@ -73,6 +73,8 @@ def pieces_of(value: Any) -> Iterator[memoryview]:
 
 def plan_set(obj: Any, target: Target) -> Blanks:
     """safetensors, whole or in shards, or shards of .pt."""
+    if target.format.name == "npz":
+        raise RequestError("a skeleton is .pt or .safetensors; convert it once it is sealed")
     tree = from_torch(obj, allow_reserved=True, reserve_meta=True)
     if not (is_container(tree) or is_tensor_like(tree)):
         raise UnsupportedError(f"expected a tree of tensors, such as a dict, not {quote(obj)}")
@@ -85,14 +87,15 @@ def plan_set(obj: Any, target: Target) -> Blanks:
     files: list[Blank] = []
     homes: dict[str, Hashable] = {}  # Tensors with one home share their bytes in the files too.
     for output in planned.outputs:
-        name = os.path.basename(output.path)
+        name = "" if planned.index is None else os.path.basename(output.path)
         if isinstance(output, PtOutput):
             files.append(PtBlank(name, output.draft))
             homes |= dict.fromkeys(output.draft.named, name)
         elif isinstance(output, FlatOutput) and isinstance(output.writer, Writer):
             files.append(SafetensorsBlank(name, output.tensors, output.writer))
             homes |= {tensor: tensor for tensor in output.tensors}
-    _refuse_copies([(r.name, r.value) for r in table.tensors() if r.name in homes], homes, target)
+    tensors = [(row.name, row.value) for row in table.tensors() if row.name in homes]
+    _refuse_copies(tensors, homes, target)
     return Blanks(files, planned.index and planned.index.text, table.sentences())
 
 
@@ -129,12 +132,12 @@ def _copied(first: str, second: str, is_tie: bool, target: Target) -> Unsupporte
 
 
 class PtBlank:
-    def __init__(self, name: str, draft: Draft) -> None:
+    def __init__(self, shard: str, draft: Draft) -> None:
         plan = draft.plan
-        self.name, self.size = name, plan.size
+        self.shard, self.size = shard, plan.size
         pickle = draft.leading[PICKLE]
         self.structure = zip_structure(plan.headers, plan.sizes, plan.names[0], pickle)
-        self.given = dict(enumerate(draft.keys.payloads, len(draft.leading)))
+        self.given: dict[int, Any] = dict(enumerate(draft.keys.payloads, len(draft.leading)))
         self.reserved = [slot for slot, payload in self.given.items() if is_reserved(payload)]
         for slot in self.reserved:
             del self.given[slot]
@@ -155,14 +158,16 @@ class PtBlank:
 
 
 class SafetensorsBlank:
-    def __init__(self, name: str, tensors: Mapping[str, Tensor], writer: Writer) -> None:
-        self.name = name
+    def __init__(self, shard: str, tensors: Mapping[str, Tensor], writer: Writer) -> None:
+        self.shard = shard
         self.size, self.structure = writer.size, crc32(writer.head)
         self._head, self._offsets, self._tensors = writer.head, writer.offsets, tensors
         self._names = {at: name for name, at in writer.offsets.items() if tensors[name].nbytes}
         stored = {slot: tensors[name] for slot, name in self._names.items()}
         self.reserved = [slot for slot, tensor in stored.items() if is_reserved(tensor.storage)]
-        self.given = {slot: t for slot, t in stored.items() if not is_reserved(t.storage)}
+        self.given: dict[int, Any] = {
+            slot: t for slot, t in stored.items() if not is_reserved(t.storage)
+        }
         self.nbytes = sum(tensor.nbytes for tensor in self.given.values())
 
     def write(self, sink: Sink, meter: Meter) -> dict[int, int]:

@@ -69,31 +69,23 @@ def create(
                 reserve_meta=True,
                 whole_storages=whole_storages,
             )
-            blanks = Blanks([PtBlank(os.path.basename(target), draft)], None, [])
+            blanks = Blanks([PtBlank("", draft)], None, [])
         else:
+            if name is not None or alignment != 64 or allowed_names(allow_globals):
+                raise RequestError("only one .pt file takes name, alignment or allow_globals")
             form = target_at(
                 target, max_shard_size, drop_tied=drop_tied, whole_storages=whole_storages
             )
-            if form.format.name == "npz":
-                raise RequestError(
-                    "a skeleton is .pt or .safetensors; convert it once it is sealed"
-                )
-            if name is not None or alignment != 64 or allowed_names(allow_globals):
-                raise RequestError(
-                    "only one .pt file takes a name, an alignment or allowed globals"
-                )
             blanks = plan_set(obj, form._replace(reserves=True))
-        is_set = blanks.index is not None
-        partial = (PartialFolder.for_shards if is_set else PartialFolder.for_file)(target)
-        paths = [
-            os.path.join(partial.path, b.name) if is_set else partial.file for b in blanks.files
-        ]
+        is_set = blanks.index_text is not None
+        partial = PartialFolder.for_shards(target) if is_set else PartialFolder.for_file(target)
+        paths = [partial.path_of(blank.shard) for blank in blanks.files]
         if resume and has_content(file_named(target, unfinished_first=True)):
             found = resume_from(target, blanks.files, is_set, _layout_of(blanks, paths))
             return _layout_of(blanks, paths if found is None else [found])
-        _build(blanks, paths, partial, target, preallocate, progress)
+        _build(blanks, partial, target, preallocate, progress)
         if not any(blank.reserved for blank in blanks.files):  # So it is a plain save.
-            paths = partial.publish([blank.name for blank in blanks.files] if is_set else [])
+            paths = partial.publish([blank.shard for blank in blanks.files if blank.shard])
             partial.clear()
     for note in blanks.notes:
         warnings.warn(note, stacklevel=2)
@@ -102,7 +94,6 @@ def create(
 
 def _build(
     blanks: Blanks,
-    paths: list[str],
     partial: PartialFolder,
     target: str,
     preallocate: bool,
@@ -121,16 +112,15 @@ def _build(
             sink.name = target
             return sink
 
-        for blank, path in zip(blanks.files, paths, strict=True):
-            with sink_for(path) as sink:
+        for blank in blanks.files:
+            with sink_for(partial.path_of(blank.shard)) as sink:
                 if preallocate:
                     claim_space(sink.fileno(), blank.size)
                 crcs = blank.write(sink, meter)
-            name = "" if blanks.index is None else blank.name
-            members.append(Member(name, blank.size, blank.structure, crcs))
-        if blanks.index is not None:
+            members.append(Member(blank.shard, blank.size, blank.structure, crcs))
+        if blanks.index_text is not None:
             with sink_for(partial.index) as sink:
-                sink.write_at(0, blanks.index)
+                sink.write_at(0, blanks.index_text)
         PartialFolder.of(target).clear(keep=draft)
         partial.clear(keep=draft)
         start_journal(JournalFolder(partial.file, 0), members, written[0])
@@ -139,7 +129,7 @@ def _build(
 
 def _layout_of(blanks: Blanks, paths: list[str]) -> Layout:
     first = blanks.files[0]
-    if blanks.index is None and isinstance(first, PtBlank):
+    if blanks.index_text is None and isinstance(first, PtBlank):
         return first.layout._at(paths[0])
     pairs = list(zip(blanks.files, paths, strict=True))
     size = sum(blank.size for blank in blanks.files)

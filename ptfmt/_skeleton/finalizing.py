@@ -307,7 +307,7 @@ class _Part:
                 advice=Advice.naming("run {} again", CREATE),
                 file=self.name,
                 tensor=next(names, None),
-                place=self._file.archive and self._file.archive.place(slot),
+                place=None if self._file.archive is None else self._file.archive.place(slot),
             ) from None
 
     def _read(self, meter: Meter) -> dict[int, Digest]:

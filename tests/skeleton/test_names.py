@@ -169,7 +169,7 @@ def test_a_job_that_is_killed_at_any_step_is_finished_by_following_the_advice(fo
     def job():
         ptfmt.create(BLANK, path, max_shard_size=size)
         with ptfmt.open(path, "r+") as ck:
-            ck["w0"] = 1
+            ck["w0"] = NEW["w0"]
             ck.flush()
             ck["w0"][:, 1:] = NEW["w0"][:, 1:]
         fill_the_rest(path)
@@ -188,6 +188,8 @@ def test_a_job_that_is_killed_at_any_step_is_finished_by_following_the_advice(fo
             assert "run ptfmt.finalize again" in str(error) or "read-only" in str(error)
         if not ptfmt.finalize(path) and not ptfmt.diff(path, OLD):  # `create` had not finished.
             job()
+        for litter in path.parent.glob(".*.json*"):  # as any killed save leaves
+            litter.unlink()
         assert_is_converted(path, size)
         if not killed:
             break

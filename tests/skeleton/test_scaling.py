@@ -92,7 +92,9 @@ def overlapping_columns(n):
 
 
 def rows_over_columns(n):
-    return (n // 2, n // 2), [index for i in range(n // 2) for index in (s_[i], s_[:, i])]
+    """Each fill changes the CRC of each that it crosses, so `n` counts the crossings."""
+    side = 2 * math.isqrt(n)
+    return (side, side), [index for i in range(side) for index in (s_[i], s_[:, i])]
 
 
 def one_column_again(n):
