@@ -23,7 +23,8 @@ from .._tensors.base import BaseTensor
 from .._tensors.dense import dense_parts
 from .._tree.names import name_tensors
 from .._zip.reader import Archive
-from .archives import identity_of, is_as_saved, not_fillable, structure_of
+from .._zip.records import PICKLE
+from .archives import identity_of, is_as_saved, not_fillable, record_named, structure_of
 from .assignment import assign_whole
 from .journal import FixedJournal, Header, Journal, Member, read_header, start_journal
 from .migration import translate
@@ -98,7 +99,9 @@ def _without_journal(partial: PartialFolder, cause: str) -> CorruptError:
 
 def sole_member(archive: Archive) -> list[Member]:
     """The files of a skeleton that is one .pt."""
-    return [Member("", archive.source.size, structure_of(archive.source, archive), {})]
+    pickle = record_named(archive, PICKLE)
+    written = {pickle: int(archive.directory.crcs[pickle])}  # 0 if torch's CRCs were off
+    return [Member("", archive.source.size, structure_of(archive.source, archive), written)]
 
 
 def _journal_beside(archive: Archive, unsealed: bool, mode: str) -> Journal | None:
@@ -107,20 +110,22 @@ def _journal_beside(archive: Archive, unsealed: bool, mode: str) -> Journal | No
     while True:
         folder = JournalFolder.latest(path)
         header, old = read_header(folder), None
-        if isinstance(header, Header) and header.files == sole_member(archive):
+        (member,) = members = sole_member(archive)
+        if isinstance(header, Header) and [file[:3] for file in header.files] == [member[:3]]:
             journal = Journal.open(folder, header)
-            # Once all the CRCs are there, it can only tell of a `finalize` that was cut short.
-            is_spent = archive.directory.has_every_crc and journal.state is not State.SEALING
-            return None if is_spent else journal
+            # Only `finalize` adds CRCs. If it has not begun, this is another save.
+            is_as_found = header.files == members and not archive.directory.has_every_crc
+            if is_as_found or journal.state is State.SEALING:
+                return journal
         if isinstance(header, dict):
             old = translate(folder, header, archive, with_crcs=mode != "r")
         if old is not None and mode == "r":
-            return FixedJournal(folder, Header(str(header), sole_member(archive)), old.log)
+            return FixedJournal(folder, Header(str(header), members), old.log)
         if old is not None:
             log, is_patch, state = old
-            start_journal(folder, sole_member(archive), path, log, is_patch=is_patch, state=state)
+            start_journal(folder, members, path, log, is_patch=is_patch, state=state)
         elif mode == "r+" and (unsealed or _is_blank(archive)):
-            start_journal(folder, sole_member(archive), path)
+            start_journal(folder, members, path)
         elif JournalFolder.latest(path).number == folder.number:  # or else another rank was first
             return None
 

@@ -43,7 +43,9 @@ class Member(NamedTuple):
     name: str  # of a shard; a skeleton that is one file may be renamed, and has ""
     size: int
     structure: int  # the CRC-32 of what says where its storages lie
-    written: dict[int, int]  # in safetensors, the CRC-32 of each tensor that `create` wrote
+    written: dict[
+        int, int
+    ]  # by slot, the CRC-32 of a pickle, or of what `create` put in safetensors
 
 
 class Header(NamedTuple):

@@ -94,7 +94,7 @@ def scatter(file: SharedFile, base: int, region: Region, values: Array) -> int:
         flat = bytes_of(values).data
         for start, stop in ranges(0, run, PIECE):
             crc.add([base + region.offset + start], flat[start:stop], stop - start)
-            file.write_at(base + region.offset + start, flat[start:stop])
+            file.write_ahead(base + region.offset + start, flat[start:stop])
         return crc.up_to(base + region.end)
     block_bytes = min(_MAX_RUNS * run, PIECE)
     # A run is whole axes of the array, so a block is either some runs or a part of one.

@@ -21,7 +21,6 @@ from .._io.forks import call_after_fork, process_id
 from .._io.in_place import SharedFile, revalidate, written_anew
 from .._io.journal_folder import State
 from .._io.source import Source, closed_error
-from .._io.threads import SPAN
 from .._limits import KiB, MiB
 from .._storage.check import compare
 from .journal import Journal, Key
@@ -187,11 +186,9 @@ class Session:
                 ledger = self._make_way(space, Region(offset, len(data)))
                 limit = ledger.unfilled_until(end, offset + _MAX_ROWS)
                 rows = _Rows(space, offset, offset, limit, SparseCrc(offset))
-            file.write_at(space.start + offset, data)
+            file.write_ahead(space.start + offset, data)
             rows.crc.add([offset], data, len(data))
             rows.stop, self._rows = end, rows
-            if offset // SPAN < end // SPAN and rows.start < offset:
-                file.begin_sync(space.start + end - SPAN, space.start + end)  # while Python works
         self._flush_if_full()
 
     def _file_for(self, space: Space) -> SharedFile:

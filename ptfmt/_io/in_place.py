@@ -14,7 +14,7 @@ from .._errors import Advice, CorruptError, UnsupportedError
 from .opening import path_of
 from .sink import is_replaceable, sync_file, write_fully
 from .source import FileSource, open_descriptor
-from .threads import PIECE, ranges
+from .threads import PIECE, SPAN, ranges
 
 _NO_ALLOCATION = (errno.EINVAL, errno.EOPNOTSUPP, errno.ENOSYS)
 _NO_LOCKS = (*_NO_ALLOCATION, errno.ENOTSUP, errno.ENOLCK)
@@ -50,12 +50,14 @@ class SharedFile(FileSource):
             if done < run:
                 write_fully(descriptor, offset + done, data[at + done : at + run], lock)
 
-    def begin_sync(self, start: int, stop: int) -> None:
-        """Have the system start on writing out some bytes, so that `sync` has less to wait for."""
+    def write_ahead(self, offset: int, data: memoryview) -> None:
+        """`write_at`, which now and then has the disk start on what came before, for `sync`."""
+        self.write_at(offset, data)
+        stop = (offset + len(data)) // SPAN * SPAN
         # Linux takes this advice by writing dirty pages, and keeps those that are on their way.
-        if hasattr(os, "posix_fadvise"):
+        if offset < stop and hasattr(os, "posix_fadvise"):
             with contextlib.suppress(OSError):
-                os.posix_fadvise(self.fileno(), start, stop - start, os.POSIX_FADV_DONTNEED)
+                os.posix_fadvise(self.fileno(), stop - SPAN, SPAN, os.POSIX_FADV_DONTNEED)
 
     def sync(self) -> None:
         sync_data(self.fileno())

@@ -97,7 +97,7 @@ def test_a_row_that_fails_is_not_claimed(table, monkeypatch):
 
 def test_rows_go_to_the_disk_early_but_count_only_once_flushed(table, monkeypatch):
     advised = []
-    monkeypatch.setattr(session, "SPAN", 64)
+    monkeypatch.setattr("ptfmt._io.in_place.SPAN", 64)
     monkeypatch.setattr(os, "POSIX_FADV_DONTNEED", 4, raising=False)
     monkeypatch.setattr(os, "posix_fadvise", lambda *call: advised.append(call[1:3]), raising=False)
     with ptfmt.open(table, "r+") as ck:
@@ -106,4 +106,4 @@ def test_rows_go_to_the_disk_early_but_count_only_once_flushed(table, monkeypatc
             ck["w"][number] = ROWS[number]
         with ptfmt.open(table) as other:
             assert not other["w"].is_filled(2)
-    assert advised == [(start + 64, 64), (start + 128, 64), (start + 192, 64)]
+    assert advised == [(start + at, 64) for at in range(0, 256, 64)]

@@ -208,7 +208,7 @@ def test_a_dask_cluster_stores_and_reads(matrix):
             with ptfmt.open(matrix, "r+") as ck:
                 da.store(da.from_array(data, chunks=(13, 9)), ck["x"], lock=False)
                 assert np.array_equal(da.from_array(ck["x"], chunks=20).compute(), data)
-        assert len(logs_of(matrix)) <= 2
+        assert len(logs_of(matrix)) <= 4  # one for each thread
         ptfmt.finalize(matrix)
         with ptfmt.open(matrix, shared=True) as ck:
             assert np.array_equal(da.from_array(ck["x"], chunks=(7, 40)).compute(), X)
