@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from .._errors import UnsupportedError
 from .._limits import MiB
 from .locations import IDLE_TIMEOUT, Location, as_os_errors, protocols_of, without_secrets
-from .replies import IncompleteTransfer, Reply, is_strong
+from .replies import IncompleteTransfer, Reply, is_strong, reader_of
 from .threads import PIECE, ranges
 
 # These are synchronous, but keep no position or conversation from one call to the next.
@@ -123,7 +123,7 @@ class Connection:
                 if before is not None and (stop is None or not before.size):
                     with filesystem.open(path, "rb") as file:
                         chunks = _whole_file(file, filesystem, path, name, before)
-                        yield Reply(0, before.size, *before, chunks, self.parallel)
+                        yield Reply(0, before.size, *before, reader_of(chunks), self.parallel)
                     return
                 end = min(stop or 0, start + _MAX_READ)
                 if before is not None:
@@ -140,7 +140,7 @@ class Connection:
         if len(data) == after.size:  # all that there is, whatever was asked for
             start, end = 0, len(data)
         length = min(end, after.size or 0) - start
-        yield Reply(start, length, *(before or after), iter([data]), self.parallel)
+        yield Reply(start, length, *(before or after), reader_of(iter([data])), self.parallel)
 
 
 def _has_connection(options: Mapping[str, Any]) -> bool:

@@ -1,13 +1,14 @@
 """urllib3, set up for ptfmt. It follows the redirects, retries and backs off.
 
 The subclasses here add what it lacks: a proxy for each host, URLs that are sent as they were
-signed, the RateLimit header, and waits that can be stopped.
+signed, the RateLimit header, reading in place, and waits that can be stopped.
 """
 
 from __future__ import annotations
 
 import errno
 import functools
+import http.client
 import logging
 import os
 import random
@@ -26,9 +27,11 @@ from urllib3 import BaseHTTPResponse, exceptions
 
 from .._errors import UnsupportedError
 from .locations import WEB, without_secrets
-from .replies import IncompleteTransfer
+from .replies import IncompleteTransfer, ReadInto
 from .tasks import check_stopped, sleep, woken_by
 from .width import BUSY, Gate, max_requests
+
+Exchange = tuple[BaseHTTPResponse, ReadInto]
 
 TRIES = 6
 TRANSIENT = frozenset({408, 429, *range(500, 600)})
@@ -37,20 +40,79 @@ _MAX_RETRY_AFTER = 120
 _MAX_RATE_LIMIT = 600  # The hub counts requests in windows of five minutes.
 _NEEDS_QUOTING = re.compile(r"[^!-~]|%(?![0-9A-Fa-f]{2})")
 
-_call = threading.local()  # the request that a thread is making: `gate`, `proxy` and `target`
+_call = threading.local()  # the request that a thread is making: its `client`, `target` and `body`
+_managers: dict[tuple[object, ...], _Manager] = {}
 
 
-def send(method: str, url: str, gate: Gate, proxy: str | None, **options: Any) -> BaseHTTPResponse:
-    """The response, with its body unread. The caller has passed `gate`."""
-    try:
-        _call.gate, _call.proxy = gate, proxy
-        manager = _manager_for(url)
-        response: BaseHTTPResponse = manager.urlopen(
-            method, url, retries=_RETRY, preload_content=False, decode_content=False, **options
-        )
-        return response
-    finally:
-        _call.gate = None
+class Client:
+    """Makes the requests for one file, from any threads of one process."""
+
+    def __init__(
+        self,
+        name: str,
+        gate: Gate,
+        timeout: float,
+        proxy: str | None = None,
+        authorities: str | None = None,
+    ) -> None:
+        """`authorities` is a file of the certificates to trust, in the place of the system's."""
+        self._authorities = authorities
+        self.gate = gate
+        self._name, self._timeout, self._proxy = name, timeout, proxy
+        self._managers: dict[tuple[str | None, str | None], _Manager] = {}  # by server
+
+    @contextmanager
+    def exchange(self, method: str, url: str, **options: Any) -> Iterator[Exchange]:
+        """The response, whatever its status, and the way to read its body."""
+        options.update(retries=_RETRY, timeout=self._timeout, preload_content=False)
+        with self.gate.passing():
+            try:
+                _call.client = self
+                response = self.manager_for(url).urlopen(method, url, **options)
+                body = _call.body
+            except exceptions.HTTPError as error:  # It quotes the URL.
+                check_stopped()
+                raise _translated(error, self._name, self._timeout) from None
+            finally:
+                _call.client = _call.body = None
+            is_reusable = False
+            try:
+                with woken_by(response.shutdown):
+                    yield response, functools.partial(self._read_into, body)
+                is_reusable = body.length == 0
+            finally:
+                body.close()
+                if not is_reusable:
+                    response.close()
+                response.release_conn()
+
+    def _read_into(self, body: http.client.HTTPResponse, out: memoryview) -> int:
+        """urllib3's own `readinto` makes a copy, which costs as much as receiving does."""
+        try:
+            count = body.readinto(out)
+            if body.length and not count:
+                raise http.client.IncompleteRead(b"")
+        except TimeoutError:
+            raise _timed_out(self._name, self._timeout) from None
+        except (OSError, http.client.HTTPException):
+            raise IncompleteTransfer(errno.EIO, "the transfer broke off", self._name) from None
+        finally:
+            check_stopped()
+        return count
+
+    def manager_for(self, url: str) -> _Manager:
+        parts = urllib3.util.parse_url(url)
+        if parts.scheme not in WEB:
+            raise exceptions.LocationValueError
+        server = parts.scheme, parts.netloc
+        if server not in self._managers:
+            proxy, is_secure = self._proxy or _proxy_for(url), parts.scheme == "https"
+            settings = proxy, is_secure, self._authorities, max_requests()
+            key = os.getpid(), *settings  # A connection does not survive a fork.
+            if key not in _managers:
+                _managers[key] = _new_manager(*settings)
+            self._managers[server] = _managers[key]
+        return self._managers[server]
 
 
 def basic_auth(url: str) -> str | None:
@@ -62,31 +124,28 @@ def basic_auth(url: str) -> str | None:
     return urllib3.make_headers(basic_auth=login)["authorization"]
 
 
-@contextmanager
-def translated(name: str, timeout: float) -> Iterator[None]:
-    """urllib3's errors as `OSError`. They quote the URL, so they are kept out of tracebacks."""
-    try:
-        yield
-    except exceptions.HTTPError as caught:
-        check_stopped()
-        gave_up = isinstance(caught, exceptions.MaxRetryError)
-        error: Any = caught.reason if isinstance(caught, exceptions.MaxRetryError) else caught
-        beneath = error.__cause__
-        if isinstance(error, exceptions.NewConnectionError) and isinstance(beneath, OSError):
-            raise OSError(beneath.errno, f"cannot connect: {beneath.strerror}", name) from None
-        if isinstance(error, exceptions.TimeoutError):
-            cause = f"the request timed out after {timeout:.1f} seconds"
-            raise TimeoutError(errno.ETIMEDOUT, cause, name) from None
-        if isinstance(error, exceptions.ProtocolError) and gave_up:
-            cause = f"the server closed the connection; gave up after {TRIES} tries"
-            raise ConnectionResetError(errno.ECONNRESET, cause, name) from None
-        if isinstance(error, exceptions.ResponseError):
-            raise OSError(errno.ELOOP, "the server's redirects do not end", name) from None
-        if isinstance(error, exceptions.LocationValueError):
-            cause = "the server redirects to something other than an HTTP URL"
-            raise OSError(errno.EPROTO, cause, name) from None
-        cause = without_secrets(f"{type(error).__name__}: {error}")
-        raise (OSError if gave_up else IncompleteTransfer)(errno.EIO, cause, name) from None
+def _translated(error: Any, name: str, timeout: float) -> OSError:
+    gave_up = isinstance(error, exceptions.MaxRetryError)
+    error = error.reason if gave_up else error
+    beneath = error.__cause__
+    if isinstance(error, exceptions.NewConnectionError) and isinstance(beneath, OSError):
+        return OSError(beneath.errno, f"cannot connect: {beneath.strerror}", name)
+    if isinstance(error, exceptions.TimeoutError):
+        return _timed_out(name, timeout)
+    if isinstance(error, exceptions.ProtocolError) and gave_up:
+        cause = f"the server closed the connection; gave up after {TRIES} tries"
+        return ConnectionResetError(errno.ECONNRESET, cause, name)
+    if isinstance(error, exceptions.ResponseError):
+        return OSError(errno.ELOOP, "the server's redirects do not end", name)
+    if isinstance(error, exceptions.LocationValueError):
+        cause = "the server redirects to something other than an HTTP URL"
+        return OSError(errno.EPROTO, cause, name)
+    cause = without_secrets(f"{type(error).__name__}: {error}")
+    return OSError(errno.EIO, cause, name)
+
+
+def _timed_out(name: str, timeout: float) -> OSError:
+    return TimeoutError(errno.ETIMEDOUT, f"the request timed out after {timeout:.1f} seconds", name)
 
 
 def wait_asked(response: BaseHTTPResponse) -> tuple[float, float]:
@@ -110,7 +169,7 @@ class _Retry(urllib3.Retry):
         if isinstance(getattr(error, "original_error", None), ConnectionResetError):
             keywords["error"] = exceptions.ProtocolError()  # A proxy may hang up too.
         if response is not None and response.status in BUSY:
-            _call.gate.narrow()
+            _call.client.gate.narrow()
         if response is not None and response.status in TRANSIENT:
             asked, most = wait_asked(response)
             if asked > most:
@@ -120,9 +179,9 @@ class _Retry(urllib3.Retry):
     def sleep(self, response: BaseHTTPResponse | None = None) -> None:
         # urllib3's own jitter would disturb a program's seeded generator.
         pause = max(self.get_backoff_time(), _FIRST_PAUSE) * random.SystemRandom().uniform(0.6, 1)
-        _call.gate.leave()
+        _call.client.gate.leave()
         sleep(max(pause, 0 if response is None else wait_asked(response)[0]))
-        _call.gate.enter()
+        _call.client.gate.enter()
 
     def sleep_for_retry(self, response: BaseHTTPResponse) -> bool:
         return False  # A redirect is followed at once.
@@ -141,16 +200,29 @@ _RETRY = _Retry(
 )
 
 
+class _Body(http.client.HTTPResponse):
+    def begin(self) -> None:
+        _call.body = self
+        super().begin()
+
+
 class _Connection(urllib3.connection.HTTPConnection):
+    response_class = _Body
+
     def request(self, method: str, url: str, *arguments: Any, **keywords: Any) -> None:
         """A signature may cover a URL's very bytes, and urllib3 has normalized them."""
         parts = urlsplit(url)
         origin = "" if url[0] == "/" else f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
-        super().request(method, origin + _call.target, *arguments, **keywords)
+        with woken_by(self._hang_up):
+            super().request(method, origin + _call.target, *arguments, **keywords)
 
     def getresponse(self) -> urllib3.HTTPResponse:  # type: ignore[override]
-        with woken_by(functools.partial(self.sock.shutdown, socket.SHUT_RDWR)):
+        with woken_by(self._hang_up):
             return super().getresponse()
+
+    def _hang_up(self) -> None:
+        if sock := self.sock:
+            socket.socket.shutdown(sock, socket.SHUT_RDWR)  # TLS's own would go on in plain text.
 
 
 class _SecureConnection(_Connection, urllib3.connection.HTTPSConnection):
@@ -161,7 +233,7 @@ class _Manager(urllib3.PoolManager):
     """urllib3 calls `urlopen` again for each redirect."""
 
     def urlopen(self, method: str, url: str, redirect: bool = True, **options: Any) -> Any:  # type: ignore[override]
-        manager = _manager_for(url)
+        manager = _call.client.manager_for(url)
         if manager is not self:
             return manager.urlopen(method, url, redirect, **options)
         target = re.sub(r"(?s)^[^/]*//[^/?#]*/?|#.*", "", url)
@@ -185,22 +257,12 @@ def _quoted(odd: re.Match[str]) -> str:
     return quote(odd[0], errors="surrogateescape")
 
 
-def _manager_for(url: str) -> _Manager:
-    scheme = urllib3.util.parse_url(url).scheme
-    if scheme not in WEB:
-        raise exceptions.LocationValueError
-    # A connection does not survive a fork.
-    key = os.getpid(), _call.proxy or _proxy_for(url), scheme == "https", max_requests()
-    return _managers.get(key) or _managers.setdefault(key, _new_manager(*key[1:]))
-
-
-_managers: dict[tuple[int, str | None, bool, int], _Manager] = {}
-
-
-def _new_manager(proxy: str | None, is_secure: bool, size: int) -> _Manager:
+def _new_manager(
+    proxy: str | None, is_secure: bool, authorities: str | None, size: int
+) -> _Manager:
     options: dict[str, Any] = {"maxsize": size}
     if is_secure:  # Otherwise each connection would load the system's certificates anew.
-        options["ssl_context"] = ssl.create_default_context()
+        options["ssl_context"] = ssl.create_default_context(cafile=authorities)
     if proxy is None:
         return _Manager(**options)
     login = basic_auth(proxy)
@@ -226,7 +288,7 @@ def _proxy_for(url: str) -> str | None:
 
 def _hide_secrets(record: logging.LogRecord) -> bool:
     """urllib3 logs whole URLs, even in warnings."""
-    if getattr(_call, "gate", None) is not None:
+    if getattr(_call, "client", None) is not None:
         record.msg, record.args, record.exc_info = without_secrets(record.getMessage()), (), None
     return True
 

@@ -20,7 +20,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from .._limits import KiB
-from .tasks import Task, finish
+from .tasks import Task, Workers, cancel
 from .width import REQUEST, max_requests
 
 GAP = 256 * KiB  # unwanted bytes that cost less than a second request does
@@ -55,20 +55,21 @@ def is_planned(file: Fetchable, offset: int) -> bool:
 
 
 def planned_bytes(file: Fetchable, offset: int) -> memoryview | None:
-    """Some bytes from `offset` on, if a plan of this thread has asked for them."""
+    """Some bytes from `offset` on, if this thread planned them. They last until its next read."""
     return next(filter(None, (plan.take(file, offset) for plan in _this_thread.plans)), None)
 
 
 class Plan:
-    """It holds `width` requests, and the one before them. Any thread may close it."""
+    """It holds `width` requests and the one before them, for one thread. Any may close it."""
 
     def __init__(self, stretches: Iterable[Stretch], width: int) -> None:
         self.width = width
         self._waiting = _as_requests(stretches)
-        self._window: deque[tuple[Stretch, Task]] = deque()
+        self._window: deque[tuple[Stretch, Task, memoryview]] = deque()
+        self._workers = Workers()
         self._step = 0
         self._lock = threading.RLock()
-        self._process = os.getpid()
+        self._process, self._thread = os.getpid(), threading.get_ident()
 
     @contextmanager
     def step(self, number: int = 0) -> Iterator[None]:
@@ -78,22 +79,22 @@ class Plan:
             plans.append(self)
             with self._lock:
                 self._step = number
-                self._slide(sum(stretch.step < number for stretch, _ in self._window), 0)
+                self._slide(sum(stretch.step < number for stretch, _, _ in self._window), 0)
             yield
         finally:
             plans.remove(self)
 
     def holds(self, file: Fetchable, offset: int) -> bool:
-        return self._process == os.getpid() and self._find(file, offset) is not None
+        return self._is_ours() and self._find(file, offset) is not None
 
     def take(self, file: Fetchable, offset: int) -> memoryview | None:
-        if self._process != os.getpid():  # A fork has none of the threads.
+        if not self._is_ours():
             return None
         with self._lock:
             at = self._find(file, offset)
             if at is None:
                 return None
-            stretch, task = self._window[at]
+            stretch, task, _ = self._window[at]
             # The one before is kept, for a reader that goes over a run of small records twice.
             self._slide(max(at - 1, 0), min(at, 1))
         data: memoryview | None = task.result()
@@ -103,11 +104,18 @@ class Plan:
         if self._process == os.getpid():
             with self._lock:
                 self._waiting = iter(())
-                self._slide(len(self._window), 0)
+                try:
+                    self._slide(len(self._window), 0)
+                finally:
+                    self._workers.close()
+
+    def _is_ours(self) -> bool:
+        """A fork has none of the threads that fetch, and another reader would lose its buffer."""
+        return self._thread == threading.get_ident() and self._process == os.getpid()
 
     def _find(self, file: Fetchable, offset: int) -> int | None:
         with self._lock:
-            for at, (stretch, _) in enumerate(self._window):
+            for at, (stretch, _, _) in enumerate(self._window):
                 if stretch.file is file and stretch.start <= offset < stretch.stop:
                     return at
         return None
@@ -116,17 +124,17 @@ class Plan:
         """Drop the first requests, and make new ones. `behind` of the rest have been read."""
         window = self._window
         if dropped:
-            finish([window[at][1] for at in range(dropped)])
-        for _ in range(dropped):
-            window.popleft()
+            cancel([window[at][1] for at in range(dropped)])
+        spare = [window.popleft()[2] for _ in range(dropped)]
         while len(window) < behind + max(self.width, 2):
             stretch = next((each for each in self._waiting if each.step >= self._step), None)
             if stretch is None:
                 return
-            # Memory that this thread allocates is used again, where each new thread has its own.
-            buffer = np.empty(stretch.stop - stretch.start, np.uint8).data
-            window.append((stretch, Task(partial(_fetch, stretch, buffer))))
-            window[-1][1].start()
+            size = stretch.stop - stretch.start
+            # New memory costs more than the copy into it.
+            buffer = spare.pop() if spare and len(spare[-1]) >= size else np.empty(size, "B").data
+            window.append((stretch, Task(partial(_fetch, stretch, buffer[:size])), buffer))
+            self._workers.start(window[-1][1])
 
 
 def _fetch(stretch: Stretch, buffer: memoryview) -> memoryview:
@@ -166,7 +174,7 @@ class Follower:
         """`gap` is how many bytes may lie between two reads of a streak."""
         file, thread, most = self._file, threading.get_ident(), max_requests()
         streak, rest = self._streak, self._rest
-        is_held = rest is not None and streak.thread == thread and rest.holds(file, start)
+        is_held = rest is not None and rest.holds(file, start)
         if is_held or (streak.thread == thread and 0 <= start - streak.stop <= gap):
             streak = streak._replace(stop=stop, reads=streak.reads + 1)
         else:

@@ -18,6 +18,7 @@ from .read_ahead import GAP, Follower, Stretch, is_planned, planned_bytes
 from .replies import IncompleteTransfer, Reply, RequestRange
 from .source import Source
 from .temporary import spool
+from .threads import PIECE
 
 _HEAD = 32 * KiB
 _SLACK = 1 * KiB  # after a small read: a zip header is read in parts
@@ -82,7 +83,7 @@ def _open(address: Reachable, version: Hashable) -> Source:
 
 
 def _spooled(reply: Reply, address: Reachable) -> Source:
-    source = spool(_checked_chunks(reply, address.name), address.name)
+    source = spool(_Body(reply, address.name).pieces(), address.name)
     source.commits = address.commits
     return source
 
@@ -164,8 +165,9 @@ class RemoteSource(Source):
         if not at_hand:
             self._file.fetch(offset, out)
             return len(out)
-        _copy(at_hand[: len(out)], out, 0)
-        return min(len(at_hand), len(out))
+        count = min(len(at_hand), len(out))
+        np.asarray(out)[:count] = at_hand[:count]  # numpy releases the GIL.
+        return count
 
 
 class _RemoteFile:
@@ -213,36 +215,49 @@ class _RemoteFile:
         end = self.size if reply.length is None else reply.start + reply.length
         if not reply.start <= offset < end <= self.size:
             raise _wrong_range(name)
-        at, stop = reply.start, offset + len(out)
+        body, done = _Body(reply._replace(length=end - reply.start), name), 0
+        out = out[: end - offset]
         try:
-            for chunk in _checked_chunks(reply._replace(length=end - reply.start), name):
-                low, high = max(at, offset), min(at + len(chunk), stop)
-                if low < high:
-                    _copy(memoryview(chunk)[low - at : high - at], out, low - offset)
-                at += len(chunk)
-                # A reply that states no length can be checked only by reading it to its end.
-                if stop <= at < end and reply.length is not None:
-                    break
+            body.skip(offset - reply.start)
+            while done < len(out):
+                done += body.read_into(out[done : done + PIECE])
+            # A reply that states no length can be checked only by reading it to its end.
+            if offset + done == end or reply.length is None:
+                deque(body.pieces(), maxlen=0)
         except IncompleteTransfer:  # the rest can be asked for anew
-            if at <= offset:
+            if not done:
                 raise
-        return min(at, stop) - offset
+        return done
 
 
-def _copy(data: memoryview, out: memoryview, at: int) -> None:
-    np.asarray(out)[at : at + len(data)] = data  # numpy releases the GIL.
+class _Body:
+    """The bytes of a reply, which must be as many as it said."""
 
+    def __init__(self, reply: Reply, name: str) -> None:
+        self._reply, self._name = reply, name
+        self._count = 0
 
-def _checked_chunks(reply: Reply, name: str) -> Iterator[bytes]:
-    count = 0
-    for chunk in reply.chunks:
-        count += len(chunk)
-        if reply.length is not None and count > reply.length:
-            raise OSError(errno.EPROTO, "the server sent more bytes than it said it would", name)
-        yield chunk
-    if reply.length not in (None, count):
-        cause = f"the server sent {count:,} of the {reply.length:,} bytes that it should have"
-        raise OSError(errno.EPROTO, cause, name)
+    def read_into(self, out: memoryview) -> int:
+        count, length = self._reply.read_into(out), self._reply.length
+        self._count += count
+        if length is not None and self._count > length:
+            cause = "the server sent more bytes than it said it would"
+            raise OSError(errno.EPROTO, cause, self._name)
+        if length is not None and self._count < length and not count:
+            cause = f"the server sent {self._count:,} of the {length:,} bytes that it should have"
+            raise OSError(errno.EPROTO, cause, self._name)
+        return count
+
+    def skip(self, count: int) -> None:
+        buffer = memoryview(bytearray(min(count, PIECE)))
+        while count:
+            count -= self.read_into(buffer[:count])
+
+    def pieces(self) -> Iterator[memoryview]:
+        """The rest, in pieces that last until the next."""
+        buffer = np.empty(PIECE if self._count != self._reply.length else 1, np.uint8).data
+        while count := self.read_into(buffer):
+            yield buffer[:count]
 
 
 def _wrong_range(name: str) -> OSError:

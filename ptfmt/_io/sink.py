@@ -37,6 +37,10 @@ class Sink:
     def expect(self, size: int) -> None:
         """Say, before the first write, about how long the file will be. A `Writer` cannot."""
 
+    def buffer_at(self, offset: int, size: int) -> memoryview | None:
+        """Memory from which `write_at` takes these bytes without a copy, if there is any."""
+        return None
+
     def write_at(self, offset: int, data: bytes | memoryview) -> None:
         """Write all of `data`. Bytes that are passed over read as zeros."""
         raise NotImplementedError

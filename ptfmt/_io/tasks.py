@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any
+
+_PATIENCE = 1.0  # seconds that an idle thread waits for a task
 
 _current: ContextVar[Stop | None] = ContextVar("stop", default=None)
 
@@ -71,70 +74,117 @@ def sleep(seconds: float) -> None:
         alarm.wait(seconds)
 
 
+def wait_for(event: threading.Event | None) -> None:
+    while event is not None and not event.wait(0.1):
+        check_stopped()
+
+
 class Task:
-    """One job on a thread of its own. Whoever starts it must pass it to `finish` in the end."""
+    """One job for `Workers`."""
 
     def __init__(self, job: Callable[[], Any]) -> None:
+        self.done = threading.Event()
         self._job: Any = job
         self._result: Any = None
         self._error: BaseException | None = None
         self._stop = Stop()
-        self._done = threading.Event()
-        # A checkpoint that is never closed must not keep its process from ending.
-        self._thread = threading.Thread(target=self._run, name="ptfmt", daemon=True)
-
-    def start(self) -> None:
-        try:
-            self._thread.start()
-        except RuntimeError:  # The platform has no threads, or Python is exiting.
-            self._run()
+        self._has_begun = False
 
     def result(self) -> Any:
         """What the job returned or raised, once it has. It is None if the job was stopped."""
-        while not self._done.wait(0.1):
-            check_stopped()
+        wait_for(self.done)
         if self._error is not None:
             raise self._error
         return self._result
 
     def _run(self) -> None:
         try:
+            self._has_begun = True
             self._stop.run(self._work)
         except BaseException as error:
             self._error = error
         finally:
             self._job = None
-            self._done.set()
+            self.done.set()
 
     def _work(self) -> None:
         check_stopped()
         self._result = self._job()
 
-    def _wait(self) -> None:
-        if self._thread.ident is not None:
-            self._done.wait()  # Before Python 3.13, an interrupted join never waits again.
-            self._thread.join()
+
+class Workers:
+    """As many threads as there are tasks. To start one for each would cost a reader much time.
+
+    Unlike those of `ThreadPoolExecutor`, they end when idle, and do not keep a process from ending.
+    """
+
+    def __init__(self) -> None:
+        self._waiting: deque[Task] = deque()
+        self._threads: list[threading.Thread] = []
+        self._idle = 0
+        self._is_closed = False
+        self._lock = threading.RLock()  # Ctrl-C can leave a condition entered, but not a lock.
+        self._changed = threading.Condition(self._lock)
+
+    def start(self, task: Task) -> None:
+        with self._lock:
+            self._waiting.append(task)
+            if self._idle >= len(self._waiting):
+                self._changed.notify()
+                return
+        thread = threading.Thread(target=self._serve, name="ptfmt", daemon=True)
+        self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
+        try:
+            thread.start()
+        except RuntimeError:  # The platform has no threads, or Python is exiting.
+            self._serve(patience=0)
+
+    def close(self) -> None:
+        """Wait until the tasks have ended and the threads are gone, Ctrl-C or not."""
+
+        def wait() -> None:
+            with self._lock:
+                self._is_closed = True
+                self._changed.notify_all()
+            for thread in filter(threading.Thread.is_alive, self._threads):
+                thread.join()
+
+        despite_interrupts(wait)
+
+    def _serve(self, patience: float = _PATIENCE) -> None:
+        while True:
+            with self._lock:
+                self._idle += 1
+                self._changed.wait_for(lambda: self._waiting or self._is_closed, patience)
+                self._idle -= 1
+                if not self._waiting:
+                    return
+                task = self._waiting.popleft()
+            task._run()
+            del task  # Its result may be large.
 
 
-def finish(tasks: Collection[Task]) -> None:
-    """Stop those that still run, and wait until their threads are gone."""
+def cancel(tasks: Collection[Task]) -> None:
+    """Stop those that still run, and wait until they have."""
 
     def stop_and_wait() -> None:
         for task in tasks:
             task._stop.set()
         for task in tasks:
-            task._wait()
+            if task._has_begun:  # Any other will find that it was stopped.
+                task.done.wait()
 
     despite_interrupts(stop_and_wait)
 
 
 def run_to_its_end(job: Callable[[], object]) -> None:
     """For a step whose outcome must be known before anything is cleaned up, Ctrl-C or not."""
-    task = Task(job)
+    task, workers = Task(job), Workers()
     try:
-        task.start()
+        workers.start(task)
+        despite_interrupts(task.done.wait)
     finally:
-        despite_interrupts(task._wait)
+        workers.close()
     task.result()
 
 

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import errno
-import io
 import os
 import tempfile
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from .._errors import UnsupportedError
 from .._limits import GiB, MiB
@@ -18,18 +19,22 @@ from .connections import forget, is_file, resolve
 from .hub import BUCKETS
 from .locations import AZURE, GOOGLE, S3, WEB, Location, as_os_errors
 from .sink import AtomicFileSink, Sink
-from .tasks import Task, finish, run_to_its_end
+from .tasks import Task, Workers, cancel, run_to_its_end
 from .temporary import naming_the_folder
 from .threads import PIECE, ranges
-from .width import REQUEST, max_requests
+from .width import max_requests
+
+if TYPE_CHECKING:
+    from .s3 import S3Object
 
 # On these, a file is sent under another name, since sending it may empty the old one at once.
 # Google's zonal buckets do that, and gcsfs has no public way to tell them from the others.
 _RENAMING = ("ftp", "sftp", "ssh", "memory", "local", *GOOGLE)
 _COMMITTING = (*S3, *AZURE, "hf")  # These show an upload only once it is whole.
 
+_HUGE_PAGE = 2 * MiB
 _MAX_PARTS = 10_000
-_MIN_PART_SIZE = 5 * MiB
+_MIN_PART_SIZE = 8 * MiB
 _MAX_PART_SIZE = 5 * GiB
 _PLANNED_PARTS = 9_000  # the rest are for a file that turns out longer than was said
 _GROWTH = 1_000  # with no plan, a part is this fraction of what came before: 5 TiB in 8,000 parts
@@ -61,7 +66,7 @@ def part_size(offset: int, expected: int) -> int:
 class _StreamedUpload(Sink):
     """To S3, in parts that are sent at once while the next are written."""
 
-    _upload: dict[str, str] | None = None  # its id, for as long as it is open
+    _upload: Task | None = None  # It gives the id, and is never stopped, or that would be lost.
 
     def __init__(self, location: Location, committed: Callable[[], None]) -> None:
         from .s3 import S3Object
@@ -69,17 +74,19 @@ class _StreamedUpload(Sink):
         self.name = location.name
         self._object = S3Object(location)
         self._committed = committed
+        self._workers = Workers()
         self._expected = 0
         self._sent = 0  # bytes before `_part`
-        self._part = io.BytesIO()
-        self._sending: deque[Task] = deque()
+        self._part = memoryview(b"")
+        self._filled = 0
+        self._sending: deque[tuple[Task, memoryview]] = deque()
         self._receipts: list[dict[str, Any]] = []
         self._process = os.getpid()
 
     def __del__(self) -> None:
         # For a sink that was never left. S3 would keep its parts, and charge for them.
         if self._upload is not None and self._process == os.getpid():
-            Task(self.discard).start()
+            Workers().start(Task(self.discard))
 
     def expect(self, size: int) -> None:
         if size > _MAX_PARTS * _MAX_PART_SIZE:
@@ -88,38 +95,56 @@ class _StreamedUpload(Sink):
             )
         self._expected = size
 
+    def buffer_at(self, offset: int, size: int) -> memoryview | None:
+        start = offset - self._sent
+        return self._part[start : start + size] if start + size <= len(self._part) else None
+
     def write_at(self, offset: int, data: bytes | memoryview) -> None:
-        for start, stop in ranges(self._sent + self._part.tell(), offset, PIECE):
+        for start, stop in ranges(self._sent + self._filled, offset, PIECE):
             self.write_at(start, bytes(stop - start))
-        # Some stores, such as R2, want all parts of one size.
-        is_fixed = getattr(self._object.filesystem, "fixed_upload_size", False)
         rest = memoryview(data)
         while rest:
-            size = part_size(0 if is_fixed else self._sent, self._expected)
-            if self._part.tell() >= size:
-                self._send_part()
-            else:
-                rest = rest[self._part.write(rest[: size - self._part.tell()]) :]
+            if self._filled == len(self._part):
+                self._next_part()
+            room = np.asarray(self._part[self._filled :][: len(rest)])
+            room[:] = rest[: len(room)]  # numpy releases the GIL, and copies nothing onto itself.
+            self._filled += len(room)
+            rest = rest[len(room) :]
+
+    def _next_part(self) -> None:
+        if self._filled:
+            self._send_part()
+        # Some stores, such as R2, want all parts of one size.
+        is_fixed = getattr(self._object.filesystem, "fixed_upload_size", False)
+        size, width = part_size(0 if is_fixed else self._sent, self._expected), max_requests()
+        # Larger parts are fewer, so that they take no more memory, unless that leaves too few.
+        most = max(width * _MIN_PART_SIZE // size, min(width, 4))
+        if self._sending and self._sending[0][0].done.is_set():
+            self._part = self._collect()
+        while len(self._sending) >= most:
+            self._part = self._collect()
+        if len(self._part) != size:
+            # Only memory that begins at a huge page is all in huge pages, which are quick to fill.
+            memory = np.empty(size + _HUGE_PAGE, np.uint8)
+            self._part = memory[-memory.ctypes.data % _HUGE_PAGE :][:size].data
 
     def _send_part(self) -> None:
         if self._upload is None:
-            run_to_its_end(self._begin)
-        data, self._part = self._part.getvalue(), io.BytesIO()
-        width = max_requests()
-        # They take the memory that reads do, unless that leaves too few.
-        while len(self._sending) >= max(width * REQUEST // len(data), min(width, 4)):
-            self._collect()
+            self._upload = Task(partial(self._object.call, "create_multipart_upload"))
+            self._workers.start(self._upload)
         number = len(self._receipts) + len(self._sending) + 1
-        self._sending.append(Task(partial(_send, self._object, self._upload, number, data)))
-        self._sending[-1].start()
-        self._sent += len(data)
+        send = partial(_send, self._object, self._upload, number, self._part[: self._filled])
+        self._sending.append((Task(send), self._part))
+        self._workers.start(self._sending[-1][0])
+        self._sent += self._filled
+        self._part, self._filled = memoryview(b""), 0
 
-    def _begin(self) -> None:
-        self._upload = {"UploadId": self._object.call("create_multipart_upload")["UploadId"]}
-
-    def _collect(self) -> None:
-        self._receipts.append(self._sending[0].result())
-        finish([self._sending.popleft()])
+    def _collect(self) -> memoryview:
+        """Wait for the oldest part, and give its memory."""
+        task, buffer = self._sending[0]
+        self._receipts.append(task.result())
+        self._sending.popleft()
+        return buffer
 
     def commit(self) -> None:
         if self._upload is not None:
@@ -133,28 +158,33 @@ class _StreamedUpload(Sink):
 
     def _publish(self) -> None:
         if self._upload is None:
-            self._object.call("put_object", Body=self._part.getvalue())
+            self._object.call("put_object", Body=bytes(self._part[: self._filled]))
         else:
             parts = {"Parts": self._receipts}
-            self._object.call("complete_multipart_upload", MultipartUpload=parts, **self._upload)
+            self._object.call(
+                "complete_multipart_upload", MultipartUpload=parts, **_id(self._upload)
+            )
             self._upload = None
 
     def discard(self) -> None:
-        try:
-            finish(self._sending)
-        finally:
-            upload, self._upload = self._upload, None
-            if upload is not None:
-                with suppress(OSError):
-                    run_to_its_end(partial(self._object.call, "abort_multipart_upload", **upload))
+        with ExitStack() as steps:  # They run from the last to the first, whatever each raises.
+            steps.callback(self._abort)
+            steps.callback(self._workers.close)
+            cancel([task for task, _ in self._sending])
+
+    def _abort(self) -> None:
+        upload, self._upload = self._upload, None
+        if upload is not None and upload.done.is_set():
+            with suppress(OSError):
+                run_to_its_end(partial(self._object.call, "abort_multipart_upload", **_id(upload)))
 
 
-def _send(target: Any, upload: Any, number: int, data: bytes) -> dict[str, Any]:
-    """Returns what S3 must be told of the part in the end."""
-    with target.gate.passing():
-        reply = target.call("upload_part", PartNumber=number, Body=data, **upload)
-    checksum = f"Checksum{target.filesystem.s3_additional_kwargs.get('ChecksumAlgorithm')}"
-    return {"PartNumber": number, **{key: reply[key] for key in ("ETag", checksum) if key in reply}}
+def _id(upload: Task) -> dict[str, str]:
+    return {"UploadId": upload.result()["UploadId"]}
+
+
+def _send(target: S3Object, upload: Task, number: int, data: memoryview) -> dict[str, Any]:
+    return target.send_part(_id(upload), number, data)
 
 
 class _StagedUpload(AtomicFileSink):

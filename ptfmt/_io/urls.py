@@ -198,7 +198,10 @@ class _UnlistedFiles(Files):
         try:
             with (self._folder / name).requester()(0, 1) as reply:
                 self._versions[name] = reply.version
-                return reply.size if reply.size is not None else sum(map(len, reply.chunks))
+            if reply.size is not None:
+                return reply.size
+            with closing(self.open(name)) as copy:
+                return copy.size
         except FileNotFoundError:
             return None
         except PermissionError:  # A bucket that may not be listed says this of an absent key.

@@ -6,8 +6,7 @@ import errno
 import re
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager
 from urllib.parse import urljoin, urlsplit
 
 import urllib3
@@ -15,11 +14,11 @@ from urllib3 import BaseHTTPResponse
 
 from .._errors import UnsupportedError
 from .._text import escape, quote_all
-from .http_client import TRANSIENT, TRIES, basic_auth, send, translated, wait_asked
+from .http_client import TRANSIENT, TRIES, Client, Exchange, basic_auth, wait_asked
 from .hub import is_resolver, note_commit, pinned
 from .locations import IDLE_TIMEOUT, Location
-from .replies import CHUNK, EMPTY, Reply, range_header, reply_from
-from .tasks import check_stopped, woken_by
+from .replies import EMPTY, Reply, range_header, reply_from
+from .threads import PIECE
 from .width import Gate
 
 
@@ -36,7 +35,6 @@ class WebFile:
                 file=location.name,
             )
         self._name, self._commits = location.name, location.commits
-        self._proxy, self._timeout = options.get("proxy"), options.get("timeout", IDLE_TIMEOUT)
         self._url = location.url
         self._origin = _origin_of(location.url)
         if self._origin is None:
@@ -48,7 +46,8 @@ class WebFile:
         if login and self._headers.setdefault("Authorization", login) != login:
             cause = "the URL has a password, and storage_options an Authorization header; give one"
             raise UnsupportedError(cause, file=self._name)
-        self._gate = Gate.to(str(self._origin))
+        gate, timeout = Gate.to(str(self._origin)), options.get("timeout", IDLE_TIMEOUT)
+        self._client = Client(self._name, gate, timeout, options.get("proxy"))
         self._target: str | None = None  # where the URL last led
         self._lock = threading.Lock()
 
@@ -57,26 +56,31 @@ class WebFile:
         known = self._target
         for url in (known, None) if known else (None,):
             target = url or self._resolve(known)
-            with self._response("GET", target, Range=range_header(start, stop)) as response:
+            with self._response("GET", target, Range=range_header(start, stop)) as (
+                response,
+                read_into,
+            ):
                 if response.status == 416:
                     yield EMPTY
                     return
                 if response.status in (200, 206):
                     self._remember(target, response)
-                    yield reply_from(response.headers, self._chunks(response), self._name)
+                    yield reply_from(response.headers, read_into, self._name)
                     return
                 if response.status in TRANSIENT or target == pinned(self._url, self._commits):
                     break
         raise self._refusal(response)
 
-    def pages(self) -> Iterator[bytes]:
+    def pages(self) -> Iterator[bytearray]:
         """The whole body, and those that each Link header calls the next."""
         url = self._url
         while url:
-            with self._response("GET", url) as response:
+            with self._response("GET", url) as (response, read_into):
                 if response.status != 200:
                     raise self._refusal(response)
-                body = b"".join(self._chunks(response))
+                body, buffer = bytearray(), memoryview(bytearray(PIECE))
+                while count := read_into(buffer):
+                    body += buffer[:count]
             yield body
             link = re.search(r'<([^>]*)>\s*;\s*rel="?next', response.headers.get("link", ""))
             url = urljoin(url, link[1]) if link else ""
@@ -89,7 +93,7 @@ class WebFile:
             url = pinned(self._url, self._commits)
             if not is_resolver(url):
                 return url
-            with self._response("HEAD", url, redirect=False) as response:
+            with self._response("HEAD", url, redirect=False) as (response, _):
                 if response.status in (404, 429):
                     raise self._refusal(response)
                 note_commit(url, response.headers, self._commits)
@@ -105,32 +109,14 @@ class WebFile:
         elif hops:
             self._target = urljoin(str(hops[-1].url), hops[-1].redirect_location)
 
-    @contextmanager
     def _response(
         self, method: str, url: str, *, redirect: bool = True, **extra: str
-    ) -> Iterator[BaseHTTPResponse]:
+    ) -> AbstractContextManager[Exchange]:
         headers = {**self._headers, **extra, "Accept-Encoding": "identity"}
         if _origin_of(url) != self._origin:
             private = urllib3.Retry.DEFAULT_REMOVE_HEADERS_ON_REDIRECT
             headers = {key: text for key, text in headers.items() if key not in private}
-        options: dict[str, Any] = {"headers": headers, "timeout": self._timeout}
-        with self._gate.passing():
-            with translated(self._name, self._timeout):
-                response = send(method, url, self._gate, self._proxy, redirect=redirect, **options)
-            try:
-                with woken_by(response.shutdown):
-                    yield response
-                if response.length_remaining == 0:
-                    response.drain_conn()  # This frees the connection for the next request.
-            finally:
-                response.close()
-                response.release_conn()
-
-    def _chunks(self, response: BaseHTTPResponse) -> Iterator[bytes]:
-        with translated(self._name, self._timeout):
-            for chunk in response.stream(CHUNK, decode_content=False):
-                check_stopped()
-                yield chunk
+        return self._client.exchange(method, url, headers=headers, redirect=redirect)
 
     def _refusal(self, response: BaseHTTPResponse) -> OSError:
         status = response.status

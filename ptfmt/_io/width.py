@@ -34,7 +34,8 @@ class Gate:
     def __init__(self) -> None:
         self._share = 1.0  # of `max_requests`
         self._inside: set[int] = set()  # threads
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
 
     @staticmethod
     def to(server: str) -> Gate:
@@ -52,14 +53,14 @@ class Gate:
             self.leave()
 
     def enter(self) -> None:
-        with self._changed:
+        with self._lock:
             while len(self._inside) >= self._width():
                 self._changed.wait(0.1)
                 check_stopped()
             self._inside.add(threading.get_ident())
 
     def leave(self) -> None:
-        with self._changed:
+        with self._lock:
             self._inside.discard(threading.get_ident())
             self._changed.notify()
 

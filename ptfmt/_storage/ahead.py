@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -49,6 +49,19 @@ def expecting(storage: Storage, start: int, stop: int) -> AbstractContextManager
     if position is None or stored._slot not in store.checked:
         return None
     return source.outermost.expecting(position + start, position + stop, gap=_PADDING)
+
+
+@contextmanager
+def with_header(storage: Storage, stop: int) -> Iterator[None]:
+    """Read the first bytes of a storage in the same request as what lies before them."""
+    store = storage._store
+    stretches = [
+        store.source.stretch(start, end - storage.nbytes + stop)
+        for start, end in _runs(store, [storage])
+        if store.source is not None
+    ]
+    with closing(Plan(stretches, 1)) as plan, plan.step():
+        yield
 
 
 def neighbours(starts: Array, ends: Array, gap: int) -> Iterator[Array]:

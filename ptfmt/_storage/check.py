@@ -23,7 +23,7 @@ from .._errors import Advice, CorruptError, Error
 from .._io.crc import crc32, crc_function, join_crcs
 from .._io.forks import process_id
 from .._io.source import changed_error
-from .._io.threads import Meter, Progress, ranges, run_jobs
+from .._io.threads import SPAN, Meter, Progress, has_job, ranges, run_jobs
 from .ahead import expecting, stored_as
 from .store import SMALL, DerivedStore, Placed, Store
 
@@ -68,7 +68,7 @@ class Check:
                 for at, end in ranges(0, size, hints.span):
                     self._read_piece(storage, start + at, out[at:end])
             return
-        if size <= SMALL or hints.uncut:
+        if size <= SMALL or hints.uncut or (hints.remote and size <= SPAN and has_job()):
             self._read_piece(storage, start, out)
             return
 
@@ -78,8 +78,17 @@ class Check:
 
         _in_spans(storage, [(start, start + size)], read_span)
 
-    def pieces(self, storage: Storage, start: int, stop: int) -> Iterator[memoryview]:
-        """The bytes from `start` to `stop`, in pieces that last until the next."""
+    def pieces(
+        self,
+        storage: Storage,
+        start: int,
+        stop: int,
+        buffer_for: Callable[[int, int], memoryview | None] | None = None,
+    ) -> Iterator[memoryview]:
+        """The bytes from `start` to `stop`, in pieces that last until the next.
+
+        `buffer_for` may give the memory for the piece with a start and a size.
+        """
         hints = storage._store.hints
         step, read = hints.piece, self._read_piece
         if hints.remote and stored_as(storage):
@@ -88,7 +97,7 @@ class Check:
             step, read = _SPANS_AT_ONCE * hints.span, self.read
         buffer = np.empty(min(step, stop - start), np.uint8).data
         for low, high in ranges(start, stop, step):
-            piece = buffer[: high - low]
+            piece = (buffer_for and buffer_for(low, high - low)) or buffer[: high - low]
             read(storage, low, piece)
             yield piece
 

@@ -5,15 +5,16 @@ which neighbours in a file are one read. A large one is a job for each span, and
 to end finishes its check. The stores' hints decide how many jobs run at once. What becomes of the
 bytes is the business of a `Receiver`.
 
-From a remote file, the jobs run in order while a `Plan` fetches ahead of them. Only a storage that
-is assembled from parts of others cannot say beforehand what it will read, so its jobs run wide.
+From a remote file, the jobs run in order while a `Plan` fetches ahead of them, in bounded memory.
+They run wide instead if each can fetch straight into its place, as in loading, or if a storage is
+assembled from parts of others, and so cannot say beforehand what it will read.
 """
 
 from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, closing, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from functools import partial
 from itertools import groupby
 from operator import attrgetter
@@ -23,11 +24,23 @@ import numpy as np
 
 from .._dtypes import Bytes
 from .._errors import Error, LimitError
+from .._io.read_ahead import GAP
 from .._io.source import Maps
-from .._io.tasks import check_stopped
-from .._io.threads import PIECE, Job, Meter, Progress, local_threads, run_jobs
+from .._io.tasks import wait_for
+from .._io.threads import (
+    PIECE,
+    SPAN,
+    Job,
+    Meter,
+    Progress,
+    has_job,
+    local_threads,
+    ranges,
+    run_jobs,
+)
+from .._io.width import REQUEST
 from .._limits import KiB, Limits, MiB
-from .ahead import plan_for, stored_as
+from .ahead import plan_for, stored_as, with_header
 from .check import Check, PartialCrc, read_checked, sources_of
 from .file_stores import ALIGNMENT, PartStore
 from .memory import new_array
@@ -50,6 +63,7 @@ class Receiver:
     in_order = False
     writes = False  # whether `take_batch` returns a job that waits for a disk
     wants_crcs = False
+    keeps_all = False  # whether all the bytes stay in the memory that they are read into
     batch_bytes = PIECE
 
     def take_batch(self, first: int, placed: list[Placed | None]) -> Job | None:
@@ -58,6 +72,10 @@ class Receiver:
 
     def memory_for(self, index: int) -> memoryview | None:
         """Memory to read a large item into, if it is not to come in pieces."""
+        return None
+
+    def buffer_for(self, index: int, start: int, size: int) -> memoryview | None:
+        """Memory to read the next piece into, if that spares `take_piece` a copy."""
         return None
 
     def take_piece(self, index: int, start: int, piece: memoryview) -> None:
@@ -133,18 +151,25 @@ class _Transfer:
 
     def _run_remote(self, steps: list[_Step], width: int) -> None:
         planned: list[_Step] = []
-        assembled: list[_Step] = []
+        wide: list[_Step] = []
         for step in steps:
-            remote = (item for item in step[0] if item is not None and item._hints.remote)
-            (planned if all(map(stored_as, remote)) else assembled).append(step)
-        if assembled and self._receiver.in_order:
+            (planned if self._is_planned(step[0]) else wide).append(step)
+        if wide and self._receiver.in_order:
             run_jobs(self._order.keeping(_jobs_of(steps)), width)
             return
         with closing(plan_for((items for items, _ in planned), width)) as plan:
             for number, (_, jobs) in enumerate(planned):
                 with plan.step(number):
                     run_jobs(jobs, 1)
-        run_jobs(_jobs_of(assembled), width)
+        if self._receiver.keeps_all:  # An item's first job finds where the others must read.
+            wide = [*((i, jobs[:1]) for i, jobs in wide), *((i, jobs[1:]) for i, jobs in wide)]
+        run_jobs(_jobs_of(wide), width)
+
+    def _is_planned(self, items: Sequence[Storage | None]) -> bool:
+        remote = [item for item in items if item is not None and item._hints.remote]
+        if self._receiver.keeps_all and not any(item._hints.sequential for item in remote):
+            return False
+        return all(map(stored_as, remote))
 
     def _run_local(self, jobs: list[Job], batches: list[Job], bulk: int) -> None:
         """A batch spends its time in Python, where threads only get in each other's way."""
@@ -164,7 +189,7 @@ class _Transfer:
         """(start, stop, is_large): one large item, or a batch of small ones."""
         start, room = 0, batch_bytes
         for index, size in enumerate(self._sizes):
-            if size > SMALL and (item := self._items[index]) and size > item._hints.small:
+            if size > SMALL and (item := self._items[index]) and size > self._small(item):
                 if start < index:
                     yield start, index, False
                 yield index, index + 1, True
@@ -176,6 +201,10 @@ class _Transfer:
                 start, room = index + 1, batch_bytes
         if start < len(self._sizes):
             yield start, len(self._sizes), False
+
+    def _small(self, item: Storage) -> int:
+        """Requests are longer where they take no memory of their own."""
+        return SPAN if self._receiver.keeps_all and item._hints.remote else item._hints.small
 
     def _batch(self, start: int, stop: int) -> None:
         with self._turn:
@@ -221,9 +250,7 @@ class _Order:
         return [partial(self._run, number, job) for number, job in enumerate(jobs)]
 
     def wait(self) -> None:
-        before = self._before.get(threading.get_ident())
-        while before is not None and not before.wait(0.1):
-            check_stopped()
+        wait_for(self._before.get(threading.get_ident()))
 
     def _run(self, number: int, job: Job) -> None:
         self._before[threading.get_ident()] = self._ended[number]
@@ -246,6 +273,7 @@ class _LargeItem:
         self._check = Check(storage)
         self._crc = PartialCrc() if receiver.wants_crcs and storage._checksum is None else None
         self._memory: memoryview | None = None
+        self._found: threading.Event | None = None  # set once a remote item's header was read
         self._left = 0
         self._has_failed = False
         self._lock = threading.Lock()
@@ -261,6 +289,10 @@ class _LargeItem:
             return []
         is_uncut = hints.uncut and self._memory is not None
         spans = [(0, storage.nbytes)] if is_uncut else hints.spans(0, storage.nbytes)
+        if self._receiver.keeps_all and len(spans) > 1 and stored_as(storage) is storage:
+            head = REQUEST - GAP  # which leaves room in its request for any header
+            spans = [(0, head), *ranges(head, storage.nbytes, SPAN)]
+            self._found = threading.Event()
         self._left = len(spans)
         return [partial(self._run, *span) for span in spans]
 
@@ -269,7 +301,8 @@ class _LargeItem:
             self._meter.advance(stop - start)
             return
         try:
-            self._read(start, stop)
+            with self._once_found(start, stop):
+                self._read(start, stop)
             with self._lock:
                 self._left -= 1
                 is_last = not self._left
@@ -282,12 +315,25 @@ class _LargeItem:
             if not self._receiver.accepts_fault(self._index, error):
                 raise
 
+    @contextmanager
+    def _once_found(self, start: int, stop: int) -> Iterator[None]:
+        if self._found is None or start:
+            wait_for(self._found)
+            yield
+            return
+        try:
+            with with_header(self._storage, stop):
+                yield
+        finally:
+            self._found.set()
+
     def _read(self, start: int, stop: int) -> None:
         if self._memory is not None:
             self._check.read(self._storage, start, self._memory[start:stop])
             self._meter.advance(stop - start)
             return
-        for piece in self._check.pieces(self._storage, start, stop):
+        buffer_for = None if has_job() else partial(self._receiver.buffer_for, self._index)
+        for piece in self._check.pieces(self._storage, start, stop, buffer_for):
             if self._crc is not None:
                 self._crc.add(start, piece)
             self._order.wait()
@@ -374,6 +420,7 @@ def _meter_for(storages: Iterable[Storage], progress: Progress | None) -> Meter:
 
 
 class _Loader(Receiver):
+    keeps_all = True
     batch_bytes = 4 * MiB  # the least for which numpy asks for huge pages
 
     def __init__(self, storages: list[Storage]) -> None:

@@ -176,7 +176,8 @@ class Archive:
             self._check_descriptor(after, end, listed, data[after - header :])
             return position
         if SATURATED in sizes:
-            wide = zip64_values(self.source.read(position - extra_length, extra_length))
+            extra = data[LOCAL.size + name_length :][:extra_length]
+            wide = zip64_values(extra or self.source.read(position - extra_length, extra_length))
             sizes = wide[1::-1] or sizes  # Info-ZIP has none for exactly 4 GiB - 1.
         if sizes != listed:
             raise _disagreement("size")
@@ -200,8 +201,21 @@ class Archive:
     def locate_in_block(self, indices: Array, block: Bytes, base: int) -> Array | None:
         """`locate` for many stored records in a block read from `base`, as offsets in it.
 
-        This knows only the usual forms. On None, ask `locate`, which also explains faults.
+        On None, ask `locate`, which explains the fault.
         """
+        offsets = self._locate_usual(indices, block, base)
+        if offsets is not None:
+            return offsets
+        found = []
+        for entry in map(self.directory.entry, indices.tolist()):
+            _, _, _, _, header, end, _, _ = entry
+            try:
+                found.append(self._check_header(entry, block[header - base : end - base].tobytes()))
+            except Error:
+                return None
+        return np.array([position - base for position in found])
+
+    def _locate_usual(self, indices: Array, block: Bytes, base: int) -> Array | None:
         entries = self.directory
         headers, ends = entries.headers[indices] - base, entries.ends[indices] - base
         sizes, lengths = entries.sizes[indices], entries.name_lengths[indices]

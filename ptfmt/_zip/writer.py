@@ -122,6 +122,9 @@ class ArchiveWriter(Receiver):
         else:
             self._sink.write_at(position, b"".join(parts[done:]))
 
+    def buffer_for(self, index: int, start: int, size: int) -> memoryview | None:
+        return self._sink.buffer_at(self._plan.offsets[self._first + index] + start, size)
+
     def take_piece(self, index: int, start: int, piece: memoryview) -> None:
         index += self._first
         if start == 0:

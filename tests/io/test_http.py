@@ -267,6 +267,20 @@ def test_shards(server):
     assert "secret" not in str(caught.value)
 
 
+def test_a_folder_that_refuses_what_it_does_not_have(server):
+    """So does a bucket that may be read, but not listed."""
+    server.files.update({**unzipped(CLEAN), **sharded()})
+    del server.files["model/byteorder"], server.files["model-00002-of-00003.safetensors"]
+    server.files["runs.zip"] = zipped({"a.pt": CLEAN, "b.pt": b""})
+    server.hook = lambda h: None if h.path[1:] in server.files else Answer(403, {}, b"")
+    check(server.url("model/data.pkl"))
+    check(server.url("runs.zip/a.pt"))
+    with pytest.raises(ptfmt.CorruptError, match=r"missing, or may not be read.*00002"):
+        ptfmt.open(server.url("model.safetensors.index.json"))
+    with pytest.raises(PermissionError, match="403"):
+        ptfmt.open(server.url("absent.pt"))
+
+
 def test_shards_of_two_versions_are_not_mixed(server):
     server.files.update(sharded(arrays=OLD))
     with ptfmt.open(server.url("model.safetensors.index.json")) as ck:

@@ -2,11 +2,14 @@
 
 import random
 import socket
+import ssl
 import struct
 import threading
 import time
 import zipfile
+from datetime import datetime
 from email.utils import formatdate
+from ipaddress import ip_address
 
 import numpy as np
 import pytest
@@ -170,6 +173,41 @@ def test_options_that_http_cannot_use_are_named(server, options):
     with pytest.raises(ptfmt.UnsupportedError, match=f"{next(iter(options))}.*takes 'headers'"):
         ptfmt.open(server.url(data=CLEAN), storage_options=options)
     check(server.url(), storage_options={"s3": options, "http": {"timeout": 60}})
+
+
+def test_a_connection_is_used_again(server):
+    ports, server.keeps_alive = set(), True
+    server.hook = lambda handler: ports.add(handler.client_address[1])
+    check(server.url(data=saved(LARGE)), LARGE)
+    assert len(server.targets) > 2 and len(ports) == 1
+
+
+@pytest.mark.needs("cryptography")
+def test_a_certificate_must_be_trusted(tmp_path, monkeypatch):
+    from cryptography import x509
+    from cryptography.hazmat.primitives import hashes, serialization
+    from cryptography.hazmat.primitives.asymmetric import ec
+
+    key, pem = ec.generate_private_key(ec.SECP256R1()), serialization.Encoding.PEM
+    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "test")])
+    years = datetime(2000, 1, 1), datetime(2100, 1, 1)
+    hosts = x509.SubjectAlternativeName([x509.IPAddress(ip_address("127.0.0.1"))])
+    draft = x509.CertificateBuilder(name, name, key.public_key(), 1, *years)
+    certificate = draft.add_extension(hosts, False).sign(key, hashes.SHA256())
+    secret = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    (tmp_path / "own.pem").write_bytes(certificate.public_bytes(pem) + secret)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(tmp_path / "own.pem")
+    with Server(tls) as secure:
+        secure.files["a/b/~m'.pt"] = saved(LARGE)
+        with pytest.raises(OSError, match="CERTIFICATE_VERIFY_FAILED") as caught:
+            ptfmt.open(secure.url(SIGNED))
+        assert "sig=" not in str(caught.value)
+        monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "own.pem"))
+        monkeypatch.setattr("ptfmt._io.http_client._managers", {})
+        check(secure.url(SIGNED), LARGE)
+        secure.shutdown()
+    assert set(secure.targets) == {f"/{SIGNED}"}
 
 
 def test_a_server_that_is_not_there():

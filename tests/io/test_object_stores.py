@@ -1,12 +1,17 @@
 """Object stores: moto's S3 server on loopback, and fsspec's memory store for all the others."""
 
+import collections
 import contextlib
 import gc
 import json
 import logging
 import pathlib
+import sys
 import threading
 import uuid
+import zlib
+from base64 import b64decode
+from urllib.parse import parse_qs
 
 import numpy as np
 import pytest
@@ -41,6 +46,12 @@ class Store:
         return self.filesystem.cat_file(self.url(name))
 
 
+class Log(list):
+    """The range of each request. `hook` may answer one itself, with a status and S3's code."""
+
+    hook = None
+
+
 @pytest.fixture(scope="module")
 def moto():
     with pytest.MonkeyPatch.context() as patch:
@@ -48,11 +59,16 @@ def moto():
         from moto.server import create_backend_app
         from werkzeug.serving import make_server
 
-        app, log = create_backend_app("s3"), []
+        app, log = create_backend_app("s3"), Log()
 
         def logged(environ, start_response):
             log.append(environ.get("HTTP_RANGE"))
-            return app(environ, start_response)
+            refusal = log.hook and log.hook(environ)
+            if not refusal:
+                return app(environ, start_response)
+            environ["wsgi.input"].read(int(environ.get("CONTENT_LENGTH") or 0))
+            start_response(refusal[0], [("Content-Type", "application/xml")])
+            return [f"<Error><Code>{refusal[1]}</Code><Message>no</Message></Error>".encode()]
 
         logging.getLogger("werkzeug").setLevel(logging.ERROR)
         server = make_server("127.0.0.1", 0, logged, threaded=True)
@@ -65,7 +81,8 @@ def moto():
 
 @pytest.fixture
 def s3(moto):
-    return Store(f"s3://{uuid.uuid4().hex}", *moto)
+    yield Store(f"s3://{uuid.uuid4().hex}", *moto)
+    moto[1].hook = None
 
 
 @pytest.fixture(params=[pytest.param("s3", marks=needs_s3), "memory"])
@@ -94,7 +111,7 @@ def test_a_save_in_parts_over_its_own_source(store):
     assert store.read() == saved(arrays, name="model")
 
 
-@pytest.mark.parametrize("size", [10, 12 << 20])
+@pytest.mark.parametrize("size", [10, 18 << 20])
 def test_a_failed_save_keeps_the_old_object(store, size):
     def interrupt(done, total):
         if done == total:
@@ -245,6 +262,176 @@ def test_a_failed_conversion_keeps_the_old_shards(store):
     assert len(store.filesystem.ls(folder, refresh=True)) == 4
 
 
+DENIED = "403 Forbidden", "AccessDenied"
+PARTS = {"w": random_array((17 << 20,), "uint8")}  # three of them
+
+
+def part_number(environ):
+    return int(parse_qs(environ["QUERY_STRING"]).get("partNumber", [0])[0])
+
+
+def open_uploads(s3):
+    return s3.filesystem.list_multipart_uploads(s3.root.removeprefix("s3://"))
+
+
+@needs_s3
+@pytest.mark.parametrize("client", [{}, {"verify": False}], ids=["sent by urllib3", "sent by s3fs"])
+def test_parts_are_sent_at_once_with_their_checksums(s3, client):
+    together, parts = threading.Barrier(3, timeout=10), []
+
+    def hook(environ):
+        if part_number(environ):
+            together.wait()
+            parts.append((part_number(environ), environ["HTTP_X_AMZ_CHECKSUM_CRC32"]))
+
+    s3.log.hook, data = hook, saved(PARTS, name="model")
+    options = {**s3.options, "client_kwargs": {**s3.options["client_kwargs"], **client}}
+    ptfmt.save(PARTS, s3.url(), storage_options=options)
+    crcs = [zlib.crc32(data[at : at + (8 << 20)]) for at in range(0, len(data), 8 << 20)]
+    assert [int.from_bytes(b64decode(crc), "big") for _, crc in sorted(parts)] == crcs
+    assert s3.read() == data
+    assert same_bits(ptfmt.load(s3.url(), storage_options=options)["w"], PARTS["w"])
+
+
+@needs_s3
+@pytest.mark.parametrize("status", [DENIED, ("503 Slow Down", "SlowDown")])
+def test_a_request_that_fails_once_is_made_again(s3, pauses, status):
+    seen = collections.Counter()
+
+    def hook(environ):
+        is_late = environ.get("HTTP_RANGE", "").startswith("bytes=12")
+        kind = "part" if part_number(environ) else "range" if is_late else None
+        seen[kind] += 1
+        return status if kind and seen[kind] == 1 else None
+
+    s3.log.hook = hook
+    ptfmt.save(PARTS, s3.url(), storage_options=s3.options)
+    assert same_bits(ptfmt.load(s3.url(), storage_options=s3.options)["w"], PARTS["w"])
+    assert seen["part"] == 4 and seen["range"] == 2
+
+
+@needs_s3
+@pytest.mark.parametrize("client", [{}, {"verify": False}], ids=["sent by urllib3", "sent by s3fs"])
+@pytest.mark.parametrize("failure", [PermissionError, KeyboardInterrupt])
+def test_a_failure_among_the_parts_leaves_nothing_behind(s3, failure, client):
+    stalled, over = threading.Event(), threading.Event()
+
+    def hook(environ):
+        if part_number(environ) == 2:
+            stalled.set()
+            hook.was_waited_for = not over.wait(10)
+            return DENIED
+        if part_number(environ) and failure is PermissionError:
+            return stalled.wait(10) and DENIED
+
+    def progress(done, total):
+        if done == total and stalled.wait(10) and failure is KeyboardInterrupt:
+            raise KeyboardInterrupt
+
+    url, s3.log.hook, hook.was_waited_for = s3.url(data=CLEAN), hook, False
+    options = {**s3.options, "client_kwargs": {**s3.options["client_kwargs"], **client}}
+    with pytest.raises(failure):
+        ptfmt.save(PARTS, url, storage_options=options, progress=progress)
+    over.set()
+    assert not hook.was_waited_for and not [t for t in threading.enumerate() if "ptfmt" in t.name]
+    assert s3.read() == CLEAN and open_uploads(s3) == []
+
+
+@needs_s3
+def test_reserved_space_reaches_s3_as_zeros(s3):
+    tree = {"a": ptfmt.empty(9 << 20, "uint8"), "b": ptfmt.empty(3, "float32")}
+    ptfmt.save(tree, s3.url(), skip_data=True, storage_options=s3.options)
+    assert s3.read() == saved(tree, name="model", skip_data=True)
+
+
+@needs_s3
+def test_a_failure_to_ask_is_no_proof_that_a_name_is_free(s3):
+    url = s3.url("model.safetensors", b"precious")
+    s3.log.hook = lambda environ: environ["REQUEST_METHOD"] in ("HEAD", "GET") and DENIED
+    with pytest.raises(OSError, match=r"model\.safetensors"):
+        ptfmt.convert(CLEAN, url, overwrite=False, storage_options=s3.options)
+    s3.log.hook = None
+    assert s3.read("model.safetensors") == b"precious"
+
+
+@needs_s3
+def test_a_failed_copy_leaves_a_whole_set_of_shards(s3):
+    old, new = ({name: np.full(3, n) for name in "abc"} for n in (1, 2))
+    url, options = s3.url("m.safetensors"), {"max_shard_size": 24, "storage_options": s3.options}
+    ptfmt.convert(saved(old), url, **options)
+    s3.log.hook = lambda e: "HTTP_X_AMZ_COPY_SOURCE" in e and "2-of" in e["PATH_INFO"] and DENIED
+    with pytest.raises(PermissionError):
+        ptfmt.convert(saved(new), url, **options)
+    check(url + ".index.json", new, storage_options=s3.options)
+
+
+@needs_s3
+def test_a_bucket_that_may_be_read_but_not_listed(s3):
+    keys = {s3.url(name, data).removeprefix("s3:/") for name, data in unzipped(CLEAN).items()}
+    s3.log.hook = lambda environ: environ["PATH_INFO"] not in keys and DENIED
+    check(s3.url("model/data.pkl"), storage_options=s3.options)
+
+
+@needs_s3
+def test_an_object_that_shrinks(s3):
+    with ptfmt.open(
+        s3.url(data=saved({"a": np.ones(9999), "b": np.ones(9999)})), storage_options=s3.options
+    ) as ck:
+        s3.url(data=b"short")
+        with pytest.raises(ptfmt.CorruptError, match="changed or replaced"):
+            ck["b"].numpy()
+
+
+def test_a_file_object_that_reads_ahead_is_read_in_order():
+    from fsspec import AbstractFileSystem
+    from fsspec.spec import AbstractBufferedFile
+
+    arrays = {str(n): np.full(400_000 if n % 2 else 9, n) for n in range(8)}
+    data, fetched = saved(arrays), []
+
+    class File(AbstractBufferedFile):
+        def _fetch_range(self, start, end):
+            fetched.append(len(data[start:end]))
+            return data[start:end]
+
+    loaded = ptfmt.load(File(AbstractFileSystem(), "m", block_size=2 << 20, size=len(data)))
+    assert all(same_bits(loaded[name], array) for name, array in arrays.items())
+    assert sum(fetched) < 1.05 * len(data)
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_zonal_bucket_keeps_the_old_object_until_the_new_one_is_whole(monkeypatch, fails):
+    """As in gcsfs, an upload replaces the object when it begins, and nothing can be copied."""
+    from fsspec.implementations.memory import MemoryFileSystem
+
+    class Zonal(MemoryFileSystem):
+        @classmethod
+        def _strip_protocol(cls, path):
+            return super()._strip_protocol(path.removeprefix("gs://"))
+
+        def put_file(self, local, remote, *, finalize_on_close):
+            self.pipe_file(remote, pathlib.Path(local).read_bytes()[: 9 if is_failing else None])
+            if is_failing:
+                raise ConnectionResetError
+
+        def mv_file(self, old, new):
+            self.store[new] = self.store.pop(old)
+
+        def cp_file(self, old, new):
+            raise NotImplementedError
+
+    monkeypatch.setitem(sys.modules["fsspec.registry"]._registry, "gs", Zonal)
+    old, new = ({name: np.full(3, n) for name in "abc"} for n in (1, 2))
+    for shards, name in ((None, "m.pt"), (24, "m.pt.index.json")):
+        root, is_failing = f"gs://{uuid.uuid4().hex}", False
+        ptfmt.convert(saved(old), f"{root}/m.pt", max_shard_size=shards)
+        names, is_failing = Zonal().find(root), fails
+        with pytest.raises(ConnectionResetError) if fails else contextlib.nullcontext():
+            ptfmt.convert(saved(new), f"{root}/m.pt", max_shard_size=shards)
+        check(f"{root}/{name}", old if fails else new)
+        assert Zonal().find(root) == names
+
+
 @needs_s3
 def test_an_upload_that_is_dropped_publishes_nothing(s3):
     sink = open_sink(s3.url(data=CLEAN), None, s3.options)
@@ -257,7 +444,7 @@ def test_an_upload_that_is_dropped_publishes_nothing(s3):
 @needs_s3
 @pytest.mark.parametrize("planned", [True, False])
 def test_parts_are_large_enough_for_their_number(s3, monkeypatch, planned):
-    """The limits are scaled down, from 10,000 parts to 5. Parts of the least size would be 7."""
+    """The limits are scaled down, from 10,000 parts to 4. Parts of the least size would be 5."""
     monkeypatch.setattr("ptfmt._io.uploads._PLANNED_PARTS", 3)
     monkeypatch.setattr("ptfmt._io.uploads._GROWTH", 2)
     arrays = {str(n): np.full(1 << 20, n, np.uint8) for n in range(33)}
@@ -268,7 +455,7 @@ def test_parts_are_large_enough_for_their_number(s3, monkeypatch, planned):
             for name, array in arrays.items():
                 writer[name] = array
     parts = s3.filesystem.info(s3.url(), refresh=True)["ETag"].strip('"').partition("-")[2]
-    assert 1 < int(parts) <= 5
+    assert 1 < int(parts) <= 4
     assert same_bits(ptfmt.load(s3.read())["32"], arrays["32"])
 
 

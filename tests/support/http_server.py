@@ -31,8 +31,13 @@ def etag(data):
 
 
 class Server(ThreadingHTTPServer):
-    def __init__(self):
+    request_queue_size = 128
+
+    def __init__(self, tls=None):
         super().__init__(("127.0.0.1", 0), _Handler)
+        self.scheme = "https" if tls else "http"
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True)
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
         self.reset()
 
@@ -46,11 +51,13 @@ class Server(ThreadingHTTPServer):
         self.credentials = set()  # the Authorization headers that were sent
         self.targets = []  # the path and query of each request, as they were sent
         self.mishaps = []  # for the next requests: an Answer, or a function of the handler
+        self.hook = None  # is given each handler, and may return a mishap
+        self.keeps_alive = False
 
     def url(self, name="model.pt", data=None):
         if data is not None:
             self.files[name] = data
-        return f"http://127.0.0.1:{self.server_port}/{name}"
+        return f"{self.scheme}://127.0.0.1:{self.server_port}/{name}"
 
     def drain(self):
         """The requests since the last call, and the bytes sent for them."""
@@ -64,17 +71,20 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         name = unquote(urlsplit(self.path).path[1:])
         self.server.targets.append(self.path)
-        answer = self.server.mishaps.pop(0) if self.server.mishaps else self._answer(name)
+        answer = self.server.hook and self.server.hook(self)
+        if answer is None:
+            answer = self.server.mishaps.pop(0) if self.server.mishaps else self._answer(name)
         if callable(answer):
             self.close_connection = True
             answer(self)
             return
         self.server.log.append((name, len(answer.body)))
         self.send_response(answer.status)
-        for key, value in {**answer.headers, "Connection": "close"}.items():
+        closing = {} if self.server.keeps_alive else {"Connection": "close"}
+        for key, value in {**answer.headers, **closing}.items():
             self.send_header(key, str(value))
-        self.end_headers()
         with contextlib.suppress(ConnectionError):
+            self.end_headers()
             self.wfile.write(answer.body if self.command == "GET" else b"")
 
     do_HEAD = do_GET

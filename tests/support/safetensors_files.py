@@ -3,7 +3,14 @@
 import json
 from pathlib import Path
 
-_CODES = {"float32": "F32", "bfloat16": "BF16", "int64": "I64", "float16": "F16", "uint16": "U16"}
+_CODES = {
+    "uint8": "U8",
+    "float32": "F32",
+    "bfloat16": "BF16",
+    "int64": "I64",
+    "float16": "F16",
+    "uint16": "U16",
+}
 
 
 def safetensors_parts(arrays):
