@@ -1,6 +1,6 @@
 """Loading into a live model, and how long a save stops the loop, beside torch's ways.
 
-    python benchmarks/training.py [--mib 512] [--rounds 9] [--folder DIR]
+    python benchmarks/training.py [--mib 512] [--rounds 21] [--folder DIR]
 
 The floor is a bare `pread` with CRCs, on as many threads, into the same memory. The aims are that
 `load_into` takes at most 1.25 times that and under 64 MiB beyond the model, and that `save_async`
@@ -119,7 +119,7 @@ def saving(model: torch.nn.Module, folder: Path, rounds: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--mib", type=int, default=512, help="the size of the model")
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=21)
     parser.add_argument("--folder", help="where to write")
     options = parser.parse_args()
     warnings.filterwarnings("ignore", "torch.distributed is disabled")

@@ -55,7 +55,8 @@ class Filling:
         if source.size:
             source.storage._require()
         for box, region in target.parts:
-            part = source._with_view(source._view.part((*box, ...)).permuted(region.axes))
+            view = source._view.part((*box, ...)) if box else source._view
+            part = source._with_view(view.permuted(region.axes))
             pair = region.identity, tie_of(part)
             if pair in self._seen:  # It is tied on both sides.
                 continue

@@ -114,9 +114,11 @@ def _pair(
     targets: dict[str, Target] = {}
     for name, tensor in tensors.items():
         if name in values:
-            with located(tensor=name):
+            try:
                 targets[name] = target_of(values[name], lock)
                 filling.add(name, _fitting(tensor, targets[name]), targets[name])
+            except Error as error:
+                raise error.at(tensor=name) from None
     # safetensors files leave out all but one name of tied weights, and that one fills them all.
     filled = {target.tie for target in targets.values()}
     missing = dict.fromkeys(name for name in values if name not in tensors)
