@@ -82,9 +82,12 @@ def test_an_output_is_replaced_only_with_force(cli, words):
     assert "--force" in cli(*words, case("dense/matrix"), "o.pt", status=3).err
     assert Path("o.pt").read_text() == "precious"
     cli(*words, case("dense/matrix"), "o.pt", "--force")
+    if words[0] == "skeleton":  # The old file keeps the name until the new one is sealed.
+        assert Path("o.pt").read_text() == "precious"
+        np.save("x.npy", ptfmt.load(case("dense/matrix"))["x"])
+        cli("fill", "o.pt", "x", "x.npy")
+        cli("finalize", "o.pt")
     assert Path("o.pt").read_bytes().startswith(b"PK")
-    if words[0] == "skeleton":  # The others make the folder.
-        assert "check the path" in cli(*words, case("dense/matrix"), "no/o.pt", status=3).err
 
 
 def test_python_dash_m_and_a_light_ls():

@@ -52,7 +52,8 @@ def test_no_array_outlives_the_call(no_collector, tmp_path, write, size, fault):
     if fault == "value":
         obj["c"] += (object(),)
     elif fault == "folder":
-        target = tmp_path / "absent" / "a.pt"
+        (tmp_path / "file").touch()
+        target = tmp_path / "file" / "a.pt"
     elif fault == "disk":
         target = FullDisk()
     elif fault == "source":
