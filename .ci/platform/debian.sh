@@ -38,7 +38,7 @@ libraries=$(dirname "$root"/usr/lib/*/libc.so.6)
 loader=$(echo "$libraries"/ld*.so.[0-9])
 
 # Later releases of hypothesis have compiled parts. i386 is left without ml_dtypes and zlib-ng.
-install --platform any rich pytest "hypothesis<6.140"
+install --platform any rich urllib3 pytest "hypothesis<6.140"
 processor=$arch settings=
 if [ "$arch" = arm64 ]; then
   install --no-deps --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 \

@@ -2,7 +2,7 @@
 # usage: native.sh FOLDER host|3.14|3.14t     Makes FOLDER/python, for this machine.
 set -euo pipefail
 folder=$1 name=$2
-packages=(numpy ml_dtypes zlib-ng rich pytest hypothesis)
+packages=(numpy ml_dtypes zlib-ng rich urllib3 pytest hypothesis)
 case $name in
   host) python3 -m venv "$folder/env" && packages=(numpy) ;;
   *t) micromamba create -q -y -p "$folder/env" -c conda-forge pip "python-freethreading=${name%t}" ;;

@@ -10,7 +10,7 @@ micromamba create -q -y -p "$folder/env" --platform win-64 -c conda-forge "pytho
 # pip reads markers for this machine, so colorama, which pytest needs on Windows, is named.
 python3 -m pip install --no-compile --target "$folder/env/Lib/site-packages" --only-binary :all: \
   --platform win_amd64 --python-version "$version" \
-  numpy ml_dtypes zlib-ng rich pytest hypothesis colorama
+  numpy ml_dtypes zlib-ng rich urllib3 pytest hypothesis colorama
 
 # wine 8 aborts in CopyFile2, which shutil.copy2 can do without.
 echo 'import _winapi; del _winapi.CopyFile2' >"$folder/env/Lib/site-packages/wine.pth"
