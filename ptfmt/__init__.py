@@ -47,7 +47,7 @@ if TYPE_CHECKING:
     from ._verify import Report, verify
     from ._writer import Writer
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "BaseTensor",

@@ -59,6 +59,8 @@ SPEC = {
 }
 SPEC_FLAGS = ["--dim", "vocab=5"]
 
+PATCHED = "layers.2.weight"  # Its first two rows are negated before the patch is stored.
+
 LAYOUT_ALIGNMENT = 128
 
 VALID_CASE = "valid/views/transposed"

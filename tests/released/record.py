@@ -72,6 +72,25 @@ def write_skeleton(folder):
                 skeleton[name][index] = model[name][index]
 
 
+def write_unfinished_sets(folder):
+    layers = recipes.layers()
+    blank = {name: ptfmt.empty(array.shape, array.dtype) for name, array in layers.items()}
+    for extension in ["pt", "safetensors"]:
+        path = folder / "unfinished" / extension / f"model.{extension}"
+        ptfmt.create(blank, path, max_shard_size=160)
+        with ptfmt.open(path, "r+") as skeleton:
+            for name, array in layers.items():
+                skeleton[name][:2] = array[:2]
+
+
+def write_patch(folder):
+    layers, path = recipes.layers(), folder / "unfinished" / "patch.pt"
+    ptfmt.save(layers, path)
+    ptfmt.unseal(path, [recipes.PATCHED])
+    with ptfmt.open(path, "r+") as skeleton:
+        skeleton[recipes.PATCHED][:2] = -layers[recipes.PATCHED][:2]
+
+
 def write_layout(folder):
     layout = ptfmt.plan(blank_model(), name="raw", alignment=recipes.LAYOUT_ALIGNMENT)
     write_text(folder / "layout.json", layout.to_json())
@@ -104,6 +123,8 @@ def main():
         write_checkpoints(draft)
         write_shards(draft)
         write_skeleton(draft)
+        write_unfinished_sets(draft)
+        write_patch(draft)
         write_layout(draft)
         write_spec(draft)
         write_cases(draft)

@@ -15,7 +15,7 @@ from tests.support.skeletons import file_of
 
 from . import recipes
 from .record import blank_model, checkpoint_tree
-from .releases import RELEASES, output_of, run
+from .releases import HERE, RELEASES, output_of, run
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -149,6 +149,33 @@ def test_the_skeleton_is_sealed_only_once_resumed(skeleton, tmp_path):
     assert not (tmp_path / "skeleton.pt.journal").exists()
     assert skeleton.read_bytes() == plain_save(recipes.model(), tmp_path, name="skeleton")
     assert_holds(skeleton, arrays_of(recipes.model()))
+
+
+@pytest.fixture(params=sorted(HERE.glob("*/unfinished")), ids=lambda folder: folder.parent.name)
+def unfinished(request, tmp_path):
+    """Half-filled sets of shards and a half-done patch, which releases have since 0.3.0."""
+    return shutil.copytree(request.param, tmp_path / "unfinished", copy_function=shutil.copyfile)
+
+
+@pytest.mark.parametrize("extension", ["pt", "safetensors"])
+def test_a_half_filled_set_resumes(unfinished, extension):
+    path, layers = unfinished / extension / f"model.{extension}", recipes.layers()
+    with ptfmt.open(path, "r+") as checkpoint:
+        assert checkpoint.missing() == list(layers)
+        for name, array in layers.items():
+            checkpoint[name][2:] = array[2:]
+    assert ptfmt.finalize(path)
+    assert_holds(path.parent, layers)
+
+
+def test_a_half_done_patch_resumes(unfinished, tmp_path):
+    path, layers = unfinished / "patch.pt", recipes.layers()
+    layers[recipes.PATCHED] *= -1
+    with ptfmt.open(path, "r+") as checkpoint:
+        assert checkpoint.missing() == [recipes.PATCHED]
+        checkpoint[recipes.PATCHED][2:] = layers[recipes.PATCHED][2:]
+    assert ptfmt.finalize(path)
+    assert path.read_bytes() == plain_save(layers, tmp_path, name="patch")
 
 
 def arrays_of(tree):
