@@ -84,7 +84,8 @@ SHAPES = {
     "150,000 floats and a vocabulary of 50,000": Shape(plain_values),
     "A tiny file of two tensors, 500 times": Shape(tiny, calls=500),
 }
-COLUMNS = "An eighth of a 512 MiB matrix's columns"
+# Each row, and whether ptfmt checks the storage before it gives the slice.
+COLUMNS = {"An eighth of a 512 MiB matrix's columns": True, "The same with verify=False": False}
 
 
 def repeated(work: Callable[[], Any], calls: int) -> Callable[[], Any]:
@@ -122,12 +123,12 @@ def time_shape(shape: Shape, path: Path, rounds: int) -> tuple[Timings, Timings]
     return loads, saves
 
 
-def time_columns(path: Path, rounds: int) -> Timings:
+def time_columns(path: Path, verify: bool, rounds: int) -> Timings:
     matrix = torch.rand(8192, 16384)
     picked = np.s_[:, 4096:6144]
     torch.save({"w": matrix}, path)
     slicers = {
-        "ptfmt": lambda: ptfmt.open(path)["w"][picked],
+        "ptfmt": lambda: ptfmt.open(path, verify=verify)["w"][picked],
         "torch": lambda: torch.load(path, mmap=True)["w"][picked].contiguous(),
     }
     if not np.array_equal(slicers["ptfmt"](), matrix[picked]):
@@ -151,7 +152,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--chart", type=Path, help="write the speed-ups as an SVG")
     args = parser.parse_intermixed_args()
-    chosen = [name for name in (*SHAPES, COLUMNS) if any(word in name for word in args.words)]
+    chosen = [name for name in (*SHAPES, *COLUMNS) if any(word in name for word in args.words)]
 
     torch.manual_seed(0)
     results = {}
@@ -159,8 +160,8 @@ def main() -> None:
         path = Path(folder, "in.pt")
         for name in chosen:
             print(name, file=sys.stderr)
-            if name == COLUMNS:
-                results[name] = time_columns(path, args.rounds), {}
+            if name in COLUMNS:
+                results[name] = time_columns(path, COLUMNS[name], args.rounds), {}
             else:
                 results[name] = time_shape(SHAPES[name], path, args.rounds)
 
