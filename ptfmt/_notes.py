@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from ._checkpoint import Checkpoint, OpenFile, budget_of, opened_of, survey_of
-from ._formats.embedded import embedded_bytes, may_embed
+from ._formats.embedded import embedded_ids
 from ._formats.ranks.partial_file import is_placeholder, remarks_on_part
 from ._limits import Budget
 from ._storage.storage import Storage
@@ -70,10 +70,11 @@ def remarks(checkpoint: Checkpoint, key: str | None = None) -> list[str]:
 
 
 def _embedded_checkpoints(survey: Survey, budget: Budget) -> list[str]:
-    if not may_embed(survey):
+    embedded = embedded_ids(survey)
+    if not embedded:
         return []
-    found = walk(survey, budget, lambda path: embedded_bytes(path.value) is None)
-    return [name_of(path) for path, value in found if embedded_bytes(value) is not None]
+    found = walk(survey, budget, lambda path: id(path.value) not in embedded)
+    return [name_of(path) for path, value in found if id(value) in embedded]
 
 
 def _bare_storages(survey: Survey, budget: Budget) -> list[str]:

@@ -177,16 +177,15 @@ def named_part(checkpoint, name):
 
 @pytest.mark.parametrize("name", list(RELEASES) or [None])
 def test_release_file_has_every_named_tensor(name):
-    with ptfmt.open(ROOT / "releases" / name) as checkpoint:
+    is_skeleton = name.endswith("skeleton.pt")
+    with ptfmt.open(ROOT / "releases" / name, assume_complete=is_skeleton) as checkpoint:
         for key, expected in RELEASES[name].items():
             tensor = named_part(checkpoint, key)
             dtype = tensor.torch_dtype if isinstance(tensor, ptfmt.Tensor) else tensor.dtype.name
             assert (dtype, list(tensor.shape)) == (expected["dtype"], expected["shape"]), key
             if expected["sha256"] is None:
                 assert tensor.device == "meta"
-            elif name.endswith(
-                "skeleton.pt"
-            ):  # its hashes are of the tensors that it was made from
+            elif is_skeleton:  # Its hashes are of the tensors that it was made from.
                 assert not any(bits(tensor))
             else:
                 assert hashlib.sha256(bits(tensor)).hexdigest() == expected["sha256"], key

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 
 from .._checkpoint import budget_of
 from .._errors import Advice, RequestError, UnsupportedError, located, option
-from .._formats.embedded import embedded_bytes
 from .._io.opening import options_of, path_of
 from .._io.threads import Progress
 from .._limits import Limits
@@ -139,8 +138,6 @@ def convert(
         if dequantize:
             cast.dequantize(tensors)
         caster.apply(tensors, keeps_ties=form.is_pt)
-        if dtype is not None:
-            _note_unrounded(table)
         new_names = renamer.rename(tensors)
 
         # Build and write.
@@ -199,12 +196,6 @@ def _unwrap(table: Table, part: Survey) -> None:
                 advice=Advice.naming("leave it out with {}", option("exclude")),
                 tensor=row.name,
             )
-
-
-def _note_unrounded(table: Table) -> None:
-    for row in table.rows:
-        if embedded_bytes(row.value) is not None:
-            row.notes += (Note.EMBEDDED,)
 
 
 def _variant_notes(target: Target) -> list[str]:

@@ -13,6 +13,7 @@ from itertools import chain
 from typing import Any
 
 from .._checkpoint import Checkpoint, opened_of, survey_of
+from .._formats.embedded import bytes_in
 from .._limits import Budget
 from .._lookup import as_named, find
 from .._plain.lost_data import unread_data
@@ -41,7 +42,7 @@ class Note(enum.Enum):
     UNMARKED = "dynamic-shape marks removed, as they need torch._dynamo to load"
     ARRAY = "numpy arrays written as tensors"
     STORAGE = "data that is in no tensor has no known shape, and converts as a vector"
-    EMBEDDED = "checkpoints that are held as bytes are copied, and not rounded"
+    EMBEDDED = "checkpoints that are held as bytes are copied, not rounded or retagged"
     COPIED = "tensors that shared memory with another, written as copies"
     PARAMETER = "being a Parameter is not kept"
     REQUIRES_GRAD = "requires_grad is not kept"
@@ -194,6 +195,8 @@ def read_table(
             rows.pop()  # Its members stand for it.
         if isinstance(value, TENSOR_LIKE):
             rows.append(Row(path, names.unique(name_of(path)), value))
+        elif id(value) in unread and bytes_in(value) is not None:
+            rows.append(Row(path, name_of(path), value, (Note.EMBEDDED,)))
         elif path.parent is not None or not path.is_entered:
             rows.append(Row(path, name_of(path), value))
     return Table(checkpoint, survey, budget, rows, aside)

@@ -20,6 +20,7 @@ Strings = str | Iterable[str] | None
 Rules = Iterable[tuple[str | re.Pattern[str], str]]
 
 _WILDCARD = re.compile(r"[*?[]")
+_ENDS_AS_INDEX = re.compile(r"([.*]\d+|[?\]]\d*)\**$")  # Any other fits all of a list, or none.
 
 
 def _as_strings(value: Strings, argument: str) -> list[str]:
@@ -45,6 +46,7 @@ class Patterns:
         self._plain = set(self._all).difference(self._wild)
         self._lengths = set(map(len, self._plain))
         self._owners = {text[:at] for text in self._plain for at, c in enumerate(text) if c == "."}
+        self._is_flat: dict[int, bool] = {}  # by the id of a list, which may have many names
 
     def __bool__(self) -> bool:
         return bool(self._all)
@@ -63,7 +65,23 @@ class Patterns:
         """Whether one may fit some of what a container holds, and not all."""
         if name_of(path) in self._owners:
             return True
-        return any(_may_part(pattern, path) for pattern in self._wild)
+        return any(self._reaches_into(pattern, path) for pattern in self._wild)
+
+    def _reaches_into(self, pattern: str, path: Path) -> bool:
+        name = name_of(path)
+        if matches(name, [pattern]):
+            return False
+        if pattern.startswith(name + "."):
+            return True
+        if not (name + ".").startswith(_WILDCARD.split(pattern)[0]):
+            return False
+        # A list of losses can be long, so its items get rows only if one of them may fit.
+        items = path.value
+        if type(items) not in (list, tuple) or _ENDS_AS_INDEX.search(pattern):
+            return True
+        if id(items) not in self._is_flat:
+            self._is_flat[id(items)] = not any(map(is_container, items))
+        return not self._is_flat[id(items)] or matches(f"{name}.0", [pattern])
 
     def _fitting(self, name: str) -> Iterator[str]:
         for length in self._lengths:
@@ -115,21 +133,6 @@ class Selector:
                 owners[owner] = None
                 owner = owner.parent
         return [Row(path, name_of(path), DROP) for path in owners if path.parent is not None]
-
-
-def _may_part(pattern: str, path: Path) -> bool:
-    name = name_of(path)
-    if matches(name, [pattern]):
-        return False
-    if pattern.startswith(name + "."):
-        return True
-    if not (name + ".").startswith(_WILDCARD.split(pattern)[0]):
-        return False
-    items = path.value
-    if type(items) not in (list, tuple) or any(map(is_container, items)):
-        return True
-    # A list of losses can be long, so its items get rows only if one of them fits.
-    return any(matches(f"{name}.{index}", [pattern]) for index in range(len(items)))
 
 
 def is_metadata(row: Row) -> bool:

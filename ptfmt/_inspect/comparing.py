@@ -10,7 +10,7 @@ import numpy as np
 
 from .._dtypes import Array
 from .._errors import UnsupportedError
-from .._formats.embedded import embedded_bytes
+from .._formats.embedded import bytes_in, embedded_bytes
 from .._io.threads import Meter, ranges
 from .._lazy.casting import widened
 from .._opaque import is_pickled_array
@@ -201,4 +201,5 @@ def summary(value: Any) -> str:
         return f"an object of {escape(value.name)}"
     if is_pickled_array(value):
         return "numpy masked array" if ".ma." in value._global.module + "." else "numpy array"
-    return brief(value) if embedded_bytes(value) is None else "a checkpoint as bytes"
+    start = (bytes_in(value) or b"")[:4096]  # Long bytes may have many names.
+    return brief(value) if embedded_bytes(start) is None else "a checkpoint as bytes"

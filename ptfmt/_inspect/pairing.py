@@ -19,7 +19,7 @@ from .._convert.rows import Row, part_at, read_table, row_aside, wrap_arrays
 from .._convert.select import Renamer
 from .._convert.sources import TREE, metadata_of, unfilled_names
 from .._errors import located
-from .._formats.embedded import embedded_bytes
+from .._formats.embedded import embedded_ids
 from .._limits import Budget
 from .._opaque import Opaque, is_pickled_array, simple_value
 from .._tensors.base import BaseTensor
@@ -78,6 +78,7 @@ class Side:
             self.survey = Survey(part_at(checkpoint, key, budget), budget.limits)
         # By id, the objects of the caller's own classes, whose repr need not show all they hold.
         self.live = _live_objects(self.survey) if checkpoint.format == TREE else {}
+        self._embedded = embedded_ids(self.survey)
         self.rows: list[Row] = []
         self.bare_names: dict[Row, str] = {}  # each row's name without the number of a repeat
         self._checkpoint = checkpoint
@@ -173,7 +174,7 @@ class Side:
     def _is_data(self, value: Any) -> bool:
         if is_array(value) or type(value) is Link or id(value) in self.live:
             return True
-        return embedded_bytes(value) is not None
+        return id(value) in self._embedded
 
     def unfilled(self) -> set[int]:
         return {id(self._checkpoint[name]) for name in unfilled_names(self._checkpoint)}

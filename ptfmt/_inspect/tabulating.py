@@ -11,15 +11,14 @@ import numpy as np
 
 from .._checkpoint import Checkpoint, budget_of, opened_of, survey_of
 from .._convert.cast import as_floats
-from .._convert.rows import Table, read_table, wrap_arrays
+from .._convert.rows import Note, Table, read_table, wrap_arrays
 from .._convert.sources import unfilled_names
 from .._errors import Error
-from .._formats.embedded import embedded_bytes
 from .._io.threads import Meter, Progress
 from .._limits import Budget, MiB
 from .._lookup import unknown_name, unpacked
 from .._opaque import is_pickled_array
-from .._plain.lost_data import is_unread_data
+from .._plain.lost_data import unread_data
 from .._storage.storage import Storage
 from .._storage.view import View
 from .._tensors.base import BaseTensor
@@ -90,9 +89,10 @@ def _bulk_data(checkpoint: Checkpoint) -> Iterator[tuple[str, Any]]:
         prefix, survey = waiting.popleft()
         loose = {id(node): node for node in survey.containers if _has_loose_numbers(node)}
         table = _table_with(loose.values(), checkpoint, survey)
+        unmeasured = {*loose, *map(id, unread_data(survey))}
         for row in table.rows:
             name, source = prefix + row.name, row.path.value
-            if embedded_bytes(source) is not None:
+            if Note.EMBEDDED in row.notes:
                 try:
                     inner = Survey(unpacked(source, checkpoint), budget.limits, budget=budget)
                 except Error:
@@ -101,7 +101,7 @@ def _bulk_data(checkpoint: Checkpoint) -> Iterator[tuple[str, Any]]:
                     waiting.append((name + "." if name else "", inner))
             elif isinstance(source, Storage) and row.value._dtype is not source.dtype:
                 yield name, source  # Its bytes may be floats.
-            elif isinstance(row.value, BaseTensor) or is_unread_data(source) or id(source) in loose:
+            elif isinstance(row.value, BaseTensor) or id(source) in unmeasured:
                 yield name, row.value
 
 

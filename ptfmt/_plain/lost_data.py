@@ -17,7 +17,7 @@ import numpy as np
 from .._bridge import is_torch_tensor
 from .._checkpoint import Checkpoint, opened_of
 from .._errors import Advice, Error, UnsupportedError
-from .._formats.embedded import embedded_bytes, may_embed
+from .._formats.embedded import bytes_in, embedded_bytes, embedded_ids
 from .._limits import Budget
 from .._opaque import Opaque, is_pickled_array
 from .._storage.storage import Storage
@@ -35,11 +35,12 @@ def unread_data(survey: Survey) -> list[Any]:
     """The values of a structure that hold unread data."""
     values: Iterable[Any] = (node for node in survey.containers if type(node) is Opaque)
     has_objects = not all(issubclass(kind, np.generic) for kind in survey.other_types)
-    if has_objects or may_embed(survey):
+    embedded = embedded_ids(survey)
+    if has_objects or embedded:
         members = (child_values(node)[0] for node in survey.containers)
         values = chain([survey.root], *members)
     arrays = (value for value in survey.tensor_likes if type(value) is not Tensor)
-    return [value for value in chain(values, arrays) if is_unread_data(value)]
+    return [v for v in chain(values, arrays) if id(v) in embedded or _has_unread_array(v)]
 
 
 def is_data(value: Any) -> bool:
@@ -48,9 +49,13 @@ def is_data(value: Any) -> bool:
 
 
 def is_unread_data(value: Any) -> bool:
+    return embedded_bytes(value) is not None or _has_unread_array(value)
+
+
+def _has_unread_array(value: Any) -> bool:
     if is_pickled_array(value):  # An array of objects holds its items as plain values.
         return not isinstance(value._wrapped(), list)
-    if embedded_bytes(value) is not None or _has_unbuilt_array(value):
+    if _has_unbuilt_array(value):
         return True
     if isinstance(value, np.ndarray):
         return not is_numeric_array(value) and leads_to_numbers(value)
@@ -100,7 +105,14 @@ def refuse_lost_data(
     dropped: Iterable[tuple[str, Any]], source: Checkpoint, budget: Budget
 ) -> None:
     """Raise if there is data in any of these named values, which nobody asked to leave out."""
-    lost = {name: value for name, value in dropped if _holds_data(value, source, budget)}
+    lost = {}
+    verdicts: dict[int, bool] = {}
+    for name, value in list(dropped):  # The list keeps each value, and so its id.
+        key = id(bytes_in(value) or value)
+        if key not in verdicts:
+            verdicts[key] = _holds_data(value, source, budget)
+        if verdicts[key]:
+            lost[name] = value
     if not lost:
         return
     name, value = next(iter(lost.items()))
@@ -135,7 +147,7 @@ def _holds_data(value: Any, source: Checkpoint, budget: Budget) -> bool:
         return True
     data = embedded_bytes(value)
     if data is None:
-        return is_unread_data(value)
+        return _has_unread_array(value)
     try:
         tree = opened_of(source).reading.read_nested(bytes(data))
     except Error:

@@ -10,7 +10,7 @@ import numpy as np
 
 from .._dtypes import Array
 from .._errors import Error
-from .._formats.embedded import embedded_bytes
+from .._formats.embedded import bytes_in, embedded_ids
 from .._limits import Budget
 from .._opaque import Opaque, plain_contents, simple_value, unwrapped
 from .._pickling.globals.family import ITEM_COST
@@ -19,16 +19,15 @@ from .._pickling.write.emitter import Emitter
 from .._pickling.write.keys import StorageKeys
 from .._tensors.base import BaseTensor
 from .._tensors.dense import dense_parts
-from .._tensors.tensor_like import TENSOR_LIKE, is_numeric_array, is_tensor_like
+from .._tensors.tensor_like import is_numeric_array, is_tensor_like
 from .._tensors.ties import tie_of
 from .._tensors.wrapper import WrapperTensor
 from .._tree.children import KEY, child_values, is_container, members
 from .._tree.modules import is_module
-from .._tree.names import name_tensors
 from .._tree.rebuild import DROP, transform
 from .._tree.survey import Survey
-from .._tree.walk import Path, name_of, walk
-from .lost_data import is_data, is_unread_data, unread_data
+from .._tree.walk import Names, Path, name_of, walk
+from .lost_data import is_data, unread_data
 
 _ALWAYS_WRITABLE = (str, bytes, bytearray, float, bool, type(None))
 _TEXT_KINDS = "UST"  # of numpy's dtypes
@@ -70,16 +69,15 @@ def make_plain(
 
 
 def _data_in(survey: Survey) -> set[Hashable]:
-    return set(map(_data_key, [*survey.tensor_likes, *unread_data(survey)]))
+    tensors = filter(is_data, survey.tensor_likes)
+    return set(map(_data_key, [*tensors, *unread_data(survey)]))
 
 
 def _data_key(value: Any) -> Hashable:
-    """Equal for a value and what it is reduced to. None if it has no data of its own."""
+    """Equal for a value and what it is reduced to. None for a tensor with no data of its own."""
     if isinstance(value, BaseTensor):
         return tuple(tie_of(part) for part in dense_parts(value) if part.size) or None
-    if is_data(value) or is_unread_data(value):
-        return id(embedded_bytes(value) or value)
-    return None
+    return id(bytes_in(value) or value)
 
 
 def _dropped_with_owners(lost: set[Hashable], survey: Survey, budget: Budget) -> list[Change]:
@@ -87,7 +85,8 @@ def _dropped_with_owners(lost: set[Hashable], survey: Survey, budget: Budget) ->
     lost.discard(None)
     if not lost:
         return []
-    paths = walk(survey, budget, lambda path: embedded_bytes(path.value) is None, show="all")
+    embedded = embedded_ids(survey)
+    paths = walk(survey, budget, lambda path: id(path.value) not in embedded, show="all")
     found = [(name_of(path), value) for path, value in paths if _data_key(value) in lost]
     return [Change(name, value, DROP) for name, value in found]
 
@@ -117,6 +116,7 @@ class _Rule:
     def __init__(self, survey: Survey, allowed: Collection[str], budget: Budget) -> None:
         self.changes: list[Change] = []
         self._with_tensors = survey.with_tensors
+        self._embedded = embedded_ids(survey)
         self._allowed = allowed
         self._budget = budget
         self._entered: dict[int, Any] = {}
@@ -138,8 +138,7 @@ class _Rule:
         """
         if type(value) is not Opaque or id(value) not in self._with_tensors:
             return False
-        outer = (step.parent.value for step in path.steps() if step.parent)
-        owners = {id(node) for node in outer if isinstance(node, BaseTensor)}
+        owners = _tensors_around(path)
         if not owners:
             return False
         inner = Survey(value, self._budget.limits, budget=self._budget).tensor_likes
@@ -150,8 +149,10 @@ class _Rule:
             return self._plain_tensor(value)
         if type(value) is frozenset:
             return tuple(value) if is_key else set(value)
+        if id(value) in self._embedded:
+            return bytes_in(value)
         if type(value) is Opaque:
-            return embedded_bytes(value) or self._data_of(value, is_key=is_key)
+            return self._data_of(value, is_key=is_key)
         if isinstance(value, np.ndarray) and value.dtype.kind in _TEXT_KINDS:
             return self._strings(value)
         return DROP
@@ -180,12 +181,20 @@ class _Rule:
 
     def _container_for(self, value: Opaque) -> Any:
         if is_module(value):
-            survey = Survey(value, self._budget.limits, budget=self._budget)
-            return OrderedDict(name_tensors(survey, self._budget, TENSOR_LIKE))
+            return self._tensors_of(value)
         contents = plain_contents(value)
         if contents is not value and not self._holds_more(value, contents):
             return dict(contents) if isinstance(contents, Mapping) else contents
         return dict(members(value)) if id(value) in self._with_tensors else DROP
+
+    def _tensors_of(self, module: Opaque) -> OrderedDict[str, Any]:
+        """Those among a tensor's attributes stay there, and so keep their names."""
+        survey = Survey(module, self._budget.limits, budget=self._budget)
+        names = Names()
+        for path, value in walk(survey, self._budget, show="tensors"):
+            if is_tensor_like(value) and not _tensors_around(path):
+                names.unique(name_of(path), value)
+        return OrderedDict(names.values)
 
     def _holds_more(self, value: Opaque, contents: Any) -> bool:
         """Whether the object has tensors besides those among its contents."""
@@ -204,6 +213,12 @@ class _Rule:
             twin._attrs = {**tensor.attrs, **state}
             self._entered[id(tensor)] = twin
         return self._entered[id(tensor)]
+
+
+def _tensors_around(path: Path) -> set[int]:
+    """The ids of the tensors through whose attributes a path leads."""
+    outer = (step.parent.value for step in path.steps() if step.parent)
+    return {id(node) for node in outer if isinstance(node, BaseTensor)}
 
 
 def _is_writable(value: Any, allowed: Collection[str]) -> bool:

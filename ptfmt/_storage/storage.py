@@ -125,6 +125,10 @@ class Storage:
         """Equal for storages that stand for the same bytes."""
         return self._store.identity(self)
 
+    def _has_key_of(self, other: Storage) -> bool:
+        """Whether their files, which may be two, know them by one key."""
+        return bool(self._slot == other._slot)
+
     @property
     def _limits(self) -> Limits:
         """Those that its file was opened with."""

@@ -12,6 +12,8 @@ import numpy as np
 import pytest
 
 import ptfmt
+from ptfmt._convert import select
+from ptfmt._formats import embedded
 from tests.support.arrays import arange, ramp
 from tests.support.saving import saved, saved_at
 
@@ -48,7 +50,7 @@ def private_trees():
 
 
 @pytest.mark.parametrize("command", PT + FLAT, ids=" ".join)
-@pytest.mark.parametrize(("pattern", "tree"), private_trees())
+@pytest.mark.parametrize(("pattern", "tree"), list(private_trees()))
 def test_a_name_excludes_all_that_lies_under_it(cli, command, pattern, tree):
     pickled({"w": arange(2), "privateer": ramp(2), **tree})
     cli(*command, "--exclude", pattern)
@@ -56,7 +58,7 @@ def test_a_name_excludes_all_that_lies_under_it(cli, command, pattern, tree):
     assert b"privateer" in written()
 
 
-@pytest.mark.parametrize(("pattern", "tree"), private_trees())
+@pytest.mark.parametrize(("pattern", "tree"), list(private_trees()))
 def test_exclude_reaches_into_an_object_that_is_kept(cli, pattern, tree):
     pickled({"w": arange(2), **tree})
     cli("repack", "m.pt", "o.pt", "--allow-global", "argparse.*", "--exclude", pattern)
@@ -150,9 +152,71 @@ def test_a_checkpoint_in_a_field_is_not_dropped_unasked(cli, command, holder):
 def test_a_pt_keeps_a_checkpoint_in_a_field(cli, command, holder):
     inner = saved({"x": arange(3)})
     pickled({"w": arange(2), "module": holder(inner)})
-    assert "held as bytes" not in cli(*command).err
+    assert "--key module" in cli(*command).err
     assert ptfmt.load("o.pt", weights_only=True)["module"] == inner
-    assert "not rounded: 'module'" in cli("convert", "m.pt", "p.pt", "--dtype", "f16").err
+    assert "or retagged: 'module'" in cli("convert", "m.pt", "p.pt", "--dtype", "f16").err
+
+
+@pytest.mark.parametrize(
+    ("pattern", "left"),
+    [
+        ("*.1", [5, None, 7]),
+        ("*[02]", [None, 6, None]),
+        ("l*.2*", [5, 6, None]),
+        ("*s.?", None),
+        ("*s.*", None),
+        ("*w", [5, 6, 7]),
+    ],
+)
+def test_a_wildcard_among_the_items_of_a_list(cli, pattern, left):
+    ptfmt.save({"w": arange(2), "b": arange(1), "losses": [5, 6, 7]}, "m.pt")
+    cli("convert", "m.pt", "o.pt", "--exclude", pattern)
+    assert ptfmt.load("o.pt").get("losses") == left
+
+
+def test_a_shared_list_is_not_searched_under_each_name(monkeypatch):
+    looks = []
+    for name in ("matches", "is_container"):
+        monkeypatch.setattr(select, name, counting(getattr(select, name), looks))
+    ptfmt.save({"w": arange(2), "b": arange(1), "runs": [[0] * 300] * 300}, "m.pt")
+    ptfmt.convert("m.pt", "o.pt", exclude="*w")
+    assert list(ptfmt.load("o.pt")) == ["b", "runs"]
+    assert 0 < len(looks) < 10 * 300
+
+
+@pytest.mark.parametrize("inner", [[1], arange(1)], ids=["plain", "checkpoint"])
+@pytest.mark.parametrize(
+    "command",
+    [
+        "ls m.pt",
+        "stats m.pt",
+        "convert m.pt o.pt",
+        "convert m.pt o.npz --include w",
+        "repack m.pt o.pt --drop-foreign",
+        "diff m.pt m.pt",
+    ],
+)
+def test_shared_bytes_are_not_searched_under_each_name(cli, monkeypatch, command, inner):
+    looks = []
+    monkeypatch.setattr(embedded, "_is_checkpoint", counting(embedded._is_checkpoint, looks))
+    data = pickle.dumps(inner)
+    wrappers = [Reduced(io.BytesIO, (), (data, 0, None)) for _ in range(100)]
+    Path("m.pt").write_bytes(pickle.dumps({"w": arange(2), "a": [data] * 100, "b": wrappers}))
+    cli(*command.split())
+    # `stats` reads each of them, for which it is charged.
+    assert 0 < len(looks) < (220 if "stats" in command and type(inner) is not list else 20)
+
+
+class Reduced:
+    def __init__(self, *reduction):
+        self.reduction = reduction
+
+    def __reduce__(self):
+        return self.reduction
+
+
+def counting(function, calls):
+    return lambda *args: calls.append(args) or function(*args)
 
 
 @pytest.mark.parametrize("target", ["o.pt", "o.safetensors"])

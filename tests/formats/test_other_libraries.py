@@ -14,7 +14,7 @@ from tests.support.arrays import ramp, same
 from tests.support.pickles import built, call, dense, name, new, storage_id
 from tests.support.saving import saved
 
-from .samples import FILES, MODEL, archive
+from .samples import FILES, MODEL, archive, names
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
@@ -119,6 +119,31 @@ def test_a_tensordict_of_every_kind_of_entry():
     assert tree["ragged"].offsets.tolist() == [0, 1, 4]
 
 
+def test_a_tensordict_keeps_its_device_and_its_lock():
+    layout = {"batch_size": [2], "device": "cpu", "names": ["t"], "is_locked": True}
+    record = {"cls": "TensorDict", "cls_metadata": layout, "leaves": {}, "non_tensors": {}}
+    blob = dense(storage_id("0", 12, kind="torch.ByteStorage"), (12,), (1,))
+    value = call("tensordict._reductions._rebuild_tensordict_files_consolidated", record, blob)
+    # TensorDict(source, batch_size, device, names, non_blocking, lock)
+    assert ptfmt.load(archive(value, bytes(12))).args == ({}, [2], "cpu", ["t"], None, True)
+
+
+def test_a_lazy_stack_or_a_tensorclass_is_never_saved_as_a_plain_tensordict(cli):
+    """tensordict 0.16 wrote it. `outer.b` is of the tensorclass `Batch`."""
+    path = FILES / "td_kinds.pt"
+    tree = ptfmt.load(path)
+    assert (tree["lazy"]["1"]["x"].tolist(), tree["outer"]["b"]["s"]) == ([1, 1], "hi")
+    with ptfmt.open(path) as checkpoint:
+        for part in (checkpoint.tree["lazy"], checkpoint.tree["outer"]):
+            with pytest.raises(ptfmt.UnsupportedError, match=r"LazyStacked|Batch") as caught:
+                saved(part, allow_globals=checkpoint.foreign_globals)
+            assert "drop_foreign=True" in str(caught.value)
+        assert names(saved(checkpoint.tree, drop_foreign=True)) == list(checkpoint)
+    assert "--drop-foreign" in cli("repack", path, "a.pt", "--allow-global", "*", status=3).err
+    cli("repack", path, "a.pt", "--drop-foreign")
+    assert names("a.pt") == ["lazy.0.x", "lazy.1.x", "outer.w", "outer.b.x"]
+
+
 @pytest.mark.parametrize(("start", "shape"), [(-4, [1]), (12, [1]), (0, [4]), (0, [-1])])
 def test_a_tensordict_whose_tensor_is_outside_its_bytes(start, shape):
     leaves = {"w": ("torch.float32", shape, start, 12, 0)}
@@ -139,6 +164,28 @@ def test_a_bitsandbytes_model(cli):
     for source in ("nf4.safetensors", "nf4_module.pt"):
         refusal = cli("convert", FILES / source, "a.pt", "--dequantize", status=2)
         assert "nothing to dequantize" in refusal.err
+
+
+@pytest.mark.parametrize("file", ["nf4_module.pt", "nf4_module.pkl"])
+def test_a_parameters_own_tensors_are_named_once(cli, file):
+    cli("repack", FILES / file, "a.pt", "--drop-foreign")
+    assert "0.weight.quant_state.absmax" in names("a.pt")
+    assert sorted(names("a.pt")) == sorted(names(FILES / file))
+
+
+@pytest.mark.torch
+def test_a_plain_pickle_has_the_values_that_torch_takes(torch):
+    """It holds the storage of a bitsandbytes weight twice, and torch ends with the second."""
+    data = (FILES / "nf4_module.pkl").read_bytes()
+    assert ptfmt.load(data)["0"]["weight"].shape == (256, 1)
+
+    class Packed(torch.nn.Parameter):
+        def __getstate__(self):
+            return {"data": self.data, "requires_grad": False}
+
+    data = pickle.dumps(Packed(torch.from_numpy(SIX), requires_grad=False))
+    for each in (data, data.replace(SIX.tobytes(), bytes(24), 1)):
+        assert ptfmt.load(each).tolist() == pickle.loads(each).tolist() == SIX.tolist()
 
 
 @pytest.mark.torch

@@ -29,9 +29,9 @@ from ..._tensors.base import BaseTensor
 from ..._tensors.dense import Tensor
 from ..._tensors.ties import tie_of
 from ..._text import quote, quote_all
-from ..._tree.children import is_empty
+from ..._tree.children import is_empty, label_text
 from ..reading import Contents, Reading
-from .agreement import versions_of
+from .agreement import name_at_rank, refuse_disagreement, versions_of
 from .assembler import Piece, join
 from .files import add_values, check_present, read_rank, unrecorded_cuts
 from .names import base_of, folder_of
@@ -73,19 +73,20 @@ def read_zero(bundle: Bundle, files: list[str], reading: Reading) -> Contents:
         optimizers = _read_optimizers(bundle, optimizer_files, model_files, reading)
         stage = _stage(optimizers[0])
         check_present(model_files, [0], " its *_model_states.pt")
-        models = [model]
-        if stage == 3 and not is_empty(model.get("frozen_param_shapes")):
-            check_present(model_files, range(len(optimizers)), " a *_model_states.pt")
-            models += [
-                _read_table(bundle, model_files[rank], reading)
-                for rank in range(1, len(optimizers))
-            ]
+        world = range(len(optimizers))
+        has_frozen_shares = stage == 3 and not is_empty(model.get("frozen_param_shapes"))
+        if has_frozen_shares:
+            check_present(model_files, world, " a *_model_states.pt")
+        models = {0: model}
+        if has_frozen_shares or not _OWN_KEYS.issuperset(model):
+            for rank in filter(model_files.__contains__, world[1:]):
+                models[rank] = _read_table(bundle, model_files[rank], reading)
     if not is_empty(model.get("autoep_layers")) or not is_empty(model.get("ds_autoep_layers")):
         raise _experts()
 
     _check_steps(optimizers, reading)
 
-    weights = _buffers(model) | _frozen(bundle, models, stage)
+    weights = _buffers(model) | _frozen(bundle, list(models.values()), stage)
     groups = _parameter_groups(model, optimizers[0], reading)
     if stage == 3:
         weights.update(_cut_by_parameter(bundle, groups, optimizers))
@@ -95,7 +96,7 @@ def read_zero(bundle: Bundle, files: list[str], reading: Reading) -> Contents:
         if original in weights:
             weights[name] = weights[original]
     weights.update(_unrecorded(model, weights, stage, reading))
-    add_values(weights, {key: value for key, value in model.items() if key not in _OWN_KEYS})
+    remarks += _add_client_state(weights, models, reading)
 
     details = {"zero_stage": stage, "world_size": len(optimizers), "files": files}
     return Contents(weights, "deepspeed", details=details, remarks=remarks)
@@ -258,6 +259,40 @@ def _step(optimizer: dict[Any, Any]) -> Any:
         case {"state": {0: {"step": step}}} | {"param_groups": [{"step": step}, *_]}:
             return step
     return None
+
+
+def _add_client_state(
+    weights: dict[str, Any], models: dict[int, dict[Any, Any]], reading: Reading
+) -> list[str]:
+    """Add the trainer's own values. Gives a remark on those in which the ranks differ.
+
+    In stage 3 each rank saves its own, such as a random generator's state. The count of steps
+    beside them tells whether they are from one save.
+    """
+    by_key: dict[Any, dict[int, Any]] = {}
+    for rank, model in models.items():
+        for key in model:
+            if key not in _OWN_KEYS:
+                by_key.setdefault(key, {})[rank] = model[key]
+    steps = {rank: model.get("global_steps") for rank, model in models.items()}
+    is_one_step = len(versions_of(steps, reading.budget)) == 1
+    if not is_one_step:
+        by_key["global_steps"] = steps
+    differing = {}
+    for key, values in by_key.items():
+        if len(values) < len(models) or len(versions_of(values, reading.budget)) > 1:
+            differing[label_text(key)] = values
+    if steps[0] is None or not is_one_step:
+        refuse_disagreement(differing, reading)
+    added = {key: next(iter(values.values())) for key, values in by_key.items()}
+    for name, values in differing.items():
+        added.update((name_at_rank(name, rank), value) for rank, value in values.items())
+    add_values(weights, added)
+    remark = (
+        f"the ranks hold different values under {quote_all(differing)}: a plain name gives the "
+        "first rank's, and NAME@rank0, NAME@rank1 and so on give each rank's own"
+    )
+    return [remark] if differing else []
 
 
 def _module(model: dict[Any, Any]) -> dict[str, BaseTensor]:

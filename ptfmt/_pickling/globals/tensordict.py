@@ -33,7 +33,7 @@ def _build_consolidated(context: BuildContext, args: Args) -> Any:
     while waiting:
         owner, key, record = waiting.pop()
         own = tuple(map(record.get, _OWN_KEYS))
-        _, layout, leaves, others = expect(own, object, dict, dict, dict)
+        kind, layout, leaves, others = expect(own, (str, Opaque), dict, dict, dict)
         # A record may lie within itself, and then these end it.
         context.charge_copy([*record, *leaves, *others])
         context.budget.work(Steps.BUILDER * (2 + 2 * len(leaves)), "rebuilding a TensorDict")
@@ -44,9 +44,21 @@ def _build_consolidated(context: BuildContext, args: Args) -> Any:
             if name not in _OWN_KEYS:
                 entries[name] = None  # It keeps its place.
                 waiting.append((entries, name, *expect((record[name],), dict)))
-        arguments = entries, layout.get("batch_size", []), None, layout.get("names")
-        owner[key] = context.call(Opaque(TENSORDICT), arguments)
+        owner[key] = _holder(context, kind, layout, entries)
     return root[None]
+
+
+def _holder(context: BuildContext, kind: Any, layout: dict[Any, Any], entries: Any) -> Any:
+    if type(kind) is str and kind == TENSORDICT.qualname:
+        size, device, names, lock = map(layout.get, ("batch_size", "device", "names", "is_locked"))
+        return context.call(Opaque(TENSORDICT), (entries, size, device, names, None, lock is True))
+    # A lazy stack or a tensorclass is made with keywords, for which `save` refuses it.
+    name = Global("tensordict", kind) if type(kind) is str else kind._global
+    context.note_foreign(name)
+    made = Opaque(name)._called("new", ())
+    Opaque.kwargs.set(made, {"cls_metadata": layout})
+    Opaque.state.set(made, entries)
+    return made
 
 
 def _items(value: Any, *kinds: Any, optional: int = 0) -> Args:

@@ -16,7 +16,6 @@ from ..._storage.storage import Storage
 from ..._storage.view import View, check_fits, checked_view
 from ..._tensors.base import BaseTensor, check_differentiable
 from ..._tensors.dense import Tensor, tensor
-from ..._tensors.ties import tie_of
 from ..._text import quote
 from ..._values import Device
 from ..identity import fresh
@@ -212,8 +211,9 @@ def set_state(context: BuildContext, target: BaseTensor, state: Any) -> None:
 
 def _check_properties(target: BaseTensor, attrs: dict[str, Any]) -> None:
     """torch would set these on the tensor itself. bitsandbytes saves two, to no effect."""
-    if _is_same_view(attrs.get("data"), target):
-        del attrs["data"]
+    data = attrs.get("data")
+    if type(data) is Tensor and type(target) is Tensor and _is_same_view(data, target):
+        target.storage = attrs.pop("data").storage
     if attrs.get("requires_grad") is target.requires_grad:
         del attrs["requires_grad"]
     taken = known.VALUE_PROPERTIES.intersection(attrs)
@@ -221,8 +221,10 @@ def _check_properties(target: BaseTensor, attrs: dict[str, Any]) -> None:
         raise CorruptError(f"torch would take the attribute {quote(min(taken))} for its values")
 
 
-def _is_same_view(value: Any, target: BaseTensor) -> bool:
-    return type(value) is Tensor and tie_of(value) == tie_of(target)
+def _is_same_view(a: Tensor, b: Tensor) -> bool:
+    """`pickle.dump` writes a storage anew for each tensor, and only its key stays the same."""
+    is_alike = (a._view, a._conj, a._neg) == (b._view, b._conj, b._neg)
+    return is_alike and a.storage._has_key_of(b.storage)
 
 
 def _has_own_class(source: BaseTensor, reducer: TensorReducer) -> bool:

@@ -249,7 +249,11 @@ class Emitter:
             return
         if Opaque.kwargs(value):
             raise UnsupportedError(
-                f"protocol 2 cannot pass keywords to {quote(Opaque.name(value))}"
+                f"protocol 2 cannot pass keywords to {quote(Opaque.name(value))}",
+                advice=Advice(
+                    "leave it out of allow_globals, and pass drop_foreign=True for its data",
+                    "leave it out of --allow-global, and pass --drop-foreign for its data",
+                ),
             )
         self._begin(value)
         yield value._callee
