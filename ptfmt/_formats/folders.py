@@ -13,6 +13,7 @@ from itertools import islice
 
 from .._containers.bundle import Bundle, is_litter
 from .._errors import ChoiceError, CorruptError, NotACheckpointError
+from .._io.partial import SUFFIX
 from .._text import quote, quote_all
 from .candidates import (
     Look,
@@ -139,8 +140,7 @@ def _search(bundle: Bundle, reading: Reading) -> list[str]:
     # With nothing better, a .bin that is no checkpoint is opened, to say what it is.
     found = sorted(certain) or possible or [name for name in unknown if name.endswith(".bin")]
     if not found:
-        held = f"only {quote_all(listed)}" if listed else "nothing at all"
-        raise NotACheckpointError(f"this {_kind_of(bundle)} holds no checkpoint, but {held}")
+        raise _no_checkpoint(bundle, listed)
     if all(name.endswith(".distcp") for name in found):
         raise CorruptError(
             f"this {_kind_of(bundle)} has the parts of a distributed checkpoint, but not its "
@@ -148,6 +148,19 @@ def _search(bundle: Bundle, reading: Reading) -> list[str]:
             "hidden file was left behind in copying"
         )
     return found
+
+
+def _no_checkpoint(bundle: Bundle, listed: list[str]) -> NotACheckpointError:
+    names = list(islice(bundle.names(), _MAX_NAMES))  # with those that a search passes over
+    for name in names:
+        skeleton, is_unfinished, _ = name.partition(SUFFIX + "/")
+        if is_unfinished:
+            return NotACheckpointError(
+                f"this {_kind_of(bundle)} holds no checkpoint, but an unfinished skeleton",
+                advice=f"finalize {path_of_member(bundle, skeleton)}, or open it by that name",
+            )
+    held = f"only {quote_all(listed or names)}" if names else "nothing at all"
+    return NotACheckpointError(f"this {_kind_of(bundle)} holds no checkpoint, but {held}")
 
 
 def _outside_checkpoints(bundle: Bundle) -> Iterator[str]:

@@ -194,3 +194,15 @@ def test_a_job_that_is_killed_at_any_step_is_finished_by_following_the_advice(fo
         if not killed:
             break
     assert step > 40
+
+
+@pytest.mark.parametrize("size", [None, "1KB"])
+def test_a_folder_with_only_an_unfinished_skeleton_names_it(tmp_path, size):
+    path = tmp_path / "model.safetensors"
+    ptfmt.create({"w": ptfmt.empty((4,), "float32")}, path, max_shard_size=size)
+    with pytest.raises(ptfmt.NotACheckpointError, match=r"unfinished.*model\.safetensors\W"):
+        ptfmt.open(tmp_path)
+    with ptfmt.open(path, "r+") as checkpoint:
+        checkpoint["w"] = 2
+    ptfmt.finalize(path)
+    assert ptfmt.load(tmp_path)["w"].tolist() == [2, 2, 2, 2]
