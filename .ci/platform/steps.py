@@ -59,7 +59,7 @@ def edit_in_place(state):
         checkpoint.tree["rounded"] = [lazy.astype(embed, name) for name in ("bfloat16", "float16")]
         checkpoint.tree["turned"] = lazy.transpose(embed)
         ptfmt.save(checkpoint.tree, "edited.pt")
-    ptfmt.convert("edited.pt", "edited.pt", exclude="weights.layers.*")
+    ptfmt.convert("edited.pt", "edited.pt", exclude="weights.layers.*", overwrite=True)
     command("repack edited.pt edited.pt --force")
     assert np.array_equal(ptfmt.open("edited.pt")["turned"][5], state["weights"]["embed"][:, 5])
 
