@@ -1,6 +1,6 @@
 """Fetching parts of remote files before a thread reads them.
 
-A `Plan` is told which stretches will be read, in order. It merges neighbours, cuts the whole into
+A plan is told which stretches will be read, in order. It merges neighbours, cuts the whole into
 requests of one size, and keeps a window of those in flight. The reader goes on as it would with a
 local file, and finds its bytes, headers included, waiting. A read that the plan did not foresee
 makes a request of its own, so a plan can cost time, but never changes a result.
@@ -44,7 +44,7 @@ class Stretch(NamedTuple):
 
 class _ThisThread(threading.local):
     def __init__(self) -> None:
-        self.plans: list[Plan] = []
+        self.plans: list[FetchPlan] = []
 
 
 _this_thread = _ThisThread()
@@ -59,7 +59,7 @@ def planned_bytes(file: Fetchable, offset: int) -> memoryview | None:
     return next(filter(None, (plan.take(file, offset) for plan in _this_thread.plans)), None)
 
 
-class Plan:
+class FetchPlan:
     """It holds `width` requests and the one before them, for one thread. Any may close it."""
 
     def __init__(self, stretches: Iterable[Stretch], width: int) -> None:
@@ -167,7 +167,7 @@ class Follower:
     def __init__(self, file: Fetchable) -> None:
         self._file = file
         self._streak = _Streak(0, 0, 0, 0)
-        self._rest: Plan | None = None
+        self._rest: FetchPlan | None = None
 
     @contextmanager
     def reading(self, start: int, stop: int, *, gap: int) -> Iterator[None]:
@@ -181,12 +181,12 @@ class Follower:
             streak = _Streak(thread, start, stop, 1)
         self._streak = streak
         if not is_held and (streak.reads < _STREAK or not file.parallel):
-            with closing(Plan([Stretch(file, start, stop)], most)) as plan, plan.step():
+            with closing(FetchPlan([Stretch(file, start, stop)], most)) as plan, plan.step():
                 yield
             return
         if rest is None or not is_held:
             self.close()
-            rest = self._rest = Plan([Stretch(file, start, file.size)], 0)
+            rest = self._rest = FetchPlan([Stretch(file, start, file.size)], 0)
         _following.add(self)
         # Files that are read side by side share the width, and so the memory.
         ahead = min(_LEAD * (stop - streak.start) // REQUEST, most // len(_following))

@@ -100,7 +100,7 @@ class Source:
         return nullcontext()
 
     def stretch(self, start: int, stop: int, step: int = 0) -> Stretch:
-        """What a `Plan` must fetch for these bytes of a source that is `remote`."""
+        """What a `FetchPlan` must fetch for these bytes of a source that is `remote`."""
         raise NotImplementedError
 
     def expect_full_read(self) -> None:

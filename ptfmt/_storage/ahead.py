@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from .._dtypes import Array
-from .._io.read_ahead import GAP, Plan, Stretch
+from .._io.read_ahead import GAP, FetchPlan, Stretch
 from .._io.threads import has_job
 from .store import DerivedStore, Store
 
@@ -28,9 +28,9 @@ def stored_as(storage: Storage) -> Storage | None:
     return storage if store.source is not None and store.source.remote else None
 
 
-def plan_for(steps: Iterable[Iterable[Storage | None]], width: int) -> Plan:
+def plan_for(steps: Iterable[Iterable[Storage | None]], width: int) -> FetchPlan:
     """For whole reads of these, step by step. Those that are assembled are left out."""
-    return Plan(_stretches(steps), width)
+    return FetchPlan(_stretches(steps), width)
 
 
 def expecting(storage: Storage, start: int, stop: int) -> AbstractContextManager[None] | None:
@@ -60,7 +60,7 @@ def with_header(storage: Storage, stop: int) -> Iterator[None]:
         for start, end in _runs(store, [storage])
         if store.source is not None
     ]
-    with closing(Plan(stretches, 1)) as plan, plan.step():
+    with closing(FetchPlan(stretches, 1)) as plan, plan.step():
         yield
 
 

@@ -5,7 +5,7 @@ which neighbours in a file are one read. A large one is a job for each span, and
 to end finishes its check. The stores' hints decide how many jobs run at once. What becomes of the
 bytes is the business of a `Receiver`.
 
-From a remote file, the jobs run in order while a `Plan` fetches ahead of them, in bounded memory.
+From a remote file, the jobs run in order while a `FetchPlan` keeps ahead, in bounded memory.
 They run wide instead if each can fetch straight into its place, as in loading, or if a storage is
 assembled from parts of others, and so cannot say beforehand what it will read.
 """

@@ -17,7 +17,7 @@ from .._limits import Limits
 from .._tensors.base import BaseTensor
 from .._tensors.dense import Tensor
 from .._text import quote, quote_all
-from .filling import Filling
+from .loading import Loading
 from .targets import Target, mark_changed, named_values, target_of
 
 
@@ -65,20 +65,20 @@ def load_into(
             if key is not None and list(values) == [""]:  # A lone tensor pairs with a lone tensor.
                 values = {key.rpartition(".")[2]: values[""]}
             selector, renamer = Selector(include, exclude), Renamer(strip_prefix, rename)
-            filling = Filling(ranks.size, progress)
+            loading = Loading(ranks.size, progress)
             opening = opened(source, verify, limits, storage_options, assume_complete)
             checkpoint = stack.enter_context(opening)
             stack.enter_context(located(file=checkpoint._name))
             tensors = _chosen(checkpoint, checkpoint is source, key, state_dict, selector, renamer)
-            unmatched = _pair(values, tensors, filling, strict)
+            unmatched = _pair(values, tensors, loading, strict)
         try:
             with ranks.step():
                 for name in values.keys() & tensors.keys():
                     mark_changed(values[name])
-                share = filling.run()
+                share = loading.run()
             shares = ranks.gather(share)
             with ranks.step():
-                filling.finish(shares, ranks.rank, budget_of(checkpoint).limits)
+                loading.finish(shares, ranks.rank, budget_of(checkpoint).limits)
         except Error as error:
             error.cause += "; the target is now partly overwritten"
             error.args = (error.cause,)
@@ -107,7 +107,7 @@ def _chosen(
 
 
 def _pair(
-    values: dict[str, Any], tensors: dict[str, BaseTensor], filling: Filling, strict: bool
+    values: dict[str, Any], tensors: dict[str, BaseTensor], loading: Loading, strict: bool
 ) -> Unmatched:
     """Add to `filling` each tensor that has a target, or raise if they do not fit."""
     lock = threading.Lock()
@@ -116,7 +116,7 @@ def _pair(
         if name in values:
             try:
                 targets[name] = target_of(values[name], lock)
-                filling.add(name, _fitting(tensor, targets[name]), targets[name])
+                loading.add(name, _fitting(tensor, targets[name]), targets[name])
             except Error as error:
                 raise error.at(tensor=name) from None
     # safetensors files leave out all but one name of tied weights, and that one fills them all.

@@ -36,7 +36,7 @@ class _Fill(NamedTuple):
     region: Region
 
 
-class Filling:
+class Loading:
     """`add` each tensor, which changes nothing. Then `run`, and `finish`."""
 
     def __init__(self, ranks: int, progress: Progress | None) -> None:
