@@ -13,7 +13,6 @@ from __future__ import annotations
 
 import contextlib
 import enum
-import errno
 import os
 import re
 import stat
@@ -32,8 +31,7 @@ _HEADER, _LOCK = "header.json", "lock"
 _NUMBERED = re.compile(r"[1-9][0-9]{0,17}")
 _DRAFT = re.compile(r"[0-9a-f]{16}\.tmp")
 _LOG = re.compile(r"[0-9a-f]{16}\.log")
-_FREE = re.compile(r"[0-9a-f]{16}\.free")
-_OURS = re.compile(r"[0-9a-f]{16}\.(log|free|open|sealing)|patch\.json|sealing|lock")
+_OURS = re.compile(r"[0-9a-f]{16}\.(log|busy|open|sealing)|patch\.json|sealing|lock")
 _MAX_CLAIMS = 4  # attempts at a free log, before a new one is begun
 
 
@@ -84,7 +82,10 @@ class JournalFolder:
         sync_folder(os.path.dirname(root))
         for name in filter(_NUMBERED.fullmatch, names_in(root)):
             if int(name) <= self.number:
-                _remove_folder(os.path.join(root, name))
+                old = JournalFolder(self.skeleton, int(name))
+                if not os.path.islink(old.path):
+                    old.end()  # `finalize` may hold its lock, which Windows could not remove.
+                    remove_if_empty(old.path)
 
     # Reading.
 
@@ -173,23 +174,33 @@ class JournalFolder:
         """Add lines to a log, durably, and give its name.
 
         Writers take turns with the logs, so there are only as many as ever wrote at once. One that
-        may end in a torn line is never marked as free again.
+        may end in a torn line stays marked as busy.
         """
-        stem = self._claim_log() or new_token()
-        if _append(os.path.join(self.path, f"{stem}.log"), data) == 0:
+        log = self._claim_log()
+        if _append(os.path.join(self.path, log), data) == 0:
             sync_folder(self.path)
-        os.close(open_descriptor(os.path.join(self.path, f"{stem}.free"), os.O_WRONLY | os.O_CREAT))
-        return f"{stem}.log"
+        with AbsentIsFine():  # The journal may have ended meanwhile.
+            remove_file(self._mark_of(log))
+        return log
 
-    def _claim_log(self) -> str | None:
-        """Of all who try to remove a log's mark, one succeeds."""
-        marks = list(filter(_FREE.fullmatch, self.names()))
-        first = int(new_token(), 16) % max(len(marks), 1)  # so that ranks try different ones
-        for mark in (marks[first:] + marks[:first])[:_MAX_CLAIMS]:
-            with AbsentIsFine(errno.EACCES):  # Windows says so of a file that is on its way out.
-                os.unlink(os.path.join(self.path, mark))
-                return mark.removesuffix(".free")
-        return None
+    def _claim_log(self) -> str:
+        """Of all who try to create a log's mark, one succeeds. On Windows, two can remove one."""
+        names = set(self.names())
+        logs = sorted(filter(_LOG.fullmatch, names))
+        free = [log for log in logs if log.replace(".log", ".busy") not in names]
+        first = int(new_token(), 16) % max(len(free), 1)  # so that ranks try different ones
+        for log in (free[first:] + free[:first])[:_MAX_CLAIMS]:
+            # Windows refuses access to a file that is on its way out.
+            with contextlib.suppress(FileExistsError, PermissionError):
+                return self._claim(log)
+        return self._claim(f"{new_token()}.log")
+
+    def _claim(self, log: str) -> str:
+        os.close(open_descriptor(self._mark_of(log), os.O_WRONLY | os.O_CREAT | os.O_EXCL))
+        return log
+
+    def _mark_of(self, log: str) -> str:
+        return os.path.join(self.path, log.replace(".log", ".busy"))
 
     def turn(self) -> contextlib.AbstractContextManager[None]:
         """Wait until no other process has its turn."""

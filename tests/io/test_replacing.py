@@ -133,7 +133,7 @@ def test_without_hard_links_the_old_reader_is_told(path, monkeypatch):
     monkeypatch.setattr(os, "link", refuse)
     with ptfmt.open(path) as checkpoint:
         ptfmt.save({"b": checkpoint["b"]}, path)
-        with pytest.raises(ptfmt.CorruptError, match=r"replaced .* open it again"):
+        with pytest.raises(ptfmt.CorruptError, match=r"changed .* open it again"):
             checkpoint["b"].numpy()
     assert_holds(ptfmt.load(path), {"b": STATE["b"]})
     assert os.listdir(path.parent) == [path.name]

@@ -199,7 +199,7 @@ def test_a_log_torn_at_any_byte_keeps_its_whole_lines(path):
             ck["w"][row] = W[row]
             ck.flush()
     (log,) = logs_of(path)
-    log.with_suffix(".free").unlink()  # Its writer was killed.
+    log.with_suffix(".busy").touch()  # Its writer was killed.
     whole = log.read_bytes()
     for length in range(len(whole), whole.index(b"\n"), -1):
         os.truncate(log, length)

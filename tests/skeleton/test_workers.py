@@ -60,14 +60,14 @@ def test_threads_share_one_handle(matrix):
 
 
 @processes
-def test_processes_take_pickled_tensors_and_keep_one_log_each(matrix):
+def test_processes_take_pickled_tensors_and_share_a_few_logs(matrix):
     context = multiprocessing.get_context("spawn")
     with ptfmt.open(matrix, "r+") as ck, ProcessPoolExecutor(2, context) as pool:
         for done in [pool.submit(setitem, ck["x"], index, X[index]) for index in BLOCKS]:
             done.result()
         assert ck.missing() == []
         assert np.array_equal(pool.submit(np.asarray, ck["x"]).result(), X)
-    assert 1 <= len(logs_of(matrix)) <= 2
+    assert 1 <= len(logs_of(matrix)) <= 4  # A worker may lose a race for each one.
     ptfmt.finalize(matrix)
     assert_sealed(matrix, {"x": X, "b": B})
 
@@ -268,3 +268,21 @@ def test_writers_that_overlap_unawares_with_the_same_values(matrix):
         first["x"][:30], second["x"][20:] = X[:30], X[20:]
     ptfmt.finalize(matrix)
     assert_sealed(matrix, {"x": X, "b": B})
+
+
+def fill_and_flush_each(path, rows):
+    with ptfmt.open(path, "r+") as ck:
+        for row in rows:
+            ck["x"][row] = row
+            ck.flush()
+
+
+@processes
+def test_workers_that_flush_at_once_lose_no_entry(tmp_path):
+    path, count = tmp_path / "model.pt", 600
+    ptfmt.create({"x": ptfmt.empty((count,), "int32")}, path)
+    shares = [range(first, count, 3) for first in range(3)]
+    with ProcessPoolExecutor(3, multiprocessing.get_context("spawn")) as pool:
+        list(pool.map(fill_and_flush_each, [path] * 3, shares))
+    ptfmt.finalize(path)
+    assert ptfmt.load(path)["x"].tolist() == list(range(count))
