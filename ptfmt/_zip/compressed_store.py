@@ -95,7 +95,11 @@ class CompressedStore(Store):
         return [(self._read_whole(storage), 0) for storage in storages]
 
     def _read_whole(self, storage: Storage) -> Array:
+        """If there is a copy, that is what a check has seen, and the file may differ by now."""
+        copy = self._unpacked.get(storage._slot)
         try:
+            if copy is not None:
+                return np.frombuffer(bytearray(copy.read(0, copy.size)), np.uint8)
             return np.frombuffer(bytearray().join(self.packed(storage).pieces()), np.uint8)
         except Error as error:
             raise storage._blame(error) from None
@@ -145,7 +149,7 @@ class CompressedRecordStore(CompressedStore):
         self._in_place.position(storage)  # Its header says whether it is within the limits.
 
     def read_many(self, storages: Sequence[Storage], check: Check) -> list[Placed]:
-        if all(map(self._is_stored, storages)):
+        if all(self._is_stored(each) and each._slot not in self._unpacked for each in storages):
             return self._in_place.read_many(storages, check)
         if not self.source.remote:
             return super().read_many(storages, check)

@@ -98,7 +98,27 @@ def test_a_rewrite_of_the_same_size_is_noticed(store, nbytes, mmap, tmp_path):
         tensor = checkpoint["w"]
         assert_all_give(values, tensor, tmp_path)  # The storage is now known to be sound.
         write(STORES[store](-values), place)
-        assert_all_refuse(tensor, tmp_path)
+        if "deflated" in store:  # The slices had it unpacked, and that copy still matches its CRC.
+            assert_all_give(values, tensor, tmp_path)
+        else:
+            assert_all_refuse(tensor, tmp_path)
+
+
+@pytest.mark.parametrize("verify", [True, False])
+def test_an_unpacked_copy_never_vouches_for_new_bytes(verify, tmp_path):
+    def deflated(values):  # Level 0 keeps the size, and so every offset.
+        source, file = zipfile.ZipFile(io.BytesIO(pt(values))), io.BytesIO()
+        with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=0) as archive:
+            for name in source.namelist():
+                archive.writestr(name, source.read(name))
+        return file.getvalue()
+
+    values, place = values_of(4 * KiB), tmp_path / "in"
+    write_old(deflated(values), place)
+    with ptfmt.open(place, verify=verify) as checkpoint:
+        assert_all_give(values, checkpoint["w"], tmp_path)
+        write(deflated(-values), place)
+        assert_all_give(values, checkpoint["w"], tmp_path)
 
 
 @pytest.mark.parametrize("store", ["pt", "safetensors", "legacy"])
