@@ -1,6 +1,7 @@
 """What must hold for any input: every use of it gives a result or a `ptfmt.Error`."""
 
 import contextlib
+import tarfile
 import traceback
 import warnings
 import zlib
@@ -28,6 +29,7 @@ _TRANSLATED = {
         "decoder.py",
         "hashing.py",
         "numpy_values.py",
+        "tarfile.py",
     },
     "OverflowError": {"plain_values.py", "numpy_values.py"},
     "RecursionError": {"decoder.py"},
@@ -56,7 +58,8 @@ def check_refusal(error):
     behind = error
     while (behind := behind.__context__) is not None:
         kind = type(behind).__name__
-        if not isinstance(behind, ptfmt.Error) and kind not in _ALWAYS_TRANSLATED:
+        is_refusal = isinstance(behind, (ptfmt.Error, tarfile.TarError))
+        if not is_refusal and kind not in _ALWAYS_TRANSLATED:
             *_, (frame, _) = traceback.walk_tb(behind.__traceback__)
             if Path(frame.f_code.co_filename).name not in _TRANSLATED.get(kind, ()):
                 raise AssertionError(f"a handler hid {behind!r}") from behind

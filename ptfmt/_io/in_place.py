@@ -154,6 +154,8 @@ def _try_lock(descriptor: int) -> bool:
             import fcntl
 
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except ImportError:
+        return True
     except (BlockingIOError, PermissionError):
         return False
     except OSError as error:

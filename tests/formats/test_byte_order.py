@@ -55,7 +55,7 @@ def test_slices_and_storages_larger_than_a_piece(dtype, form, tmp_path):
         unzip(members, tmp_path) if form == "unzipped" else put(tmp_path, zipped(members, method))
     )
     check(path, arrays)
-    with ptfmt.open(path) as ck:
+    with ptfmt.open(path, shared=True) as ck:
         assert same_bits(pickle.loads(pickle.dumps(ck["w"])).numpy(), arrays["w"])
 
 

@@ -78,8 +78,8 @@ def test_a_shared_part_has_a_name_for_each_path_while_the_budget_allows():
 def test_no_number_of_paths_is_refused():
     limits = ptfmt.Limits(repeated_bytes=1 << 20, steps=150_000)
     part = statistics(50, np.zeros)
-    counts = [len(ptfmt.open(saved([part] * n), limits=limits)) for n in range(100, 260, 7)]
-    assert (counts[0], counts[-1]) == (5000, 50)
+    counts = [len(ptfmt.open(saved([part] * n), limits=limits)) for n in range(20, 260, 7)]
+    assert (counts[0], counts[-1]) == (20 * 50, 50)
 
 
 class Generator:
