@@ -11,10 +11,11 @@ from .._checkpoint import Checkpoint, opened_of
 from .._errors import Error
 from .._formats.flat import Entry
 from .._formats.table import Format
+from .._io.folders import INDEX
 from .._io.forks import new_token
 from .._io.opening import display_name, path_of
 from .._io.sink import Sink
-from .._io.targets import INDEX, Destination, Place
+from .._io.targets import Destination, Place
 from .._io.threads import Job, Meter, Progress
 from .._save import Draft, top_folder
 from .._storage.arrays import bytes_of

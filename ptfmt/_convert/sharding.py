@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from numbers import Integral
 
 from .._errors import RequestError
-from .._io.targets import INDEX as INDEX
+from .._io.folders import INDEX as INDEX
 from .._tensors.base import BaseTensor
 from .._tensors.ties import sharing, ties
 from .._text import parse_bytes, quote

@@ -14,14 +14,18 @@ import re
 import stat
 from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import TYPE_CHECKING
 
+from .folders import INDEX
 from .forks import new_token
 from .in_place import AbsentIsFine, names_in, remove_if_empty, sync_path
 from .journal_folder import JournalFolder, remove_journal
 from .replacing import remove_file, replace_file
 from .sink import check_writable, sync_folder
-from .targets import INDEX, Destination, Place
 from .threads import SPAN, run_jobs
+
+if TYPE_CHECKING:
+    from .targets import Place
 
 SUFFIX = ".partial"
 _SHARD = re.compile(r".*-[0-9]{5,}-of-[0-9]{5,}\.[\w.]+", re.DOTALL)
@@ -108,6 +112,8 @@ class PartialFolder:
 
         Shards are linked, and not moved, so that it can start again if it is killed.
         """
+        from .targets import Destination  # Every reader imports this module, and needs none of it.
+
         folder = os.path.dirname(self.name)
         if not shards:
             with Destination(self.name).writing():

@@ -27,7 +27,7 @@ from typing import Any, NamedTuple
 from .._errors import Advice, RequestError, UnsupportedError
 from .._limits import DEFAULT_LIMITS
 from .._text import quote
-from .folders import stays_inside
+from .folders import INDEX, stays_inside
 from .forks import new_token
 from .opening import address_of, display_name, is_url, open_sink, open_source, path_of
 from .replacing import remove_file, replace_file
@@ -35,7 +35,6 @@ from .sink import AtomicFileSink, Sink, check_writable, is_replaceable, sync_fol
 from .source import Source
 from .threads import SPAN, ranges
 
-INDEX = ".index.json"
 _OVERWRITE = "overwrite=True", "--force"
 
 Options = dict[str, Any] | None

@@ -20,7 +20,7 @@ _COMPONENTS = {
     "bcomplex32": "bfloat16",
 }
 _LARGEST_E4M3 = 448.0
-_BLOCK = 1 << 17  # elements; the several passes over them stay in the processor's cache
+_BLOCK = 1 << 18  # elements; the several passes over them stay in the processor's cache
 _VECTORIZED = ("float64", "float32", "bfloat16", "complex128", "complex64")
 
 
@@ -109,8 +109,7 @@ def _upper_halves(values: Array) -> Array:
         rounded &= 1  # so that a tie carries only from an odd half
         rounded += 0x7FFF
         rounded += bits
-        rounded >>= 16
-        out[:] = rounded
+        np.right_shift(rounded, 16, out=out, casting="unsafe")
         if math.isnan(block.max()):
             out[np.isnan(block)] = 0x7FC0
     return halves

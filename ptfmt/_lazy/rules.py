@@ -22,7 +22,7 @@ from .._storage.view import Shape, View
 from .callbacks import block_dtype, call, function_key
 from .casting import cast, widened
 
-_CAST_BLOCK = 1 << 17  # elements: the temporary arrays of a cast then stay in the cache
+_CAST_BLOCK = 1 << 18  # elements: few enough for the cache, and so many that threads seldom meet
 
 
 class Operand(NamedTuple):

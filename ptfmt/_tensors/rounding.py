@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from itertools import compress
 from typing import NamedTuple, TypeVar, cast
 
@@ -70,6 +70,9 @@ class Tally:
     def watch(self, number: int, target: DType, values: Array, rounded: Array) -> None:
         """Count one block: its values, and the bits of `target` that they became."""
         if target.itemsize >= values.itemsize:  # Each value is kept as it is.
+            return
+        if _is_well_inside(rounded, target):
+            self.nonzero.add(number)
             return
         with np.errstate(all="ignore"):
             overflows = _count_overflows(values, rounded, target)
@@ -279,6 +282,21 @@ def _bytes_of(scalars: Mapping[str, Tensor]) -> Iterator[bytes]:
 def _rounded_bits(values: Array, dtype: DType) -> Array:
     with np.errstate(all="ignore"):
         return narrowed(values, dtype).view(dtype._raw)
+
+
+def _is_well_inside(bits: Array, dtype: DType) -> bool:
+    """Whether all lie strictly between zero and the largest value, as in nearly every block."""
+    if dtype.name == _UNSIGNED or not bits.size:
+        return False
+    # Without its sign, a float's bits are in the order of its size, and zero wraps round to last.
+    below = bits + bits
+    below -= 2
+    return bool(below.max() < 2 * _largest_bits(dtype) - 2)
+
+
+@cache
+def _largest_bits(dtype: DType) -> int:
+    return int(_rounded_bits(np.array([_LARGEST[dtype.name]]), dtype)[0])
 
 
 def _count_overflows(values: Array, rounded: Array, target: DType) -> int:

@@ -109,7 +109,7 @@ def _chosen(
 def _pair(
     values: dict[str, Any], tensors: dict[str, BaseTensor], loading: Loading, strict: bool
 ) -> Unmatched:
-    """Add to `filling` each tensor that has a target, or raise if they do not fit."""
+    """Add to `loading` each tensor that has a target, or raise if they do not fit."""
     lock = threading.Lock()
     targets: dict[str, Target] = {}
     for name, tensor in tensors.items():
