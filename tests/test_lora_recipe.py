@@ -1,11 +1,14 @@
 """The manual's recipe for merging a LoRA gives the weights of peft's own merge."""
 
-import numpy as np
+import runpy
+import sys
+
 import pytest
 
 import ptfmt
 from tests.support.cases import ROOT
-from tests.test_docs import BLOCK
+
+EXAMPLE = str(ROOT / "examples" / "merge_lora.py")
 
 pytestmark = [
     pytest.mark.needs("peft", "transformers"),
@@ -16,11 +19,7 @@ pytestmark = [
 
 @pytest.fixture(scope="module")
 def merge_lora():
-    page = (ROOT / "docs" / "editing.md").read_text(encoding="utf-8")
-    (code,) = [code for _, code in BLOCK.findall(page) if "def merge_lora" in code]
-    namespace = {"np": np, "ptfmt": ptfmt, "lazy": ptfmt.lazy}
-    exec(code, namespace)
-    return namespace["merge_lora"]
+    return runpy.run_path(EXAMPLE)["merge_lora"]
 
 
 def gpt2(torch):
@@ -72,10 +71,10 @@ def adapt(torch, tmp_path, monkeypatch):
     ],
     ids=["plain", "rslora", "patterns", "both"],
 )
-def test_the_weights_are_pefts(make_model, dtype, settings, adapt, merge_lora, torch):
+def test_the_weights_are_pefts(make_model, dtype, settings, adapt, monkeypatch, torch):
     adapted = adapt(make_model, getattr(torch, dtype), **settings)
-    with ptfmt.open("base.pt") as base:
-        ptfmt.save(merge_lora(base, "adapter"), "merged.pt")
+    monkeypatch.setattr(sys, "argv", [EXAMPLE, "base.pt", "adapter", "merged.pt"])
+    runpy.run_path(EXAMPLE, run_name="__main__")
     merged = torch.load("merged.pt")
     torch.testing.assert_close(merged, dict(adapted.merge_and_unload().state_dict()))
     changed = [name for name, t in torch.load("base.pt").items() if not t.equal(merged[name])]
