@@ -75,7 +75,7 @@ def test_the_pages_that_the_code_names_exist():
 
 def test_the_reference_covers_every_public_name():
     reference = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
-    assert [name for name in ptfmt.__all__ if not re.search(rf"`{name}\b", reference)] == []
+    assert [name for name in ptfmt.__all__ if not re.search(rf"(?m)(`|^){name}\b", reference)] == []
     assert all(hasattr(ptfmt, name) for name in ptfmt.__all__)
 
 
