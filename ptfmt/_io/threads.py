@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
+from threading import Event
 from typing import TYPE_CHECKING
 
 from .._errors import UnsupportedError
@@ -79,15 +80,23 @@ def run_jobs(jobs: Sequence[Job], threads: int = 1) -> None:
     waiting, stop = deque(jobs), Stop()
     pool = ThreadPoolExecutor(threads - 1, "ptfmt")
     helpers: list[Future[None]] = []
+    # Ctrl-C in `submit` loses track of a thread, so none takes a job until all are known.
+    go = Event()
+
+    def help_out() -> None:
+        go.wait()
+        _drain(waiting, stop)
+
     try:
         with suppress(RuntimeError):  # The platform has no threads, or Python is exiting.
             for _ in range(threads - 1):
-                helpers.append(pool.submit(_drain, waiting, stop))
+                helpers.append(pool.submit(help_out))
+        go.set()
         _drain(waiting, stop)
         wait(helpers)
     finally:
         # The caller is about to close the files that the threads use.
-        despite_interrupts(partial(_shut_down, pool, helpers, stop))
+        despite_interrupts(partial(_shut_down, pool, helpers, stop, go))
     while helpers:
         helpers.pop().result()
 
@@ -117,8 +126,9 @@ def _drain(waiting: deque[Job], stop: Stop) -> None:
         _this_thread.has_job = False
 
 
-def _shut_down(pool: Executor, helpers: list[Future[None]], stop: Stop) -> None:
+def _shut_down(pool: Executor, helpers: list[Future[None]], stop: Stop, go: Event) -> None:
     stop.set()
+    go.set()
     for helper in helpers:  # Before Python 3.13, an interrupted join never waits again.
         helper.exception()
     pool.shutdown()
