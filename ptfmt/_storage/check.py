@@ -364,10 +364,15 @@ class PartialCrc:
         return gaps
 
     def fill_gaps(self, runs: list[Run], size: int) -> None:
-        """Take those of another reader's stretches that overlap none that were seen here."""
-        for low, high in self.gaps(size):
-            inside = (run for run in runs if low <= run[0] and run[1] <= high)
-            self._runs.update((stop, (start, crc)) for start, stop, crc in inside)
+        """Take those of other readers' stretches that overlap none that were seen or taken.
+
+        Two who read the same bytes may have cut them differently.
+        """
+        ordered = sorted(runs)
+        for position, end in self.gaps(size):
+            for start, stop, crc in ordered:
+                if position <= start and stop <= end:
+                    self._runs[stop], position = (start, crc), stop
 
     def value(self) -> int:
         """The CRC of the whole, once there are no gaps."""
