@@ -137,6 +137,7 @@ class Workers:
         try:
             thread.start()
         except RuntimeError:  # The platform has no threads, or Python is exiting.
+            self._threads.remove(thread)
             self._serve(patience=0)
 
     def close(self) -> None:
@@ -146,8 +147,8 @@ class Workers:
             with self._lock:
                 self._is_closed = True
                 self._changed.notify_all()
-            for thread in filter(threading.Thread.is_alive, self._threads):
-                thread.join()
+            for thread in self._threads:
+                _join(thread)
 
         despite_interrupts(wait)
 
@@ -162,6 +163,15 @@ class Workers:
                 task = self._waiting.popleft()
             task._run()
             del task  # Its result may be large.
+
+
+def _join(thread: threading.Thread) -> None:
+    """After Ctrl-C in `start`, a thread may be about to begin, or may never do so."""
+    deadline = time.monotonic() + _PATIENCE
+    while time.monotonic() < deadline:
+        with suppress(RuntimeError):  # It has not begun.
+            return thread.join()
+        time.sleep(0.001)
 
 
 def cancel(tasks: Collection[Task]) -> None:
