@@ -227,8 +227,9 @@ class Session:
             return ledger
         self._check_fills(space, ledger, ledger.partly_in(region))
         void = ledger.void_of(region, space.read)
-        if self.look() is State.OPEN and void.cuts:
-            # Had a replica begun to overwrite those bytes, it would have logged its own cuts.
+        if self.look(everywhere=bool(void.cuts)) is State.OPEN and void.cuts:
+            # Had a replica begun to overwrite those bytes, a void with their cuts would be in some
+            # log. Its bell may not have rung yet.
             left = {(fill.clock, fill.region.offset) for fill in ledger.partly_in(region)}
             void = void._replace(cuts=tuple(cut for cut in void.cuts if cut[:2] in left))
         void = void._replace(clock=ledger.clock + 1)

@@ -263,6 +263,18 @@ def test_workers_may_overwrite_parts_of_one_fill_at_once(matrix, same):
     assert_sealed(matrix, {"x": np.hstack([X[:, :stop], ~X[:, stop:]]), "b": B})
 
 
+def test_a_replica_whose_bell_is_late_spoils_no_cut(matrix, monkeypatch):
+    fill(matrix, "x", data={"x": ~X})
+    with ptfmt.open(matrix, "r+") as ck:
+        assert np.array_equal(ck["x"], ~X)  # so that it does not check the fill again
+        with monkeypatch.context() as patch:
+            patch.setattr("ptfmt._io.journal_folder.JournalFolder.ring", lambda *_: True)
+            fill(matrix, "x", np.s_[:, :9], {"x": X})
+        ck["x"][:, :9] = X[:, :9]
+    ptfmt.finalize(matrix)
+    assert_sealed(matrix, {"x": np.hstack([X[:, :9], ~X[:, 9:]]), "b": B})
+
+
 def test_writers_that_overlap_unawares_with_the_same_values(matrix):
     with ptfmt.open(matrix, "r+") as first, ptfmt.open(matrix, "r+") as second:
         first["x"][:30], second["x"][20:] = X[:30], X[20:]
