@@ -13,8 +13,8 @@ from ._errors import CREATE, Advice, CorruptError, Error, UnsupportedError, loca
 from ._formats.detect import read
 from ._formats.reading import Contents, Reading, ShardIndex
 from ._io.in_place import local_path, written_anew
-from ._io.opening import Input, display_name, is_url, path_of
-from ._io.partial import PartialFolder, absolute, file_named, is_superseded
+from ._io.opening import Input, absolute, display_name, is_url, path_of
+from ._io.partial import PartialFolder, file_named, is_superseded
 from ._io.threads import Progress
 from ._limits import Limits
 from ._opaque import SHARDED_TENSOR

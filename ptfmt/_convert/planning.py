@@ -15,6 +15,7 @@ from .._errors import Advice, RequestError, UnsupportedError, option
 from .._formats.flat import Entry, is_unicode
 from .._formats.ranks.partial_file import part_advice
 from .._formats.table import EXTENSIONS, Format, format_of_name
+from .._io.folders import INDEX
 from .._io.opening import display_name
 from .._opaque import Opaque
 from .._plain.lost_data import refuse_lost_data
@@ -119,7 +120,7 @@ def plan_files(table: Table, target: Target, *, is_renamed: bool) -> PlannedFile
     paths = sharding.paths(target.path, target.extension, len(groups))
     outputs = list(map(make, groups, paths))
     text = sharding.index(groups, paths, sum(output.nbytes for output in outputs))
-    return PlannedFiles(outputs, Index(target.path + sharding.INDEX, text), len(tensors))
+    return PlannedFiles(outputs, Index(target.path + INDEX, text), len(tensors))
 
 
 def _note(table: Table, names: Iterable[str], note: Note) -> None:

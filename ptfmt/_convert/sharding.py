@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from numbers import Integral
 
 from .._errors import RequestError
-from .._io.folders import INDEX as INDEX
 from .._tensors.base import BaseTensor
 from .._tensors.ties import sharing, ties
 from .._text import parse_bytes, quote

@@ -26,6 +26,7 @@ from .._pickling.read.context import Context
 from .._pickling.read.unpickler import unpickle
 from .._storage.view import Shape, View, checked_counts, contiguous_view
 from .._text import quote, quote_all
+from .._zip.records import END_SIGNATURE
 from .ranks.agreement import name_at_rank, refuse_disagreement, versions_of
 from .ranks.assembler import Piece, assemble
 from .ranks.files import (
@@ -42,7 +43,6 @@ _T = TypeVar("_T")
 _METADATA = ".metadata"
 _COMPANIONS = ("common.pt", "meta.pt")  # Megatron and Lightning keep what is not sharded in these.
 _MAX_LIST_LENGTH = 1 << 20
-_ZIP_END = b"PK\5\6"
 
 
 class _Location(NamedTuple):
@@ -295,7 +295,7 @@ def _value(bundle: Bundle, reading: Reading, location: _Location) -> Any:
     except NotACheckpointError:  # a custom planner can store any bytes
         reading.limits.check("pickle_bytes", window.size, "a value")
         data = window.read(0, window.size)
-    if data.startswith(_ZIP_END, -22) or not data.strip(b"\0"):
+    if data.startswith(END_SIGNATURE, -22) or not data.strip(b"\0"):
         raise CorruptError(
             f"its bytes in {quote(location.file)} are damaged", advice="fetch the file again"
         )

@@ -21,6 +21,7 @@ from .._errors import (
     UnsupportedError,
     located,
 )
+from .._io.folders import INDEX
 from .._tensors.base import BaseTensor
 from .._text import quote
 from .candidates import CHECKPOINT_NAME, EXTENSION, INDEX_ENDING, trying
@@ -66,7 +67,7 @@ def _index(folder: Bundle, index: str, names: list[str], reading: Reading) -> It
         return [name for name in names if name != index]
     # While a set is replaced, the shards of both the old and the new one lie beside the index.
     numbered = filter(SHARD_NUMBER.search, names)
-    shards.update(name for name in numbered if SHARD_NUMBER.sub("", name) + ".index.json" == index)
+    shards.update(name for name in numbered if SHARD_NUMBER.sub("", name) + INDEX == index)
     return [name for name in names if name in shards or "/" in name or _is_trainer_state(name)]
 
 

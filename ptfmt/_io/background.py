@@ -13,8 +13,7 @@ from importlib import import_module
 from typing import Any, TypeVar
 
 from .forks import call_after_fork
-from .opening import is_url, path_of
-from .partial import absolute
+from .opening import absolute, is_url, path_of
 
 _T = TypeVar("_T")
 

@@ -27,9 +27,9 @@ from .sink import sync_folder, write_fully
 from .source import open_descriptor
 
 SUFFIX = ".journal"
+DRAFT = re.compile(r"[0-9a-f]{16}\.tmp")  # a folder that is still being written
 _HEADER, _LOCK = "header.json", "lock"
 _NUMBERED = re.compile(r"[1-9][0-9]{0,17}")
-_DRAFT = re.compile(r"[0-9a-f]{16}\.tmp")
 _LOG = re.compile(r"[0-9a-f]{16}\.log")
 _OURS = re.compile(r"[0-9a-f]{16}\.(log|busy|open|sealing)|patch\.json|sealing|lock")
 _MAX_CLAIMS = 4  # attempts at a free log, before a new one is begun
@@ -82,10 +82,8 @@ class JournalFolder:
         sync_folder(os.path.dirname(root))
         for name in filter(_NUMBERED.fullmatch, names_in(root)):
             if int(name) <= self.number:
-                old = JournalFolder(self.skeleton, int(name))
-                if not os.path.islink(old.path):
-                    old.end()  # `finalize` may hold its lock, which Windows could not remove.
-                    remove_if_empty(old.path)
+                # `finalize` may hold its lock, which Windows could not remove.
+                _remove_folder(os.path.join(root, name), keep=_LOCK)
 
     # Reading.
 
@@ -173,7 +171,7 @@ class JournalFolder:
     def append(self, data: bytes) -> str:
         """Add lines to a log, durably, and give its name.
 
-        Writers take turns with the logs, so there are only as many as ever wrote at once. One that
+        Writers take turns with the logs, so there are about as many as ever wrote at once. One that
         may end in a torn line stays marked as busy.
         """
         log = self._claim_log()
@@ -216,7 +214,7 @@ def remove_journal(skeleton: str) -> None:
     root = skeleton + SUFFIX
     names = names_in(root)
     numbered = sorted(filter(_NUMBERED.fullmatch, names), key=int)
-    for name in [*filter(_DRAFT.fullmatch, names), *numbered]:
+    for name in [*filter(DRAFT.fullmatch, names), *numbered]:
         _remove_folder(os.path.join(root, name))
     remove_if_empty(root)
 
@@ -241,7 +239,7 @@ def _remove_files(folder: str, keep: str = "") -> None:
                 remove_file(os.path.join(folder, name))
 
 
-def _remove_folder(folder: str) -> None:
+def _remove_folder(folder: str, keep: str = "") -> None:
     if not os.path.islink(folder):
-        _remove_files(folder)
+        _remove_files(folder, keep)
         remove_if_empty(folder)

@@ -101,6 +101,11 @@ def display_name(f: object) -> str:
     return re.sub(_SECRETS, "", name) if is_url(name) else name
 
 
+def absolute(path: str) -> str:
+    """`abspath` would take "link/.." for "."."""
+    return path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
+
+
 def open_source(f: Any, storage_options: dict[str, Any] | None = None) -> Source:
     """It raises `IsADirectoryError` for a folder, which `open_folder` takes."""
     path = path_of(f)

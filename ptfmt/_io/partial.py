@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING
 from .folders import INDEX
 from .forks import new_token
 from .in_place import AbsentIsFine, names_in, remove_if_empty, sync_path
-from .journal_folder import JournalFolder, remove_journal
+from .journal_folder import DRAFT, JournalFolder, remove_journal
 from .replacing import remove_file, replace_file
 from .sink import check_writable, sync_folder
 from .threads import SPAN, run_jobs
@@ -31,7 +31,6 @@ SUFFIX = ".partial"
 _SHARD = re.compile(r".*-[0-9]{5,}-of-[0-9]{5,}\.[\w.]+", re.DOTALL)
 _SYNCS = 16  # at once, so that they share the disk's flushes
 _TEMPORARY = re.compile(r"\.[0-9a-f]{16}\.tmp\.[\w.]+")
-_DRAFT = re.compile(r"[0-9a-f]{16}\.tmp")
 
 
 class PartialFolder:
@@ -148,7 +147,7 @@ class PartialFolder:
             with AbsentIsFine():
                 remove_file(path)
         for path in paths:
-            if _DRAFT.fullmatch(os.path.basename(path)) and path != keep:
+            if DRAFT.fullmatch(os.path.basename(path)) and path != keep:
                 _remove_draft(path)
         remove_journal(self.file)
         remove_if_empty(self.path)
@@ -166,11 +165,6 @@ def file_named(path: str, *, unfinished_first: bool) -> str:
 
 def is_superseded(path: str) -> bool:
     return PartialFolder.of(path).main() is not None
-
-
-def absolute(path: str) -> str:
-    """`abspath` would take "link/.." for "."."""
-    return path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
 
 
 def forget_skeleton(path: str) -> str:

@@ -14,6 +14,7 @@ from types import TracebackType
 from typing import Any, TypeVar
 
 from .._limits import GiB
+from .forks import new_token
 from .replacing import replace_file
 from .source import open_descriptor
 from .threads import PIECE, ranges
@@ -113,7 +114,7 @@ class AtomicFileSink(Sink):
         if self._like is not None:
             old = os.stat(self._like)
         folder, base = os.path.split(self._target)
-        self._temporary = os.path.join(folder, f".{base[:40]}.{os.urandom(8).hex()}.tmp")
+        self._temporary = os.path.join(folder, f".{base[:40]}.{new_token()}.tmp")
         flags = os.O_RDWR | os.O_CREAT | os.O_EXCL
         try:
             self._descriptor = open_descriptor(self._temporary, flags, 0o600 if old else 0o666)

@@ -21,7 +21,6 @@ import os
 import re
 import stat
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from .._errors import Advice, RequestError, UnsupportedError
@@ -29,7 +28,7 @@ from .._limits import DEFAULT_LIMITS
 from .._text import quote
 from .folders import INDEX, stays_inside
 from .forks import new_token
-from .opening import address_of, display_name, is_url, open_sink, open_source, path_of
+from .opening import absolute, address_of, display_name, is_url, open_sink, open_source, path_of
 from .replacing import remove_file, replace_file
 from .sink import AtomicFileSink, Sink, check_writable, is_replaceable, sync_folder
 from .source import Source
@@ -159,7 +158,7 @@ class Destination:
 
     def _place(self, path: str, file: str, by_worker: bool) -> Place:
         if by_worker and not is_url(file):  # A worker may have another working folder.
-            file = str(Path(file).absolute())
+            file = absolute(file)
         return Place(file, display_name(path), self._like(path), self._options)
 
     def _like(self, path: str) -> str | None:

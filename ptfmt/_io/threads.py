@@ -8,7 +8,6 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from threading import Event
 from typing import TYPE_CHECKING
 
 from .._errors import UnsupportedError
@@ -81,7 +80,7 @@ def run_jobs(jobs: Sequence[Job], threads: int = 1) -> None:
     pool = ThreadPoolExecutor(threads - 1, "ptfmt")
     helpers: list[Future[None]] = []
     # Ctrl-C in `submit` loses track of a thread, so none takes a job until all are known.
-    go = Event()
+    go = threading.Event()
 
     def help_out() -> None:
         go.wait()
@@ -126,7 +125,9 @@ def _drain(waiting: deque[Job], stop: Stop) -> None:
         _this_thread.has_job = False
 
 
-def _shut_down(pool: Executor, helpers: list[Future[None]], stop: Stop, go: Event) -> None:
+def _shut_down(
+    pool: Executor, helpers: list[Future[None]], stop: Stop, go: threading.Event
+) -> None:
     stop.set()
     go.set()
     for helper in helpers:  # Before Python 3.13, an interrupted join never waits again.

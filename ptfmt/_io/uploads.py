@@ -16,6 +16,7 @@ import numpy as np
 from .._errors import UnsupportedError
 from .._limits import GiB, MiB
 from .connections import forget, is_file, resolve
+from .forks import new_token
 from .hub import BUCKETS
 from .locations import AZURE, GOOGLE, S3, WEB, Location, as_os_errors
 from .sink import AtomicFileSink, Sink
@@ -223,7 +224,7 @@ class _StagedUpload(AtomicFileSink):
                     self._filesystem.put_file(self._copy, self._path)
                 elif scheme in _RENAMING:
                     folder, slash, _ = self._path.rpartition("/")
-                    self._send_as(f"{folder}{slash}.{os.urandom(8).hex()}.tmp")
+                    self._send_as(f"{folder}{slash}.{new_token()}.tmp")
                 else:
                     self._send_as(self._path)
         finally:
