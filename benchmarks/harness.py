@@ -30,15 +30,14 @@ print(time.perf_counter() - start, usage.ru_maxrss, os.waitstatus_to_exitcode(st
 
 # Times each line that it is sent, and removes what that wrote under the name "out".
 _TIMER = """
-import gc, glob, os, sys, time
+import gc, glob, os, shutil, sys, time
 for line in sys.stdin:
     gc.collect()
     start = time.perf_counter()
     eval(line)
     seconds = time.perf_counter() - start
     for name in glob.glob("out.*"):
-        if os.path.isfile(name):
-            os.unlink(name)
+        (shutil.rmtree if os.path.isdir(name) else os.unlink)(name)
     print(seconds, flush=True)
 """
 
