@@ -175,7 +175,7 @@ def _join(thread: threading.Thread) -> None:
 
 
 def cancel(tasks: Collection[Task]) -> None:
-    """Stop those that still run, and wait until they have."""
+    """Stop those that still run, wait until they have, and forget their failures."""
 
     def stop_and_wait() -> None:
         for task in tasks:
@@ -183,6 +183,7 @@ def cancel(tasks: Collection[Task]) -> None:
         for task in tasks:
             if task._has_begun:  # Any other will find that it was stopped.
                 task.done.wait()
+            task._error = None  # Its traceback leads back to the task, and holds what that used.
 
     despite_interrupts(stop_and_wait)
 

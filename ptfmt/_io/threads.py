@@ -6,16 +6,11 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING
 
 from .._errors import UnsupportedError
 from .._limits import MiB
-from .tasks import Stop, check_stopped, despite_interrupts
-
-if TYPE_CHECKING:
-    from concurrent.futures import Executor, Future
+from .tasks import Stop, Task, Workers, cancel, check_stopped, despite_interrupts
 
 Progress = Callable[[int, int], object]
 """Called with (bytes done, bytes in all), always on the caller's thread."""
@@ -61,7 +56,7 @@ def ranges(start: int, stop: int, step: int) -> Iterator[tuple[int, int]]:
 
 
 def run_jobs(jobs: Sequence[Job], threads: int = 1) -> None:
-    """Run every job, on up to `threads` threads, of which the caller's is one.
+    """Run every job, on up to `threads` threads. The caller's is one, and takes the first job.
 
     The first failure stops the rest, and no thread outlives the call. A job that has jobs of its
     own runs them in turn, so that threads do not multiply.
@@ -69,35 +64,21 @@ def run_jobs(jobs: Sequence[Job], threads: int = 1) -> None:
     threads = min(threads, len(jobs))
     if threads <= 1 or has_job():
         for job in jobs:
+            check_stopped()
             job()
         return
+    waiting, stop, workers = deque(jobs), Stop(), Workers()
+    first = waiting.popleft()
+    helpers = [Task(partial(_drain, waiting, stop)) for _ in range(threads - 1)]
     try:
-        from concurrent.futures import ThreadPoolExecutor, wait  # Small files never need it.
-    except RuntimeError:  # Python is exiting.
-        return run_jobs(jobs)
-
-    waiting, stop = deque(jobs), Stop()
-    pool = ThreadPoolExecutor(threads - 1, "ptfmt")
-    helpers: list[Future[None]] = []
-    # Ctrl-C in `submit` loses track of a thread, so none takes a job until all are known.
-    go = threading.Event()
-
-    def help_out() -> None:
-        go.wait()
-        _drain(waiting, stop)
-
-    try:
-        with suppress(RuntimeError):  # The platform has no threads, or Python is exiting.
-            for _ in range(threads - 1):
-                helpers.append(pool.submit(help_out))
-        go.set()
-        _drain(waiting, stop)
-        wait(helpers)
+        for helper in helpers:
+            workers.start(helper)
+        _drain(waiting, stop, first)
+        for helper in helpers:
+            helper.result()
     finally:
         # The caller is about to close the files that the threads use.
-        despite_interrupts(partial(_shut_down, pool, helpers, stop, go))
-    while helpers:
-        helpers.pop().result()
+        despite_interrupts(partial(_shut_down, workers, helpers, stop))
 
 
 def has_job() -> bool:
@@ -105,8 +86,10 @@ def has_job() -> bool:
     return getattr(_this_thread, "has_job", False)
 
 
-def _drain(waiting: deque[Job], stop: Stop) -> None:
+def _drain(waiting: deque[Job], stop: Stop, first: Job | None = None) -> None:
     def take_jobs() -> None:
+        if first is not None:
+            first()
         while True:
             check_stopped()
             try:
@@ -125,14 +108,10 @@ def _drain(waiting: deque[Job], stop: Stop) -> None:
         _this_thread.has_job = False
 
 
-def _shut_down(
-    pool: Executor, helpers: list[Future[None]], stop: Stop, go: threading.Event
-) -> None:
+def _shut_down(workers: Workers, helpers: list[Task], stop: Stop) -> None:
     stop.set()
-    go.set()
-    for helper in helpers:  # Before Python 3.13, an interrupted join never waits again.
-        helper.exception()
-    pool.shutdown()
+    cancel(helpers)
+    workers.close()
 
 
 def local_threads() -> int:
