@@ -104,15 +104,17 @@ class Check:
     def note(self, storage: Storage, start: int, data: bytes | memoryview) -> None:
         """Take into a storage's CRC some bytes that were read from it."""
         self._touched[storage] = None
-        if not self._is_due(storage):
-            return
-        if len(data) == storage.nbytes:
-            _compare_storage(storage, crc32(data))
-            self._matched.add(storage)
-        else:
+        crc = self._crcs.get(storage)
+        if crc is None:
+            if not self._is_due(storage):
+                return
+            if len(data) == storage.nbytes:
+                _compare_storage(storage, crc32(data))
+                self._matched.add(storage)
+                return
             crc = self._crc_of(storage)
-            if len(crc) < _MAX_SHORT_RUNS or len(data) >= SMALL or crc.continues(start):
-                crc.add(start, data)
+        if len(data) >= SMALL or len(crc) < _MAX_SHORT_RUNS or crc.continues(start):
+            crc.add(start, data)
 
     def include(self, storage: Storage) -> None:
         """Check at the end a storage whose bytes are used without passing here, as from a map."""

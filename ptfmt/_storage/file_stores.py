@@ -84,7 +84,7 @@ class SourceStore(Store):
         offsets, sizes = self.find_in_block(storages, block, base), sizes_of(storages)
         if offsets is None:
             return []
-        if len(block) <= sizes.sum() + _SLACK * len(sizes) and not (offsets % ALIGNMENT).any():
+        if len(block) <= sizes.sum() + _SLACK * len(sizes) and _are_aligned(storages, offsets):
             return list(zip(repeat(block), offsets.tolist()))
         bounds = zip(offsets.tolist(), (offsets + sizes).tolist(), strict=True)
         return [(block[low:high].copy(), 0) for low, high in bounds]
@@ -209,6 +209,17 @@ def after_header(whole: Storage, header: bytes, dtype: DType | None) -> Storage:
     """The rest of a storage whose first bytes were read already, and found to be `header`."""
     nbytes = whole.nbytes - len(header)
     return Storage(PartStore(whole, len(header), nbytes, header), 0, nbytes, dtype, whole.device)
+
+
+def alignment_of(storage: Storage) -> int:
+    """What its address must be a multiple of. Any dtype may view one that is untyped."""
+    return ALIGNMENT if storage.dtype is None else storage.dtype.itemsize
+
+
+def _are_aligned(storages: Sequence[Storage], offsets: Array) -> bool:
+    if not (offsets % ALIGNMENT).any():
+        return True
+    return not (offsets % np.fromiter(map(alignment_of, storages), np.int64, len(storages))).any()
 
 
 def sizes_of(storages: Sequence[Storage]) -> Array:

@@ -38,16 +38,16 @@ from .._io.threads import (
     ranges,
     run_jobs,
 )
-from .._io.width import REQUEST
+from .._io.width import REQUEST, max_requests
 from .._limits import KiB, Limits, MiB
 from .ahead import plan_for, stored_as, with_header
 from .check import Check, PartialCrc, read_checked, sources_of
-from .file_stores import ALIGNMENT, PartStore
+from .file_stores import PartStore, alignment_of
 from .memory import new_array
 from .storage import ArrayStore, Storage
 from .store import SMALL, DerivedStore, Placed, Store
 
-_ITEM_BYTES = 128  # about what frames each item, so that a batch of empty ones has an end too
+_ITEM_BYTES = 128  # the least that an item counts for, so that a batch of empty ones has an end
 _MIN_OVERLAPPED = 8 * KiB  # an average item below this spends all its time in Python
 _MIN_SORTED = 8  # storages; fewer are read as fast in any order
 
@@ -124,15 +124,15 @@ class _Transfer:
     def run(self) -> None:
         sizes, receiver = self._sizes, self._receiver
         stores = {item._store for item in self._items if item is not None}
-        hints = {store.hints for store in stores}
-        is_remote = any(each.remote for each in hints)
-        batch_bytes = (
-            max(each.span for each in hints if each.remote) if is_remote else receiver.batch_bytes
-        )
+        is_parallel, request_bytes = True, 0
+        for store in stores:
+            is_parallel &= store.hints.parallel
+            if store.hints.remote:
+                request_bytes = max(request_bytes, store.hints.span)
         steps: list[_Step] = []
         batches: list[Job] = []
         bulk = 0
-        for start, stop, is_large in self._groups(batch_bytes):
+        for start, stop, is_large in self._groups(request_bytes or receiver.batch_bytes):
             if is_large:
                 large = _LargeItem(self._items[start], start, receiver, self._meter, self._order)
                 steps.append((self._items[start:stop], large.jobs()))
@@ -141,9 +141,8 @@ class _Transfer:
                 batches.append(partial(self._batch, start, stop))
                 steps.append((self._items[start:stop], batches[-1:]))
         jobs = _jobs_of(steps)
-        is_parallel = all(each.parallel for each in hints)
-        if is_remote:
-            self._run_remote(steps, max(each.threads for each in hints) if is_parallel else 1)
+        if request_bytes:
+            self._run_remote(steps, max_requests() if is_parallel else 1)
         elif len(jobs) < 2 or receiver.in_order or not is_parallel:
             run_jobs(jobs, 1)
         else:
@@ -173,12 +172,10 @@ class _Transfer:
 
     def _run_local(self, jobs: list[Job], batches: list[Job], bulk: int) -> None:
         """A batch spends its time in Python, where threads only get in each other's way."""
-        if not self._receiver.writes:
-            run_jobs(batches, 1)
-            done = set(batches)
-            run_jobs(
-                [job for job in jobs if job not in done], local_threads() if bulk > PIECE else 1
-            )
+        if not self._receiver.writes:  # So all of them together are one job.
+            small = set(batches)
+            spans = [job for job in jobs if job not in small]
+            run_jobs([partial(run_jobs, batches), *spans], local_threads() if bulk > PIECE else 1)
             return
         # So one is prepared at a time, while those before it are being written.
         self._turn = threading.Lock()
@@ -195,7 +192,7 @@ class _Transfer:
                 yield index, index + 1, True
                 start, room = index + 1, batch_bytes
                 continue
-            room -= size + _ITEM_BYTES
+            room -= size if size > _ITEM_BYTES else _ITEM_BYTES
             if room <= 0:
                 yield start, index + 1, False
                 start, room = index + 1, batch_bytes
@@ -203,7 +200,7 @@ class _Transfer:
             yield start, len(self._sizes), False
 
     def _small(self, item: Storage) -> int:
-        """Requests are longer where they take no memory of their own."""
+        """The size up to which it is batched. A load keeps its memory, so it can ask for more."""
         return SPAN if self._receiver.keeps_all and item._hints.remote else item._hints.small
 
     def _batch(self, start: int, stop: int) -> None:
@@ -250,7 +247,8 @@ class _Order:
         return [partial(self._run, number, job) for number, job in enumerate(jobs)]
 
     def wait(self) -> None:
-        wait_for(self._before.get(threading.get_ident()))
+        if self._before:
+            wait_for(self._before.get(threading.get_ident()))
 
     def _run(self, number: int, job: Job) -> None:
         self._before[threading.get_ident()] = self._ended[number]
@@ -464,7 +462,7 @@ def read_all(
     for storage, store in parts.items():
         buffer, start = placed[store.whole]
         start += store.start
-        is_aligned = not start % (storage.dtype.itemsize if storage.dtype else ALIGNMENT)
+        is_aligned = not start % alignment_of(storage)
         placed[storage] = (
             (buffer, start) if is_aligned else (buffer[start:][: storage.nbytes].copy(), 0)
         )

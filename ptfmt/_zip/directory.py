@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections import Counter
+from collections.abc import Sequence
 from struct import Struct
 from typing import Any
 
@@ -86,8 +87,9 @@ class Directory:
     def size(self, index: int) -> int:
         return self._rows[index][3] if self._rows else self.sizes.item(index)
 
-    def crc(self, index: int) -> int:
-        return self._rows[index][1] if self._rows else self.crcs.item(index)
+    def crc_list(self) -> Sequence[int]:
+        """`crcs`, in a form that is quick to ask for one at a time."""
+        return [row[1] for row in self._rows] if self._rows else self.crcs.data
 
     def raw_name(self, index: int) -> bytes:
         start = int(self.name_starts[index])

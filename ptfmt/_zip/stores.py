@@ -27,6 +27,7 @@ class RecordStore(SourceStore):
         super().__init__(archive.source, archive.budget.limits, mmap=mmap)
         self.archive = archive
         self.verify = verify
+        self._crcs = archive.directory.crc_list()
 
     def position(self, storage: Storage) -> int:
         try:
@@ -43,7 +44,8 @@ class RecordStore(SourceStore):
 
     def checksum(self, storage: Storage) -> int | None:
         # torch writes 0 for reserved space, and for everything when its CRCs are turned off.
-        return self.archive.directory.crc(storage._slot) or None
+        crc: int = self._crcs[storage._slot]
+        return crc or None
 
     def place(self, storage: Storage) -> str:
         return self.archive.place(storage._slot)
