@@ -10,7 +10,6 @@ from ._errors import UnsupportedError
 from ._formats.reading import Contents, Reading
 from ._limits import Budget
 from ._pickling.globals.known import named_by
-from ._storage.storage import allow_multiprocessing
 from ._tensors.base import BaseTensor
 from ._tensors.dense import Tensor, make_read_only
 from ._tensors.devices import retag
@@ -153,7 +152,6 @@ class Checkpoint(Mapping[str, "Tensor | Any"]):
         self._is_superseded = superseded  # by an unfinished skeleton of the same name
         self._snapshot: Snapshot | None = None
         self._is_edited = False
-        allow_multiprocessing()
 
     @functools.cached_property
     def tree(self) -> Any:

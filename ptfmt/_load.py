@@ -18,6 +18,7 @@ from ._io.partial import PartialFolder, file_named, is_superseded
 from ._io.threads import Progress
 from ._limits import Limits
 from ._opaque import SHARDED_TENSOR
+from ._storage.storage import allow_multiprocessing
 from ._tensors.base import BaseTensor
 from ._text import quote, quote_all
 from ._tree.materialize import materialize
@@ -121,10 +122,12 @@ def open(
         progress=progress,
         storage_options=storage_options,
     )
-    return _open_checkpoint(f, reading)
+    allow_multiprocessing()
+    return open_checkpoint(f, reading)
 
 
-def _open_checkpoint(f: Input, reading: Reading) -> Checkpoint:
+def open_checkpoint(f: Input, reading: Reading) -> Checkpoint:
+    """`open`, for tensors that stay in this process, which spares importing `multiprocessing`."""
     opened = None
     try:
         opened = open_input(f, reading)
@@ -158,7 +161,7 @@ def open_damaged(path: str, limits: Limits | None, *, assume_complete: bool = Fa
 
     reading = Reading(assume_complete=assume_complete, limits=limits)
     reading.context.lost_storage = partial(lost_storage, display_name(path), reading.limits)
-    return _open_checkpoint(path, reading)
+    return open_checkpoint(path, reading)
 
 
 def open_input(f: Input, reading: Reading) -> Opened:

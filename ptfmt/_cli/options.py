@@ -7,10 +7,11 @@ import dataclasses
 import re
 from typing import Any
 
+from .. import _load
 from .._checkpoint import Checkpoint
 from .._errors import Error
+from .._formats.reading import Reading
 from .._limits import Limits
-from .._load import open as open_file
 from .._tensors.devices import storage_tag
 from .._text import parse_bytes, quote
 
@@ -156,9 +157,8 @@ def naming(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def open_checkpoint(path: str, args: argparse.Namespace) -> Checkpoint:
-    return open_file(
-        path, verify=args.verify, assume_complete=args.assume_complete, limits=limits(args)
-    )
+    reading = Reading(verify=args.verify, assume_complete=args.assume_complete, limits=limits(args))
+    return _load.open_checkpoint(path, reading)
 
 
 def _limit(text: str) -> tuple[str, int]:

@@ -17,7 +17,6 @@ from ..._text import quote_path
 from ..._tree.rebuild import substitute
 from ..._tree.survey import Survey
 from ..reading import Contents
-from .names import SAFETENSORS_RANK, TRAINING_STATE, pattern_of
 
 _BY_RANK = "a checkpoint that was saved by rank"
 _RANK_FOLDER = re.compile(r"rank[_-]?[\d_]+$")
@@ -54,6 +53,8 @@ def remarks_on_part(name: str, contents: Contents, survey: Survey) -> list[str]:
 
 
 def part_advice(name: str, what: str = _BY_RANK) -> str:
+    from .names import TRAINING_STATE, pattern_of
+
     base = split_name(name)[1]
     whole = f"the folder {_folder(name)}"
     if TRAINING_STATE.fullmatch(base) and pattern_of(base) != base:  # The folder is the model.
@@ -84,8 +85,11 @@ def _is_zero_part(tree: Any) -> bool:
 
 
 def _is_safetensors_part(name: str, contents: Contents) -> bool:
-    base = split_name(name)[1]
-    return contents.format == "safetensors" and SAFETENSORS_RANK.fullmatch(base) is not None
+    if contents.format != "safetensors":
+        return False
+    from .names import SAFETENSORS_RANK
+
+    return SAFETENSORS_RANK.fullmatch(split_name(name)[1]) is not None
 
 
 def _has_fragments(survey: Survey) -> bool:
