@@ -241,9 +241,10 @@ def _note_flags(rows: list[Row]) -> None:
 def _note_hidden_keys(rows: list[Row]) -> None:
     """Where a name is all that is left of some keys, it may not say them, or may say others too."""
     rows = [row for row in rows if isinstance(row.value, BaseTensor)]
-    counts = Counter(name_of(row.path) for row in rows)
-    for row in rows:
-        if counts[name_of(row.path)] > 1 or not is_spelt(row.path):
+    names = [name_of(row.path) for row in rows]
+    counts = Counter(names)
+    for row, name in zip(rows, names, strict=True):
+        if counts[name] > 1 or not is_spelt(row.path):
             row.notes += (Note.KEY,)
 
 

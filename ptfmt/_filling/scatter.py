@@ -93,7 +93,7 @@ def scatter(file: SharedFile, base: int, region: Region, values: Array) -> int:
     if is_flat(values) and not region.axes:
         flat = bytes_of(values).data
         for start, stop in ranges(0, run, PIECE):
-            crc.add([base + region.offset + start], flat[start:stop], stop - start)
+            crc.append(flat[start:stop])
             file.write_ahead(base + region.offset + start, flat[start:stop])
         return crc.up_to(base + region.end)
     block_bytes = min(_MAX_RUNS * run, PIECE)

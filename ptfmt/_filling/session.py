@@ -187,7 +187,7 @@ class Session:
                 limit = ledger.unfilled_until(end, offset + _MAX_ROWS)
                 rows = _Rows(space, offset, offset, limit, SparseCrc(offset))
             file.write_ahead(space.start + offset, data)
-            rows.crc.add([offset], data, len(data))
+            rows.crc.append(data)
             rows.stop, self._rows = end, rows
         self._flush_if_full()
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable
 
-from .._io.crc import crc_function, join_crcs
+from .._io.crc import crc32, crc_function, join_crcs
 
 _ONES = 0xFFFFFFFF
 _FEW = 32  # runs that do not repay a table for their gap
@@ -23,9 +23,14 @@ class SparseCrc:
         self._position = start
         self._value = 0
 
+    def append(self, data: bytes | memoryview) -> None:
+        """A run that begins where the last one ended."""
+        self._value = crc32(data, self._value ^ _ONES) ^ _ONES
+        self._position += len(data)
+
     def add(self, offsets: Iterable[int], data: bytes | memoryview, run: int) -> None:
         """Successive pieces of `data`, each `run` bytes long, lie at `offsets`."""
-        crc32, value, position = crc_function(), self._value, self._position
+        crc_of, value, position = crc_function(), self._value, self._position
         is_many = len(data) > _FEW * run
         for at, offset in zip(range(0, len(data), run), offsets, strict=True):
             if is_many:
@@ -33,7 +38,7 @@ class SparseCrc:
                 value = a[value & 255] ^ b[value >> 8 & 255] ^ c[value >> 16 & 255] ^ d[value >> 24]
             else:
                 value = _after_zeros(value, offset - position)
-            value = crc32(data[at : at + run], value ^ _ONES) ^ _ONES
+            value = crc_of(data[at : at + run], value ^ _ONES) ^ _ONES
             position = offset + run
         self._value, self._position = value, position
 

@@ -152,9 +152,9 @@ class Writer:
             shape = list(entry.shape)
             if entry.dtype.name == _PAIRS:
                 shape[-1] *= 2
-            extent = [offset, offset + entry.nbytes]
             starts[entry.name] = offset
             offset += entry.nbytes
+            extent = [starts[entry.name], offset]
             code = _CODES[entry.dtype]
             fields[entry.name] = {"dtype": code, "shape": shape, "data_offsets": extent}
         text = json.dumps(fields, separators=(",", ":")).encode()

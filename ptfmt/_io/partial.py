@@ -61,7 +61,7 @@ class PartialFolder:
     @staticmethod
     def around(file: str) -> PartialFolder | None:
         """The one that a file is in, going by the name alone."""
-        folder = os.path.dirname(file)
+        folder = os.path.dirname(file) if SUFFIX in file else ""
         return PartialFolder(folder.removesuffix(SUFFIX)) if folder.endswith(SUFFIX) else None
 
     def path_of(self, shard: str) -> str:

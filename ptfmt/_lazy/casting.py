@@ -102,14 +102,16 @@ def narrowed(values: Array, dtype: DType) -> Array:
 
 def _upper_halves(values: Array) -> Array:
     halves = np.empty(len(values), np.uint16)
+    scratch = np.empty(min(len(values), _BLOCK) + 1, np.uint32)
     for start in range(0, len(values), _BLOCK):
         block, out = values[start : start + _BLOCK], halves[start : start + _BLOCK]
         bits = block.view(np.uint32)
-        rounded = bits >> 16
+        rounded = np.right_shift(bits, 16, out=scratch[: len(bits)])
         rounded &= 1  # so that a tie carries only from an odd half
         rounded += 0x7FFF
         rounded += bits
-        np.right_shift(rounded, 16, out=out, casting="unsafe")
+        # Seen from two bytes further on, each upper half is a lower one, which a cast keeps.
+        out[...] = np.ndarray(len(out), np.uint32, scratch, 2)
         if math.isnan(block.max()):
             out[np.isnan(block)] = 0x7FC0
     return halves

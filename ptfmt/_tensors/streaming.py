@@ -94,7 +94,9 @@ def check_expansion(tensors: Iterable[BaseTensor], limits: Limits | None, what: 
     stored: dict[Hashable, int] = {}
     shown = 0
     for tensor in tensors:
-        storages = [storage for storage in storages_of(tensor) if storage.has_data]
-        stored.update((storage._identity, storage.nbytes) for storage in storages)
-        shown += tensor.nbytes if storages else 0
+        has_data = False
+        for storage in storages_of(tensor):
+            if storage.has_data:
+                stored[storage._identity], has_data = storage.nbytes, True
+        shown += tensor.nbytes if has_data else 0
     Budget(limits, sum(stored.values())).expand(shown, what)

@@ -147,7 +147,11 @@ class Names:
 
 def is_spelt(path: Path) -> bool:
     """Whether the name says every key on the way, as `a.0` does and `a.<tuple>` does not."""
-    return all(step.kind is not KEY and is_spelt_out(step.key) for step in path.steps())
+    while path.parent is not None:
+        if path.kind is KEY or not (type(path.key) is str or is_spelt_out(path.key)):
+            return False
+        path = path.parent
+    return True
 
 
 def place_text(path: Path) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from _compat_pickle import IMPORT_MAPPING, NAME_MAPPING
 from typing import Any
 
@@ -156,6 +157,7 @@ def storage_class(dtype: DType | None) -> Global:
     return Global("torch", dtype._storage_class)
 
 
+@functools.lru_cache(256)  # Every file names the same few.
 def python_3_name(module: str, qualname: str) -> Global:
     """Protocols 0 to 2 use the names of Python 2, such as `exceptions.ValueError`."""
     renamed = IMPORT_MAPPING.get(module, module), qualname
