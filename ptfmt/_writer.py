@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 from ._bridge import from_torch
 from ._errors import Error, UnsupportedError, located
+from ._io.background import BACKGROUND
 from ._io.forks import process_id
 from ._io.opening import Output, display_name, open_sink
 from ._io.sink import Sink
@@ -60,6 +61,7 @@ class Writer:
             check_pt_name(f)
             self._plan = Plan(top_folder(f) if name is None else name, alignment)
             self._pickle = GrowingDict(allowed_names(allow_globals))
+            BACKGROUND.wait_for(f)
             self._sink = open_sink(f, fsync, storage_options).__enter__()
         self._process = process_id()
         self._unclosed = weakref.finalize(self, _abandon, self._sink, self._name, self._process)

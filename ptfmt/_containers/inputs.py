@@ -15,7 +15,7 @@ from .._limits import Budget
 
 
 class Inputs:
-    """This is all that a container needs of a `Reading`."""
+    """The files that one call has open, and its options. `Reading` adds what formats need."""
 
     def __init__(
         self,
@@ -61,8 +61,9 @@ class Inputs:
         """Hold a source whose bytes count as input."""
         self.budget.input_bytes += source.size
         self.paths.append(source.path or source.name)
-        source.shared += self.shared
-        source.progress = self.progress
+        outermost = source.outermost
+        outermost.shared += self.shared
+        outermost.progress = self.progress
         return self.hold(source)
 
     def hold(self, source: Source) -> Source:

@@ -11,8 +11,8 @@ from .._checkpoint import Checkpoint, opened_of
 from .._errors import Error
 from .._formats.flat import Entry
 from .._formats.table import Format
-from .._io.folders import INDEX
 from .._io.forks import new_token
+from .._io.names import INDEX
 from .._io.opening import display_name, path_of
 from .._io.sink import Sink
 from .._io.targets import Destination, Place

@@ -15,7 +15,7 @@ from .._errors import Advice, RequestError, UnsupportedError, option
 from .._formats.flat import Entry, is_unicode
 from .._formats.ranks.partial_file import part_advice
 from .._formats.table import EXTENSIONS, Format, format_of_name
-from .._io.folders import INDEX
+from .._io.names import INDEX
 from .._io.opening import display_name
 from .._opaque import Opaque
 from .._plain.lost_data import refuse_lost_data

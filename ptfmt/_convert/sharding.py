@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from numbers import Integral
 
 from .._errors import RequestError
+from .._io.names import shard_name
 from .._tensors.base import BaseTensor
 from .._tensors.ties import sharing, ties
 from .._text import parse_bytes, quote
@@ -53,7 +54,7 @@ def parted(groups: list[Group]) -> list[str]:
 
 def paths(path: str, extension: str, count: int) -> list[str]:
     stem = path.removesuffix(extension)
-    return [f"{stem}-{number:05d}-of-{count:05d}{extension}" for number in range(1, count + 1)]
+    return [shard_name(stem, number, count, extension) for number in range(1, count + 1)]
 
 
 def variant_index(path: str, extension: str) -> str | None:

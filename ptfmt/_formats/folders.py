@@ -13,6 +13,7 @@ from itertools import islice
 
 from .._containers.bundle import Bundle, is_litter
 from .._errors import ChoiceError, CorruptError, NotACheckpointError
+from .._io.names import is_temporary
 from .._io.partial import SUFFIX
 from .._text import quote, quote_all
 from .candidates import (
@@ -32,9 +33,6 @@ from .table import format_of_bundle
 
 _MAX_NAMES = 20_000  # A mistyped path may be a whole disk.
 _MAX_REMOTE_LOOKS = 256  # Each is a request.
-
-# What a save writes before the file takes its name, and where Windows keeps the file it replaced.
-_TEMPORARY = re.compile(r"(^|/)\.([^/]*\.)?([0-9a-f]{16}\.tmp(\.[^/]*)?|[0-9a-f]{8}\.old)$")
 
 
 def choose(bundle: Bundle, path: str, reading: Reading) -> tuple[str, str] | Contents:
@@ -106,7 +104,7 @@ def _follow(bundle: Bundle, path: str) -> tuple[str, str] | None:
 def _matching(bundle: Bundle, path: str) -> list[str]:
     """The members that fit a path in which "*" stands for any part of one name."""
     pattern = re.compile("[^/]*".join(map(re.escape, path.split("*"))))
-    names = [name for name in bundle.names() if not (is_litter(name) or _TEMPORARY.search(name))]
+    names = [name for name in bundle.names() if not (is_litter(name) or is_temporary(name))]
     found = sorted(filter(pattern.fullmatch, names))
     if not found:
         held = f"only {quote_all(names)}" if names else "and no file at all"
@@ -167,7 +165,7 @@ def _outside_checkpoints(bundle: Bundle) -> Iterator[str]:
     """The members, with each folder that is a checkpoint standing for all that is in it."""
     is_checkpoint: dict[str, bool] = {}
     for name in bundle.names():
-        if is_litter(name[: name.rfind("/") + 1]) or _TEMPORARY.search(name):
+        if is_litter(name[: name.rfind("/") + 1]) or is_temporary(name):
             continue
         ends = [slash.end() for slash in islice(re.finditer("/", name), 32)]
         for folder in (name[:end] for end in ends):

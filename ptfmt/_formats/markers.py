@@ -21,7 +21,7 @@ from .._errors import (
     UnsupportedError,
     located,
 )
-from .._io.folders import INDEX
+from .._io.names import INDEX
 from .._tensors.base import BaseTensor
 from .._text import quote
 from .candidates import CHECKPOINT_NAME, EXTENSION, INDEX_ENDING, trying

@@ -12,7 +12,7 @@ from typing import IO, Any
 
 from .connections import Connection, import_fsspec
 from .locations import WEB, Location, protocols_of, without_secrets
-from .source import FileSource, Source, Window
+from .source import FileSource, OwningWindow, Source
 from .threads import ranges
 from .width import REQUEST
 
@@ -50,7 +50,8 @@ class CachedFile:
                 raise
         with file:
             copy = FileSource(os.dup(file.fileno()), self._name, os.path.realpath(file.name))
-        return _CachedCopy(copy, 0, copy.size)
+        # It must not pass for a local file, or a skeleton would be filled in the cache.
+        return OwningWindow(copy)
 
     def drop(self) -> None:
         with self._connection.use() as (cache, path), suppress(FileNotFoundError):
@@ -59,13 +60,6 @@ class CachedFile:
     def _copies(self, cache: Any, path: str) -> list[str]:
         name = cache.hash_name(self._path or path)
         return [os.path.join(folder, name) for folder in cache.storage]
-
-
-class _CachedCopy(Window):
-    """It does not pass for a local file, or a skeleton would be filled in the cache."""
-
-    def close(self) -> None:
-        self._outer.close()
 
 
 @functools.cache

@@ -17,8 +17,6 @@ from .source import FileSource, Maps, Source, open_descriptor
 if TYPE_CHECKING:
     from .._dtypes import Array
 
-INDEX = ".index.json"  # ends the name of the file that lists a set of shards
-
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP, errno.EINVAL)
 _ESCAPES_FOLDER = re.compile(r"[\\\0]|^[A-Za-z]:")
 _MAX_OPEN_FILES = 4096

@@ -5,10 +5,8 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
-import sys
 import threading
-import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 
 from .._errors import Advice, CorruptError, UnsupportedError
 from .opening import path_of
@@ -17,9 +15,7 @@ from .source import FileSource, open_descriptor
 from .threads import PIECE, SPAN, ranges
 
 _NO_ALLOCATION = (errno.EINVAL, errno.EOPNOTSUPP, errno.ENOSYS)
-_NO_LOCKS = (*_NO_ALLOCATION, errno.ENOTSUP, errno.ENOLCK)
-_ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ESTALE)
-_PAUSE = 0.02  # seconds between attempts at a lock
+ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ESTALE)
 
 
 class SharedFile(FileSource):
@@ -71,7 +67,7 @@ class AbsentIsFine:
     """
 
     def __init__(self, *others: int) -> None:
-        self._numbers = _ABSENT + others
+        self._numbers = ABSENT + others
 
     def __enter__(self) -> None:
         pass
@@ -124,44 +120,6 @@ def names_in(folder: str) -> list[str]:
 def remove_if_empty(folder: str) -> None:
     with AbsentIsFine(errno.ENOTEMPTY, errno.EEXIST, errno.EROFS):
         os.rmdir(folder)
-
-
-@contextlib.contextmanager
-def exclusive(path: str) -> Iterator[None]:
-    """Hold a lock that ends with its process. There is none if the file's folder is gone."""
-    while True:
-        descriptor = None
-        with AbsentIsFine():
-            descriptor = open_descriptor(path, os.O_RDWR | os.O_CREAT)
-        try:
-            if descriptor is None or _try_lock(descriptor):
-                yield
-                return
-        finally:
-            if descriptor is not None:  # Windows could not remove the file while others wait.
-                os.close(descriptor)
-        time.sleep(_PAUSE)
-
-
-def _try_lock(descriptor: int) -> bool:
-    """False if another has the lock. A file system that has no locks cannot keep anyone out."""
-    try:
-        if sys.platform == "win32":
-            import msvcrt
-
-            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
-        elif sys.platform != "emscripten":
-            import fcntl
-
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except ImportError:
-        return True
-    except (BlockingIOError, PermissionError):
-        return False
-    except OSError as error:
-        if error.errno not in _NO_LOCKS:
-            raise
-    return True
 
 
 def sync_path(path: str) -> None:

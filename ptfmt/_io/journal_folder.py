@@ -21,14 +21,14 @@ from collections.abc import Iterator
 from typing import BinaryIO
 
 from .forks import new_token
-from .in_place import AbsentIsFine, exclusive, names_in, remove_if_empty, sync_data
+from .in_place import AbsentIsFine, names_in, remove_if_empty, sync_data
+from .names import is_staging, staging_name
 from .replacing import remove_file, replace_file
 from .sink import sync_folder, write_fully
 from .source import open_descriptor
 
 SUFFIX = ".journal"
-DRAFT = re.compile(r"[0-9a-f]{16}\.tmp")  # a folder that is still being written
-_HEADER, _LOCK = "header.json", "lock"
+_HEADER = "header.json"
 _NUMBERED = re.compile(r"[1-9][0-9]{0,17}")
 _LOG = re.compile(r"[0-9a-f]{16}\.log")
 _OURS = re.compile(r"[0-9a-f]{16}\.(log|busy|open|sealing)|patch\.json|sealing|lock")
@@ -60,18 +60,18 @@ class JournalFolder:
         if log:
             files[f"{token}.log"] = log
         root = self.skeleton + SUFFIX
-        draft = os.path.join(root, f"{token}.tmp")
+        staging = os.path.join(root, staging_name())
         # A CRC gives a short fill away, so the logs are no more open than the file `like` is.
         mode = os.stat(like).st_mode & 0o066
         searchable = (mode & 0o044) >> 2  # whoever may read the folder may also enter it
         try:
-            os.makedirs(draft, 0o700 | mode | searchable)
+            os.makedirs(staging, 0o700 | mode | searchable)
             for name, data in files.items():
-                _append(os.path.join(draft, name), data)
-            sync_folder(draft)
-            os.rename(draft, JournalFolder(self.skeleton, self.number + 1).path)
+                _append(os.path.join(staging, name), data)
+            sync_folder(staging)
+            os.rename(staging, JournalFolder(self.skeleton, self.number + 1).path)
         except BaseException as error:
-            _remove_folder(draft)
+            _remove_folder(staging)
             has_lost = (
                 isinstance(error, OSError) and self.latest(self.skeleton).number > self.number
             )
@@ -82,8 +82,7 @@ class JournalFolder:
         sync_folder(os.path.dirname(root))
         for name in filter(_NUMBERED.fullmatch, names_in(root)):
             if int(name) <= self.number:
-                # `finalize` may hold its lock, which Windows could not remove.
-                _remove_folder(os.path.join(root, name), keep=_LOCK)
+                _remove_folder(os.path.join(root, name))
 
     # Reading.
 
@@ -200,13 +199,9 @@ class JournalFolder:
     def _mark_of(self, log: str) -> str:
         return os.path.join(self.path, log.replace(".log", ".busy"))
 
-    def turn(self) -> contextlib.AbstractContextManager[None]:
-        """Wait until no other process has its turn."""
-        return exclusive(os.path.join(self.path, _LOCK))
-
     def end(self) -> None:
         """From now on there is no journal, whatever is left of its files."""
-        _remove_files(self.path, keep=_LOCK)
+        _remove_files(self.path)
 
 
 def remove_journal(skeleton: str) -> None:
@@ -214,7 +209,7 @@ def remove_journal(skeleton: str) -> None:
     root = skeleton + SUFFIX
     names = names_in(root)
     numbered = sorted(filter(_NUMBERED.fullmatch, names), key=int)
-    for name in [*filter(DRAFT.fullmatch, names), *numbered]:
+    for name in [*filter(is_staging, names), *numbered]:
         _remove_folder(os.path.join(root, name))
     remove_if_empty(root)
 
@@ -231,15 +226,14 @@ def _append(path: str, data: bytes) -> int:
     return size
 
 
-def _remove_files(folder: str, keep: str = "") -> None:
+def _remove_files(folder: str) -> None:
     # The header goes first: without it, what a crash leaves is no journal.
     for name in [_HEADER, *filter(_OURS.fullmatch, names_in(folder))]:
-        if name != keep:
-            with AbsentIsFine():
-                remove_file(os.path.join(folder, name))
+        with AbsentIsFine():
+            remove_file(os.path.join(folder, name))
 
 
-def _remove_folder(folder: str, keep: str = "") -> None:
+def _remove_folder(folder: str) -> None:
     if not os.path.islink(folder):
-        _remove_files(folder, keep)
+        _remove_files(folder)
         remove_if_empty(folder)

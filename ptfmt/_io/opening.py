@@ -18,8 +18,8 @@ from .source import (
     BytesSource,
     FileSource,
     ObjectSource,
+    OwningWindow,
     Source,
-    Window,
     open_descriptor,
     unwrapped,
 )
@@ -256,7 +256,7 @@ def _open_object(file: Any, name: str) -> Source:
         return _spooled(file, name)
     if start and start >= whole.size:
         raise NotACheckpointError("the file object stands at its end; seek(0) first", file=name)
-    return _Rest(whole, start) if start else whole
+    return OwningWindow(whole, start) if start else whole
 
 
 def _spooled(stream: Any, name: str) -> Source:
@@ -276,16 +276,6 @@ def _duplicate(file: Any, name: str) -> Source | None:
     file.flush()
     regular = stat.S_ISREG(os.fstat(file.fileno()).st_mode)
     return FileSource(os.dup(file.fileno()), name) if regular else None
-
-
-class _Rest(Window):
-    """A file from where its object stood, as torch reads it."""
-
-    def __init__(self, whole: Source, start: int) -> None:
-        super().__init__(whole, start, whole.size - start)
-
-    def close(self) -> None:
-        self._outer.close()
 
 
 def open_sink(

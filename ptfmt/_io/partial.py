@@ -2,7 +2,7 @@
 
 `model.pt.partial/` holds `model.pt`, or shards and `model.pt.index.json`, and the journal. That one
 file or index is its *main* file. It comes last and goes first, so a folder without it is only
-litter, and no step needs undoing after a kill.
+litter, and no step needs undoing after a kill. Whoever moves files in or out holds its `turn`.
 """
 
 from __future__ import annotations
@@ -14,23 +14,17 @@ import re
 import stat
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
 
-from .folders import INDEX
-from .forks import new_token
-from .in_place import AbsentIsFine, names_in, remove_if_empty, sync_path
-from .journal_folder import DRAFT, JournalFolder, remove_journal
+from .in_place import ABSENT, AbsentIsFine, names_in, remove_if_empty, sync_path
+from .journal_folder import JournalFolder, remove_journal
+from .names import INDEX, SHARD_NUMBERS, is_staging, is_temporary, staging_name
 from .replacing import remove_file, replace_file
 from .sink import check_writable, sync_folder
-from .threads import SPAN, run_jobs
-
-if TYPE_CHECKING:
-    from .targets import Place
+from .threads import run_jobs
 
 SUFFIX = ".partial"
-_SHARD = re.compile(r".*-[0-9]{5,}-of-[0-9]{5,}\.[\w.]+", re.DOTALL)
+_SHARD = rf"{SHARD_NUMBERS}\.[\w.]+$"
 _SYNCS = 16  # at once, so that they share the disk's flushes
-_TEMPORARY = re.compile(r"\.[0-9a-f]{16}\.tmp\.[\w.]+")
 
 
 class PartialFolder:
@@ -71,6 +65,12 @@ class PartialFolder:
     def main(self) -> str | None:
         return next(filter(_is_file, (self.file, self.index)), None)
 
+    def turn(self) -> contextlib.AbstractContextManager[None]:
+        """Wait until no other process is making, sealing or unsealing the checkpoint."""
+        from .locks import exclusive  # Every reader imports this module.
+
+        return exclusive(self.file + ".lock")
+
     def has_journal(self) -> bool:
         return JournalFolder.latest(self.file).number > 0
 
@@ -83,16 +83,16 @@ class PartialFolder:
         return old
 
     @contextlib.contextmanager
-    def drafting(self) -> Iterator[str]:
+    def staging(self) -> Iterator[str]:
         """Gives a folder to write new files in, so that a failure costs no earlier skeleton."""
-        draft = os.path.join(self.path, f"{new_token()}.tmp")
+        staging = os.path.join(self.path, staging_name())
         try:
-            os.makedirs(draft)
-            yield draft
-            _remove_draft(draft)
+            os.makedirs(staging)
+            yield staging
+            _remove_staging(staging)
         except BaseException:
             with contextlib.suppress(OSError):
-                _remove_draft(draft)
+                _remove_staging(staging)
                 remove_if_empty(self.path)
             raise
 
@@ -125,11 +125,11 @@ class PartialFolder:
         paths = [os.path.join(folder, shard) for shard in shards]
         with Destination(self.name, paths).writing(index) as places:
             for path, place in zip(own, places, strict=True):
-                _link(path, place)
+                place.link_to(path)
             sync_folder(folder)
         sync_path(self.name + INDEX)
         # An attempt that was killed has left links under temporary names.
-        for name in filter(_TEMPORARY.fullmatch, names_in(folder)):
+        for name in filter(is_temporary, names_in(folder)):
             with AbsentIsFine():
                 if any(os.path.samefile(os.path.join(folder, name), path) for path in own):
                     remove_file(os.path.join(folder, name))
@@ -137,18 +137,25 @@ class PartialFolder:
         remove_file(self.index)
         return paths
 
+    def discard(self, keep: str = "") -> None:
+        """Give up the skeleton in it, and `clear` it."""
+        if not os.path.islink(self.path):
+            for path in self.file, self.index:
+                with AbsentIsFine():
+                    remove_file(path)
+        self.clear(keep)
+
     def clear(self, keep: str = "") -> None:
-        """Remove all that ptfmt has put here, but for the draft `keep`, and then the folder."""
-        if os.path.islink(self.path):
+        """Remove litter, but for the folder `keep`, and then the folder. A skeleton stays whole."""
+        if os.path.islink(self.path) or self.main():
             return
-        paths = [os.path.join(self.path, name) for name in names_in(self.path)]
-        shards = [path for path in paths if _SHARD.fullmatch(os.path.basename(path))]
-        for path in [self.file, self.index, *shards] if paths else ():
-            with AbsentIsFine():
-                remove_file(path)
-        for path in paths:
-            if DRAFT.fullmatch(os.path.basename(path)) and path != keep:
-                _remove_draft(path)
+        for name in names_in(self.path):
+            path = os.path.join(self.path, name)
+            if is_staging(name) and path != keep:
+                _remove_staging(path)
+            elif re.search(_SHARD, name):
+                with AbsentIsFine():
+                    remove_file(path)
         remove_journal(self.file)
         remove_if_empty(self.path)
 
@@ -169,7 +176,7 @@ def is_superseded(path: str) -> bool:
 
 def forget_skeleton(path: str) -> str:
     """Remove an unfinished skeleton of this name, and any journal. Gives the file's real path."""
-    PartialFolder.of(path).clear()
+    PartialFolder.of(path).discard()
     real = os.path.realpath(path)
     remove_journal(real)
     return real
@@ -179,20 +186,15 @@ def link_count(path: str) -> int:
     return os.stat(path).st_nlink
 
 
-def _link(path: str, place: Place) -> None:
-    try:
-        os.link(path, place.path)
-    except OSError:  # FAT and many mounts have no hard links.
-        with open(path, "rb") as file, place._replace(like=path).open() as sink:
-            while piece := file.read(SPAN):
-                sink.write_at(file.tell() - len(piece), piece)
-
-
 def _status(path: str) -> os.stat_result | None:
-    # Windows calls a name with a "*" invalid, and Python one with a null.
-    with AbsentIsFine(errno.EINVAL), contextlib.suppress(ValueError):
+    try:
         return os.stat(path)
-    return None
+    except ValueError:  # a name with a null
+        return None
+    except OSError as error:
+        if error.errno in (*ABSENT, errno.EINVAL):  # Windows calls a name with a "*" invalid.
+            return None
+        raise
 
 
 def _is_file(path: str) -> bool:
@@ -206,9 +208,9 @@ def has_content(path: str) -> bool:
     return status is not None and (status.st_size > 0 or not stat.S_ISREG(status.st_mode))
 
 
-def _remove_draft(draft: str) -> None:
-    if not os.path.islink(draft):
-        for name in names_in(draft):
+def _remove_staging(staging: str) -> None:
+    if not os.path.islink(staging):
+        for name in names_in(staging):
             with AbsentIsFine():
-                remove_file(os.path.join(draft, name))
-        remove_if_empty(draft)
+                remove_file(os.path.join(staging, name))
+        remove_if_empty(staging)

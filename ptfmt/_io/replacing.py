@@ -19,6 +19,7 @@ from time import sleep
 from typing import Any, Protocol
 
 from .maps import is_mapped
+from .names import temporary_name
 
 LOCKS_OPEN_FILES = sys.platform == "win32"
 _PAUSES = (0.01, 0.02, 0.05, 0.1, 0.2, 0.4, 0.8)  # A virus scanner holds a file only briefly.
@@ -32,7 +33,7 @@ class _Reader(Protocol):
     _lock: Any
     _descriptor: int | None
     _map: memoryview | None
-    _fingerprint: tuple[int, ...]
+    _inode: int
 
 
 _readers: weakref.WeakSet[_Reader] = weakref.WeakSet()
@@ -123,7 +124,8 @@ def _let_go(path: str) -> Iterator[str | None]:
         if status is None or not readers:
             yield None
             return
-        link = _beside(path, ".", ".old")
+        folder, name = os.path.split(path)
+        link = os.path.join(folder, temporary_name(name))
         stack.callback(_resume, readers, path, link, status)
         for reader in readers:
             reader._map = None  # It is made again when it is next wanted.
@@ -133,7 +135,7 @@ def _let_go(path: str) -> Iterator[str | None]:
 
 def _lock_readers(path: str, status: os.stat_result, stack: contextlib.ExitStack) -> list[_Reader]:
     with _readers_lock:
-        likely = [reader for reader in _readers if reader._fingerprint[0] == status.st_ino]
+        likely = [reader for reader in _readers if reader._inode == status.st_ino]
     found = []
     for reader in likely:
         # The names are compared too, since some network drives give all files one number.
@@ -147,16 +149,15 @@ def _lock_readers(path: str, status: os.stat_result, stack: contextlib.ExitStack
 def _resume(readers: list[_Reader], path: str, link: str, status: os.stat_result) -> None:
     """Give the readers their file back, under whichever name it now has."""
     now = _status_of(path)
-    has_stayed = now is not None and _marks_of(now) == _marks_of(status)
+    has_stayed = now is not None and _identity_of(now) == _identity_of(status)
     name, flags = (path, 0) if has_stayed else (link, _DELETE_ON_CLOSE)
     for reader in readers:
         assert reader._descriptor is not None
         with contextlib.suppress(OSError):
             _reopen(reader, name, flags)
-        if _marks_of(os.fstat(reader._descriptor)) != _marks_of(status):
+        if _identity_of(os.fstat(reader._descriptor)) != _identity_of(status):
             os.close(reader._descriptor)
-            reader._descriptor = None
-            reader._fingerprint = (-1,)  # Its next read will say that the file was replaced.
+            reader._descriptor = None  # It opens the path again, and so finds a changed file.
     if has_stayed or all(reader._descriptor is None for reader in readers):
         with contextlib.suppress(OSError):
             os.unlink(link)
@@ -185,17 +186,13 @@ def _in_use(new: str, path: str) -> OSError:
         cause = "another program, or a file object in this one, has it open"
         cure = "close it there first, or write to another name"
     text = f"Windows cannot replace this file while {cause}; {cure}"
-    folder = _beside(path, "", ".new")
+    parent, name = os.path.split(path)
+    folder = os.path.join(parent, f"{name[:40]}.{os.urandom(4).hex()}.new")
     with contextlib.suppress(OSError):
         os.mkdir(folder)
-        os.rename(new, os.path.join(folder, os.path.basename(path)))
+        os.rename(new, os.path.join(folder, name))
         text += f". What was to replace it is kept in the folder {folder}"
     return OSError(errno.EBUSY, text, path)
-
-
-def _beside(path: str, prefix: str, suffix: str) -> str:
-    folder, name = os.path.split(path)
-    return os.path.join(folder, f"{prefix}{name[:40]}.{os.urandom(4).hex()}{suffix}")
 
 
 def _real(path: str) -> str:
@@ -209,5 +206,5 @@ def _status_of(path: str) -> os.stat_result | None:
         return None
 
 
-def _marks_of(status: os.stat_result) -> tuple[int, int, int]:
+def _identity_of(status: os.stat_result) -> tuple[int, int, int]:
     return status.st_ino, status.st_size, status.st_mtime_ns

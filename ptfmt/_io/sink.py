@@ -14,7 +14,7 @@ from types import TracebackType
 from typing import Any, TypeVar
 
 from .._limits import GiB
-from .forks import new_token
+from .names import temporary_name
 from .replacing import replace_file
 from .source import open_descriptor
 from .threads import PIECE, ranges
@@ -114,7 +114,7 @@ class AtomicFileSink(Sink):
         if self._like is not None:
             old = os.stat(self._like)
         folder, base = os.path.split(self._target)
-        self._temporary = os.path.join(folder, f".{base[:40]}.{new_token()}.tmp")
+        self._temporary = os.path.join(folder, temporary_name(base))
         flags = os.O_RDWR | os.O_CREAT | os.O_EXCL
         try:
             self._descriptor = open_descriptor(self._temporary, flags, 0o600 if old else 0o666)
@@ -300,6 +300,12 @@ def check_writable(path: str, shown: str) -> None:
     """Refuse to replace an existing file that is read-only. The error calls it `shown`."""
     if not os.access(path, os.W_OK):
         raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), shown)
+
+
+def make_folder_for(path: str) -> None:
+    folder = os.path.dirname(path)
+    if folder and not os.path.lexists(folder):
+        os.makedirs(folder, exist_ok=True)
 
 
 def sync_folder(folder: str) -> None:

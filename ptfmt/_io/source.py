@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import io
 import itertools
 import os
@@ -58,9 +59,11 @@ class Source:
     gap = 1 * KiB  # unwanted bytes that cost less to read than a second call does
     consumed = 0  # the length of the checkpoint at its start, in a format that others may follow
     record: Any = None  # the storage in an outer archive whose checksum covers these bytes
+    closed = False
+
+    # Only those of the `outermost` source count.
     progress: Progress | None = None  # for the check that comes before a partial read
     shared = 0  # how many callers have allowed its path or URL to be pickled
-    closed = False
 
     def read(self, offset: int, size: int) -> bytes:
         """Exactly `size` bytes. Nothing is allocated for bytes that are not there."""
@@ -275,7 +278,7 @@ class FileSource(Source):
         self.path = path
         status = status or os.fstat(descriptor)
         self.size = status.st_size
-        self._fingerprint: tuple[int, ...] = status.st_ino, status.st_size
+        self._inode = status.st_ino  # by which `replacing` finds the readers of a file
         self._seen = _marks_of(status)
         call_after_fork(self)
         note_reader(self)
@@ -288,7 +291,7 @@ class FileSource(Source):
         """The file that had `status`, to be opened at the first read if it still has."""
         source = cls.__new__(cls)
         state = {"name": name, "path": path, "size": status.st_size, "_is_unread": True}
-        state |= {"_fingerprint": (status.st_ino, status.st_size), "_seen": _marks_of(status)}
+        state |= {"_inode": status.st_ino, "_seen": _marks_of(status)}
         source.__setstate__(state)
         return source
 
@@ -341,9 +344,9 @@ class FileSource(Source):
 
     def read(self, offset: int, size: int) -> bytes:
         # Every record has a header to read, so the usual case takes the shortest way.
-        copy = self._copy
-        if 0 <= offset < offset + size <= len(copy):
-            return copy[offset : offset + size]
+        whole = self._copy
+        if 0 <= offset < offset + size <= len(whole):
+            return whole[offset : offset + size]
         descriptor = self._descriptor
         is_short = 0 <= size <= PIECE and 0 <= offset <= self.size - size
         if is_short and descriptor is not None and hasattr(os, "pread"):
@@ -412,16 +415,7 @@ class FileSource(Source):
         self.check_open()
         if self.path is None:
             raise _not_picklable(self.name)
-        keys = (
-            "name",
-            "path",
-            "size",
-            "shared",
-            "_fingerprint",
-            "_seen",
-            "_moves",
-            "_expects_writes",
-        )
+        keys = ("name", "path", "size", "shared", "_inode", "_seen", "_moves", "_expects_writes")
         return {key: getattr(self, key) for key in keys}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -429,9 +423,17 @@ class FileSource(Source):
         call_after_fork(self)
         note_reader(self)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> FileSource:
+        """It has the same file, whatever takes the path later."""
+        twin = copy.copy(self)
+        with self._lock:
+            if self._descriptor is not None:
+                twin._descriptor = os.dup(self._descriptor)
+        return twin
+
 
 class Window(Source):
-    """A stretch of another source. Closing it leaves that source open."""
+    """A range of another source. Closing it leaves that source open."""
 
     def __init__(self, outer: Source, offset: int, size: int, name: str | None = None) -> None:
         outer.check_range(offset, size)
@@ -494,6 +496,16 @@ class Window(Source):
             )
         # Decompressed bytes are in no file that another process could open.
         return BytesSource, (self.read(0, self.size), self.name), {"placed": False}
+
+
+class OwningWindow(Window):
+    """All of another source from `start` on, which it closes when it is closed."""
+
+    def __init__(self, outer: Source, start: int = 0) -> None:
+        super().__init__(outer, start, outer.size - start)
+
+    def close(self) -> None:
+        self._outer.close()
 
 
 def _marks_of(status: os.stat_result) -> tuple[int, int]:

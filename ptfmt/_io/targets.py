@@ -26,11 +26,12 @@ from typing import Any, NamedTuple
 from .._errors import Advice, RequestError, UnsupportedError
 from .._limits import DEFAULT_LIMITS
 from .._text import quote
-from .folders import INDEX, stays_inside
-from .forks import new_token
+from .background import BACKGROUND
+from .folders import stays_inside
+from .names import INDEX, SHARD_NUMBERS, STAGING, temporary_name
 from .opening import absolute, address_of, display_name, is_url, open_sink, open_source, path_of
 from .replacing import remove_file, replace_file
-from .sink import AtomicFileSink, Sink, check_writable, is_replaceable, sync_folder
+from .sink import AtomicFileSink, Sink, check_writable, is_replaceable, make_folder_for, sync_folder
 from .source import Source
 from .threads import SPAN, ranges
 
@@ -42,7 +43,7 @@ Options = dict[str, Any] | None
 def refuse_existing(name: str, storage_options: Options = None) -> None:
     """Raise `FileExistsError` if there is a file of this name."""
     path = str(path_of(name))
-    if _store_of(path, storage_options).is_file(path):
+    if _system_of(path, storage_options).is_file(path):
         raise _exists(path)
 
 
@@ -62,6 +63,13 @@ class Place(NamedTuple):
         sink.name = self.name
         return sink
 
+    def link_to(self, file: str) -> None:
+        """Give it the bytes and the permissions of a local file."""
+        try:
+            os.link(file, self.path)
+        except OSError:  # FAT and many mounts have no hard links.
+            _copy_bytes(open_source(file), self._replace(like=file))
+
 
 class Destination:
     """A name such as "out/model.safetensors", and the files that now stand under it.
@@ -71,16 +79,17 @@ class Destination:
 
     def __init__(self, path: str, shards: Sequence[str] = (), options: Options = None) -> None:
         _check_shard_names(shards)
+        BACKGROUND.wait_for(path)
         self._path = path
         self._index = path + INDEX
         self._shards = shards
         self._options = options
-        self._store = _store_of(path, options)
+        self._system = _system_of(path, options)
         self.files = [*shards, self._index] if shards else [path]
-        self._old = [path] if self._store.is_file(path) else []
+        self._old = [path] if self._system.is_file(path) else []
         self._listed = self._listed_shards()
         others = dict.fromkeys([*shards, *self._listed, self._index])
-        self._old += filter(self._store.is_file, others)
+        self._old += filter(self._system.is_file, others)
 
     def check(self, overwrite: bool | None, sources: Iterable[str] = ()) -> None:
         """Raise unless all that would be replaced or removed may be. `sources` are being read."""
@@ -109,8 +118,8 @@ class Destination:
         the other form, it is removed last.
         """
         for path in self._old:
-            self._store.check_replaceable(path)
-        self._store.prepare(self.files)
+            self._system.check_replaceable(path)
+        self._system.prepare(self.files)
         if index is None:
             return self._writing_file(by_workers)
         return self._writing_shards(index, by_workers)
@@ -118,13 +127,13 @@ class Destination:
     @contextlib.contextmanager
     def _writing_file(self, by_worker: bool) -> Iterator[list[Place]]:
         # A worker's file takes the name only when the block ends, as the caller may yet refuse it.
-        if by_worker and self._store.can_replace(self._path):
-            temporary = _temporary_for(self._store.resolved(self._path))
+        if by_worker and self._system.can_replace(self._path):
+            temporary = _temporary_for(self._system.resolved(self._path))
             try:
                 yield [self._place(self._path, temporary, by_worker)]
                 self._check_arrived(self._path, temporary)
-                self._store.copy(temporary, self._store.resolved(self._path))
-                self._store.remove(temporary)
+                self._system.copy(temporary, self._system.resolved(self._path))
+                self._system.remove(temporary)
             except BaseException:
                 self._clean_up([temporary])
                 raise
@@ -132,7 +141,7 @@ class Destination:
             yield [self._place(self._path, self._path, by_worker)]
         if self._index in self._old:
             for path in [self._index, *self._listed]:
-                self._store.remove(path)
+                self._system.remove(path)
 
     @contextlib.contextmanager
     def _writing_shards(self, index: bytes, by_workers: bool) -> Iterator[list[Place]]:
@@ -144,17 +153,18 @@ class Destination:
             for path, file in written.items():
                 self._check_arrived(path, file)
             if temporaries:
-                self._store.put(self._index, _relisted(index, temporaries), self._like(self._index))
+                relisted = _relisted(index, temporaries)
+                self._system.put(self._index, relisted, self._like(self._index))
             for path, temporary in temporaries.items():
-                self._store.copy(temporary, path)
-            self._store.put(self._index, index, self._like(self._index))
+                self._system.copy(temporary, path)
+            self._system.put(self._index, index, self._like(self._index))
             for path in {*temporaries.values(), *self._listed}.difference(self._shards):
-                self._store.remove(path)
+                self._system.remove(path)
         except BaseException:
             self._clean_up([*written.values(), *self._listed])
             raise
         if self._path in self._old:
-            self._store.remove(self._path)
+            self._system.remove(self._path)
 
     def _place(self, path: str, file: str, by_worker: bool) -> Place:
         if by_worker and not is_url(file):  # A worker may have another working folder.
@@ -163,12 +173,12 @@ class Destination:
 
     def _like(self, path: str) -> str | None:
         """A name that is new takes after the old checkpoint, which may have been private."""
-        if not self._old or (path not in self._old and not self._store.can_replace(path)):
+        if not self._old or (path not in self._old and not self._system.can_replace(path)):
             return None
-        return self._store.resolved(path if path in self._old else self._old[0])
+        return self._system.resolved(path if path in self._old else self._old[0])
 
     def _check_arrived(self, path: str, file: str) -> None:
-        if not self._store.is_file(file):
+        if not self._system.is_file(file):
             cause = "a worker wrote it where the caller cannot see it, so they share no such folder"
             raise FileNotFoundError(errno.ENOENT, cause, display_name(path))
 
@@ -177,24 +187,23 @@ class Destination:
         with contextlib.suppress(OSError):
             for path in set(paths).difference(self._listed_shards()):
                 with contextlib.suppress(OSError):
-                    self._store.remove(path)
+                    self._system.remove(path)
 
     def _listed_shards(self) -> list[str]:
         """The files in the index that are named as this checkpoint's shards are.
 
         An index is text that anyone may have written, so no other name in it is ever touched.
         """
-        if not self._store.is_file(self._index):
+        if not self._system.is_file(self._index):
             return []
-        with contextlib.closing(self._store.open(self._index)) as source:
+        with contextlib.closing(self._system.open(self._index)) as source:
             text = source.read(0, min(source.size, DEFAULT_LIMITS.index_bytes))
         try:
             names = {name for name in json.loads(text)["weight_map"].values() if type(name) is str}
         except (AttributeError, LookupError, RecursionError, TypeError, ValueError):
             return []
         stem, extension = _split_extension(os.path.basename(self._path))
-        numbered = rf"{re.escape(stem)}-[0-9]+-of-[0-9]+"
-        shard = re.compile(rf"({numbered}|\.[0-9a-f]{{16}}\.tmp){re.escape(extension)}")
+        shard = re.compile(rf"({re.escape(stem)}{SHARD_NUMBERS}|\.{STAGING}){re.escape(extension)}")
         return [_beside(self._path, name) for name in sorted(names) if shard.fullmatch(name)]
 
 
@@ -221,8 +230,7 @@ def _beside(path: str, name: str) -> str:
 
 
 def _temporary_for(path: str) -> str:
-    """It keeps the extension, by which other programs choose how to read a shard."""
-    return _beside(path, f".{new_token()}.tmp{_split_extension(os.path.basename(path))[1]}")
+    return _beside(path, temporary_name(extension=_split_extension(os.path.basename(path))[1]))
 
 
 def _relisted(index: bytes, temporaries: dict[str, str]) -> bytes:
@@ -248,7 +256,7 @@ def _identity(name: str) -> object:
     return (status.st_dev, status.st_ino) if status.st_ino else os.path.realpath(name)
 
 
-def _store_of(path: str, options: Options) -> _Disk | _Remote:
+def _system_of(path: str, options: Options) -> _Disk | _Remote:
     return _Remote(options) if is_url(path) else _Disk()
 
 
@@ -278,9 +286,7 @@ class _Disk:
     def prepare(self, paths: Sequence[str]) -> None:
         for path in filter(os.path.isdir, paths):
             raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
-        folder = os.path.dirname(paths[0])
-        if folder and not os.path.lexists(folder):
-            os.makedirs(folder, exist_ok=True)
+        make_folder_for(paths[0])
 
     def put(self, path: str, data: bytes, like: str | None) -> None:
         renaming = self._renamed_to(path, sync=like is not None)
@@ -289,10 +295,7 @@ class _Disk:
 
     def copy(self, old: str, new: str) -> None:
         with self._renamed_to(new, sync=True) as temporary:
-            try:
-                os.link(old, temporary)
-            except OSError:  # FAT and many mounts have no hard links.
-                _copy_bytes(self.open(old), Place(temporary, new, old, None))
+            Place(temporary, new, old, None).link_to(old)
 
     @contextlib.contextmanager
     def _renamed_to(self, path: str, *, sync: bool) -> Iterator[str]:

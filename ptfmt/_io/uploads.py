@@ -16,9 +16,9 @@ import numpy as np
 from .._errors import UnsupportedError
 from .._limits import GiB, MiB
 from .connections import forget, is_file, resolve
-from .forks import new_token
 from .hub import BUCKETS
 from .locations import AZURE, GOOGLE, S3, WEB, Location, as_os_errors
+from .names import temporary_name
 from .sink import AtomicFileSink, Sink
 from .tasks import Task, Workers, cancel, run_to_its_end
 from .temporary import naming_the_folder
@@ -224,7 +224,7 @@ class _StagedUpload(AtomicFileSink):
                     self._filesystem.put_file(self._copy, self._path)
                 elif scheme in _RENAMING:
                     folder, slash, _ = self._path.rpartition("/")
-                    self._send_as(f"{folder}{slash}.{new_token()}.tmp")
+                    self._send_as(folder + slash + temporary_name())
                 else:
                     self._send_as(self._path)
         finally:

@@ -5,16 +5,17 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 from .._convert.planning import target_at
-from .._errors import RequestError, located
-from .._filling.journal import Member, start_journal
+from .._errors import FINALIZE, Advice, Error, RequestError, located
+from .._filling.journal import Header, Member, read_header, start_journal
 from .._io.in_place import claim_space, local_path
 from .._io.journal_folder import JournalFolder
 from .._io.opening import display_name
 from .._io.partial import PartialFolder, file_named, has_content
-from .._io.sink import AtomicFileSink
+from .._io.sink import AtomicFileSink, make_folder_for
 from .._io.threads import Meter, Progress
 from .._layout import Layout, SetLayout
 from .._save import Draft, allowed_names, check_pt_name, top_folder
@@ -23,6 +24,7 @@ from .._tensors.base import BaseTensor, kind_of
 from .._tensors.dense import Tensor, storages_of
 from .._tensors.quantized import QuantizedTensor
 from .._tensors.sparse import SparseTensor
+from .._text import quote_path
 from .._tree.survey import Survey
 from .blanks import Blanks, PtBlank, plan_set
 from .resuming import resume_from
@@ -80,16 +82,31 @@ def create(
         is_set = blanks.index_text is not None
         partial = PartialFolder.for_shards(target) if is_set else PartialFolder.for_file(target)
         paths = [partial.path_of(blank.shard) for blank in blanks.files]
-        if resume and has_content(file_named(target, unfinished_first=True)):
-            found = resume_from(target, blanks.files, is_set, _layout_of(blanks, paths))
-            return _layout_of(blanks, paths if found is None else [found])
-        _build(blanks, partial, target, preallocate, progress)
-        if not any(blank.reserved for blank in blanks.files):  # So it is a plain save.
-            paths = partial.publish([blank.shard for blank in blanks.files if blank.shard])
-            partial.clear()
+        make_folder_for(partial.name)
+        with partial.turn():
+            if resume and has_content(file_named(target, unfinished_first=True)):
+                found = resume_from(target, blanks.files, is_set, _layout_of(blanks, paths))
+                return _layout_of(blanks, paths if found is None else [found])
+            _refuse_unsealed(target)
+            _build(blanks, partial, target, preallocate, progress)
+            if not any(blank.reserved for blank in blanks.files):  # So it is a plain save.
+                paths = partial.publish([blank.shard for blank in blanks.files if blank.shard])
+                partial.clear()
     for note in blanks.notes:
         warnings.warn(note, stacklevel=2)
     return _layout_of(blanks, paths)
+
+
+def _refuse_unsealed(target: str) -> None:
+    """An earlier skeleton may be replaced, but one from `unseal` is the checkpoint itself."""
+    old, header = PartialFolder.of(target), None
+    with suppress(Error):  # A damaged journal tells of nothing that could be kept.
+        header = read_header(JournalFolder.latest(old.file))
+    if isinstance(header, Header) and header.is_patch and old.main() and not has_content(target):
+        raise RequestError(
+            f"it was unsealed, so {quote_path(old.path)} has the only copy of its other tensors",
+            advice=Advice.naming("fill it and run {}, or remove that folder", FINALIZE),
+        )
 
 
 def _build(
@@ -102,12 +119,12 @@ def _build(
     """An earlier skeleton is given up only once all the new files are written."""
     meter = Meter(progress, sum(blank.nbytes for blank in blanks.files))
     members = []
-    with partial.drafting() as draft:
+    with partial.staging() as staging:
         written = []
 
         def sink_for(path: str) -> AtomicFileSink:
             name = os.path.basename(path)
-            written.append(os.path.join(draft, name))
+            written.append(os.path.join(staging, name))
             sink = AtomicFileSink(written[-1], fsync=False, like=partial.old_file(name))
             sink.name = target
             return sink
@@ -121,8 +138,8 @@ def _build(
         if blanks.index_text is not None:
             with sink_for(partial.index) as sink:
                 sink.write_at(0, blanks.index_text)
-        PartialFolder.of(target).clear(keep=draft)
-        partial.clear(keep=draft)
+        PartialFolder.of(target).discard(keep=staging)
+        partial.discard(keep=staging)
         start_journal(JournalFolder(partial.file, 0), members, written[0])
         partial.take(written)
 

@@ -69,13 +69,12 @@ def finalize(
         if around is not None and around.has_journal():
             advice = f"finalize {around.name} instead"
             raise UnsupportedError("this file is in a skeleton's folder", advice=advice)
-        did_seal = None
-        while did_seal is None:
-            folder = JournalFolder.latest(partial.file if partial.main() else beside)
-            with folder.turn():
-                did_seal = _finalize(target, partial, folder, assume_filled, progress, limits)
-        partial.clear()
-        remove_journal(beside)
+        with partial.turn():
+            did_seal = None
+            while did_seal is None:
+                did_seal = _finalize(target, partial, assume_filled, progress, limits)
+            partial.clear()
+            remove_journal(beside)
     return did_seal
 
 
@@ -91,16 +90,13 @@ def opened_to_change(path: str, limits: Limits | None, mode: str = "seal") -> It
 def _finalize(
     target: str,
     partial: PartialFolder,
-    locked: JournalFolder,
     assume_filled: bool,
     progress: Progress | None,
     limits: Limits | None,
 ) -> bool | None:
-    """None if a journal was started, and it must be called again with that one's lock."""
+    """None if a journal was started, and it must be called again."""
     is_partial = partial.main() is not None
     with opened_to_change(target, limits) as opened:
-        if JournalFolder.latest(locked.skeleton).number > locked.number:
-            return None
         is_set = isinstance(opened, Shards)
         files = opened.every_file()
         if not is_partial and (is_set or not files[0].fills.journalled):

@@ -20,9 +20,10 @@ _ADVICE = "to start again, leave out resume=True"
 
 
 def resume_from(path: str, blanks: list[Blank], is_set: bool, layout: Layout) -> str | None:
-    """Raise unless `path` is `blanks`, at any stage from blank to sealed. Nothing is changed.
+    """Raise unless `path` is `blanks`, at any stage from blank to sealed.
 
-    If it is a skeleton that is filled where it lies, this gives its file.
+    No data is changed, though a journal may be started. Gives the file of an unfinished skeleton
+    that has only one.
     """
     with opened_to_change(path, None, "r+") as opened:
         files = opened.every_file()

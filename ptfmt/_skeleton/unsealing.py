@@ -23,10 +23,11 @@ from .._filling.regions import Region
 from .._filling.scatter import in_file_order
 from .._filling.sparse_crc import from_ordinary
 from .._filling.stores import SkeletonStore, store_of
+from .._io.background import BACKGROUND
 from .._io.in_place import local_path
-from .._io.journal_folder import JournalFolder, State
+from .._io.journal_folder import JournalFolder, State, remove_journal
 from .._io.opening import display_name
-from .._io.partial import PartialFolder, forget_skeleton, link_count
+from .._io.partial import PartialFolder, link_count
 from .._limits import Limits
 from .._storage.boxes import blocks
 from .._storage.check import check_whole
@@ -48,34 +49,38 @@ def unseal(
     """
     with located(file=display_name(path)):
         target = local_path(path)
-        with opened_to_change(target, limits) as opened:
-            if opened.contents.shards is not None:
-                raise UnsupportedError("unseal takes one .pt file, so run it on the shard itself")
-            file = opened.whole()
-            archive = _patchable(file)
-            chosen = [names] if isinstance(names, str) else list(names)
-            tensors = [part for name in chosen for part in _parts_named(file, name)]
-            if not tensors:
-                return
-            store = store_of(file.contents)
-            if store is not None:
-                _unseal_more(store, archive, tensors)
-                return
-            is_patch = not file.contents.unsealed  # or else it is a skeleton that has no journal
-            # In a whole file, 0 is the true CRC of these. They must not pass for reserved space.
-            zeros = records_without_crc(archive) if is_patch else []
-            entries = [((0, record), _as_fill(archive, record)) for record in zeros]
-            log = format_log(entries + _entries(archive, None, tensors))
-            members = sole_member(archive)
-        forget_skeleton(target)
+        BACKGROUND.wait_for(target)
         partial = PartialFolder.for_file(target)
-        try:
-            folder = JournalFolder(partial.file, 0)
-            start_journal(folder, members, partial.name, log, is_patch=is_patch)
-            partial.take([partial.name])
-        finally:
-            if not partial.main():
-                partial.clear()
+        with partial.turn():
+            _unseal(target, partial, [names] if isinstance(names, str) else list(names), limits)
+
+
+def _unseal(target: str, partial: PartialFolder, names: list[str], limits: Limits | None) -> None:
+    with opened_to_change(target, limits) as opened:
+        if opened.contents.shards is not None:
+            raise UnsupportedError("unseal takes one .pt file, so run it on the shard itself")
+        file = opened.whole()
+        archive = _patchable(file)
+        tensors = [part for name in names for part in _parts_named(file, name)]
+        if not tensors:
+            return
+        store = store_of(file.contents)
+        if store is not None:
+            _unseal_more(store, archive, tensors)
+            return
+        is_patch = not file.contents.unsealed  # or else it is a skeleton that has no journal
+        # In a whole file, 0 is the true CRC of these. They must not pass for reserved space.
+        zeros = records_without_crc(archive) if is_patch else []
+        entries = [((0, record), _as_fill(archive, record)) for record in zeros]
+        log = format_log(entries + _entries(archive, None, tensors))
+        members = sole_member(archive)
+    partial.clear()
+    remove_journal(partial.name)
+    try:
+        start_journal(JournalFolder(partial.file, 0), members, partial.name, log, is_patch=is_patch)
+        partial.take([partial.name])
+    finally:
+        partial.clear()
 
 
 def _patchable(file: OpenFile) -> Archive:

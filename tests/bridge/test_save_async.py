@@ -223,3 +223,37 @@ def test_an_upload_goes_on_at_the_end_of_the_process(tmp_path, s3):  # noqa: F81
     ended = run_program(tmp_path, "main", s3.url(), json.dumps(s3.options))
     assert (ended.returncode, ended.stderr) == (0, "")
     assert ptfmt.load(s3.read())[0].all()
+
+
+def by_writer(obj, path):
+    with ptfmt.Writer(path) as writer:
+        writer["v"] = obj["v"]
+
+
+def by_skeleton(obj, path):
+    ptfmt.create({"v": ptfmt.empty(4, "float64")}, path)
+    with ptfmt.open(path, "r+") as checkpoint:
+        checkpoint["v"] = obj["v"]
+    ptfmt.finalize(path)
+
+
+def by_patch(obj, path):
+    ptfmt.unseal(path, "v")
+    with ptfmt.open(path, "r+") as checkpoint:
+        checkpoint["v"] = obj["v"]
+    ptfmt.finalize(path)
+
+
+@pytest.mark.parametrize("write", [ptfmt.save, ptfmt.convert, by_writer, by_skeleton, by_patch])
+def test_it_never_replaces_a_later_checkpoint(tmp_path, write):
+    path, has_ended = tmp_path / "a.pt", threading.Event()
+    ptfmt.save({"v": np.full(4, 7.0)}, path)
+
+    def dawdle(done, total):
+        has_ended.wait(0.3 if done == total else 0)
+
+    future = ptfmt.save_async({"v": np.zeros(4)}, path, progress=dawdle)
+    write({"v": np.ones(4)}, path)
+    has_ended.set()
+    future.result()
+    assert ptfmt.load(path)["v"].tolist() == [1] * 4

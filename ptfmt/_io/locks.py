@@ -1,0 +1,94 @@
+"""A lock between processes, which ends with its holder and leaves no file behind."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import sys
+import time
+from collections.abc import Iterator
+
+from .in_place import AbsentIsFine
+from .source import open_descriptor
+
+_NO_LOCKS = (errno.EINVAL, errno.EOPNOTSUPP, errno.ENOSYS, errno.ENOTSUP, errno.ENOLCK)
+_READ_ONLY = (errno.EACCES, errno.EPERM, errno.EROFS)
+_PAUSE = 0.02  # seconds between attempts
+
+
+@contextlib.contextmanager
+def exclusive(path: str) -> Iterator[None]:
+    """Hold a lock on this name. Its folder is made if need be, and removed if it is left empty.
+
+    Where the folder cannot be written to there is no lock, and nothing for one to protect.
+    """
+    descriptor = None
+    with AbsentIsFine(*_READ_ONLY):
+        while (descriptor := _take(path)) is None:
+            time.sleep(_PAUSE)
+    try:
+        yield
+    finally:
+        if descriptor is not None:
+            _release(path, descriptor)
+
+
+def _take(path: str) -> int | None:
+    """The descriptor that holds the lock, or None if another has it or is just giving it up."""
+    folder = os.path.dirname(path)
+    with contextlib.suppress(FileExistsError):
+        os.mkdir(folder)
+    try:
+        descriptor = open_descriptor(path, os.O_RDWR | os.O_CREAT)
+    except FileNotFoundError:
+        if os.path.islink(folder) or os.path.islink(path):
+            raise
+        return None
+    with contextlib.ExitStack() as unless_held, AbsentIsFine():
+        unless_held.callback(os.close, descriptor)
+        if _try_lock(descriptor) and _is_at(descriptor, path):
+            unless_held.pop_all()
+            return descriptor
+    return None
+
+
+def _is_at(descriptor: int, path: str) -> bool:
+    """The last holder may have removed the file meanwhile. Some mounts count no links."""
+    status = os.fstat(descriptor)
+    return status.st_nlink > 0 or os.path.samestat(status, os.stat(path))
+
+
+def _release(path: str, descriptor: int) -> None:
+    """The file goes while it is still locked. Windows removes only one that nobody has open."""
+    try:
+        if sys.platform != "win32":
+            with contextlib.suppress(OSError):
+                os.unlink(path)
+    finally:
+        os.close(descriptor)
+    with contextlib.suppress(OSError):
+        if sys.platform == "win32":
+            os.unlink(path)
+        os.rmdir(os.path.dirname(path))
+
+
+def _try_lock(descriptor: int) -> bool:
+    """False if another has the lock. A file system that has no locks cannot keep anyone out."""
+    try:
+        if sys.platform == "win32":
+            import msvcrt
+
+            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+        elif sys.platform != "emscripten":
+            import fcntl
+
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except ImportError:
+        return True
+    except (BlockingIOError, PermissionError):
+        return False
+    except OSError as error:
+        if error.errno not in _NO_LOCKS:
+            raise
+    return True
