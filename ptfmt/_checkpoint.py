@@ -57,6 +57,7 @@ class OpenFile:
         self.fills = Fills()  # a skeleton's are attached before any tensor is used
         self._survey: Survey | None = None
         self._tensors: dict[str, BaseTensor] | None = None
+        self._snapshot: Snapshot | None = None
 
     def read_as(self, tree: Any) -> None:
         """Name and load the tensors of `tree`. `contents.tree` stays, to be saved as it was."""
@@ -85,13 +86,25 @@ class OpenFile:
             # An edit of a map would show in later reads, and one in "r+" would seem to be written.
             if self.reading.mmap or self.reading.mode != "r":
                 make_read_only(self.survey().tensor_likes)
+            self.watch()
             self._tensors = tensors
         return self._tensors
+
+    def watch(self) -> None:
+        """Call this before the caller gets any of the structure, which "r+" would never write."""
+        if self._snapshot is None and self.reading.mode == "r+":
+            self._snapshot = Snapshot(self.survey())
+
+    def is_edited(self) -> bool:
+        return self._snapshot is not None and self._snapshot.is_stale()
 
     def whole(self) -> OpenFile:
         return self
 
     def every_file(self) -> list[OpenFile]:
+        return [self]
+
+    def files_so_far(self) -> list[OpenFile]:
         return [self]
 
     @property
@@ -116,6 +129,9 @@ class Opened(Protocol):
         """All of the input as if it were one file. This opens every shard."""
 
     def every_file(self) -> list[OpenFile]: ...
+
+    def files_so_far(self) -> list[OpenFile]:
+        """Those that have been opened, and the `whole` if that has been made."""
 
 
 class _UnknownName(KeyError):
@@ -143,21 +159,21 @@ class Checkpoint(Mapping[str, "Tensor | Any"]):
     the checkpoint is closed.
     """
 
-    def __init__(self, opened: Opened, superseded: Callable[[], bool] = bool) -> None:
+    def __init__(self, opened: Opened, superseded: Callable[[], bool] = lambda: False) -> None:
         self.format = opened.contents.format
         self.details = opened.contents.details
         self._name = opened.name
         self._opened = opened
         self._tensors = opened.tensors()
         self._is_superseded = superseded  # by an unfinished skeleton of the same name
-        self._snapshot: Snapshot | None = None
         self._is_edited = False
 
     @functools.cached_property
     def tree(self) -> Any:
         """The saved structure. For a sharded model, this opens every shard."""
-        self._watch_tree()
-        return self._opened.whole().contents.tree
+        whole = self._opened.whole()
+        whole.watch()
+        return whole.contents.tree
 
     @property
     def foreign_globals(self) -> list[str]:
@@ -178,7 +194,8 @@ class Checkpoint(Mapping[str, "Tensor | Any"]):
     def flush(self) -> None:
         """Make what was assigned so far durable, and then record it as filled."""
         self._opened.fills.flush()
-        self._refuse_edit()
+        if "tree" in vars(self):  # To look at every tensor at every flush would be quadratic.
+            self._refuse_edit()
 
     def close(self) -> None:
         """Flush, and release the file. Arrays that were already read stay valid."""
@@ -191,19 +208,17 @@ class Checkpoint(Mapping[str, "Tensor | Any"]):
         finally:
             self._opened.reading.close()
 
-    def _watch_tree(self) -> None:
-        if self._snapshot is None and self._opened.reading.mode != "r":
-            self._snapshot = Snapshot(self._opened.whole().survey())
-
     def _refuse_edit(self) -> None:
         """It raises only once, so that the handle can still be closed."""
-        if "tree" not in vars(self) or self._is_edited:
+        if self._opened.reading.mode != "r+" or self._is_edited:
             return
-        self._watch_tree()  # It may have been replaced without being read.
-        if self._snapshot is not None and self._snapshot.differs_from(self.tree):
+        files = self._opened.files_so_far()
+        is_replaced = "tree" in vars(self) and all(self.tree is not f.contents.tree for f in files)
+        if is_replaced or any(file.is_edited() for file in files):
             self._is_edited = True
             raise UnsupportedError(
-                "the change to .tree is not written, as mode 'r+' only fills tensors",
+                "the change to .tree or to a tensor's properties is not written, as mode 'r+' "
+                "only fills tensors",
                 advice="assign values with checkpoint[name] = array; to change anything else, "
                 "save the edited tree to a new file",
                 file=self._name,

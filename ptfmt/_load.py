@@ -20,6 +20,7 @@ from ._limits import Limits
 from ._opaque import SHARDED_TENSOR
 from ._storage.storage import allow_multiprocessing
 from ._tensors.base import BaseTensor
+from ._tensors.tensor_like import TENSOR_LIKE
 from ._text import quote, quote_all
 from ._tree.materialize import materialize
 from ._tree.names import name_tensors
@@ -149,8 +150,9 @@ def _mapped_device(map_location: object) -> str | None:
         return None
     if str(map_location) != "cpu":
         raise UnsupportedError(
-            f"map_location must be None or 'cpu', not {quote(map_location)}: arrays are always "
-            "in memory. For shapes and offsets without data, use ptfmt.open"
+            f"map_location must be None or 'cpu', not {quote(map_location)}: values are read "
+            "into the host's memory, so move torch's tensors with .to(). For shapes and offsets "
+            "without data, use ptfmt.open"
         )
     return "cpu"
 
@@ -302,6 +304,9 @@ class Shards(Mapping[str, BaseTensor]):
     def every_file(self) -> list[OpenFile]:
         return [self.file(shard) for shard in self.names_by_shard()]
 
+    def files_so_far(self) -> list[OpenFile]:
+        return [*self.open_files.values(), *filter(None, [self._whole])]
+
     def file(self, shard: str) -> OpenFile:
         with self.reading.lock:
             if shard not in self.open_files:
@@ -320,15 +325,17 @@ class Shards(Mapping[str, BaseTensor]):
         if shard in self._checked:
             return
         file = self.file(shard)
-        tensors = file.tensors()
-        unlisted = [name for name in tensors if name not in self]
-        if unlisted:  # A tensor's attributes come with it.
-            listed = Survey({name: tensors[name] for name in tensors if name in self})
-            attributes = name_tensors(listed, self.reading.budget)
-            unlisted = [name for name in unlisted if name not in attributes]
+        survey, budget = file.survey(), self.reading.budget
+        values: dict[str, Any] = file.tensors()
+        if len(values) < len(survey.tensor_likes):
+            values = name_tensors(survey, budget, TENSOR_LIKE)
+        listed = {name: values[name] for name in values if self._index.files.get(name) == shard}
+        if len(listed) < len(values):  # A tensor's attributes come with it.
+            listed = name_tensors(Survey(listed), budget, TENSOR_LIKE)
+        unlisted = [name for name in values if name not in listed]
         if unlisted:
             raise CorruptError(
-                f"this shard also holds {quote_all(unlisted)}, which the index does not list",
+                f"this shard also holds {quote_all(unlisted)}, which the index does not list here",
                 file=file.name,
                 advice="fetch the index that goes with it, or open each shard by its own path",
             )

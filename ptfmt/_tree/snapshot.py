@@ -16,13 +16,12 @@ class Snapshot:
     """What each node of a structure held at one moment."""
 
     def __init__(self, survey: Survey) -> None:
-        self._root = survey.root
         self._nodes = [*survey.containers, *survey.tensor_likes]
         self._contents = [_contents(node) for node in self._nodes]
 
-    def differs_from(self, root: Any) -> bool:
+    def is_stale(self) -> bool:
         pairs = zip(self._contents, map(_contents, self._nodes), strict=True)
-        return root is not self._root or not all(_are_same(*pair) for pair in pairs)
+        return not all(_are_same(*pair) for pair in pairs)
 
 
 def _contents(node: Any) -> list[Any]:
@@ -30,8 +29,11 @@ def _contents(node: Any) -> list[Any]:
         return [crc32(node.tobytes())]
     contents: list[Any] = []
     if isinstance(node, BaseTensor):
-        contents += [node.requires_grad, node.is_parameter, node.subclass]
-    elif not is_container(node):
+        # The flags are on the class until they are set. The rest are parts, scales and the like.
+        fields = {"requires_grad": False, "is_parameter": False, **vars(node)}
+        contents += [value for name, value in fields.items() if not name.startswith("_")]
+        contents.append(node.subclass)
+    if not is_container(node):
         return contents
     for edge in children(node):
         contents += [edge.key, bytes(edge.value) if type(edge.value) is bytearray else edge.value]

@@ -1,7 +1,9 @@
 """Sharded models."""
 
+import argparse
 import json
 import os
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -226,3 +228,20 @@ def test_shards_that_hugging_face_wrote(torch, safe, tmp_path):
     save_torch_state_dict(state, tmp_path, max_shard_size=600, safe_serialization=safe)
     assert len(list(tmp_path.iterdir())) == 4
     check(tmp_path, {name: tensor.numpy() for name, tensor in state.items()})
+
+
+@pytest.mark.parametrize("extra", ["array", "tensor of another shard"])
+def test_a_shard_holds_only_what_the_index_lists_for_it(tmp_path, extra):
+    ones, sevens = random_array((3,), "float32"), random_array((4,), "float32")
+    first = {"a": ptfmt.tensor(ones)}
+    if extra == "array":
+        first["b2"] = ptfmt.load(pickle.dumps(argparse.Namespace(n=sevens)))
+    else:
+        first["b"] = sevens
+    ptfmt.save(first, tmp_path / "1.pt", allow_globals=["argparse.Namespace"])
+    ptfmt.save({"b": ones}, tmp_path / "2.pt")
+    index = tmp_path / "m.pt.index.json"
+    index.write_text(json.dumps({"weight_map": {"a": "1.pt", "b": "2.pt"}}))
+    with pytest.raises(ptfmt.CorruptError, match=r"also holds 'b"):
+        ptfmt.load(index)
+    assert not ptfmt.verify(index).ok

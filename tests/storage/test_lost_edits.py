@@ -52,3 +52,25 @@ def test_a_writer_takes_a_skeletons_values_as_they_are_now(tmp_path):
             out[f"plain {step}"] = ck["buffer"]
             out[f"cast {step}"] = lazy.astype(ck["buffer"], "float16")
     assert [array[0] for array in ptfmt.load(tmp_path / "out.pt").values()] == [0, 0, 1, 1, 2, 2]
+
+
+@pytest.mark.parametrize("options", [{}, {"max_shard_size": 8}], ids=["whole", "shards"])
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda ck: setattr(ck["w"], "requires_grad", True),
+        lambda ck: ck["w"].attrs.update(note=1),
+        lambda ck: setattr(ck["q"], "scale", 0.25),
+    ],
+    ids=["flag", "attribute", "scale"],
+)
+def test_a_change_to_a_tensor_of_a_skeleton_raises(tmp_path, edit, options):
+    quantized = ptfmt.QuantizedTensor(ptfmt.empty(3, "int8"), scale=1.0, zero_point=0)
+    ptfmt.create({"w": ptfmt.empty(3, "float32"), "q": quantized}, tmp_path / "m.pt", **options)
+    with ptfmt.open(tmp_path / "m.pt", "r+") as ck:
+        ck["w"] = 1.0
+        assert ck["w"].attrs == {} and ck["q"].scale == 1
+    ck = ptfmt.open(tmp_path / "m.pt", "r+")
+    edit(ck)
+    with pytest.raises(ptfmt.UnsupportedError, match="is not written"):
+        ck.close()

@@ -7,6 +7,7 @@ import pickle
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing.reduction import ForkingPickler
 
+import numpy as np
 import pytest
 
 import ptfmt
@@ -54,3 +55,23 @@ def test_torch_does_not_save_the_path_in_the_place_of_the_values(torch, tmp_path
 def test_a_tensor_in_memory_has_no_path_to_give_away(store):
     with ptfmt.open(STORES[store](VALUES)) as ck:
         assert same(pickle.loads(pickle.dumps(ck["w"])).numpy(), VALUES)
+
+
+@pytest.mark.parametrize("name", ["m.pt", "m.safetensors"])
+def test_a_deep_copy_keeps_its_file_when_the_path_is_replaced(tmp_path, name):
+    path = tmp_path / name
+    ptfmt.convert({"w": np.zeros(3)}, path)
+    with ptfmt.open(path) as checkpoint:
+        twin = copy.deepcopy(checkpoint.tree)
+    ptfmt.convert({"w": np.ones(3)}, path)
+    assert twin["w"].numpy().tolist() == [0, 0, 0]
+
+
+@pytest.mark.needs("fsspec")
+def test_a_cached_url_can_be_shared_and_reports_progress(tmp_path):
+    ptfmt.save({"w": np.arange(5.0)}, tmp_path / "m.pt")
+    url, reports = f"simplecache::file://{tmp_path.as_posix()}/m.pt", []
+    options = {"storage_options": {"simplecache": {"cache_storage": str(tmp_path / "cache")}}}
+    with ptfmt.open(url, shared=True, progress=lambda *done: reports.append(done), **options) as ck:
+        assert ck["w"][1] == 1 and reports[-1] == (40, 40)
+        assert pickle.loads(pickle.dumps(ck["w"]))[4] == 4
