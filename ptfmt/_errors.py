@@ -77,6 +77,11 @@ class Error(ValueError):
         self.place = f"{part}, {self.place}" if self.place else part
         return self
 
+    def _advising(self: _E, advice: Advice | str) -> _E:
+        """The same error with other advice, from a layer that knows better what can be done."""
+        where = {"file": self.file, "tensor": self.tensor, "place": self.place}
+        return type(self)(self._problem, advice=advice, **where)
+
     @property
     def _command_cause(self) -> str:
         """`cause`, with advice that names flags and commands."""

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -98,9 +99,7 @@ def draft_for(
         whole_storages=whole_storages or skip_data,
         drop_foreign=drop_foreign,
     )
-    if draft.dropped:
-        names = quote_all(draft.dropped, 8)
-        warnings.warn(f"left out, as they have no plain form: {names}", stacklevel=3)
+    warn_of_dropped(draft.dropped, stacklevel=3)
     return draft
 
 
@@ -173,25 +172,18 @@ class Draft:
             raise UnsupportedError("save a checkpoint's .tree, or dict() of it for flat names")
         self.plan = Plan(name, alignment)
         self.keys = StorageKeys(allow_reserved=allow_reserved)
-        self.dropped: list[str] = []
         allowed = allowed_names(allow_globals)
-        try:
-            if drop_foreign:
-                from ._plain.live import as_plain_data  # An ordinary save needs none of it.
-
-                obj, self.dropped = as_plain_data(obj, allowed, allow_reserved=allow_reserved)
-            survey = Survey(obj, unfold=False)
-            obj = from_torch(obj, survey, allow_reserved=allow_reserved, reserve_meta=reserve_meta)
-            if obj is not survey.root:
-                survey = Survey(obj, unfold=False)
-            replacements, self.freed = compact(()) if whole_storages else _compacted(survey)
-            emitter = Emitter(self.keys, allowed, None, replacements)
-            pickle = emitter.dump(obj)
-            budget = Budget(input_bytes=len(pickle))
-            named = name_tensors(survey, budget, (BaseTensor, np.ndarray))
-        except LimitError as error:  # `save` takes no `limits=`, so it must not advise one.
-            advice = "nest the containers less deeply, or refer to the same ones less often"
-            raise LimitError(error._problem, advice=advice) from None
+        survey, (replacements, self.freed), self.dropped = prepared(
+            obj,
+            allowed,
+            allow_reserved=allow_reserved,
+            reserve_meta=reserve_meta,
+            whole_storages=whole_storages,
+            drop_foreign=drop_foreign,
+        )
+        with _no_limits_to_raise():
+            pickle = Emitter(self.keys, allowed, None, replacements).dump(survey.root)
+            named = name_tensors(survey, Budget(input_bytes=len(pickle)), (BaseTensor, np.ndarray))
         self.leading = leading_records(pickle, self.plan.alignment)
         storages = [f"data/{key}" for key in range(len(self.keys.sizes))]
         self.plan.add(
@@ -237,6 +229,45 @@ class Draft:
         except Error as error:
             raise error.at(tensor=name_at_fault(error, self.named)) from None
         writer.finish()
+
+
+def prepared(
+    obj: Any,
+    allowed: frozenset[str],
+    *,
+    allow_reserved: bool = False,
+    reserve_meta: bool = False,
+    whole_storages: bool,
+    drop_foreign: bool,
+) -> tuple[Survey, Compaction, list[str]]:
+    """What is to be pickled, what takes the place of partly shown storages, and what is dropped."""
+    dropped: list[str] = []
+    with _no_limits_to_raise():
+        if drop_foreign:
+            from ._plain.live import as_plain_data  # An ordinary save needs none of it.
+
+            obj, dropped = as_plain_data(obj, allowed, allow_reserved=allow_reserved)
+        survey = Survey(obj, unfold=False)  # This refuses what is too deep to load.
+        obj = from_torch(obj, survey, allow_reserved=allow_reserved, reserve_meta=reserve_meta)
+        if obj is not survey.root:  # The attributes of torch's tensors show only now.
+            survey = Survey(obj, unfold=False)
+        return survey, compact(()) if whole_storages else _compacted(survey), dropped
+
+
+@contextmanager
+def _no_limits_to_raise() -> Iterator[None]:
+    """Saving takes no `limits=`, so it must not advise one."""
+    try:
+        yield
+    except LimitError as error:
+        advice = "nest the containers less deeply, or refer to the same ones less often"
+        raise error._advising(advice) from None
+
+
+def warn_of_dropped(names: list[str], stacklevel: int) -> None:
+    if names:
+        message = f"left out, as they have no plain form: {quote_all(names, 8)}"
+        warnings.warn(message, stacklevel=stacklevel + 1)
 
 
 def _compacted(survey: Survey) -> Compaction:

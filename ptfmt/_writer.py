@@ -6,20 +6,18 @@ import threading
 import warnings
 import weakref
 from collections.abc import Iterable
+from functools import partial
 from types import TracebackType
 from typing import Any, NoReturn
 
-from ._bridge import from_torch
 from ._errors import Error, UnsupportedError, located
 from ._io.background import BACKGROUND
 from ._io.forks import process_id
 from ._io.opening import Output, display_name, open_sink
 from ._io.sink import Sink
 from ._pickling.write.appending import GrowingDict
-from ._save import allowed_names, check_pt_name, top_folder
-from ._tensors.compaction import compact
+from ._save import allowed_names, check_pt_name, prepared, top_folder, warn_of_dropped
 from ._text import escape, quote
-from ._tree.survey import Survey
 from ._zip.planner import CLOSING, Plan, leading_records
 from ._zip.records import PICKLE
 from ._zip.writer import ArchiveWriter, Payload
@@ -45,6 +43,7 @@ class Writer:
         self,
         f: Output,
         *,
+        drop_foreign: bool = False,
         whole_storages: bool = False,
         name: str | None = None,
         alignment: int = 64,
@@ -55,14 +54,17 @@ class Writer:
         self._name = display_name(f)
         self._lock = threading.RLock()
         self._names: set[str] = set()
-        self._whole_storages = whole_storages
         self._failed = False
         with located(file=self._name):
             check_pt_name(f)
             self._plan = Plan(top_folder(f) if name is None else name, alignment)
-            self._pickle = GrowingDict(allowed_names(allow_globals))
+            allowed = allowed_names(allow_globals)
+            self._pickle = GrowingDict(allowed)
             BACKGROUND.wait_for(f)
             self._sink = open_sink(f, fsync, storage_options).__enter__()
+        self._prepared = partial(
+            prepared, allowed=allowed, whole_storages=whole_storages, drop_foreign=drop_foreign
+        )
         self._process = process_id()
         self._unclosed = weakref.finalize(self, _abandon, self._sink, self._name, self._process)
         self._archive = ArchiveWriter(self._sink, self._plan)
@@ -80,12 +82,11 @@ class Writer:
             try:
                 if name in self._names:
                     raise UnsupportedError("this name was already written, and cannot be again")
-                survey = Survey({name: value}, unfold=False)  # refuses what is too deep to load
-                entry = from_torch(survey.root, survey)
-                if entry is not survey.root:  # The attributes of torch's tensors show only now.
-                    survey = Survey(entry, unfold=False)
-                replacements, _ = compact(() if self._whole_storages else survey.tensor_likes)
-                new = self._pickle.add(name, entry[name], replacements)
+                survey, (replacements, _), dropped = self._prepared({name: value})
+                warn_of_dropped(dropped, stacklevel=2)
+                if name not in survey.root:
+                    return
+                new = self._pickle.add(name, survey.root[name], replacements)
                 self._names.add(name)
                 self._write(map("data/{}".format, new.keys), new.sizes, [*new.payloads])
             except Error as error:

@@ -40,7 +40,7 @@ def explain(error: Error, folder: Bundle, name: str, reading: Reading) -> Error:
         return join_error(folder, parts)
     if _PART_NAME.search(name):
         advice = "by its name it is one part of a file, so fetch them all and join them with `cat`"
-        return type(error)(error._problem, advice=advice).at(place=error.place)
+        return error._advising(advice)
     return error
 
 

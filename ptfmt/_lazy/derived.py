@@ -22,6 +22,12 @@ def copy_of(storage: Storage, view: View, *, conj: bool = False, neg: bool = Fal
     return store.as_storage(storage.dtype, storage)
 
 
+def shown_part(storage: Storage, view: View) -> Storage:
+    """`copy_of`, to be saved in the storage's place. It is never tied to a copy of the caller's."""
+    store = LazyStore(Copy("shown"), view.dtype, view.shape, [Operand(storage, view)])
+    return store.as_storage(storage.dtype, storage)
+
+
 def cast_of(
     storage: Storage, source: DType, target: DType, *, negate: bool, watch: CastWatcher | None
 ) -> Storage:

@@ -88,7 +88,8 @@ class Unary(Rule):
 class Copy(Unary):
     """The elements of one operand, whose view does the indexing, transposing or reshaping."""
 
-    key = "copy"
+    def __init__(self, key: str = "copy") -> None:
+        self.key = key
 
     def convert(self, bits: Array, dtype: DType) -> Array:
         return bits

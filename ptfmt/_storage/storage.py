@@ -1,8 +1,8 @@
 """Storages: runs of bytes that tensors view.
 
 A `Storage` is only a size, a device tag and a slot in a `Store`, which knows where the bytes are.
-The rest of ptfmt speaks to the storage, and never to its store. The two stores that need no file
-are here too.
+Only this package and other stores reach a storage's store. The two stores that need no file are
+here too.
 """
 
 from __future__ import annotations
@@ -319,8 +319,8 @@ def _anchor(storage: Storage) -> tuple[Store, Hashable]:
     store = storage._store
     if isinstance(store, DerivedStore) and store.file is not None:
         recipe = store.recipe()
-        if recipe is not None:
-            return store.sources()[0]._store, recipe
+        if recipe is not None and (sources := store.sources()):  # A join of nothing has none.
+            return sources[0]._store, recipe
     return store, storage._slot
 
 

@@ -25,7 +25,7 @@ import numpy as np
 
 from .._dtypes import UINT8, Array
 from .._errors import Advice, Error, LimitError, UnsupportedError
-from .._lazy.derived import copy_of
+from .._lazy.derived import shown_part
 from .._limits import Budget, GiB, Limits
 from .._storage.arrays import array_identity
 from .._storage.storage import Storage
@@ -182,7 +182,7 @@ def _moved(group: list[Tensor], cuts: list[_Cut]) -> Iterator[tuple[int, Tensor]
     """The id of each tensor, and its twin on one of the new storages."""
     places: dict[View, tuple[Storage, View]] = {}
     for cut in cuts:
-        storage = copy_of(group[0].storage, cut.source)
+        storage = shown_part(group[0].storage, cut.source)
         places.update((old, (storage, view)) for old, view in cut.views.items())
     for tensor in group:
         twin = tensor._copy()

@@ -250,3 +250,10 @@ def test_a_damaged_storage_is_not_passed_on_in_part(torch):
     data = torch_saved(torch, {"v": x[:2]}).replace(b"QQQQ", b"QQQR", 1)
     with ptfmt.open(data) as checkpoint, pytest.raises(ptfmt.CorruptError, match="'v'"):
         saved(checkpoint.tree)
+
+
+def test_a_part_is_not_tied_to_the_callers_own_copy_of_it():
+    half = ptfmt.Tensor.from_storage(ptfmt.Storage.from_array(np.arange(8.0)), "float64", (4,))
+    loaded = ptfmt.load(saved({"weight": half, "average": ptfmt.lazy.from_array(half)}))
+    assert loaded["weight"].tolist() == loaded["average"].tolist() == [0, 1, 2, 3]
+    assert not np.shares_memory(loaded["weight"], loaded["average"])

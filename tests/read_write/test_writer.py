@@ -1,5 +1,7 @@
 """`Writer`."""
 
+import argparse
+import datetime
 import gc
 import io
 import os
@@ -177,3 +179,24 @@ def test_a_big_endian_machine_is_refused(tmp_path, monkeypatch):
     with pytest.raises(ptfmt.UnsupportedError, match="little-endian"):
         ptfmt.Writer(tmp_path / "model.pt")
     assert not os.listdir(tmp_path)
+
+
+def test_it_drops_foreign_objects_as_save_does():
+    file = io.BytesIO()
+    with ptfmt.Writer(file, drop_foreign=True) as writer:
+        writer["args"] = argparse.Namespace(lr=0.1)
+        with pytest.warns(UserWarning, match="no plain form: 'when'") as caught:
+            writer["when"] = datetime.date(2020, 1, 1)
+    assert ptfmt.load(file.getvalue()) == {"args": {"lr": 0.1}}
+    assert caught[0].filename == __file__
+
+
+@pytest.mark.torch
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_an_empty_tensor_of_a_distributed_checkpoint(torch, tmp_path):
+    from torch.distributed import checkpoint as dcp
+
+    dcp.save({"e": torch.zeros(0, 3)}, checkpoint_id=tmp_path / "run", no_dist=True)
+    with ptfmt.open(tmp_path / "run") as source, ptfmt.Writer(tmp_path / "o.pt") as writer:
+        writer["e"] = source["e"]
+    assert torch.load(tmp_path / "o.pt")["e"].shape == (0, 3)
