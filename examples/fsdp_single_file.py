@@ -34,6 +34,7 @@ def checkpoint(model, path):
     dist.barrier()
     if dist.get_rank() == 0:
         ptfmt.finalize(path)
+    dist.barrier()  # or another rank could go on to read what had the name before
 
 
 def make_model():

@@ -9,6 +9,9 @@ from ._text import format_bytes, quote
 
 KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
 
+# Budgets grow with a file's size, so a structure in memory counts as this much for each value.
+BYTES_PER_VALUE = 128
+
 
 class Steps:
     """What each kind of work costs against `Limits.steps`. A step is about 0.2 microseconds."""

@@ -95,7 +95,12 @@ class Background:
     def turn(self) -> Iterator[None]:
         """Wait for the last write, and raise a failure that nobody has seen. Then `start` one."""
         with self._lock:
-            self._collect()
+            try:
+                self._collect()
+            except Exception as error:
+                note = "This is from the save_async before this one, which saved nothing either."
+                vars(error).setdefault("__notes__", []).append(note)  # shown from Python 3.11 on
+                raise
             yield
 
     def start(self, f: Any, work: Callable[[], _T]) -> Future[_T]:

@@ -21,16 +21,15 @@ import numpy as np
 from .._bridge import loaded_torch
 from .._bridge.incoming import Importer, torch_types
 from .._errors import UnsupportedError
-from .._limits import Budget
+from .._limits import BYTES_PER_VALUE, Budget
 from .._opaque import Global, Opaque
-from .._text import quote_all
+from .._text import quote, quote_all
 from .._tree.children import child_values, is_container
 from .._tree.rebuild import DROP
 from .._tree.survey import Survey
 from .lost_data import is_data, is_unread_data, leads_to_numbers
 from .rules import make_plain
 
-_BYTES_PER_VALUE = 128  # ample for a value in a pickle; budgets grow with a file's size
 _SEQUENCES = (list, deque, set, frozenset)
 # These give the value of a subclass as its base class, whatever the subclass makes of `str()`.
 _SCALARS: dict[type, Any] = {
@@ -47,8 +46,8 @@ def as_plain_data(
     """A copy that `save` takes, and the names of what has no plain form and is left out."""
     survey = Survey(_Describer(allow_reserved).translate(obj), unfold=False)
     values = sum(len(child_values(node)[0]) for node in survey.containers)
-    budget = Budget(input_bytes=values * _BYTES_PER_VALUE)
-    plain, changes = make_plain(survey, allowed, budget)
+    budget = Budget(input_bytes=values * BYTES_PER_VALUE)
+    plain, changes = make_plain(survey, allowed, budget, is_live=True)
     dropped = {change.name: change.old for change in changes if change.new is DROP}
     lost = [name for name, value in dropped.items() if is_data(value) or is_unread_data(value)]
     if lost:
@@ -71,6 +70,11 @@ class _Describer(Importer):
         kind = type(value)
         if isinstance(value, self._torchs):
             return super()._convert(value)
+        if _has_extra_state(value):
+            raise UnsupportedError(
+                f"{quote(value)} has extra state, which only its own code can give",
+                advice="pass its .state_dict()",
+            )
         if kind.__module__.partition(".")[0] == "ptfmt":
             return self._copy(value) if is_container(value) else value
         if isinstance(value, np.ndarray) and value.dtype.kind == "O":
@@ -107,6 +111,13 @@ class _Describer(Importer):
             Opaque.list_items.set(made, list(value))
         Opaque.state.set(made, _fields_of(value) or None)
         return self._copy(made)  # type: ignore[no-any-return]
+
+
+def _has_extra_state(value: Any) -> bool:
+    torch = loaded_torch()
+    if torch is None or not isinstance(value, torch.nn.Module):
+        return False
+    return type(value).get_extra_state is not torch.nn.Module.get_extra_state
 
 
 def _has_only_fields(kind: type) -> bool:

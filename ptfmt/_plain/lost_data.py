@@ -6,6 +6,7 @@ lacks or that a foreign function rebuilds, and arrays inside a live object of th
 
 from __future__ import annotations
 
+import array
 import gc
 from collections.abc import Iterable
 from itertools import chain
@@ -88,6 +89,9 @@ def leads_to_numbers(root: Any) -> bool:
             if value.size and _has_numbers(value.dtype):
                 return True
             waiting += value.ravel().tolist() if value.dtype.hasobject else ()
+        elif isinstance(value, array.array):
+            if value and value.typecode not in "uw":  # Those two are text.
+                return True
         elif is_tensor_like(value) or is_torch_tensor(value):
             return True
         else:

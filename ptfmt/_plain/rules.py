@@ -51,15 +51,18 @@ def _is_allowed(value: Opaque, allowed: Collection[str]) -> bool:
 
 
 def make_plain(
-    survey: Survey, allowed: Collection[str], budget: Budget
+    survey: Survey, allowed: Collection[str], budget: Budget, *, is_live: bool = False
 ) -> tuple[Survey, list[Change]]:
     """The structure with each foreign object reduced to the data that it holds, or left out.
 
-    If no value is changed, the result is `survey` itself.
+    If no value is changed, the result is `survey` itself. An object with tensors is kept only where
+    it is first met, since only there do they have names in a file. A live one has no names to keep,
+    so it stays shared, unless it leads to a cycle, which would give them countless new ones.
     """
     if _is_all_accepted(survey, allowed):
         return survey, []
-    rule = _Rule(survey, allowed, budget)
+    once = survey.with_tensors & _with_cycles(survey) if is_live else survey.with_tensors
+    rule = _Rule(survey, allowed, budget, once)
     root = transform(survey.root, rule.decide, budget)
     if not rule.changes:
         return survey, []
@@ -113,9 +116,12 @@ def _is_accepted(value: Any, allowed: Collection[str]) -> bool:
 
 
 class _Rule:
-    def __init__(self, survey: Survey, allowed: Collection[str], budget: Budget) -> None:
+    def __init__(
+        self, survey: Survey, allowed: Collection[str], budget: Budget, once: set[int]
+    ) -> None:
         self.changes: list[Change] = []
         self._with_tensors = survey.with_tensors
+        self._once = once
         self._embedded = embedded_ids(survey)
         self._allowed = allowed
         self._budget = budget
@@ -174,8 +180,7 @@ class _Rule:
         if id(value) in self._entered:
             return self._entered[id(value)]
         plain = self._container_for(value)
-        # Objects all point at each other, so as dicts they would give a tensor countless names.
-        once = id(value) in self._with_tensors and not is_module(value)
+        once = id(value) in self._once and not is_module(value)
         self._entered[id(value)] = DROP if once else plain
         return plain
 
@@ -213,6 +218,16 @@ class _Rule:
             twin._attrs = {**tensor.attrs, **state}
             self._entered[id(tensor)] = twin
         return self._entered[id(tensor)]
+
+
+def _with_cycles(survey: Survey) -> set[int]:
+    """The ids of the containers that are on a cycle, or that lead to one."""
+    found: set[int] = set()
+    for place, node in enumerate(survey.containers):  # Each is after all in it, but for cycles.
+        members = map(id, child_values(node)[0])
+        if any(member in found or survey.rank.get(member, -1) >= place for member in members):
+            found.add(id(node))
+    return found
 
 
 def _tensors_around(path: Path) -> set[int]:

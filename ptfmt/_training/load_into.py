@@ -12,6 +12,8 @@ from .._convert.rows import read_table, survey_part, wrap_arrays
 from .._convert.select import Renamer, Rules, Selector, Strings
 from .._convert.sources import opened, refuse_unfinished
 from .._errors import Error, RequestError, UnsupportedError, located
+from .._io.crc import crc32
+from .._io.opening import path_of
 from .._io.threads import Progress
 from .._limits import Limits
 from .._tensors.base import BaseTensor
@@ -71,6 +73,8 @@ def load_into(
             stack.enter_context(located(file=checkpoint._name))
             tensors = _chosen(checkpoint, checkpoint is source, key, state_dict, selector, renamer)
             unmatched = _pair(values, tensors, loading, strict)
+            version = _version_of(checkpoint) if ranks.size > 1 and path_of(source) else None
+        _check_same_versions(ranks.gather(version))
         try:
             with ranks.step():
                 for name in values.keys() & tensors.keys():
@@ -84,6 +88,28 @@ def load_into(
             error.args = (error.cause,)
             raise
     return unmatched
+
+
+def _version_of(checkpoint: Checkpoint) -> tuple[str, int]:
+    """Its name, and a CRC of what it records of its tensors."""
+    dense = ((name, t) for name, t in checkpoint.items() if isinstance(t, Tensor))
+    facts = [(name, tensor.shape, tensor.storage._checksum) for name, tensor in dense]
+    return checkpoint._name, crc32(ascii(facts).encode())
+
+
+def _check_same_versions(versions: list[tuple[str, int] | None]) -> None:
+    """A rank may have opened a path just before another replaced it, or have a stale copy."""
+    first: dict[str, tuple[int, int]] = {}
+    for rank, version in enumerate(versions):
+        if version is not None:
+            name, crc = version
+            other, others_crc = first.setdefault(name, (rank, crc))
+            if crc != others_crc:
+                raise RequestError(
+                    f"ranks {other} and {rank} found different checkpoints under this name",
+                    advice="put a barrier after the save, and give every machine the same file",
+                    file=name,
+                )
 
 
 def _chosen(
@@ -152,4 +178,10 @@ def _mismatch(unmatched: Unmatched) -> RequestError:
     longer = [name for name in unexpected if missing and name.endswith("." + missing[0])]
     if longer:
         advice = f"to take that part of it, pass key={quote(longer[0][: -len(missing[0]) - 1])}"
+    wrapped = [name for name in missing if unexpected and name.endswith("." + unexpected[0])]
+    if wrapped:
+        part = wrapped[0][: -len(unexpected[0]) - 1]
+        advice = f"pass the target's {quote(part)}, which has those names"
+    elif not missing and unexpected[0].startswith("state."):
+        advice = "a new optimizer has no moments to fill yet, so use its load_state_dict()"
     return RequestError(", and ".join(faults), advice=advice)

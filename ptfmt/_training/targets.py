@@ -16,7 +16,7 @@ from .._bridge.regions import ArrayRegion, Region, TensorRegion
 from .._bridge.translating import Translator, torch_errors
 from .._dtypes import Array, DType
 from .._errors import NoDataError, UnsupportedError
-from .._limits import Budget
+from .._limits import BYTES_PER_VALUE, Budget
 from .._plain.lost_data import is_unread_data
 from .._storage.arrays import array_identity, plain_array
 from .._storage.view import Shape, View
@@ -27,8 +27,6 @@ from .._text import quote, quote_all
 from .._tree.children import is_container
 from .._tree.names import name_tensors
 from .._tree.survey import Survey
-
-_BYTES_PER_TENSOR = 128  # about what one takes in a pickle; budgets grow with a file's size
 
 
 class Target(NamedTuple):
@@ -50,7 +48,7 @@ def named_values(target: Any) -> dict[str, Any]:
             advice="the target comes first and the file second: load_into(model, path)",
         )
     survey = Survey(root)
-    budget = Budget(input_bytes=len(survey.tensor_likes) * _BYTES_PER_TENSOR)
+    budget = Budget(input_bytes=len(survey.tensor_likes) * BYTES_PER_VALUE)
     return {name: found.value for name, found in name_tensors(survey, budget).items()}
 
 
@@ -120,7 +118,8 @@ def _tensor_target(tensor: Any, lock: threading.Lock) -> Target:
     if is_fake(local) or local.is_meta:
         raise NoDataError(
             "the target is a meta or fake tensor, which has no memory to fill",
-            advice="call the module's to_empty(device=...) first",
+            advice="call the module's to_empty(device=...) first; then tie its weights again, and "
+            "compute again the buffers that are in no state_dict, since that undoes both",
         )
     local = plain_tensor(local).detach()
     if local.layout is not torch.strided or local.is_quantized or local.is_nested:

@@ -78,8 +78,9 @@ def transform(root: Any, rule: Rule, budget: Budget, *, enter_objects: bool = Fa
 class _Copier:
     """Copies a structure as `decide` says.
 
-    That is given a path and the variant of its owner, and gives a rule's answer and the variant of
-    that. A container is copied once for each of its variants.
+    A *variant* is the set of edits that apply inside a container. `decide` is given a path and the
+    variant of its owner, and gives a rule's answer and the variant for that. A shared container is
+    copied once for each of its variants.
     """
 
     def __init__(

@@ -98,6 +98,12 @@ def load_on_four(rank):
     found["one lacks it"] = load_table(
         grid, "rows", "absent.pt" if rank == 2 else "table.pt", world
     )
+    if rank == 1:
+        os.mkdir("stale")
+        torch.save({"table": TABLE + 1}, "stale/table.pt")
+    os.chdir("stale" if rank == 1 else ".")
+    found["stale"] = load_table(grid, "rows", "table.pt", world)
+    os.chdir(".." if rank == 1 else ".")
     os.chdir("bad copy" if rank == 3 else ".")
     found["damaged replica"] = load_table(grid, "replicated rows", "table.pt", world)
     return found

@@ -301,7 +301,7 @@ def test_a_tensor_on_another_device_is_filled_a_piece_at_a_time(torch, monkeypat
         raise RuntimeError("CUDA error: device-side assert\nand much advice")
 
     monkeypatch.setattr(torch.Tensor, "copy_", fail)
-    with pytest.raises(ptfmt.UnsupportedError, match=r"'small': torch raised.*partly overwritten"):
+    with pytest.raises(ptfmt.UnsupportedError, match=r"'(small|big)': torch raised.*partly over"):
         ptfmt.load_into(target, data)
 
 
@@ -329,3 +329,15 @@ def test_what_torch_cannot_have_filled(torch):
     ]:
         with pytest.raises(ptfmt.Error, match=message):
             ptfmt.load_into(target, io.BytesIO(data))
+
+
+@pytest.mark.torch
+def test_the_advice_for_a_wrapped_model_and_a_new_optimizer(torch):
+    model = torch.nn.Linear(2, 2)
+    with pytest.raises(ptfmt.UnsupportedError, match="pass the target's 'module'"):
+        ptfmt.load_into(torch.nn.DataParallel(model), model.state_dict())
+    trained, new = (torch.optim.Adam(model.parameters()) for _ in range(2))
+    model(torch.ones(2)).sum().backward()
+    trained.step()
+    with pytest.raises(ptfmt.UnsupportedError, match=r"no moments.*load_state_dict"):
+        ptfmt.load_into(new.state_dict(), trained.state_dict())

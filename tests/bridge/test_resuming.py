@@ -126,3 +126,9 @@ def test_lightning_resumes_through_the_manuals_plugin(torch, tmp_path, monkeypat
     saved = torch.load(path, weights_only=True)["hyper_parameters"]
     assert saved == {"data": "corpus", "options": {"depth": 2}}
     assert torch.equal(fit(4, "second", seed=1, ckpt_path=path)[0], fit(4, "whole")[0])
+
+
+def test_ranks_that_find_different_files_under_one_name_change_nothing(found):
+    for each in found("stale"):
+        assert "ranks 0 and 1 found different checkpoints" in each["error"]
+        assert not each["changed"]

@@ -1,6 +1,7 @@
 """`save(drop_foreign=True)`: live objects become the plain data that the manual's table gives."""
 
 import argparse
+import array
 import collections
 import dataclasses
 import datetime
@@ -186,3 +187,25 @@ def test_torch_loads_it_with_weights_only(torch):
     assert loaded["config"]["inner"].source == "a"
     assert torch.equal(loaded["model"]["weight"], model.weight)
     assert saved(model.state_dict(), drop_foreign=True) == torch_saved(torch, model.state_dict())
+
+
+def test_a_config_with_an_array_is_kept_under_each_of_its_names():
+    args = argparse.Namespace(class_weights=np.ones(2), lr=1)
+    found = ptfmt.load(saved({"args": args, "more": {"args": args}}, drop_foreign=True))
+    np.testing.assert_equal(found["more"]["args"], {"class_weights": [1, 1], "lr": 1})
+    assert found["args"] is found["more"]["args"]
+
+
+def test_the_numbers_of_pythons_own_array_are_not_lost():
+    with pytest.raises(ptfmt.UnsupportedError, match="would be lost"):
+        saved({"a": array.array("f", [1])}, drop_foreign=True)
+
+
+@pytest.mark.torch
+def test_a_modules_extra_state_is_not_lost(torch):
+    class Counting(torch.nn.Linear):
+        def get_extra_state(self):
+            return 1
+
+    with pytest.raises(ptfmt.UnsupportedError, match=r"extra state.*state_dict"):
+        saved({"model": torch.nn.Sequential(Counting(1, 1))}, drop_foreign=True)
