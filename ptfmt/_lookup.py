@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ._checkpoint import Checkpoint, opened_of
-from ._errors import RequestError, located
+from ._errors import Advice, RequestError, located, option
 from ._formats.embedded import embedded_bytes
 from ._formats.ranks.partial_file import with_whole_shards
 from ._limits import Budget
@@ -40,6 +40,19 @@ def find(checkpoint: Checkpoint, name: str, budget: Budget) -> Any:
     if not below:
         raise unknown_name(name, [*near, *checkpoint], checkpoint)
     return below
+
+
+def find_all_of(checkpoint: Checkpoint, name: str, budget: Budget) -> Any:
+    """`find`, unless that would pass over values whose names go on from this one."""
+    exact, below, _ = _search(checkpoint, name, budget)
+    if exact and below:
+        raise RequestError(
+            f"{quote(name)} names a value, and also begins {quote(f'{name}.{next(iter(below))}')}, "
+            "which is not inside that",
+            file=checkpoint._name,
+            advice=Advice.naming("choose with {} and {}", option("include"), option("exclude")),
+        )
+    return find(checkpoint, name, budget)
 
 
 def has_name(checkpoint: Checkpoint, name: str, budget: Budget) -> bool:

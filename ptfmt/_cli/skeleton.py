@@ -76,6 +76,8 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError("only a spec has named sizes, so --like takes no --dim")
     if args.like is None and args.device is not None:
         raise UsageError('--device goes with --like; in a spec, give each tensor a "device"')
+    if args.like is None and (args.drop_foreign or args.allow_global):
+        raise UsageError("a spec has no foreign objects, so only --like takes flags for them")
     to_file = args.layout not in (None, "-")
     over_target = to_file and _real(args.layout) == _real(args.target)
     if over_target or (args.layout == "-" and args.json):

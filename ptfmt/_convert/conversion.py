@@ -88,7 +88,7 @@ def convert(
     `key` picks a subtree by its dotted name, and `state_dict` replaces each pickled module by its
     state_dict. `include` and `exclude` pick names by shell pattern, `strip_prefix` shortens them,
     and `rename` is a list of (regex, replacement). `dequantize` makes quantized tensors float32.
-    An option that fits nothing is an error.
+    A pattern, prefix or rule that fits nothing is an error.
 
     `dtype` rounds the floats, but for those that `keep` names and whole-number scalars that it
     would change. It fails on an overflow, on a tensor that would be all zeros, and on float8 or
@@ -138,7 +138,7 @@ def convert(
         if dequantize:
             cast.dequantize(tensors)
         caster.apply(tensors, keeps_ties=form.is_pt)
-        new_names = renamer.rename(tensors)
+        new_names = renamer.rename(tensors, table.aside)
 
         # Build and write.
         planned = plan_files(table, form, is_renamed=bool(new_names))

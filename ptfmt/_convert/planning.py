@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from itertools import filterfalse
 from typing import Any, NamedTuple
 
 from .._errors import Advice, RequestError, UnsupportedError, option
@@ -34,7 +35,7 @@ from . import sharding
 from .outputs import FlatOutput, Index, Output, PtOutput
 from .rows import Note, Row, Table, build, changes_in
 from .select import is_metadata, is_module_versions
-from .sources import METADATA, TREE
+from .sources import BOOKKEEPING, METADATA, TREE
 
 
 class Target(NamedTuple):
@@ -141,10 +142,14 @@ def _note_arrays(table: Table) -> None:
     """In a tree, an array is the usual way to give a tensor."""
     if table.checkpoint.format == TREE:
         return
-    for row in table.rows:
-        is_array = row.value is not DROP and is_numeric_array(row.path.value)
-        if is_array and not _is_in_object(row.path):
-            row.notes += (Note.ARRAY,)
+    for row in filter(is_saved_as_tensor, table.rows):
+        row.notes += (Note.ARRAY,)
+
+
+def is_saved_as_tensor(row: Row) -> bool:
+    """Whether it is an array that a .pt is to hold as a tensor."""
+    is_array = row.value is not DROP and is_numeric_array(row.path.value)
+    return is_array and not _is_in_object(row.path)
 
 
 def _is_in_object(path: Path) -> bool:
@@ -186,15 +191,15 @@ def _flat_pt(table: Table) -> dict[str, BaseTensor]:
 
 def _flat_tensors(table: Table, target: Target) -> tuple[dict[str, BaseTensor], dict[str, str]]:
     """The tensors and the metadata of safetensors or npz. It raises if those cannot hold them."""
-    source = table.checkpoint
+    kept = []
+    if target.format.name == "safetensors":
+        kept = [row for row in table.aside if is_metadata(row) and type(row.value) is str]
+    _drop_plain_values([*filterfalse(set(kept).__contains__, table.aside), *table.rows], table)
     metadata = {"format": "pt"}  # transformers refuses a file without it.
-    if target.format.name == source.format == "safetensors":
-        excluded = {row.name for row in table.aside if row.value is DROP}
-        given = source.details["metadata"]
-        metadata |= {name: given[name] for name in given if METADATA + name not in excluded}
-        _drop_plain_values(table.rows, table)
-    else:
-        _drop_plain_values(table, table)
+    if table.checkpoint.format == "safetensors":
+        given = table.checkpoint.details["metadata"]
+        metadata |= {name: given[name] for name in BOOKKEEPING if name in given}
+    metadata |= {row.name.removeprefix(METADATA): row.value for row in kept}
     metadata |= target.metadata
     rows = table.tensors()
     if target.drop_tied:

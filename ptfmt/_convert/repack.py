@@ -25,8 +25,8 @@ from .._tree.rebuild import DROP, transform
 from .._tree.survey import Survey
 from .._verify import Report
 from .outputs import PtOutput, write_files
-from .planning import pt_structure
-from .rows import Note, Row, Table, metadata_rows, plain_part, read_table, row_aside
+from .planning import is_saved_as_tensor, pt_structure
+from .rows import Note, Row, Table, metadata_rows, plain_part, read_table, row_aside, wrap_arrays
 from .select import Selector
 from .sources import refuse_unfinished, source_notes
 
@@ -93,10 +93,15 @@ def repack(
 def savable(
     checkpoint: Checkpoint, allow_globals: Sequence[str], drop_foreign: bool
 ) -> tuple[Survey, list[str], list[str]]:
-    """The structure as `repack` would save it, the foreign globals in it, and what to report."""
-    survey = survey_of(checkpoint)
-    table, allowed = _read(checkpoint, survey, [], Selector((), ()), allow_globals, drop_foreign)
-    return table.survey, allowed, _import_notes(table, drop_foreign) + table.sentences()
+    """The structure as `repack` would save it, the foreign globals in it, and what to report.
+
+    The arrays that it would save as tensors are tensors.
+    """
+    survey, aside = survey_of(checkpoint), metadata_rows(checkpoint)
+    table, allowed = _read(checkpoint, survey, aside, Selector((), ()), allow_globals, drop_foreign)
+    wrap_arrays(table, [row for row in table.rows if is_saved_as_tensor(row)])
+    survey = Survey(pt_structure(table), table.budget.limits)
+    return survey, allowed, _import_notes(table, drop_foreign) + table.sentences()
 
 
 def _read(
@@ -118,7 +123,7 @@ def _read(
     selector.apply(table)
     if not drop_foreign:
         _refuse_foreign([row for row in reduced if row.value is not DROP], allowed, table)
-    for row in reduced:  # This much was asked for.
+    for row in reduced:  # `drop_foreign` asked for this, so it is not reported.
         row.notes = tuple(note for note in row.notes if note is not Note.SIMPLIFIED)
     return table, allowed
 

@@ -15,7 +15,7 @@ from typing import Any
 from .._checkpoint import Checkpoint, opened_of, survey_of
 from .._formats.embedded import bytes_in
 from .._limits import Budget
-from .._lookup import as_named, find
+from .._lookup import as_named, find_all_of
 from .._plain.lost_data import unread_data
 from .._plain.rules import make_plain
 from .._storage.storage import Storage
@@ -128,12 +128,12 @@ def _with_places(paths: Sequence[tuple[str, Path]]) -> str:
 
 
 def metadata_rows(checkpoint: Checkpoint) -> list[Row]:
-    return [row_aside(name, value) for name, value in metadata_of(checkpoint.details).items()]
+    return [row_aside(name, value) for name, value in metadata_of(checkpoint).items()]
 
 
 def part_at(checkpoint: Checkpoint, key: str | None, budget: Budget) -> Any:
     """The part of the structure that `key` names. A lone tensor keeps the last part of its name."""
-    root = checkpoint.tree if key is None else find(checkpoint, key, budget)
+    root = checkpoint.tree if key is None else find_all_of(checkpoint, key, budget)
     root = as_named(root, checkpoint, budget)
     if key is not None and is_tensor_like(root):
         return {key.rpartition(".")[2]: root}
@@ -202,10 +202,10 @@ def read_table(
     return Table(checkpoint, survey, budget, rows, aside)
 
 
-def wrap_arrays(table: Table) -> None:
-    """Give each numeric array and bare storage a tensor to stand for it."""
+def wrap_arrays(table: Table, rows: list[Row] | None = None) -> None:
+    """Give each numeric array and bare storage, or each in `rows`, a tensor to stand for it."""
     wrapped: dict[int, Any] = {}
-    for row in table.rows:
+    for row in table.rows if rows is None else rows:
         value = row.value
         if not (isinstance(value, Storage) or is_numeric_array(value)):
             continue

@@ -20,7 +20,8 @@ Strings = str | Iterable[str] | None
 Rules = Iterable[tuple[str | re.Pattern[str], str]]
 
 _WILDCARD = re.compile(r"[*?[]")
-_ENDS_AS_INDEX = re.compile(r"([.*]\d+|[?\]]\d*)\**$")  # Any other fits all of a list, or none.
+# Only a pattern that ends like this can fit some indices of a list and not others.
+_ENDS_AS_INDEX = re.compile(r"([.*]\d+|[?\]]\d*)\**$")
 
 
 def _as_strings(value: Strings, argument: str) -> list[str]:
@@ -125,7 +126,7 @@ class Selector:
         return list(dict.fromkeys(excluded))
 
     def _emptied_objects(self, table: Table) -> list[Row]:
-        """An object that is excluded as a whole goes, though objects outlast their fields."""
+        """An object stays when all its fields are left out, so one that is excluded needs a row."""
         owners: dict[Path, None] = {}
         for row in table.rows:
             owner = row.path.parent if row.value is DROP else None
@@ -174,7 +175,7 @@ class Renamer:
                 first = quote_all(new[:count], 3)
                 raise RequestError(f"no name begins with {quote(prefix)}; the first are {first}")
             # "module" is taken to mean "module.": nobody wants names that begin with a dot.
-            if all(name.startswith(prefix + ".") for name in fitting):
+            if any(name.startswith(prefix + ".") for name in fitting):
                 prefix += "."
             new = [name.removeprefix(prefix) for name in new]
         for pattern, replacement in self._rules:
@@ -185,13 +186,23 @@ class Renamer:
         _check_distinct(names, new)
         return new
 
-    def rename(self, rows: list[Row]) -> dict[str, str]:
-        """Give the rows their new names. Gives the new name for each old one that changed."""
+    def rename(self, rows: list[Row], aside: Iterable[Row] = ()) -> dict[str, str]:
+        """Give the rows their new names. Gives the new name for each old one that changed.
+
+        Metadata that records another name of a tied weight follows them.
+        """
+        old = [row.name for row in rows]
+        known = set(old)
+        texts = (row for row in aside if is_metadata(row) and type(row.value) is str)
+        aliases = [row for row in texts if row.value in known]
+        new = self.apply(old, [row.name.removeprefix(METADATA) for row in aliases])
         changed = {}
-        for row, name in zip(rows, self.apply([row.name for row in rows]), strict=True):
+        for row, name in zip(rows, new, strict=False):
             if name != row.name:
                 changed[row.name] = name
                 row.name = name
+        for row, name in zip(aliases, new[len(rows) :], strict=True):
+            row.name, row.value = METADATA + name, changed.get(row.value, row.value)
         return changed
 
 

@@ -18,9 +18,9 @@ from .._errors import (
     NoDataError,
     UnsupportedError,
 )
-from .._formats.reading import Contents, Reading
+from .._formats.reading import Contents, Reading, joined_metadata
 from .._io.opening import path_of
-from .._limits import Limits
+from .._limits import BYTES_PER_VALUE, Limits
 from .._load import open
 from .._notes import file_remarks
 from .._tensors.base import BaseTensor
@@ -35,8 +35,7 @@ from .._values import Size
 TREE = "tree"  # the format of a checkpoint that is in no file
 PROGRAM_FORMATS = ("torchscript", "pt2")
 METADATA = "__metadata__."  # what the names of a file's own values begin with
-_BOOKKEEPING = ("format", "total_size", "total_parameters")  # these describe only the old file
-_BYTES_PER_NODE = 128  # about what a tensor takes in a pickle; budgets grow with a file's size
+BOOKKEEPING = ("format", "total_size", "total_parameters")  # these describe only the old file
 
 
 def opened(
@@ -60,10 +59,14 @@ def opened(
     return Checkpoint(_Tree(source, Reading(limits=limits)))
 
 
-def metadata_of(details: Mapping[str, Any]) -> dict[str, Any]:
-    """By name, the values that a safetensors file or an index of shards has beside its tensors."""
-    table = details.get("metadata") or {}
-    return {METADATA + name: table[name] for name in table if name not in _BOOKKEEPING}
+def metadata_of(checkpoint: Checkpoint) -> dict[str, Any]:
+    """By name, the values that safetensors files and an index of shards have beside the tensors.
+
+    Only the shards that have been opened are asked.
+    """
+    files = opened_of(checkpoint).files_so_far()
+    table = joined_metadata([checkpoint.details, *(file.contents.details for file in files)])
+    return {METADATA + name: table[name] for name in table if name not in BOOKKEEPING}
 
 
 def source_notes(checkpoint: Checkpoint) -> list[str]:
@@ -113,7 +116,7 @@ class _Tree(OpenFile):
         _check_visible(survey)
         super().__init__("<tree>", Contents(tree, TREE), reading)
         nodes = len(survey.containers) + len(survey.tensor_likes)
-        reading.budget.input_bytes = nodes * _BYTES_PER_NODE
+        reading.budget.input_bytes = nodes * BYTES_PER_VALUE
         self._survey = survey
         self._tensors = name_tensors(survey, reading.budget)
         self.fills = _TreeFills()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -194,3 +194,13 @@ class Contents:
         if self.shards is not None:
             raise UnsupportedError("a sharded model cannot be part of another checkpoint")
         return self
+
+
+def joined_metadata(details: Iterable[dict[str, Any]]) -> dict[str, Any]:
+    """That of several files. A key on which they disagree has the list of their values."""
+    found: dict[str, dict[str, Any]] = {}
+    for each in details:
+        for key, value in each.get("metadata", {}).items():
+            found.setdefault(key, {})[repr(value)] = value
+    lists = {key: list(values.values()) for key, values in found.items()}
+    return {key: values if len(values) > 1 else values[0] for key, values in lists.items()}

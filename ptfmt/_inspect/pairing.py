@@ -82,7 +82,7 @@ class Side:
         self.rows: list[Row] = []
         self.bare_names: dict[Row, str] = {}  # each row's name without the number of a repeat
         self._checkpoint = checkpoint
-        self._metadata = metadata_of(checkpoint.details) if key is None else {}
+        self._metadata = metadata_of(checkpoint) if key is None else {}
         self._places: dict[Path, str] = {}
         self._taken_places = Names()
         self._is_whole: dict[int, bool] = {}

@@ -20,10 +20,8 @@ from .._io.threads import Meter, Progress
 from .._layout import Layout, SetLayout
 from .._save import Draft, allowed_names, check_pt_name, top_folder
 from .._storage.storage import Storage
-from .._tensors.base import BaseTensor, kind_of
-from .._tensors.dense import Tensor, storages_of
-from .._tensors.quantized import QuantizedTensor
-from .._tensors.sparse import SparseTensor
+from .._tensors.dense import storages_of
+from .._tensors.devices import retag
 from .._text import quote_path
 from .._tree.survey import Survey
 from .blanks import Blanks, PtBlank, plan_set
@@ -159,27 +157,10 @@ def reserve(survey: Survey, device: str | None = None) -> None:
     With `device`, all get that tag, and so those on the meta device get space too.
     """
     if device is not None:
-        for value in survey.tensor_likes:
-            _move(value, device)
+        retag(survey.tensor_likes, device, meta=True)
     storages = {s for value in survey.tensor_likes for s in storages_of(value)}
     reserved = {s._identity: Storage._without_data(s.nbytes, s.dtype, s.device) for s in storages}
     # Every identity is taken first, since redirecting a storage changes its own.
     pairs = [(storage, reserved[storage._identity]) for storage in storages]
     for storage, space in pairs:
         storage._redirect(space)
-
-
-def _move(value: Any, device: str) -> None:
-    if isinstance(value, Storage):
-        value.device = device
-    elif isinstance(value, Tensor):
-        value.storage.device, value._host_copy_of = device, None
-    elif isinstance(value, (SparseTensor, QuantizedTensor)):
-        for part in value._parts().values():
-            _move(part, device)
-    elif isinstance(value, BaseTensor) and value.device != device:
-        raise RequestError(
-            f"a {kind_of(value)} tensor records more of its device than a tag, so it cannot be "
-            "moved; leave out --device",
-            tensor=value._name,
-        )

@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from .._errors import RequestError
+from .._errors import Advice, RequestError, option
 from .._storage.storage import device_tag
 from .._text import quote
 from .._values import Device
+from .base import BaseTensor, kind_of
 from .dense import DEVICES_WITHOUT_STORAGE, dense_parts, storages_of
 from .wrapper import WrapperTensor
+
+_WITH_HOST_PARTS = ("nested", "jagged", "dtensor")
 
 
 def storage_tag(device: str | Device) -> str:
@@ -21,13 +24,26 @@ def storage_tag(device: str | Device) -> str:
     return tag
 
 
-def retag(values: Iterable[Any], tag: str) -> None:
-    """Tag the tensors and storages among `values`, in place. Meta ones have no data to move."""
+def retag(values: Iterable[Any], tag: str, *, meta: bool = False) -> None:
+    """Tag the tensors and storages among `values`, in place. Meta ones stay so, unless `meta`."""
     for value in values:
-        if isinstance(value, WrapperTensor) and value.device != "meta":
-            value._device = tag
+        if isinstance(value, BaseTensor) and (meta or value.device != "meta"):
+            _check_movable(value, tag)
+            if isinstance(value, WrapperTensor):
+                value._device = tag
         for part in dense_parts(value):
             part._host_copy_of = None
         for storage in storages_of(value):
-            if storage.device != "meta":
+            if meta or storage.device != "meta":
                 storage.device = tag
+
+
+def _check_movable(tensor: BaseTensor, tag: str) -> None:
+    """Some kinds keep parts on the CPU wherever their values are, so only it can take them all."""
+    if tag != "cpu" and kind_of(tensor) in _WITH_HOST_PARTS:
+        raise RequestError(
+            f"a {kind_of(tensor)} tensor records more of its device than a tag, so it cannot be "
+            f"given {quote(tag)}",
+            advice=Advice.naming("leave out {}, and move it with torch", option("device")),
+            tensor=tensor._name,
+        )

@@ -21,6 +21,7 @@ _MEMBERS = {
 }
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "pow": "**", "matmul": "@"}
 _COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+_RENAMED = {"numel": "size", "nelement": "size", "dim": "ndim"}  # torch's methods
 
 
 def _ways_on(function: str | None) -> str:
@@ -35,7 +36,8 @@ class _Absent:
         self._name = name
 
     def __get__(self, tensor: object, owner: type | None = None) -> NoReturn:
-        ways = _ways_on(_MEMBERS[self._name])
+        own = _RENAMED.get(self._name)
+        ways = f"use .{own}, as in numpy" if own else _ways_on(_MEMBERS[self._name])
         raise AttributeError(f"a ptfmt.Tensor has no attribute {self._name!r}; {ways}")
 
 
@@ -50,11 +52,11 @@ def _refusing(symbol: str) -> Any:
 
 
 def _dir(tensor: object) -> list[str]:
-    return [name for name in object.__dir__(tensor) if name not in _MEMBERS]
+    return [name for name in object.__dir__(tensor) if name not in _MEMBERS | _RENAMED]
 
 
 def add_array_errors(cls: type) -> None:
-    members: dict[str, Any] = {name: _Absent(name) for name in _MEMBERS}
+    members: dict[str, Any] = {name: _Absent(name) for name in _MEMBERS | _RENAMED}
     for name, symbol in _OPERATORS.items():
         members[f"__{name}__"] = members[f"__r{name}__"] = _refusing(symbol)
     for name, symbol in {**_COMPARISONS, "neg": "-", "abs": "abs()"}.items():

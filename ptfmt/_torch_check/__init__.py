@@ -1,7 +1,7 @@
 """`check`: would `torch.load(weights_only=True)` take this file?
 
-One dry run of torch's loader lists what the file needs, and `rules` says which releases meet each
-need. Nothing is imported from torch, or from anything that the file names.
+One dry run of torch's loader lists what the file needs, and `release_rules` says which releases
+meet each need. Nothing is imported from torch, or from anything that the file names.
 """
 
 from __future__ import annotations
@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from .._errors import CorruptError, Error, LimitError
-from .._io.opening import Input, display_name, open_source, path_of
+from .._io.opening import Input, display_name, is_url, open_source, path_of
+from .._io.partial import PartialFolder, file_named
 from .._limits import Budget, Limits
 from .._load import open as open_checkpoint
 from .._opaque import Global
@@ -137,6 +138,13 @@ def _has_safetensors_name(f: Input) -> bool:
     return (path_of(f) or "").endswith(".safetensors")
 
 
+def _is_unfinished(f: Input) -> bool:
+    path = path_of(f)
+    if path is None or is_url(path):
+        return False
+    return PartialFolder.of(path).main() == file_named(path, unfinished_first=False)
+
+
 def _opened(f: Input, findings: Findings, options: dict[str, Any] | None) -> str | Error:
     """The format in which ptfmt reads a file that torch cannot, or why ptfmt cannot either."""
     limits = findings.budget.limits
@@ -161,6 +169,9 @@ def _diagnose(f: Input, findings: Findings, options: dict[str, Any] | None) -> N
         cure = "get another copy" if isinstance(found, CorruptError) else "give it one checkpoint"
         cure = cure if found._advice is None else found._advice.command
         findings.faults.append(Fault("format", "unknown", found._problem, cure))
+    elif _is_unfinished(f):
+        cure = "fill it, and run `ptfmt finalize`"
+        findings.faults.append(Fault("format", "a skeleton", "no file has this name yet", cure))
     elif found == "safetensors" and _has_safetensors_name(f):
         findings.need("format", release_rules.SAFETENSORS)
     elif found in ("zip", "legacy", "tar", "torchscript"):

@@ -164,3 +164,40 @@ def test_a_step_count_outlasts_rounding(cli):
     cli("convert", FILES / "train.pt", "a.safetensors", "--dtype", "bfloat16")
     steps = [array for name, array in ptfmt.load("a.safetensors").items() if name.endswith(".step")]
     assert set(map(float, steps)) == {1001}
+
+
+def header_metadata(path):
+    data = Path(path).read_bytes()
+    return json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])["__metadata__"]
+
+
+@pytest.mark.parametrize("has_index", [True, False])
+def test_the_metadata_of_shards_is_kept_or_reported(cli, has_index):
+    tied = ramp(8)
+    tree = {"m.e": tied, "m.h": tied, "m.w": ramp(8, start=9)}
+    options = {"metadata": {"title": "x"}, "drop_tied": True}
+    ptfmt.convert(tree, "whole.safetensors", **options)
+    ptfmt.convert(tree, "set/m.safetensors", max_shard_size=32, **options)
+    if not has_index:
+        Path("set/m.safetensors.index.json").unlink()
+    assert ptfmt.diff("whole.safetensors", "set", values=True).same
+    ptfmt.convert("set", "o.safetensors", strip_prefix="m.")
+    assert header_metadata("o.safetensors") == {"format": "pt", "title": "x", "h": "e"}
+    assert "__metadata__.title" in cli("repack", "set", "o.pt").err
+    assert "__metadata__.title" in cli("skeleton", "--like", "set", "s.pt").err
+
+
+def test_metadata_on_which_shards_disagree_is_reported(cli):
+    for number, name in (1, "a"), (2, "b"):
+        shard = f"set/m-0000{number}-of-00002.safetensors"
+        ptfmt.convert({name: ramp(2)}, shard, metadata={"part": name, "title": "x"})
+    assert "__metadata__.part" in cli("convert", "set", "o.safetensors").err
+    assert header_metadata("o.safetensors") == {"format": "pt", "title": "x"}
+
+
+@pytest.mark.torch
+def test_a_nested_tensor_is_not_tagged_as_if_its_sizes_were_on_a_gpu(cli, torch):
+    torch.save({"n": torch.nested.nested_tensor([torch.ones(2), torch.ones(3)])}, "n.pt")
+    for words in ("repack", "n.pt"), ("convert", "n.pt"), ("skeleton", "--like", "n.pt"):
+        assert "leave out --device" in cli(*words, "o.pt", "--device", "cuda:0", status=2).err
+        cli(*words, f"{words[0]}.pt", "--device", "cpu")

@@ -116,3 +116,24 @@ def test_listing_the_names_of_a_model_is_not_quadratic(tmp_path, option):
 
     convert(2)
     assert calls_in(partial(convert, 200)) < 5 * calls_in(partial(convert, 50))
+
+
+@pytest.mark.parametrize(
+    ("key", "tree"),
+    [
+        ("q.weight", {"q.weight": ramp(2), "q.weight.absmax": ramp(1)}),
+        ("m", {"m": {"a": ramp(2)}, "m.b": ramp(1)}),
+    ],
+)
+def test_a_key_never_passes_over_a_name_that_goes_on_from_it(tmp_path, key, tree):
+    with pytest.raises(ptfmt.UnsupportedError, match=r"also begins.*include="):
+        ptfmt.convert(tree, tmp_path / "o.pt", key=key)
+    with pytest.raises(ptfmt.UnsupportedError, match="also begins"):
+        ptfmt.diff(tree, tree, key=key, both=True)
+    assert ptfmt.convert(tree, tmp_path / "o.pt", include=key).tensors == 2
+
+
+def test_a_prefix_that_is_a_whole_word_leaves_longer_words_alone(tmp_path):
+    tree = {"model.a": ramp(2), "model_ema.a": ramp(3)}
+    ptfmt.convert(tree, tmp_path / "o.pt", strip_prefix="model")
+    assert list(ptfmt.load(tmp_path / "o.pt")) == ["a", "model_ema.a"]

@@ -126,3 +126,20 @@ def test_a_device_that_gives_no_space_is_refused(cli, device):
     ptfmt.save(DATA, "model.pt")
     cli("skeleton", "--like", "model.pt", "s.pt", "--device", device, status=2)
     assert not Path("s.pt").exists()
+
+
+def test_like_reserves_the_arrays_of_a_pickle_too(cli):
+    secret = np.full(2, 4242, np.float32)
+    Path("a.pkl").write_bytes(pickle.dumps({"mean": secret, "again": secret, "step": 1}))
+    cli("skeleton", "--like", "a.pkl", "s.pt")
+    assert secret.tobytes() not in Path("s.pt.partial/s.pt").read_bytes()
+    with ptfmt.open("s.pt", "r+") as checkpoint:
+        assert checkpoint.missing() == ["mean", "again"]
+        checkpoint["mean"] = 1.0
+    ptfmt.finalize("s.pt")
+    np.testing.assert_equal(ptfmt.load("s.pt"), {"mean": [1, 1], "again": [1, 1], "step": 1})
+
+
+@pytest.mark.parametrize("flags", [["--drop-foreign"], ["--allow-global", "x"]])
+def test_a_spec_takes_no_flags_for_foreign_objects(cli, flags):
+    assert "only --like" in cli("skeleton", "spec.json", "s.pt", *flags, status=2).err

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 import ptfmt
-
 from tests.support.marks import threads
 
 NAMES = "abcd"

@@ -135,3 +135,9 @@ def test_opening_the_folder_of_a_lone_pickle(cli):
     unzip(unzipped(CLEAN), Path("run"))
     assert "open the whole folder" in refusal(Path("run/m/data.pkl").read_bytes())
     assert same(ptfmt.load("run/m")["w"], ramp(3))
+
+
+@pytest.mark.parametrize("name", ["m.pt", "m.safetensors"])
+def test_an_unfinished_skeleton_is_called_one(cli, name):
+    ptfmt.create({"w": ptfmt.empty(3, "float32")}, name)
+    assert "ptfmt finalize" in cli("check", name, status=1).out

@@ -11,7 +11,7 @@ from ..._containers.bundle import Bundle
 from ..._errors import CorruptError, Error
 from ..._tensors.base import BaseTensor
 from ..._text import quote
-from ..reading import Contents, Reading
+from ..reading import Contents, Reading, joined_metadata
 from .files import check_present, path_of_member, read_rank, unrecorded_cuts
 from .hugging_face import read_safetensors_ranks
 from .names import (
@@ -131,8 +131,11 @@ def _read_shards(
     if not numbers:
         return None
     tensors: dict[str, BaseTensor] = {}
+    details = []
     for file in files:
-        table = read_rank(bundle, file, reading, first if file == files[0] else None).tree
+        contents = read_rank(bundle, file, reading, first if file == files[0] else None)
+        table = contents.tree
+        details.append(contents.details)
         if not isinstance(table, dict) or not tensors.keys().isdisjoint(table):
             return None
         if not all(type(key) is str and isinstance(t, BaseTensor) for key, t in table.items()):
@@ -143,4 +146,5 @@ def _read_shards(
     check_present(numbers, expected, noun="shard")
     if len(files) > len(expected):
         return None
-    return Contents(tensors, "ranks", details={"files": files})
+    metadata = joined_metadata(details)
+    return Contents(tensors, "ranks", details={"files": files, "metadata": metadata})
