@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Generator
 from typing import Any
 
-Task = Generator[Any, Any, Any]
-"""A generator that yields the tasks whose results it needs, and is sent those results."""
+Recursion = Generator[Any, Any, Any]
+"""A generator that yields the calls whose results it needs, and is sent those results."""
 
 
-def run_task(task: Task) -> Any:
-    """Run a task, and all that it yields, to the end. Give what it returns."""
-    stack = [task]
+def run_recursion(call: Recursion) -> Any:
+    """Run a call, and all that it yields, to the end. Give what it returns."""
+    stack = [call]
     result = None
     while stack:
         try:

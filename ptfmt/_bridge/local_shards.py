@@ -12,7 +12,7 @@ from .._tensors.base import BaseTensor
 from .._tensors.dense import Tensor
 from .._tensors.placements import (
     CHECKPOINTABLE_FIELDS,
-    Cut,
+    MeshSplit,
     Runs,
     Slices,
     checkpointable_boxes,
@@ -119,7 +119,7 @@ def _axes_of(dtensor: Any) -> list[Runs] | None:
                 ".to_local() with the slice where it belongs"
             )
         axis, groups = placement.dim % dtensor.ndim, getattr(placement, "split_factor", 1)
-        cuts[mesh_dim] = Cut(axis, mesh.size(mesh_dim), coordinate[mesh_dim], groups)
+        cuts[mesh_dim] = MeshSplit(axis, mesh.size(mesh_dim), coordinate[mesh_dim], groups)
     # Older releases of torch have neither of these fields.
     entries = getattr(dtensor._spec, "shard_order", None) or ()
     strides_give_order = getattr(dtensor._spec, "use_strided_shard_as_shard_order", True)

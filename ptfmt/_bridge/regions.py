@@ -25,7 +25,7 @@ from .translating import torch_errors
 _HOST = "host"
 
 
-class Region:
+class LiveRegion:
     """Elements at `address` in some `space`, with `strides` in bytes. There is at least one.
 
     `axes` lists its axes in the order of memory. `memory` is its bytes, if they can be written as
@@ -90,7 +90,7 @@ def _geometry(
     return axes, shape, in_bytes, in_bytes.byte_range
 
 
-class ArrayRegion(Region):
+class ArrayRegion(LiveRegion):
     def __init__(self, array: Array) -> None:
         dtype, address = DType(array.dtype), address_of(array)
         super().__init__(_HOST, address, dtype, array.shape, array.strides, array.dtype)
@@ -106,7 +106,7 @@ class ArrayRegion(Region):
         out.view(self._native).reshape(shape)[...] = self._array[index]
 
 
-class TensorRegion(Region):
+class TensorRegion(LiveRegion):
     """A plain, detached tensor. What cannot be reached by its address goes through `copy_`.
 
     Regions that share a `lock` copy in turn: on XLA and its like, a write to a view replaces the

@@ -73,10 +73,10 @@ def _facts(summary: Summary) -> Iterator[tuple[str, str]]:
     if summary.unknown_records:
         yield "other records", quote_all(summary.unknown_records, _MAX_RECORDS)
     if summary.skeleton is not None:
-        yield "skeleton", filling_text(summary.skeleton)
+        yield "skeleton", _filling_text(summary.skeleton)
 
 
-def filling_text(state: Filling) -> str:
+def _filling_text(state: Filling) -> str:
     reserved = format_bytes(state.reserved_bytes)
     if not state.journal:
         return f"not finalized; {reserved} reserved, with no journal to say what is filled"

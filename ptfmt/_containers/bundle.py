@@ -95,7 +95,7 @@ class Bundle:
 
     __getitem__ = source
 
-    def hold(self, names: Iterable[str]) -> None:
+    def expect(self, names: Iterable[str]) -> None:
         """Say which members will be read later, so that local ones outlast being replaced."""
 
     def storages(self, folder: str) -> StorageTable:

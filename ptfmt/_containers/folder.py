@@ -29,7 +29,7 @@ class Folder(Bundle):
         self._held: set[str] = set()
         self._ahead: dict[str, Source] = {}  # opened, but not yet among the inputs
 
-    def hold(self, names: Iterable[str]) -> None:
+    def expect(self, names: Iterable[str]) -> None:
         for name in names:
             if self.remote:
                 self._held.add(self.root + name)

@@ -25,7 +25,7 @@ from .._values import Device
 from . import cast, sharding
 from .devices import with_own_tags
 from .outputs import write_files
-from .planning import Target, plan_files, target_at, with_labels
+from .planning import OutputForm, plan_files, target_at, with_labels
 from .rows import Note, Table, metadata_rows, plain_part, read_table, survey_part, wrap_arrays
 from .select import Renamer, Rules, Selector, Strings
 from .sources import opened, refuse_unfinished, source_notes
@@ -198,7 +198,7 @@ def _unwrap(table: Table, part: Survey) -> None:
             )
 
 
-def _variant_notes(target: Target) -> list[str]:
+def _variant_notes(target: OutputForm) -> list[str]:
     index = sharding.variant_index(target.path, target.extension)
     if index is None or target.max_bytes is None:
         return []

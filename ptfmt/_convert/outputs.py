@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from .._checkpoint import Checkpoint, opened_of
 from .._errors import Error
-from .._formats.flat import Entry
+from .._formats.flat import FlatEntry
 from .._formats.table import Format
 from .._io.forks import new_token
 from .._io.names import INDEX
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from concurrent.futures import Executor, Future
 
 
-class Output(Protocol):
+class OutputFile(Protocol):
     """One file, planned. It can be pickled if its tensors can."""
 
     path: str
@@ -89,7 +89,7 @@ class FlatOutput:
     ) -> None:
         self.path = path
         self.tensors: Mapping[str, Tensor] = tensors
-        entries = [Entry(name, tensor._dtype, tensor.shape) for name, tensor in tensors.items()]
+        entries = [FlatEntry(name, tensor._dtype, tensor.shape) for name, tensor in tensors.items()]
         self.nbytes = sum(entry.nbytes for entry in entries)
         self.writer = format.flat_writer()(entries, metadata)
 
@@ -152,7 +152,7 @@ def _named(error: Error, tensor: Tensor, name: str) -> Error:
     return error.at(file=tensor._file, tensor=tensor._name).at(tensor=name)
 
 
-class Index(NamedTuple):
+class IndexFile(NamedTuple):
     """The file that lists the shards."""
 
     path: str
@@ -160,8 +160,8 @@ class Index(NamedTuple):
 
 
 def write_files(
-    outputs: Sequence[Output],
-    index: Index | None,
+    outputs: Sequence[OutputFile],
+    index: IndexFile | None,
     tally: Tally,
     *,
     source: Checkpoint | None = None,
@@ -202,7 +202,7 @@ def write_files(
     return list(map(display_name, target.files))
 
 
-def _files_read(source: Checkpoint | None, outputs: Sequence[Output]) -> Iterator[str]:
+def _files_read(source: Checkpoint | None, outputs: Sequence[OutputFile]) -> Iterator[str]:
     """A tree was opened from no file, but its lazy tensors lie in some."""
     if source is not None and source.format != TREE:
         yield from opened_of(source).reading.paths
@@ -214,7 +214,7 @@ def _files_read(source: Checkpoint | None, outputs: Sequence[Output]) -> Iterato
 class _Task:
     """It is pickled in one piece, so that a worker's tensors count in the worker's tally."""
 
-    def __init__(self, output: Output, place: Place, tally: Tally) -> None:
+    def __init__(self, output: OutputFile, place: Place, tally: Tally) -> None:
         self.output = output
         self._place = place
         self._tally = tally

@@ -13,7 +13,7 @@ from itertools import filterfalse
 from typing import Any, NamedTuple
 
 from .._errors import Advice, RequestError, UnsupportedError, option
-from .._formats.flat import Entry, is_unicode
+from .._formats.flat import FlatEntry, is_unicode
 from .._formats.ranks.partial_file import part_advice
 from .._formats.table import EXTENSIONS, Format, format_of_name
 from .._io.names import INDEX
@@ -32,13 +32,13 @@ from .._tree.rebuild import DROP, rebuild
 from .._tree.walk import Path, is_spelt, name_of
 from .._values import Device
 from . import sharding
-from .outputs import FlatOutput, Index, Output, PtOutput
+from .outputs import FlatOutput, IndexFile, OutputFile, PtOutput
 from .rows import Note, Row, Table, build, changes_in
 from .select import is_metadata, is_module_versions
-from .sources import BOOKKEEPING, METADATA, TREE
+from .sources import BOOKKEEPING, METADATA_PREFIX, TREE
 
 
-class Target(NamedTuple):
+class OutputForm(NamedTuple):
     """Where a table is to go, and in what form."""
 
     path: str
@@ -58,7 +58,7 @@ class Target(NamedTuple):
 
 def target_at(
     path: str, max_shard_size: int | str | None, *, drop_tied: bool, whole_storages: bool
-) -> Target:
+) -> OutputForm:
     """The format is the one that the extension asks for."""
     found = format_of_name(path)
     if found is None:
@@ -72,12 +72,12 @@ def target_at(
     if whole_storages and format.name != "zip":
         raise RequestError("only a .pt file has storages, and so can have them whole")
     max_bytes = None if max_shard_size is None else sharding.checked_size(max_shard_size)
-    return Target(path, format, extension, max_bytes, drop_tied, whole_storages)
+    return OutputForm(path, format, extension, max_bytes, drop_tied, whole_storages)
 
 
 def with_labels(
-    target: Target, device: str | Device | None, metadata: Mapping[str, str] | None
-) -> Target:
+    target: OutputForm, device: str | Device | None, metadata: Mapping[str, str] | None
+) -> OutputForm:
     """The target with a device tag and metadata, if its format has a place for them."""
     tag = None if device is None else storage_tag(device)
     if tag not in (None, "cpu") and not target.is_pt:
@@ -97,14 +97,14 @@ def with_labels(
 class PlannedFiles:
     """One planned file, or shards and their index."""
 
-    outputs: list[Output]
-    index: Index | None
+    outputs: list[OutputFile]
+    index: IndexFile | None
     tensors: int
 
 
-def plan_files(table: Table, target: Target, *, is_renamed: bool) -> PlannedFiles:
+def plan_files(table: Table, target: OutputForm, *, is_renamed: bool) -> PlannedFiles:
     """What the files cannot keep is noted on the rows."""
-    make: Callable[[Any, str], Output] = partial(
+    make: Callable[[Any, str], OutputFile] = partial(
         PtOutput, whole_storages=target.whole_storages, reserves=target.reserves
     )
     if not target.is_pt:
@@ -121,7 +121,7 @@ def plan_files(table: Table, target: Target, *, is_renamed: bool) -> PlannedFile
     paths = sharding.paths(target.path, target.extension, len(groups))
     outputs = list(map(make, groups, paths))
     text = sharding.index(groups, paths, sum(output.nbytes for output in outputs))
-    return PlannedFiles(outputs, Index(target.path + INDEX, text), len(tensors))
+    return PlannedFiles(outputs, IndexFile(target.path + INDEX, text), len(tensors))
 
 
 def _note(table: Table, names: Iterable[str], note: Note) -> None:
@@ -189,7 +189,7 @@ def _flat_pt(table: Table) -> dict[str, BaseTensor]:
     return tensors
 
 
-def _flat_tensors(table: Table, target: Target) -> tuple[dict[str, BaseTensor], dict[str, str]]:
+def _flat_tensors(table: Table, target: OutputForm) -> tuple[dict[str, BaseTensor], dict[str, str]]:
     """The tensors and the metadata of safetensors or npz. It raises if those cannot hold them."""
     kept = []
     if target.format.name == "safetensors":
@@ -199,7 +199,7 @@ def _flat_tensors(table: Table, target: Target) -> tuple[dict[str, BaseTensor], 
     if table.checkpoint.format == "safetensors":
         given = table.checkpoint.details["metadata"]
         metadata |= {name: given[name] for name in BOOKKEEPING if name in given}
-    metadata |= {row.name.removeprefix(METADATA): row.value for row in kept}
+    metadata |= {row.name.removeprefix(METADATA_PREFIX): row.value for row in kept}
     metadata |= target.metadata
     rows = table.tensors()
     if target.drop_tied:
@@ -268,7 +268,7 @@ def _check_holdable(tensors: Mapping[str, BaseTensor], format: Format, reserves:
         elif tensor.storage._is_empty and (not reserves or tensor.device == "meta"):
             reason = "tensors with no data"
         else:
-            reason = writer.objection(Entry(name, dtype, tensor.shape), tensors)
+            reason = writer.objection(FlatEntry(name, dtype, tensor.shape), tensors)
             if reason == dtype.name and dtype.kind == "float":
                 floats.add(dtype.name)
         if reason is not None:

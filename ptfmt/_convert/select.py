@@ -14,7 +14,7 @@ from .._tree.children import ATTRIBUTE, is_container
 from .._tree.rebuild import DROP
 from .._tree.walk import Path, name_of
 from .rows import Row, Table
-from .sources import METADATA
+from .sources import METADATA_PREFIX
 
 Strings = str | Iterable[str] | None
 Rules = Iterable[tuple[str | re.Pattern[str], str]]
@@ -138,7 +138,7 @@ class Selector:
 
 def is_metadata(row: Row) -> bool:
     """Whether this is one of the file's own values, which are in no structure."""
-    return row.path.parent is None and row.name.startswith(METADATA)
+    return row.path.parent is None and row.name.startswith(METADATA_PREFIX)
 
 
 def is_module_versions(path: Path) -> bool:
@@ -195,14 +195,14 @@ class Renamer:
         known = set(old)
         texts = (row for row in aside if is_metadata(row) and type(row.value) is str)
         aliases = [row for row in texts if row.value in known]
-        new = self.apply(old, [row.name.removeprefix(METADATA) for row in aliases])
+        new = self.apply(old, [row.name.removeprefix(METADATA_PREFIX) for row in aliases])
         changed = {}
         for row, name in zip(rows, new, strict=False):
             if name != row.name:
                 changed[row.name] = name
                 row.name = name
         for row, name in zip(aliases, new[len(rows) :], strict=True):
-            row.name, row.value = METADATA + name, changed.get(row.value, row.value)
+            row.name, row.value = METADATA_PREFIX + name, changed.get(row.value, row.value)
         return changed
 
 

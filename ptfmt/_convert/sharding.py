@@ -14,7 +14,7 @@ from .._tensors.ties import sharing, ties
 from .._text import parse_bytes, quote
 
 _MODEL_NAMES = ("model", "pytorch_model", "diffusion_pytorch_model")
-Group = dict[str, BaseTensor]
+_Shard = dict[str, BaseTensor]
 
 
 def checked_size(size: object) -> int:
@@ -24,14 +24,14 @@ def checked_size(size: object) -> int:
     return count
 
 
-def split(tensors: Mapping[str, BaseTensor], max_bytes: int, *, tie: bool) -> list[Group]:
+def split(tensors: Mapping[str, BaseTensor], max_bytes: int, *, tie: bool) -> list[_Shard]:
     """Groups of at most `max_bytes` bytes of data, in order. A larger tensor is a group by itself.
 
     With `tie`, tied tensors go together and count once.
     """
     tied = ties(tensors) if tie else {}
-    groups: list[Group] = [{}]
-    homes: dict[str, Group] = {}
+    groups: list[_Shard] = [{}]
+    homes: dict[str, _Shard] = {}
     size = 0
     for name, tensor in tensors.items():
         if name not in tied:
@@ -45,7 +45,7 @@ def split(tensors: Mapping[str, BaseTensor], max_bytes: int, *, tie: bool) -> li
     return groups
 
 
-def parted(groups: list[Group]) -> list[str]:
+def parted(groups: list[_Shard]) -> list[str]:
     """The tensors that share a storage with one in an earlier group."""
     homes = {name: group for group in groups for name in group}
     shared = sharing({name: group[name] for name, group in homes.items()})
@@ -65,7 +65,7 @@ def variant_index(path: str, extension: str) -> str | None:
     return None
 
 
-def index(groups: list[Group], paths: list[str], nbytes: int) -> bytes:
+def index(groups: list[_Shard], paths: list[str], nbytes: int) -> bytes:
     files = zip(groups, map(os.path.basename, paths), strict=True)
     weight_map = {name: file for group, file in files for name in group}
     document = {"metadata": {"total_size": nbytes}, "weight_map": weight_map}

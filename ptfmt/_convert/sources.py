@@ -34,7 +34,7 @@ from .._values import Size
 
 TREE = "tree"  # the format of a checkpoint that is in no file
 PROGRAM_FORMATS = ("torchscript", "pt2")
-METADATA = "__metadata__."  # what the names of a file's own values begin with
+METADATA_PREFIX = "__metadata__."  # what the names of a file's own values begin with
 BOOKKEEPING = ("format", "total_size", "total_parameters")  # these describe only the old file
 
 
@@ -66,7 +66,7 @@ def metadata_of(checkpoint: Checkpoint) -> dict[str, Any]:
     """
     files = opened_of(checkpoint).files_so_far()
     table = joined_metadata([checkpoint.details, *(file.contents.details for file in files)])
-    return {METADATA + name: table[name] for name in table if name not in BOOKKEEPING}
+    return {METADATA_PREFIX + name: table[name] for name in table if name not in BOOKKEEPING}
 
 
 def source_notes(checkpoint: Checkpoint) -> list[str]:

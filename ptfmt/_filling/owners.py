@@ -1,6 +1,6 @@
 """`Owners`: for each byte of a storage, the greatest of the values that were painted on it.
 
-The bytes are cut into stretches, each with one value. Where the rows of a matrix are all alike, as
+The bytes are cut into cells, each with one value. Where the rows of a matrix are all alike, as
 they are under column shards, one row stands for them all. So a regular pattern costs in step with
 its regions, and no pattern costs more than the runs that were written.
 """
@@ -19,12 +19,12 @@ from .regions import Region
 Cell = tuple[int, int, Any]  # start, stop and value
 _Piece = tuple[Region, int, int, int]
 _Take = Callable[[Iterator[Cell]], Iterable[Cell]]
-_CHUNK = 1024  # stretches in one list, so that an insertion never moves more
+_CHUNK = 1024  # cells in one list, so that an insertion never moves more
 _END = 1 << 64
 
 
 class _Line:
-    """Stretches from 0 on, in order. At first there is one, whose value is None."""
+    """Cells from 0 on, in order. At first there is one, whose value is None."""
 
     def __init__(self) -> None:
         self._firsts = [0, _END]  # where each chunk starts
@@ -44,7 +44,7 @@ class _Line:
             low = stop
 
     def set(self, low: int, high: int, value: Any) -> None:
-        """Change a range that lies within one stretch."""
+        """Change a range that lies within one cell."""
         chunk = bisect_right(self._firsts, low) - 1
         starts, values = self._starts[chunk], self._values[chunk]
         after = bisect_right(starts, low)
@@ -67,7 +67,7 @@ class _Line:
 
 @dataclass(eq=False, slots=True)
 class _Repeat:
-    """The value of a stretch that repeats its first `period` bytes, which `line` has."""
+    """The value of a cell that repeats its first `period` bytes, which `line` has."""
 
     start: int
     stop: int
@@ -121,27 +121,27 @@ class Owners:
         """Cut a region into (part, low, high, period).
 
         From `low` to `high`, both the part and the values repeat after `period` bytes. `take` is
-        `list` for a caller who changes the stretches as it goes, and `iter` for one who may stop.
+        `list` for a caller who changes the cells as it goes, and `iter` for one who may stop.
         """
         offset, end = region.offset, region.end
         if not region.axes:
-            for stretch in take(self._line.between(offset, end)):
-                yield from _pieces_in(stretch, region, 1)
+            for cell in take(self._line.between(offset, end)):
+                yield from _pieces_in(cell, region, 1)
             return
-        # Cutting at multiples of the stride gives all the columns of a matrix the same stretch.
+        # Cutting at multiples of the stride gives all the columns of a matrix the same cell.
         count, stride = region.axes[0]
         slack = offset + count * stride - end
         low, high = -((slack - offset) // stride) * stride, (end + slack) // stride * stride
-        stretches = list(islice(self._line.between(low, high), count + 1))
+        cells = list(islice(self._line.between(low, high), count + 1))
         runs_in_row = math.prod(inner for inner, _ in region.axes[1:])
-        if count < max(len(stretches), runs_in_row):
+        if count < max(len(cells), runs_in_row):
             for row in region.rows(offset, end):
                 yield from self._pieces(row, take)
             return
         if offset < low:
             yield region, offset, low, low - offset
-        for stretch in stretches:
-            yield from _pieces_in(stretch, region, stride)
+        for cell in cells:
+            yield from _pieces_in(cell, region, stride)
         if high < end:
             yield region, high, end, end - high
 
@@ -161,12 +161,12 @@ class Owners:
         return line
 
 
-def _pieces_in(stretch: Cell, region: Region, stride: int) -> Iterator[_Piece]:
-    low, high, value = stretch
+def _pieces_in(cell: Cell, region: Region, stride: int) -> Iterator[_Piece]:
+    low, high, value = cell
     own = value.period if type(value) is _Repeat else stride
     period = math.lcm(own, stride)
     repeats = (high - low) // period
-    # To lengthen the stretch's own period must not cost more than to take the rows one by one.
+    # To lengthen the cell's own period must not cost more than to take the rows one by one.
     if period > 1 and repeats > 1 and period // own <= (high - low) // stride:
         yield region, low, low + repeats * period, period
         low += repeats * period

@@ -53,7 +53,7 @@ Beside = Callable[[], tuple[Bundle, str]]
 """Gives the folder that a file is in, and the file's name there."""
 
 
-class _Place(NamedTuple):
+class _InHand(NamedTuple):
     """How far opening has come."""
 
     item: Source | Bundle
@@ -78,10 +78,10 @@ def read(f: Any, reading: Reading) -> Contents:
 
 
 def _read_source(source: Source, reading: Reading) -> Contents:
-    return _read_from(_Place(source), reading)
+    return _read_from(_InHand(source), reading)
 
 
-def _read_from(place: _Place, reading: Reading) -> Contents:
+def _read_from(place: _InHand, reading: Reading) -> Contents:
     file = None  # the innermost, unless the path leads on into it
     with ExitStack() as outer_files:
         while True:
@@ -125,7 +125,7 @@ def _recover(source: Source, refusal: CorruptError, reading: Reading) -> Content
 # Where a path leads
 
 
-def _locate(path: str, reading: Reading) -> _Place:
+def _locate(path: str, reading: Reading) -> _InHand:
     """The file or folder that a path leads to, or into."""
     if path.endswith(".distcp"):  # Its content is that of zips in a row.
         raise NotACheckpointError(
@@ -135,7 +135,7 @@ def _locate(path: str, reading: Reading) -> _Place:
     try:
         source = reading.open(outer)
     except IsADirectoryError:
-        return _Place(_folder(outer, reading), inner)
+        return _InHand(_folder(outer, reading), inner)
     except OSError as error:
         # Windows calls a name with a "*" invalid.
         is_absent = isinstance(error, (FileNotFoundError, NotADirectoryError))
@@ -154,7 +154,7 @@ def _locate(path: str, reading: Reading) -> _Place:
         folder, name = split_name(path)
         return _folder(folder, reading, source), name
 
-    return _Place(source, inner, beside)
+    return _InHand(source, inner, beside)
 
 
 def _split_pattern(path: str) -> tuple[str, str]:
@@ -179,7 +179,7 @@ def _folder(path: str, reading: Reading, beside: Source | None = None) -> Bundle
 
 def _open_in_folder(
     source: Source, path: str, beside: Beside | None, reading: Reading
-) -> _Place | Contents:
+) -> _InHand | Contents:
     try:
         return _open_file(source, path, beside, reading)
     except (CorruptError, NotACheckpointError) as error:
@@ -192,24 +192,24 @@ def _open_in_folder(
 
 def _open_file(
     source: Source, path: str, beside: Beside | None, reading: Reading
-) -> _Place | Contents:
+) -> _InHand | Contents:
     format = format_of_source(source)
     if format in table.APPENDABLE and path and re.fullmatch("[0-9]{1,9}", path):
         from .saves import numbered_save
 
         save = numbered_save(source, int(path), reading)
         if save is not None:
-            return _Place(save)
+            return _InHand(save)
     if format is table.ZIP_ARCHIVE:
         return _unzip(source, path, reading)
     if format is not None and format.form is Form.COMPRESSED:
-        return _Place(_decompress(source, format.name, reading), path, beside, is_nested=True)
+        return _InHand(_decompress(source, format.name, reading), path, beside, is_nested=True)
     if format is not None and not source.pinned:  # No checksum would show that it has changed.
-        return _Place(reading.hold(source.pin()), path, beside)
+        return _InHand(reading.hold(source.pin()), path, beside)
     if format is table.TAR_ARCHIVE:
         from .._containers.tar import TarBundle
 
-        return _Place(TarBundle(source, reading), path)
+        return _InHand(TarBundle(source, reading), path)
     if path:
         raise NotADirectoryError(errno.ENOTDIR, "Not a folder or an archive", source.name)
     if format is None:
@@ -220,7 +220,7 @@ def _open_file(
         # The main pickle of a checkpoint that is a folder stands for the whole folder.
         folder, name = beside()
         if name in (PICKLE, *table.DISTRIBUTED_INDEXES) and format_of_bundle(folder):
-            return _Place(folder)
+            return _InHand(folder)
     return _read_file(source, format, beside, reading)
 
 
@@ -268,17 +268,17 @@ def _decompress(source: Source, method: str, reading: Reading) -> Source:
         raise error.at(place=f"{source.size:,} bytes of {method}") from None
 
 
-def _unzip(source: Source, path: str, reading: Reading) -> _Place | Contents:
+def _unzip(source: Source, path: str, reading: Reading) -> _InHand | Contents:
     """The checkpoint in an archive's top folder, or else all its records."""
     archive = _archive_of(source, reading)
     entries = archive.directory
     if not source.pinned and not (reading.verify and entries.has_every_crc):
-        return _Place(reading.hold(source.pin()), path)
+        return _InHand(reading.hold(source.pin()), path)
     if not source.remote:
         archive.check_names(_USUAL_RECORDS)
     bundle = ZipBundle(archive, reading, partial(_needs_its_crc, reading))
     if path or not entries.top_folder or entries.names[0].endswith(".npy"):
-        return _Place(bundle, path)
+        return _InHand(bundle, path)
     top = bundle.within(entries.top_folder)
     format = format_of_bundle(top)
     if format is not None:
@@ -290,7 +290,7 @@ def _unzip(source: Source, path: str, reading: Reading) -> _Place | Contents:
             "on an object that cannot be pickled",
             advice="nothing can be salvaged, so use an earlier checkpoint",
         )
-    return _Place(bundle)
+    return _InHand(bundle)
 
 
 def _archive_of(source: Source, reading: Reading) -> Archive:
@@ -325,7 +325,7 @@ def _needs_its_crc(reading: Reading, member: Source) -> bool:
 # A turn with a bundle in hand
 
 
-def _open_bundle(bundle: Bundle, path: str, reading: Reading) -> _Place | Contents:
+def _open_bundle(bundle: Bundle, path: str, reading: Reading) -> _InHand | Contents:
     format = None if path else format_of_bundle(bundle)
     if format is not None:
         return _read_bundle(bundle, format, reading)
@@ -337,13 +337,13 @@ def _open_bundle(bundle: Bundle, path: str, reading: Reading) -> _Place | Conten
         return chosen
     name, rest = chosen
     if name.endswith("/"):
-        return _Place(bundle.within(name))
+        return _InHand(bundle.within(name))
 
     def beside() -> tuple[Bundle, str]:
         folder, slash, base = name.rpartition("/")
         return bundle.within(folder + slash), base
 
-    return _Place(bundle.source(name, pin=False), rest, beside, is_nested=True)
+    return _InHand(bundle.source(name, pin=False), rest, beside, is_nested=True)
 
 
 def _read_bundle(bundle: Bundle, format: Format, reading: Reading) -> Contents:

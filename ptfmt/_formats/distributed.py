@@ -45,25 +45,25 @@ _COMPANIONS = ("common.pt", "meta.pt")  # Megatron and Lightning keep what is no
 _MAX_LIST_LENGTH = 1 << 20
 
 
-class _Location(NamedTuple):
+class _Extent(NamedTuple):
     file: str
     offset: int
     length: int
 
 
 @dataclass
-class _Index:
+class _Metadata:
     """What the metadata says. Ranks that saved without talking to each other wrote one each."""
 
     views: dict[str, View | None] = field(default_factory=dict)  # None for other values
     # Offsets are keys as text, whose hashes a file cannot choose.
     chunks: dict[str, dict[str, tuple[Shape, Shape]]] = field(default_factory=dict)
-    locations: dict[tuple[str, str], _Location] = field(default_factory=dict)
+    locations: dict[tuple[str, str], _Extent] = field(default_factory=dict)
     paths: dict[str, Any] = field(default_factory=dict)
     shared: dict[tuple[str, int], Any] = field(default_factory=dict)  # by file and offset
     nbytes: int = 0  # of all its chunks
 
-    def location(self, name: str, offsets: Shape | None = None) -> _Location:
+    def location(self, name: str, offsets: Shape | None = None) -> _Extent:
         if (name, str(offsets)) not in self.locations:
             raise CorruptError("the metadata does not say where all of it is stored")
         return self.locations[name, str(offsets)]
@@ -71,12 +71,12 @@ class _Index:
 
 def read_distributed(bundle: Bundle, reading: Reading) -> Contents:
     if not bundle.remote:  # Listing would take requests. The budget grows with the files' size.
-        bundle.hold(_matching(bundle, r"[^/]+\.distcp"))
+        bundle.expect(_matching(bundle, r"[^/]+\.distcp"))
     ranks = {rank: _read_index(bundle, name, reading) for rank, name in _indexes(bundle).items()}
     # torch stores every element, but a chunk could repeat its own bytes or another's.
     repeated = sum(index.nbytes for index in ranks.values()) - _check_files(bundle, ranks.values())
     reading.budget.repeat(max(0, repeated), "assembling the tensors")
-    indexes_of: dict[str, dict[int, _Index]] = {}
+    indexes_of: dict[str, dict[int, _Metadata]] = {}
     paths: dict[str, Any] = {}
     for rank, index in ranks.items():
         paths.update(index.paths)
@@ -130,10 +130,10 @@ def _indexes(bundle: Bundle) -> dict[int, str]:
     return dict(sorted(names.items()))
 
 
-def _read_index(bundle: Bundle, name: str, reading: Reading) -> _Index:
+def _read_index(bundle: Bundle, name: str, reading: Reading) -> _Metadata:
     # The classes in it belong to the format, and none reaches the result: they are not foreign.
     context = Context(reading.budget, weights_only=False, lossless=False)
-    index = _Index()
+    index = _Metadata()
     try:
         _add(index, unpickle(bundle.read(name, "pickle_bytes"), context)[0], context)
     except Error as error:
@@ -141,7 +141,7 @@ def _read_index(bundle: Bundle, name: str, reading: Reading) -> _Index:
     return index
 
 
-def _check_shares(indexes: dict[int, _Index], name: str, ranks: int) -> None:
+def _check_shares(indexes: dict[int, _Metadata], name: str, ranks: int) -> None:
     """Ranks that each wrote their own metadata do not say how many they are, but shapes show it."""
     view, *others = (index.views[name] for index in indexes.values())
     if view is None or any(other != view for other in others):
@@ -156,7 +156,7 @@ def _check_shares(indexes: dict[int, _Index], name: str, ranks: int) -> None:
 
 
 def _versions(
-    bundle: Bundle, reading: Reading, indexes: dict[int, _Index], name: str
+    bundle: Bundle, reading: Reading, indexes: dict[int, _Metadata], name: str
 ) -> dict[int, Any]:
     """What the ranks have under one name, by rank: one value if they agree, or else all."""
     wholes = {rank: view for rank, index in indexes.items() if (view := index.views[name])}
@@ -187,7 +187,7 @@ def _matching(bundle: Bundle, pattern: str) -> list[str]:
     return [name for name in bundle.names() if re.fullmatch(pattern, name)]
 
 
-def _add(index: _Index, metadata: Any, context: Context) -> None:
+def _add(index: _Metadata, metadata: Any, context: Context) -> None:
     def counts(owner: Any, key: str) -> Shape:
         found = checked_counts(_fields(owner).get(key), key, context.limits)
         context.budget.work(Steps.CHUNK_SHAPE + 2 * len(found), "reading the metadata")
@@ -217,7 +217,7 @@ def _add(index: _Index, metadata: Any, context: Context) -> None:
                 advice="load it with torch and save it again without one",
             )
         offsets_or_none = None if _fields(key).get("offset") is None else counts(key, "offset")
-        index.locations[_part(key, "fqn", str), str(offsets_or_none)] = _Location(
+        index.locations[_part(key, "fqn", str), str(offsets_or_none)] = _Extent(
             _part(place, "relative_path", str),
             _part(place, "offset", int),
             _part(place, "length", int),
@@ -246,7 +246,7 @@ def _dtype(entry: Any) -> DType:
     raise UnsupportedError("the metadata gives a tensor a dtype that ptfmt cannot assemble")
 
 
-def _check_files(bundle: Bundle, indexes: Iterable[_Index]) -> int:
+def _check_files(bundle: Bundle, indexes: Iterable[_Metadata]) -> int:
     """Name every missing file at once, and give the size of all together."""
     files = dict.fromkeys(place.file for index in indexes for place in index.locations.values())
     bundle.inputs.limits.check("shards", len(files), "the number of files")
@@ -259,7 +259,7 @@ def _check_files(bundle: Bundle, indexes: Iterable[_Index]) -> int:
     return sum(map(bundle.size, files))
 
 
-def _window(bundle: Bundle, location: _Location) -> Window:
+def _window(bundle: Bundle, location: _Extent) -> Window:
     if not 0 <= location.offset < 1 << 63 or not 0 <= location.length < 1 << 63:
         raise CorruptError("the metadata gives it a place that no file has")
     source = bundle.source(location.file)
@@ -270,12 +270,12 @@ def _window(bundle: Bundle, location: _Location) -> Window:
     return Window(source, location.offset, location.length)
 
 
-def _open_chunk(bundle: Bundle, reading: Reading, location: _Location) -> Any:
+def _open_chunk(bundle: Bundle, reading: Reading, location: _Extent) -> Any:
     return reading.read_nested(_window(bundle, location))
 
 
 def _open_shared_chunk(
-    bundle: Bundle, reading: Reading, index: _Index, location: _Location, name: str
+    bundle: Bundle, reading: Reading, index: _Metadata, location: _Extent, name: str
 ) -> Any:
     file, offset, _ = location
     with reading.lock:
@@ -287,7 +287,7 @@ def _open_shared_chunk(
     return tensors.get(name) if type(tensors) is dict else None
 
 
-def _value(bundle: Bundle, reading: Reading, location: _Location) -> Any:
+def _value(bundle: Bundle, reading: Reading, location: _Extent) -> Any:
     window = _window(bundle, location)
     reading.budget.repeat(window.size, "reading nested checkpoints")
     try:

@@ -64,7 +64,7 @@ _STEP = re.compile(r"\.(\w+)|\[(\d+)\]|\['([^'.]+)'\]|, '([^'.]+)'\)")
 _MAX_ENTRY = 1000
 
 
-Named = Iterator[tuple[Any, Any]]
+NamedValues = Iterator[tuple[Any, Any]]
 
 
 def read_export(bundle: Bundle, reading: Reading) -> Contents:
@@ -94,7 +94,7 @@ def read_export(bundle: Bundle, reading: Reading) -> Contents:
     return Contents(tree, "pt2", details={"dynamic_dimensions": dimensions})
 
 
-def _as_dict(members: Named) -> dict[str, Any]:
+def _as_dict(members: NamedValues) -> dict[str, Any]:
     """A name can come twice: once as a weight, and once as a constant."""
     table: dict[str, Any] = {}
     for name, value in members:
@@ -108,7 +108,7 @@ def _as_dict(members: Named) -> dict[str, Any]:
     return table
 
 
-def _flat_members(bundle: Bundle, reading: Reading) -> Named:
+def _flat_members(bundle: Bundle, reading: Reading) -> NamedValues:
     for part in ("state_dict", "constants"):
         for suffix in ("pt", "json"):  # torch 2.1 and 2.2 call a nested checkpoint .json
             yield from _saved_table(bundle, reading, f"serialized_{part}.{suffix}")
@@ -117,7 +117,7 @@ def _flat_members(bundle: Bundle, reading: Reading) -> Named:
     yield from _sample_inputs(bundle, reading, "serialized_example_inputs.pt")
 
 
-def _members(bundle: Bundle, reading: Reading, model: str) -> Named:
+def _members(bundle: Bundle, reading: Reading, model: str) -> NamedValues:
     for part in ("weights", "constants"):
         folder = f"data/{part}/"
         if f"{folder}{model}.pt" in bundle:  # torch 2.8
@@ -137,14 +137,14 @@ def _saved(bundle: Bundle, reading: Reading, name: str) -> Any:
         return reading.read_nested(bundle.source(name))
 
 
-def _saved_table(bundle: Bundle, reading: Reading, name: str) -> Named:
+def _saved_table(bundle: Bundle, reading: Reading, name: str) -> NamedValues:
     table = _saved(bundle, reading, name) if name in bundle and bundle.size(name) else {}
     if not isinstance(table, dict):
         raise CorruptError(f"the {bundle.part} {quote(name)} holds {quote(table)}, not a dict")
     return iter(table.items())
 
 
-def _sample_inputs(bundle: Bundle, reading: Reading, name: str) -> Named:
+def _sample_inputs(bundle: Bundle, reading: Reading, name: str) -> NamedValues:
     if name not in bundle or not bundle.size(name):
         return
     match _saved(bundle, reading, name):

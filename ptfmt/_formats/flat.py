@@ -12,7 +12,7 @@ from .._io.threads import PIECE
 from .._storage.view import Shape
 
 
-class Entry(NamedTuple):
+class FlatEntry(NamedTuple):
     name: str
     dtype: DType
     shape: Shape
@@ -34,11 +34,11 @@ class Values(Protocol):
 class FlatWriter(Protocol):
     """Writes one file. The table of formats names such a class for each flat format."""
 
-    def __init__(self, entries: list[Entry], metadata: dict[str, str]) -> None:
+    def __init__(self, entries: list[FlatEntry], metadata: dict[str, str]) -> None:
         """Plan the file, and raise now if it cannot be written."""
 
     @staticmethod
-    def objection(entry: Entry, names: Container[str]) -> str | None:
+    def objection(entry: FlatEntry, names: Container[str]) -> str | None:
         """What the format cannot hold, if anything: the dtype's name, or "such names"."""
 
     def write(self, sink: Sink, values: Values) -> None: ...

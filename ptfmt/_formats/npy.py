@@ -26,7 +26,7 @@ from .._storage.storage import Storage
 from .._storage.view import View, c_strides, checked_counts, contiguous_view
 from .._tensors.dense import Tensor
 from .._text import quote
-from .flat import Appender, Entry, Values, is_unicode
+from .flat import Appender, FlatEntry, Values, is_unicode
 from .reading import Contents, Reading
 
 MAGIC = b"\x93NUMPY"
@@ -49,7 +49,7 @@ _STRING = re.compile(r"""'[^'\\]*(?:\\.[^'\\]*)*'|"[^"\\]*(?:\\.[^"\\]*)*"|['"].
 _EXPRESSION = re.compile(r"[^\w,:()\[\]{}]|[^,:(\[][(\[]")
 
 
-class Header(NamedTuple):
+class NpyHeader(NamedTuple):
     dtype: np.dtype[Any]
     torch_dtype: DType | None
     fortran_order: bool
@@ -114,7 +114,7 @@ def _read_array(member: Storage, head: Callable[[int], bytes], reading: Reading)
     return Tensor(storage, view)
 
 
-def _read_now(member: Storage, header: Header, reading: Reading) -> Any:
+def _read_now(member: Storage, header: NpyHeader, reading: Reading) -> Any:
     """Strings, dates, records and objects are no tensors, so they are not left in the file."""
     data = _bytes_of(member, "an array that is not a tensor", reading)[len(header.raw) :]
     if header.dtype.hasobject:
@@ -142,7 +142,7 @@ def _has_valid_text(array: Array) -> bool:
     return bool(np.frombuffer(array.tobytes(), f"{array.dtype.str[0]}u4").max() <= sys.maxunicode)
 
 
-def read_header(head: Callable[[int], bytes], size: int) -> Header:
+def read_header(head: Callable[[int], bytes], size: int) -> NpyHeader:
     """`head(n)` gives the first n bytes of a .npy file that has `size`."""
     raw = head(min(_USUAL_HEADER, size))
     if not raw.startswith(MAGIC) or raw[6:7] not in (b"\1", b"\2", b"\3"):
@@ -155,7 +155,7 @@ def read_header(head: Callable[[int], bytes], size: int) -> Header:
 
 
 @functools.lru_cache(maxsize=64)
-def _parse_header(raw: bytes, start: int) -> Header:
+def _parse_header(raw: bytes, start: int) -> NpyHeader:
     text = re.sub(r"(?<=[:,(]) +", "", raw[start:].decode("latin-1").rstrip())
     if re.search(r"descr.:\[", text):
         return _parse_structured(raw, start)
@@ -166,15 +166,15 @@ def _parse_header(raw: bytes, start: int) -> Header:
     sizes = tuple(map(int, re.findall(r"\d+", shape)))
     known = _FROM_ML_DTYPES.get(descr)
     if known is not None:
-        return Header(known._raw, known, order == "True", sizes, raw)
+        return NpyHeader(known._raw, known, order == "True", sizes, raw)
     try:
         dtype = np.dtype("O" if "O" in descr else descr)
     except (TypeError, ValueError):
         raise UnsupportedError(f"numpy has no dtype {quote(descr)} on this machine") from None
-    return Header(dtype, DTYPES.get(dtype.name), order == "True", sizes, raw)
+    return NpyHeader(dtype, DTYPES.get(dtype.name), order == "True", sizes, raw)
 
 
-def _parse_structured(raw: bytes, start: int) -> Header:
+def _parse_structured(raw: bytes, start: int) -> NpyHeader:
     """The fields of records are nested lists, so this header is parsed. No code is run."""
     text = raw[start:].decode("utf-8" if raw[6] == 3 else "latin-1", "replace").strip()
     try:
@@ -182,17 +182,17 @@ def _parse_structured(raw: bytes, start: int) -> Header:
             raise ValueError
         match ast.literal_eval(text):
             case {"descr": list(descr), "fortran_order": bool(order), "shape": tuple(shape)}:
-                return Header(np.lib.format.descr_to_dtype(descr), None, order, shape, raw)
+                return NpyHeader(np.lib.format.descr_to_dtype(descr), None, order, shape, raw)
     except (ValueError, TypeError, SyntaxError, LookupError, OverflowError, MemoryError):
         pass
     raise CorruptError(f"its .npy header cannot be understood: {quote(text)}")
 
 
-class Writer:
+class NpzWriter:
     """A `FlatWriter` of npz: a plain zip of .npy files, as `numpy.savez` makes it."""
 
     @staticmethod
-    def objection(entry: Entry, names: Container[str]) -> str | None:
+    def objection(entry: FlatEntry, names: Container[str]) -> str | None:
         name, dtype, _ = entry
         if not dtype._has_numpy or dtype._ml_dtypes is not None:  # numpy would load it as void.
             return dtype.name
@@ -204,7 +204,7 @@ class Writer:
             return "such names"
         return None
 
-    def __init__(self, entries: list[Entry], metadata: dict[str, str]) -> None:
+    def __init__(self, entries: list[FlatEntry], metadata: dict[str, str]) -> None:
         self._entries = entries
 
     def write(self, sink: Sink, values: Values) -> None:

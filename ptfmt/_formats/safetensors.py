@@ -18,7 +18,7 @@ from .._storage.storage import Storage
 from .._storage.view import View, checked_counts, contiguous_view
 from .._tensors.dense import Tensor
 from .._text import quote
-from .flat import Entry, Values, is_unicode
+from .flat import FlatEntry, Values, is_unicode
 from .json_text import parse_json
 from .reading import Contents, Reading
 
@@ -131,18 +131,18 @@ def _check_packing(extents: list[tuple[int, int, str]]) -> int:
     return end
 
 
-class Writer:
+class SafetensorsWriter:
     """A `FlatWriter`. `head` is all that comes before the data, and `offsets` are in the file."""
 
     @staticmethod
-    def objection(entry: Entry, names: Container[str]) -> str | None:
+    def objection(entry: FlatEntry, names: Container[str]) -> str | None:
         if entry.dtype not in _CODES or (entry.dtype.name == _PAIRS and not entry.shape):
             return entry.dtype.name
         if not is_unicode(entry.name) or entry.name == METADATA:
             return "such names"
         return None
 
-    def __init__(self, entries: list[Entry], metadata: dict[str, str]) -> None:
+    def __init__(self, entries: list[FlatEntry], metadata: dict[str, str]) -> None:
         # The widest come first, as in the library's own files, so that every tensor is aligned.
         ordered = sorted(entries, key=lambda entry: -entry.dtype.itemsize)
         fields: dict[str, object] = {METADATA: metadata}

@@ -52,7 +52,7 @@ def read_index(source: Source, folder: Bundle | None, reading: Reading) -> Conte
         error.shards, error.has_others = missing, len(missing) < len(shards)
         raise error
     _refuse_unlisted(shards, folder, reading)
-    folder.hold(shards)
+    folder.expect(shards)
     source.check_not_replaced()  # A new set begins with a new index, so these are all of one set.
     metadata = index.get("metadata")
     details = {"metadata": metadata if type(metadata) is dict else {}, "weight_map": dict(files)}

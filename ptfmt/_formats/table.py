@@ -146,7 +146,9 @@ APPENDABLE = (ZIP_ARCHIVE, LEGACY_STREAM, PLAIN_PICKLE)  # A loop may save many 
 # The first row that recognises an input wins.
 FORMATS = (
     # This comes first because its names may differ only in case, which the others would refuse.
-    Format("npz", Form.BUNDLE, _is_npz, "npy:read_npz", extensions=(".npz",), writer="npy:Writer"),
+    Format(
+        "npz", Form.BUNDLE, _is_npz, "npy:read_npz", extensions=(".npz",), writer="npy:NpzWriter"
+    ),
     Format(
         "zip",
         Form.BUNDLE,
@@ -175,7 +177,7 @@ FORMATS = (
         _begins(rb'....\0{4}\s*\{\s*["}]'),
         "safetensors:read_safetensors",
         extensions=(".safetensors",),
-        writer="safetensors:Writer",
+        writer="safetensors:SafetensorsWriter",
         recovery="damage.recovery:recover_safetensors",
     ),
     LEGACY_STREAM,

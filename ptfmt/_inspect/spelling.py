@@ -10,7 +10,7 @@ import numpy as np
 from .._limits import Budget
 from .._opaque import Opaque
 from .._tensors.tensor_like import is_tensor_like
-from .._trampoline import Task, run_task
+from .._trampoline import Recursion, run_recursion
 from .._tree.children import SCALARS, is_container
 from .._tree.walk import SKIP_COST
 from .._values import DICTS
@@ -27,7 +27,7 @@ class Speller:
 
     def text(self, value: Any) -> str:
         if is_container(value):
-            spelt: str = run_task(self._spell(value))
+            spelt: str = run_recursion(self._spell(value))
             return spelt
         return self._scalar(value)
 
@@ -54,7 +54,7 @@ class Speller:
             self._budget.repeat(len(text) // 8, "comparing the values")
         return _short(text)
 
-    def _spell(self, node: Any) -> Task:
+    def _spell(self, node: Any) -> Recursion:
         if is_tensor_like(node):
             return self._scalar(node)
         if id(node) in self._texts:

@@ -18,7 +18,7 @@ from .opening import absolute, is_url, path_of
 _T = TypeVar("_T")
 
 
-def pinned(f: Any) -> Any:
+def made_absolute(f: Any) -> Any:
     """`f` as it is meant now, wherever the working folder is later."""
     path = path_of(f)
     return f if path is None or is_url(path) else absolute(path)

@@ -200,14 +200,14 @@ _RETRY = _Retry(
 )
 
 
-class _Body(http.client.HTTPResponse):
+class _Response(http.client.HTTPResponse):
     def begin(self) -> None:
         _call.body = self
         super().begin()
 
 
 class _Connection(urllib3.connection.HTTPConnection):
-    response_class = _Body
+    response_class = _Response
 
     def request(self, method: str, url: str, *arguments: Any, **keywords: Any) -> None:
         """A signature may cover a URL's very bytes, and urllib3 has normalized them."""

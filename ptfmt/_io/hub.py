@@ -49,7 +49,7 @@ def note_commit(url: str, headers: Mapping[str, str], commits: dict[str, str]) -
         commits.setdefault(found["revision"], commit)
 
 
-def pinned(url: str, commits: dict[str, str]) -> str:
+def at_commit(url: str, commits: dict[str, str]) -> str:
     found = _REVISION.match(url)
     if found is None or found["revision"] not in commits:
         return url
@@ -71,12 +71,12 @@ def _on_the_web(location: Location, path: str) -> Location:
     endpoint = given.get("endpoint") or os.environ.get("HF_ENDPOINT") or "https://huggingface.co"
     options = {key: given[key] for key in given.keys() & {"headers", "proxy", "timeout"}}
     token = given.get("token")
-    is_implicit = os.environ.get("HF_HUB_DISABLE_IMPLICIT_TOKEN", "").upper()
-    if token is True or (token is None and is_implicit not in ("1", "ON", "YES", "TRUE")):
+    disabled = os.environ.get("HF_HUB_DISABLE_IMPLICIT_TOKEN", "").upper()
+    if token is True or (token is None and disabled not in ("1", "ON", "YES", "TRUE")):
         token = _saved_token()
     if token:
         options["headers"] = {"Authorization": f"Bearer {token}", **options.get("headers", {})}
-    url = pinned(f"{endpoint.rstrip('/')}/{path}", location.commits)
+    url = at_commit(f"{endpoint.rstrip('/')}/{path}", location.commits)
     return replace(location, url=url, options=options)
 
 

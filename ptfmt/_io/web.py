@@ -15,7 +15,7 @@ from urllib3 import BaseHTTPResponse
 from .._errors import UnsupportedError
 from .._text import escape, quote_all
 from .http_client import TRANSIENT, TRIES, Client, Exchange, basic_auth, wait_asked
-from .hub import is_resolver, note_commit, pinned
+from .hub import at_commit, is_resolver, note_commit
 from .locations import IDLE_TIMEOUT, Location
 from .replies import EMPTY, Reply, range_header, reply_from
 from .threads import PIECE
@@ -67,7 +67,7 @@ class WebFile:
                     self._remember(target, response)
                     yield reply_from(response.headers, read_into, self._name)
                     return
-                if response.status in TRANSIENT or target == pinned(self._url, self._commits):
+                if response.status in TRANSIENT or target == at_commit(self._url, self._commits):
                     break
         raise self._refusal(response)
 
@@ -90,7 +90,7 @@ class WebFile:
         with self._lock:  # Of the threads that find a target expired, one asks for the next.
             if self._target is not None and self._target != expired:
                 return self._target
-            url = pinned(self._url, self._commits)
+            url = at_commit(self._url, self._commits)
             if not is_resolver(url):
                 return url
             with self._response("HEAD", url, redirect=False) as (response, _):
@@ -98,7 +98,7 @@ class WebFile:
                     raise self._refusal(response)
                 note_commit(url, response.headers, self._commits)
                 location = response.get_redirect_location()
-            self._target = urljoin(url, location) if location else pinned(url, self._commits)
+            self._target = urljoin(url, location) if location else at_commit(url, self._commits)
             return self._target
 
     def _remember(self, target: str, response: BaseHTTPResponse) -> None:

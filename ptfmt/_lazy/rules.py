@@ -42,7 +42,7 @@ class Request(NamedTuple):
     out: Array | None = None
 
 
-Steps = Generator[Request, Array, Array]
+Requests = Generator[Request, Array, Array]
 
 
 class Rule:
@@ -54,7 +54,7 @@ class Rule:
         """The boxes of its `count` operands that `box` is made from."""
         return ((number, box) for number in range(count))
 
-    def steps(self, box: Box, out: Array | None, dtype: DType, order: Sequence[int]) -> Steps:
+    def steps(self, box: Box, out: Array | None, dtype: DType, order: Sequence[int]) -> Requests:
         """Give the bits of `box`: in `out`, or else in a new array.
 
         `order` lists the operands in the order that takes the least memory.
@@ -81,7 +81,7 @@ class Unary(Rule):
             out[index] = self.convert(bits[index], dtype)
         return out
 
-    def steps(self, box: Box, out: Array | None, dtype: DType, order: Sequence[int]) -> Steps:
+    def steps(self, box: Box, out: Array | None, dtype: DType, order: Sequence[int]) -> Requests:
         return self.fill((yield Request(0, box)), out, dtype)
 
 
@@ -94,7 +94,7 @@ class Copy(Unary):
     def convert(self, bits: Array, dtype: DType) -> Array:
         return bits
 
-    def steps(self, box: Box, out: Array | None, dtype: DType, order: Sequence[int]) -> Steps:
+    def steps(self, box: Box, out: Array | None, dtype: DType, order: Sequence[int]) -> Requests:
         return (yield Request(0, box, out))
 
 
@@ -144,7 +144,7 @@ class Swap(Unary):
     def convert(self, bits: Array, dtype: DType) -> Array:
         return bits.byteswap()
 
-    def steps(self, box: Box, out: Array | None, dtype: DType, order: Sequence[int]) -> Steps:
+    def steps(self, box: Box, out: Array | None, dtype: DType, order: Sequence[int]) -> Requests:
         return (yield Request(0, box, out)).byteswap(inplace=True)
 
 
@@ -161,7 +161,7 @@ class Join(Rule):
     def needs(self, box: Box, count: int) -> Iterator[tuple[int, Box]]:
         return ((number, part) for number, part, _ in self._parts(box))
 
-    def steps(self, box: Box, out: Array | None, dtype: DType, order: Sequence[int]) -> Steps:
+    def steps(self, box: Box, out: Array | None, dtype: DType, order: Sequence[int]) -> Requests:
         if out is None:
             out = np.empty(shape_of(box), dtype._raw)
         for number, part, place in self._parts(box):
@@ -194,7 +194,7 @@ class Apply(Rule):
     def key(self) -> Hashable:  # type: ignore[override]
         return "apply", function_key(self._fn), tuple(map(_argument_key, self._arguments))
 
-    def steps(self, box: Box, out: Array | None, dtype: DType, order: Sequence[int]) -> Steps:
+    def steps(self, box: Box, out: Array | None, dtype: DType, order: Sequence[int]) -> Requests:
         # numpy turns what it computes from 0-d arrays into scalars, with other rules for dtypes.
         shape = shape_of(box) or (1,)
         arguments = list(self._arguments)
@@ -227,7 +227,7 @@ class Generate(Rule):
     def key(self) -> Hashable:  # type: ignore[override]
         return "generate", id(self)
 
-    def steps(self, box: Box, out: Array | None, dtype: DType, order: Sequence[int]) -> Steps:
+    def steps(self, box: Box, out: Array | None, dtype: DType, order: Sequence[int]) -> Requests:
         yield from ()
         exact = tuple(range(axis[0], axis[-1] + 1, axis.step) for axis in box)
         return copied(call(self._fn, [slices_of(exact)], shape_of(box), dtype), out)

@@ -38,7 +38,7 @@ from .._storage.storage import Storage
 from .._storage.store import SMALL, DerivedStore, ReadHints
 from .._storage.tiles import is_reordered
 from .._storage.view import Shape, View, c_strides
-from .._trampoline import Task, run_task
+from .._trampoline import Recursion, run_recursion
 from .rules import Operand, Request, Rule, Unary, copied
 from .signs import apply_signs
 
@@ -165,14 +165,14 @@ class LazyStore(DerivedStore):
 
     def read_into(self, storage: Storage, start: int, out: memoryview, check: Check) -> None:
         def fill(box: Box, block: Array) -> None:
-            run_task(_Evaluation(self, block.size, check).box(self, box, block))
+            run_recursion(_Evaluation(self, block.size, check).box(self, box, block))
 
         fill_range(self.whole.shape, self.whole.dtype._raw, start, out, fill)
 
     def read_view(self, view: View, out: Array, check: Check) -> bool:
         if view.dtype.itemsize != self.whole.dtype.itemsize or 0 in view.stride:
             return False
-        run_task(_Evaluation(self, out.size, check).view(self, view, out))
+        run_recursion(_Evaluation(self, out.size, check).view(self, view, out))
         return True
 
     def translation(self) -> Hashable:
@@ -317,7 +317,7 @@ def _with_signs(bits: Array, operand: Operand) -> Array:
 
 
 class _Evaluation:
-    """One thread's work on one read. Each task gives bits: in `out`, or else in a new array."""
+    """One thread's work on one read. Each call gives bits: in `out`, or else in a new array."""
 
     def __init__(self, root: LazyStore, size: int, check: Check) -> None:
         self._check = check
@@ -326,7 +326,7 @@ class _Evaluation:
         self._kept: dict[Hashable, Array] = {}
         self._kept_bytes = 0
 
-    def box(self, store: LazyStore, box: Box, out: Array | None) -> Task:
+    def box(self, store: LazyStore, box: Box, out: Array | None) -> Recursion:
         shape, dtype, schedule = shape_of(box), store.whole.dtype, store.schedule()
         if schedule.max_box is not None and math.prod(shape) > schedule.max_box:
             out = np.empty(shape, dtype._raw) if out is None else out
@@ -349,7 +349,7 @@ class _Evaluation:
             self._keep(key, values)
         return values
 
-    def view(self, store: LazyStore, view: View, out: Array | None) -> Task:
+    def view(self, store: LazyStore, view: View, out: Array | None) -> Recursion:
         box = box_of(view, store.whole)
         if box is not None:
             # The shapes differ only by axes of one element, so this is never a copy.
@@ -366,7 +366,7 @@ class _Evaluation:
                 yield self.box(store, box, part.reshape(shape_of(box)))
         return out
 
-    def _view_of_operand(self, store: LazyStore, rule: Unary, view: View, out: Array) -> Task:
+    def _view_of_operand(self, store: LazyStore, rule: Unary, view: View, out: Array) -> Recursion:
         """The operand lies in the same order, so the same view of it has what is needed."""
         operand = store.operands[0]
         dtype, _, _, offset = operand.view
@@ -376,7 +376,7 @@ class _Evaluation:
             bits = yield self._read(operand.storage, wanted, None)
             rule.fill(_with_signs(bits, operand), out[index], store.whole.dtype)
 
-    def _view_across_gaps(self, store: LazyStore, view: View, out: Array) -> Task:
+    def _view_across_gaps(self, store: LazyStore, view: View, out: Array) -> Recursion:
         """Making what lies in narrow gaps costs less than a box for each run between them."""
         low, high = view.byte_range
         if high - low > _MAX_BOX and view.size > 1:
@@ -390,7 +390,7 @@ class _Evaluation:
             yield self.box(store, box, part)
         out[...] = view.on(bytes_of(span), out.dtype, -low)
 
-    def _operand(self, store: LazyStore, request: Request) -> Task:
+    def _operand(self, store: LazyStore, request: Request) -> Recursion:
         number, box, out = request
         operand = store.operands[number]
         view = operand.view.part(slices_of(box))
@@ -406,7 +406,7 @@ class _Evaluation:
         values = _with_signs((yield self._read(operand.storage, distinct, None)), operand)
         return copied(np.broadcast_to(values, view.shape), out)
 
-    def _read(self, storage: Storage, view: View, out: Array | None) -> Task:
+    def _read(self, storage: Storage, view: View, out: Array | None) -> Recursion:
         inner = LazyStore.behind(storage)
         if inner is not None and inner.whole.dtype.itemsize == view.dtype.itemsize:
             return (yield self.view(inner, view, out))

@@ -33,7 +33,7 @@ _ALWAYS_WRITABLE = (str, bytes, bytearray, float, bool, type(None))
 _TEXT_KINDS = "UST"  # of numpy's dtypes
 
 
-class Change(NamedTuple):
+class Reduction(NamedTuple):
     """What a value has become, which may be `DROP`."""
 
     name: str
@@ -52,7 +52,7 @@ def _is_allowed(value: Opaque, allowed: Collection[str]) -> bool:
 
 def make_plain(
     survey: Survey, allowed: Collection[str], budget: Budget, *, is_live: bool = False
-) -> tuple[Survey, list[Change]]:
+) -> tuple[Survey, list[Reduction]]:
     """The structure with each foreign object reduced to the data that it holds, or left out.
 
     If no value is changed, the result is `survey` itself. An object with tensors is kept only where
@@ -62,7 +62,7 @@ def make_plain(
     if _is_all_accepted(survey, allowed):
         return survey, []
     once = survey.with_tensors & _with_cycles(survey) if is_live else survey.with_tensors
-    rule = _Rule(survey, allowed, budget, once)
+    rule = _Reducing(survey, allowed, budget, once)
     root = transform(survey.root, rule.decide, budget)
     if not rule.changes:
         return survey, []
@@ -83,7 +83,7 @@ def _data_key(value: Any) -> Hashable:
     return id(bytes_in(value) or value)
 
 
-def _dropped_with_owners(lost: set[Hashable], survey: Survey, budget: Budget) -> list[Change]:
+def _dropped_with_owners(lost: set[Hashable], survey: Survey, budget: Budget) -> list[Reduction]:
     """The data that went with some object that was left out."""
     lost.discard(None)
     if not lost:
@@ -91,7 +91,7 @@ def _dropped_with_owners(lost: set[Hashable], survey: Survey, budget: Budget) ->
     embedded = embedded_ids(survey)
     paths = walk(survey, budget, lambda path: id(path.value) not in embedded, show="all")
     found = [(name_of(path), value) for path, value in paths if _data_key(value) in lost]
-    return [Change(name, value, DROP) for name, value in found]
+    return [Reduction(name, value, DROP) for name, value in found]
 
 
 def _is_all_accepted(survey: Survey, allowed: Collection[str]) -> bool:
@@ -115,11 +115,11 @@ def _is_accepted(value: Any, allowed: Collection[str]) -> bool:
     return is_container(value) or _is_writable(value, allowed)
 
 
-class _Rule:
+class _Reducing:
     def __init__(
         self, survey: Survey, allowed: Collection[str], budget: Budget, once: set[int]
     ) -> None:
-        self.changes: list[Change] = []
+        self.changes: list[Reduction] = []
         self._with_tensors = survey.with_tensors
         self._once = once
         self._embedded = embedded_ids(survey)
@@ -134,7 +134,7 @@ class _Rule:
         plain = DROP if self._leads_back(path, value) else self._reduce(value, is_key=is_key)
         if not (plain is DROP or is_container(plain) or _is_accepted(plain, self._allowed)):
             plain = DROP
-        self.changes.append(Change(name_of(path), value, plain))
+        self.changes.append(Reduction(name_of(path), value, plain))
         return plain
 
     def _leads_back(self, path: Path, value: Any) -> bool:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 from .._bridge import from_torch
 from .._checkpoint import budget_of, survey_of
 from .._convert.outputs import FlatOutput, PtOutput, write_draft
-from .._convert.planning import Target, plan_files
+from .._convert.planning import OutputForm, plan_files
 from .._convert.rows import plain_part, read_table, wrap_arrays
 from .._convert.sources import opened
 from .._errors import Advice, RequestError, UnsupportedError
@@ -17,7 +17,7 @@ from .._filling.archives import zip_structure
 from .._filling.ledger import Entry, Ledger
 from .._filling.regions import regions_of
 from .._formats.flat import Appender
-from .._formats.safetensors import Writer
+from .._formats.safetensors import SafetensorsWriter
 from .._io.crc import crc32
 from .._io.sink import Sink
 from .._io.threads import Meter
@@ -71,7 +71,7 @@ def pieces_of(value: Any) -> Iterator[memoryview]:
     return (bytes_of(array).data for array in arrays)
 
 
-def plan_set(obj: Any, target: Target) -> Blanks:
+def plan_set(obj: Any, target: OutputForm) -> Blanks:
     """safetensors, whole or in shards, or shards of .pt."""
     if target.format.name == "npz":
         raise RequestError("a skeleton is .pt or .safetensors; convert it once it is sealed")
@@ -91,7 +91,7 @@ def plan_set(obj: Any, target: Target) -> Blanks:
         if isinstance(output, PtOutput):
             files.append(PtBlank(name, output.draft))
             homes |= dict.fromkeys(output.draft.named, name)
-        elif isinstance(output, FlatOutput) and isinstance(output.writer, Writer):
+        elif isinstance(output, FlatOutput) and isinstance(output.writer, SafetensorsWriter):
             files.append(SafetensorsBlank(name, output.tensors, output.writer))
             homes |= {tensor: tensor for tensor in output.tensors}
     tensors = [(row.name, row.value) for row in table.tensors() if row.name in homes]
@@ -100,7 +100,7 @@ def plan_set(obj: Any, target: Target) -> Blanks:
 
 
 def _refuse_copies(
-    tensors: Iterable[tuple[str, BaseTensor]], homes: Mapping[str, Hashable], target: Target
+    tensors: Iterable[tuple[str, BaseTensor]], homes: Mapping[str, Hashable], target: OutputForm
 ) -> None:
     """Reserved elements that are shared cannot be stored twice: a fill would reach only one."""
     groups: dict[Hashable, list[tuple[str, Tensor]]] = {}
@@ -120,7 +120,7 @@ def _refuse_copies(
                 ledger.add(Entry(number, False, region))
 
 
-def _copied(first: str, second: str, is_tie: bool, target: Target) -> UnsupportedError:
+def _copied(first: str, second: str, is_tie: bool, target: OutputForm) -> UnsupportedError:
     advice: Advice | str = "reserve each by itself, or make one .pt file"
     if is_tie and not target.is_pt:
         advice = Advice.naming("pass {} to keep only the first", ("drop_tied=True", "--drop-tied"))
@@ -158,7 +158,9 @@ class PtBlank:
 
 
 class SafetensorsBlank:
-    def __init__(self, shard: str, tensors: Mapping[str, Tensor], writer: Writer) -> None:
+    def __init__(
+        self, shard: str, tensors: Mapping[str, Tensor], writer: SafetensorsWriter
+    ) -> None:
         self.shard = shard
         self.size, self.structure = writer.size, crc32(writer.head)
         self._head, self._offsets, self._tensors = writer.head, writer.offsets, tensors

@@ -120,7 +120,7 @@ def _is_saved_as_void(dtype: DType, itemsize: int) -> bool:
     return dtype.itemsize == itemsize and not is_numpys_own
 
 
-def _untyped(source: Source, header: npy.Header, dtype: DType, reading: Reading) -> Tensor:
+def _untyped(source: Source, header: npy.NpyHeader, dtype: DType, reading: Reading) -> Tensor:
     start = len(header.raw)
     storage = Storage(SourceStore(source, reading.limits), start, source.size - start)
     stride = c_strides(header.shape[::-1])[::-1] if header.fortran_order else None

@@ -36,7 +36,7 @@ _MAX_SHORT_RUNS = 64  # scattered short reads are cheaper to repeat than to keep
 Run = tuple[int, int, int]
 """The start, the stop and the CRC of a stretch of bytes."""
 
-Watcher = Callable[[int, memoryview], None]
+PieceWatcher = Callable[[int, memoryview], None]
 """Is given each piece that a check reads, after its offset, on any thread."""
 
 _turns: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
@@ -121,7 +121,7 @@ class Check:
         for source in sources_of(storage):
             self._touched[source] = None
 
-    def sweep(self, storage: Storage, watch: Watcher) -> bool:
+    def sweep(self, storage: Storage, watch: PieceWatcher) -> bool:
         """Check a storage now, if that is due, so that `watch` can take what it wants on the way.
 
         Gives whether `watch` has seen all the bytes.
@@ -178,7 +178,7 @@ class Check:
             check_whole(source.record, reports=self._reports)
 
     def _complete(
-        self, storage: Storage, progress: Progress | None, watch: Watcher | None = None
+        self, storage: Storage, progress: Progress | None, watch: PieceWatcher | None = None
     ) -> bool:
         """False if another thread has checked it meanwhile."""
         store, crc = storage._store, self._crc_of(storage)
@@ -200,7 +200,7 @@ class Check:
         crc: PartialCrc,
         gaps: list[tuple[int, int]],
         meter: Meter,
-        watch: Watcher | None = None,
+        watch: PieceWatcher | None = None,
     ) -> int:
         """The CRC of the whole storage."""
         store = storage._store

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 
 from .._io.threads import Progress
-from .check import Check, Run, Watcher, sources_of
+from .check import Check, PieceWatcher, Run, sources_of
 from .storage import Storage
 from .store import DerivedStore
 from .view import View
@@ -32,7 +32,7 @@ class JointCheck(Check):
         """The same bytes, which whoever reads them leaves for this check to vouch for."""
         return Storage(_DeferredStore(storage, self), 0, storage.nbytes, storage.dtype)
 
-    def sweep(self, storage: Storage, watch: Watcher) -> bool:
+    def sweep(self, storage: Storage, watch: PieceWatcher) -> bool:
         """Of several processes that each want some columns, only one need read all the rest."""
         return self._is_alone and super().sweep(storage, watch)
 
@@ -49,7 +49,7 @@ class JointCheck(Check):
         self.finish()
 
     def _complete(
-        self, storage: Storage, progress: Progress | None, watch: Watcher | None = None
+        self, storage: Storage, progress: Progress | None, watch: PieceWatcher | None = None
     ) -> bool:
         key, crc = _key_of(storage), self._crc_of(storage)
         readers = [rank for rank, share in enumerate(self._shares) if key in share]

@@ -47,7 +47,7 @@ class Compaction(NamedTuple):
     freed: int  # the bytes that are left out
 
 
-class _Cut(NamedTuple):
+class _NewStorage(NamedTuple):
     """One new storage: the elements of `source` in C order, and each old view's place in it."""
 
     source: View
@@ -133,7 +133,7 @@ def wasted_bytes(values: Sequence[Any]) -> int:
     return total
 
 
-def _unshown(group: list[Tensor], cuts: list[_Cut]) -> int:
+def _unshown(group: list[Tensor], cuts: list[_NewStorage]) -> int:
     return group[0].storage.nbytes - sum(cut.source.nbytes - cut.repeated for cut in cuts)
 
 
@@ -178,7 +178,7 @@ def _refusal(error: Error, tensor: Tensor) -> Error:
     return refusal
 
 
-def _moved(group: list[Tensor], cuts: list[_Cut]) -> Iterator[tuple[int, Tensor]]:
+def _moved(group: list[Tensor], cuts: list[_NewStorage]) -> Iterator[tuple[int, Tensor]]:
     """The id of each tensor, and its twin on one of the new storages."""
     places: dict[View, tuple[Storage, View]] = {}
     for cut in cuts:
@@ -190,7 +190,7 @@ def _moved(group: list[Tensor], cuts: list[_Cut]) -> Iterator[tuple[int, Tensor]
         yield id(tensor), twin
 
 
-def _cuts(tensors: list[Tensor], budget: Budget) -> list[_Cut]:
+def _cuts(tensors: list[Tensor], budget: Budget) -> list[_NewStorage]:
     """The new storages for the tensors on one storage."""
     views = dict.fromkeys(tensor._view for tensor in tensors)
     cuts = [_empty(view) for view in views if not view.size]
@@ -274,18 +274,18 @@ def _runs(footprints: list[_Footprint], budget: Budget) -> tuple[Array, Array, A
     return starts, np.maximum.accumulate(starts + lengths[owners]), owners
 
 
-def _empty(view: View) -> _Cut:
-    return _Cut(View(view.dtype, (0,), (1,)), {view: view._replace(offset=0)})
+def _empty(view: View) -> _NewStorage:
+    return _NewStorage(View(view.dtype, (0,), (1,)), {view: view._replace(offset=0)})
 
 
-def _stretch(group: list[_Footprint]) -> _Cut:
+def _stretch(group: list[_Footprint]) -> _NewStorage:
     """For views that leave no gap."""
     low, high = group[0].start, max(footprint.end for footprint in group)
     views = {each.view: _placed(each, each.start - low, {}, high - low) for each in group}
-    return _Cut(_source(group, high - low, []), views)
+    return _NewStorage(_source(group, high - low, []), views)
 
 
-def _closed_up(group: list[_Footprint], budget: Budget) -> _Cut:
+def _closed_up(group: list[_Footprint], budget: Budget) -> _NewStorage:
     """For views that share bytes, or a single one: what they show, in the order that it had."""
     if _is_stretch(group):
         return _stretch(group)
@@ -294,7 +294,7 @@ def _closed_up(group: list[_Footprint], budget: Budget) -> _Cut:
         counts = [count for count, _ in only.repeats]
         *steps, size = accumulate(counts, operator.mul, initial=only.run)
         view = _placed(only, 0, dict(zip(only.axes, steps, strict=True)), size)
-        return _Cut(_source(group, only.run, only.repeats), {only.view: view})
+        return _NewStorage(_source(group, only.run, only.repeats), {only.view: view})
 
     starts, reaches, _ = _runs(group, budget)
     gaps = starts[1:] > reaches[:-1]
@@ -307,16 +307,16 @@ def _closed_up(group: list[_Footprint], budget: Budget) -> _Cut:
     return _copied(group[0].view, int((ends - starts).sum()), budget)
 
 
-def _copied(view: View, shown: int, budget: Budget) -> _Cut:
+def _copied(view: View, shown: int, budget: Budget) -> _NewStorage:
     """For a view that shares only with itself, as dilated windows do. It has `shown` bytes."""
     source = view.without_repeats()
     budget.expand(source.nbytes, "copying a view")
     steps = contiguous_view(view.dtype, source.shape).stride
     stride = tuple(new if old else 0 for new, old in zip(steps, view.stride, strict=True))
-    return _Cut(source, {view: View(view.dtype, view.shape, stride)}, source.nbytes - shown)
+    return _NewStorage(source, {view: View(view.dtype, view.shape, stride)}, source.nbytes - shown)
 
 
-def _rejoined(group: list[_Footprint], starts: Array, ends: Array, budget: Budget) -> _Cut:
+def _rejoined(group: list[_Footprint], starts: Array, ends: Array, budget: Budget) -> _NewStorage:
     """The stretches that the views show, end to end. It raises if no strides describe that."""
     run = int(ends[0] - starts[0])
     if (ends - starts != run).any():
@@ -330,7 +330,7 @@ def _rejoined(group: list[_Footprint], starts: Array, ends: Array, budget: Budge
         steps = [_even_step(new, dimension) for dimension in range(new.ndim)]
         by_axis = dict(zip(footprint.axes, steps, strict=True))
         views[footprint.view] = _placed(footprint, int(new.flat[0]), by_axis, source.nbytes)
-    return _Cut(source, views)
+    return _NewStorage(source, views)
 
 
 def _as_repeats(starts: Array) -> list[tuple[int, int]]:

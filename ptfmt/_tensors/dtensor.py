@@ -15,7 +15,7 @@ from .._storage.view import Shape, as_shape, c_strides
 from .._text import escape, quote
 from .._values import Device, Size
 from .composite import Part, as_part, check_shape, device_of, dtype_of
-from .placements import Cut, held_indices, local_shape
+from .placements import MeshSplit, held_indices, local_shape
 from .wrapper import WrapperTensor
 
 _KINDS = {
@@ -160,7 +160,9 @@ def _parsed(placement: object, ndim: int) -> Placement:
 
 def _local_shape(shape: Shape, spread: list[Placement], counts: Shape, place: Shape) -> Shape:
     along_mesh = zip(spread, counts, place, strict=True)
-    cuts = [Cut(each.dim, count, at) for each, count, at in along_mesh if each.dim is not None]
+    cuts = [
+        MeshSplit(each.dim, count, at) for each, count, at in along_mesh if each.dim is not None
+    ]
     return local_shape(held_indices(shape, cuts))
 
 

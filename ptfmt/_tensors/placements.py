@@ -22,7 +22,7 @@ CHECKPOINTABLE_FIELDS = "global_shape", "global_offsets", "local_offsets", "loca
 """The attributes that make any tensor a `torch.distributed.checkpoint.CheckpointableTensor`."""
 
 
-class Cut(NamedTuple):
+class MeshSplit(NamedTuple):
     """How one dimension of a device mesh divides an axis of a tensor."""
 
     axis: int
@@ -32,8 +32,8 @@ class Cut(NamedTuple):
 
 
 def in_cutting_order(
-    cuts: dict[int, Cut], shard_order: Sequence[int], strides_give_order: bool
-) -> list[Cut]:
+    cuts: dict[int, MeshSplit], shard_order: Sequence[int], strides_give_order: bool
+) -> list[MeshSplit]:
     """The cuts, which are given by mesh dimension, in the order in which they were made.
 
     A DTensor's spec may list mesh dimensions in a `shard_order`, or spell the order by strides.
@@ -46,13 +46,13 @@ def in_cutting_order(
     return [cuts[dim] for dim in dict.fromkeys([*shard_order, *cuts]) if dim in cuts]
 
 
-def _order_of_strides(cuts: list[Cut]) -> list[Cut] | None:
+def _order_of_strides(cuts: list[MeshSplit]) -> list[MeshSplit] | None:
     """FSDP2 cuts what tensor parallelism has left, though it comes first in the mesh.
 
     It records that as a stride: a cut in n groups was made after the later ones that make n parts.
     The two readings differ if the sizes are uneven. None means that the strides spell no order.
     """
-    orders: dict[int, list[Cut]] = {}
+    orders: dict[int, list[MeshSplit]] = {}
     for cut in reversed(cuts):
         order = orders.setdefault(cut.axis, [])
         parts = list(itertools.accumulate(order, lambda n, made: n * made.ranks, initial=1))
@@ -62,7 +62,7 @@ def _order_of_strides(cuts: list[Cut]) -> list[Cut] | None:
     return [cut for order in orders.values() for cut in order]
 
 
-def held_indices(shape: Shape, cuts: Sequence[Cut]) -> list[Runs]:
+def held_indices(shape: Shape, cuts: Sequence[MeshSplit]) -> list[Runs]:
     """The rank's indices along each axis. Each cut divides what the earlier ones have left."""
     held = [[range(size)] for size in shape]
     for cut in cuts:

@@ -99,7 +99,7 @@ class Tally:
 
 
 @dataclass(slots=True)
-class _Watcher:
+class _CastCounter:
     """Counts the blocks of one cast."""
 
     tally: Tally
@@ -160,7 +160,7 @@ class Rounder:
             nbytes = old.nbytes // source.itemsize * self.dtype.itemsize
             twin.storage = Storage._without_data(nbytes, self.dtype, old.device)
         else:
-            watch = _Watcher(self.tally, len(self._casts), self.dtype)
+            watch = _CastCounter(self.tally, len(self._casts), self.dtype)
             twin.storage = cast_of(old, source, self.dtype, negate=tensor._neg, watch=watch)
             self._casts.append(tensor)
             self._names.append(name)

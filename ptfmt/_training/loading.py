@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._bridge.regions import Region
+from .._bridge.regions import LiveRegion
 from .._dtypes import DType
 from .._errors import Error, RequestError
 from .._io.threads import Meter, Progress
@@ -33,7 +33,7 @@ _SAME_DTYPE = "give the target the checkpoint's dtype"
 class _Fill(NamedTuple):
     name: str
     values: Storage  # in the region's own order and dtype
-    region: Region
+    region: LiveRegion
 
 
 class Loading:
@@ -84,7 +84,7 @@ class Loading:
         doubtful = self._repeats + overlapping
         self._meter.total = sum(fill.values.nbytes for fill in fills + doubtful)
         with self._naming_faults():
-            transfer([fill.values for fill in fills], _Writer(fills, overlapping), self._meter)
+            transfer([fill.values for fill in fills], _Filler(fills, overlapping), self._meter)
             comparer = _Comparer(doubtful, self._differing)
             transfer([fill.values for fill in doubtful], comparer, self._meter)
         return self._check.share()
@@ -130,7 +130,7 @@ def _check_cast(name: str, source: Tensor, dtype: DType) -> None:
     refuse_scaled({name: source}, _SAME_DTYPE)
 
 
-def _meet(a: Region, b: Region) -> bool:
+def _meet(a: LiveRegion, b: LiveRegion) -> bool:
     return a.space == b.space and a.low < b.high and b.low < a.high
 
 
@@ -160,7 +160,7 @@ class _PieceReceiver(Receiver):
             self.take_piece(index, 0, block.data[start : start + self._fills[index].values.nbytes])
 
 
-class _Writer(_PieceReceiver):
+class _Filler(_PieceReceiver):
     def __init__(self, fills: list[_Fill], overlapping: list[_Fill]) -> None:
         super().__init__(fills)
         self._shared = {fill.region for fill in overlapping}

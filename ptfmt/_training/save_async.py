@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from .._errors import located
-from .._io.background import BACKGROUND, pinned
+from .._io.background import BACKGROUND, made_absolute
 from .._io.opening import Output, display_name
 from .._io.threads import Progress
 from .._layout import Layout
@@ -34,7 +34,7 @@ def save_async(
     at most: the next call waits for it, and raises a failure that nobody took from the future. So
     does the process at its end, where such a failure makes its status 1.
     """
-    shown, target = display_name(f), pinned(f)
+    shown, target = display_name(f), made_absolute(f)
     with BACKGROUND.turn(), located(file=shown):
         draft = draft_for(
             obj,

@@ -12,7 +12,7 @@ import numpy as np
 from .._bridge import is_torch_tensor, loaded_torch
 from .._bridge.incoming import is_dtensor, is_fake, whole_shape
 from .._bridge.local_shards import local_boxes, plain_tensor
-from .._bridge.regions import ArrayRegion, Region, TensorRegion
+from .._bridge.regions import ArrayRegion, LiveRegion, TensorRegion
 from .._bridge.translating import Translator, torch_errors
 from .._dtypes import Array, DType
 from .._errors import NoDataError, UnsupportedError
@@ -34,7 +34,7 @@ class Target(NamedTuple):
 
     shape: Shape
     dtype: DType
-    parts: list[tuple[Slices, Region]]  # each box of the whole that this process holds
+    parts: list[tuple[Slices, LiveRegion]]  # each box of the whole that this process holds
     tie: Hashable  # equal for tied weights, even on a rank that holds none of their elements
 
 
@@ -108,7 +108,7 @@ def target_of(value: Any, lock: threading.Lock) -> Target:
 def _array_target(array: Array) -> Target:
     if not array.flags.writeable:
         raise UnsupportedError("the target is a read-only array")
-    parts: list[tuple[Slices, Region]] = [((), ArrayRegion(array))] if array.size else []
+    parts: list[tuple[Slices, LiveRegion]] = [((), ArrayRegion(array))] if array.size else []
     return Target(array.shape, DType(array.dtype), parts, array_identity(array))
 
 
@@ -135,7 +135,7 @@ def _tensor_target(tensor: Any, lock: threading.Lock) -> Target:
             advice="pass the model, or its state_dict()",
         )
     views = ((in_whole, local[in_local] if in_local else local) for in_whole, in_local in boxes)
-    parts: list[tuple[Slices, Region]] = [
+    parts: list[tuple[Slices, LiveRegion]] = [
         (in_whole, TensorRegion(torch, part, lock)) for in_whole, part in views if part.numel()
     ]
     return Target(whole_shape(tensor), view.dtype, parts, (storage._cdata, view))

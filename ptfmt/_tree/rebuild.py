@@ -15,7 +15,7 @@ from .._errors import UnsupportedError
 from .._limits import Budget
 from .._opaque import Opaque
 from .._tensors.base import BaseTensor
-from .._trampoline import Task, run_task
+from .._trampoline import Recursion, run_recursion
 from .._values import DICTS, SETS, OrderedSet
 from .children import (
     ATTRIBUTE,
@@ -47,7 +47,7 @@ class Whole(NamedTuple):
     value: Any
 
 
-Rule = Callable[[Path, Any], Any]
+Decider = Callable[[Path, Any], Any]
 """Takes a path and its value. Gives `DROP`, a `Whole`, or a value to go on into."""
 
 
@@ -67,7 +67,7 @@ def rebuild(
     return result
 
 
-def transform(root: Any, rule: Rule, budget: Budget, *, enter_objects: bool = False) -> Any:
+def transform(root: Any, rule: Decider, budget: Budget, *, enter_objects: bool = False) -> Any:
     """A copy of `root` with what `rule` decides. A shared container is gone into once.
 
     Opaques and the state of tensor subclasses are kept as they are, unless `enter_objects`.
@@ -93,10 +93,10 @@ class _Copier:
         self._originals: list[Any] = []  # kept alive, so that their ids are not used again
 
     def copy(self, root: Any) -> Any:
-        result = run_task(self._visit(root_path(root), None, False))
+        result = run_recursion(self._visit(root_path(root), None, False))
         return {} if result is DROP else result
 
-    def _visit(self, path: Path, variant: Any, in_object: bool) -> Task:
+    def _visit(self, path: Path, variant: Any, in_object: bool) -> Recursion:
         self._budget.repeat(SKIP_COST + path.name_length // 4, "copying the structure")
         value, variant = self._decide(path, variant)
         if type(value) is Whole:
@@ -118,7 +118,9 @@ class _Copier:
             self._copies[identity] = yield copy(path, identity, variant, in_object)
         return self._copies[identity]
 
-    def _copy_tables(self, path: Path, identity: Hashable, variant: Any, in_object: bool) -> Task:
+    def _copy_tables(
+        self, path: Path, identity: Hashable, variant: Any, in_object: bool
+    ) -> Recursion:
         node = path.value
         twin = self._copies[identity] = shallow_copy(node)  # for a cycle to find
         is_tensor = isinstance(node, BaseTensor)
@@ -134,7 +136,9 @@ class _Copier:
             return DROP
         return twin
 
-    def _copy_items(self, path: Path, identity: Hashable, variant: Any, in_object: bool) -> Task:
+    def _copy_items(
+        self, path: Path, identity: Hashable, variant: Any, in_object: bool
+    ) -> Recursion:
         node = path.value
         items: list[Any] = []
         if type(node) is list:
@@ -151,7 +155,7 @@ class _Copier:
 
     def _fill(
         self, copy: dict[Any, Any], members: list[Path], variant: Any, in_object: bool
-    ) -> Task:
+    ) -> Recursion:
         names = Names(copy)
         for path in members:
             value = yield self._visit(path, variant, in_object)

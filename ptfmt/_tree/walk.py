@@ -169,7 +169,7 @@ def _step_text(step: Path) -> str:
     return f"[{quote(step.label)}]"
 
 
-class _Place(enum.Enum):
+class _Role(enum.Enum):
     OUTSIDE = "in no module"
     OUTERMOST = "a module that is in no other"
     SUBMODULE = "a module that is in the state_dict of another"
@@ -177,7 +177,7 @@ class _Place(enum.Enum):
     EXTRA = "in a module, but not in its state_dict"
 
 
-_OUTSIDE, _OUTERMOST, _SUBMODULE, _ENTRY, _EXTRA = _Place
+_OUTSIDE, _OUTERMOST, _SUBMODULE, _ENTRY, _EXTRA = _Role
 
 
 def walk(
@@ -204,7 +204,7 @@ def walk(
     with_tensors = survey.with_tensors
     links = _Links(survey, budget, shared)
     extras: list[Path] = []  # of the outermost module that is being walked
-    stack: list[tuple[Iterator[Path | None], _Place]] = []
+    stack: list[tuple[Iterator[Path | None], _Role]] = []
     stack.append((iter([top or root_path(survey.root)]), _OUTSIDE))
     cost = 0
     while stack:
@@ -274,7 +274,7 @@ def _paths_below(parent: Path, survey: Survey, show: str) -> Iterator[Path | Non
             yield path
 
 
-def _place_below(place: _Place, path: Path) -> _Place:
+def _place_below(place: _Role, path: Path) -> _Role:
     """Where a path leads, from a place in a module."""
     if place is _EXTRA or (path.parent is not None and isinstance(path.parent.value, BaseTensor)):
         return _EXTRA

@@ -38,7 +38,7 @@ class Piece(NamedTuple):
         return self.source if isinstance(self.source, Tensor) else self.source()
 
 
-class _Copy(NamedTuple):
+class _Replica(NamedTuple):
     rank: int  # the first that has a part in it
     whole: View
     pieces: dict[str, Piece]  # by their places as text, whose hashes a file cannot choose
@@ -65,12 +65,12 @@ def assemble_terms(
     return _joined(bundle, _copies(wholes, pieces), lazy=False)
 
 
-def _copies(wholes: Mapping[int, View], pieces: Iterable[Piece]) -> list[_Copy]:
+def _copies(wholes: Mapping[int, View], pieces: Iterable[Piece]) -> list[_Replica]:
     """The first rank to hold a box gives it to the first copy, and the next to the second."""
     forms = {rank: f"{whole.dtype.name} {whole.shape}" for rank, whole in wholes.items()}
-    copies: dict[tuple[str, int], _Copy] = {}
+    copies: dict[tuple[str, int], _Replica] = {}
     for rank, form in forms.items():
-        copies.setdefault((form, 0), _Copy(rank, wholes[rank], {}))
+        copies.setdefault((form, 0), _Replica(rank, wholes[rank], {}))
     holders: Counter[tuple[str, str]] = Counter()
     for piece in pieces:
         if 0 in piece.sizes:
@@ -78,13 +78,13 @@ def _copies(wholes: Mapping[int, View], pieces: Iterable[Piece]) -> list[_Copy]:
         form, place = forms[piece.rank], f"{piece.offsets} {piece.sizes}"
         key = form, holders[form, place]
         if key not in copies:
-            copies[key] = _Copy(piece.rank, wholes[piece.rank], {})
+            copies[key] = _Replica(piece.rank, wholes[piece.rank], {})
         copies[key].pieces[place] = piece
         holders[form, place] += 1
     return list(copies.values())
 
 
-def _repeats(copy: _Copy, first: _Copy, budget: Budget) -> bool:
+def _repeats(copy: _Replica, first: _Replica, budget: Budget) -> bool:
     """Whether `copy` has nothing but what `first` has."""
     if copy.whole != first.whole:
         return False
@@ -92,7 +92,7 @@ def _repeats(copy: _Copy, first: _Copy, budget: Budget) -> bool:
     return all(same_value(ours.open(), theirs.open(), budget) for ours, theirs in pairs)
 
 
-def _joined(bundle: Bundle, copies: list[_Copy], lazy: bool) -> dict[int, Tensor]:
+def _joined(bundle: Bundle, copies: list[_Replica], lazy: bool) -> dict[int, Tensor]:
     if len({copy.rank for copy in copies}) < len(copies):
         raise CorruptError("the ranks' parts of it overlap, and differ", advice=_ONE_SAVE)
     join_copy = _join_lazily if lazy else join

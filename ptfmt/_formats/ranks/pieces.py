@@ -15,7 +15,7 @@ from ..._tensors.dense import Tensor
 from ..._tensors.dtensor import DTensor
 from ..._tensors.placements import (
     CHECKPOINTABLE_FIELDS,
-    Cut,
+    MeshSplit,
     Slices,
     checkpointable_boxes,
     held_boxes,
@@ -204,7 +204,7 @@ def _dtensor_parts(tensor: DTensor, budget: Budget) -> list[tuple[Shape, Tensor]
     return _parts_at(local, held_boxes(held))
 
 
-def _cuts(tensor: DTensor) -> list[Cut]:
+def _cuts(tensor: DTensor) -> list[MeshSplit]:
     spec, counts = _spec(tensor), _mesh_shape(tensor)
     place = _coordinate(tensor, counts)
     cuts = {}
@@ -217,7 +217,7 @@ def _cuts(tensor: DTensor) -> list[Cut]:
         if dim is None or not -tensor.ndim <= dim < tensor.ndim:
             raise CorruptError(f"it is cut along {quote(dim)}, which is not one of its dimensions")
         groups = 1 if placement.kind == "shard" else _split_factor(spec["placements"][mesh_dim])
-        cuts[mesh_dim] = Cut(dim % tensor.ndim, counts[mesh_dim], place[mesh_dim], groups)
+        cuts[mesh_dim] = MeshSplit(dim % tensor.ndim, counts[mesh_dim], place[mesh_dim], groups)
     # Before torch had this field, only FSDP2 made strided shards.
     strides_give_order = spec.get("use_strided_shard_as_shard_order") is not False
     return in_cutting_order(cuts, _shard_order(tensor), strides_give_order)

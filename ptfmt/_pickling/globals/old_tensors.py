@@ -23,7 +23,7 @@ from .family import (
     Pending,
     expect,
 )
-from .tensors import FLAG, build_dense, build_from_type, build_parameter, copy_of
+from .tensors import FLAG, build_dense, build_from_type, build_parameter, charged_copy
 
 FAMILY = Family()
 
@@ -63,7 +63,7 @@ def _from_state(
             data = None
     if not isinstance(data, BaseTensor) or type(requires_grad) not in FLAG:
         raise CorruptError(f"a tensor has {quote(state)} as its state")
-    built = copy_of(context, data)
+    built = charged_copy(context, data)
     built.requires_grad = False
     # Old releases let integers require gradients, which means nothing.
     requires_grad = requires_grad and built._dtype.kind == "float"

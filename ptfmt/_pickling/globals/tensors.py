@@ -125,14 +125,14 @@ def _build_on_device(context: BuildContext, args: Args) -> Tensor:
     if type(data) is np.ndarray and dtype.name == "bfloat16" and data.dtype == np.float32:
         context.budget.repeat(data.nbytes, "copying arrays")
         data = data.astype(dtype.numpy)  # torch widened it to get it into numpy
-    built = copy_of(context, data) if type(data) is Tensor else tensor(data)
+    built = charged_copy(context, data) if type(data) is Tensor else tensor(data)
     if built._dtype is not dtype:
         raise UnsupportedError(f"a {dtype.name} tensor was saved as {built.torch_dtype}")
     built._host_copy_of = str(device)
     return built._describe(requires_grad, False, None)
 
 
-def copy_of(context: BuildContext, inner: _T) -> _T:
+def charged_copy(context: BuildContext, inner: _T) -> _T:
     """Wrappers change a copy: the pickle may use the inner tensor again."""
     if inner._attrs:
         context.charge_copy(inner._attrs)
@@ -144,7 +144,7 @@ def build_parameter(context: BuildContext, args: Args) -> BaseTensor:
     inner, requires_grad, _, state = expect(args, object, FLAG, HOOKS, object, optional=3)
     if not isinstance(inner, BaseTensor):
         raise BadArguments(f"needs a tensor, not {quote(inner)}")
-    parameter = copy_of(context, inner)
+    parameter = charged_copy(context, inner)
     parameter.requires_grad = False
     parameter._describe(requires_grad is None or requires_grad, True, None)
     if state is not None:

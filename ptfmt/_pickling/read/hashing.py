@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from ..._errors import CorruptError
 from ..._limits import Budget, Steps
 from ..._text import quote
-from ..._trampoline import Task, run_task
+from ..._trampoline import Recursion, run_recursion
 
 _DISTINCT_HASHES = (1 << 61) - 1  # integers nearer to zero than this hash to themselves
 _SHORT = Steps.CHARACTERS_IN_ONE
@@ -97,10 +97,10 @@ class KeyGuard:
         if not isinstance(key, _NESTING):
             return _Weight(1, 0, _extra_steps(key), False)
         if id(key) not in self._weights:
-            run_task(self._weigh_parts(key, 1))
+            run_recursion(self._weigh_parts(key, 1))
         return self._weights[id(key)][0]
 
-    def _weigh_parts(self, part: Collection[Any], level: int) -> Task:
+    def _weigh_parts(self, part: Collection[Any], level: int) -> Recursion:
         """Note the weight of a tuple or a frozenset, and of those in it. Each is visited once."""
         limits = self._limits
         if level > limits.depth:

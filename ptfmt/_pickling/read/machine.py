@@ -47,7 +47,7 @@ _read_u16 = struct.Struct("<H").unpack_from
 _read_u32 = struct.Struct("<I").unpack_from
 
 
-class Stop(Exception):
+class EndOfPickle(Exception):
     """Raised by STOP."""
 
 
@@ -108,7 +108,7 @@ class Machine:
                     self.need(self.position)
                     self._run_burst(instructions)
                     self.account()
-            except Stop:
+            except EndOfPickle:
                 self.account()
                 self.limits.check("pickle_bytes", self.position + 1, "the pickle")
                 if self.pending:

@@ -33,7 +33,7 @@ from ..globals.plain_values import check_attribute_name
 from ..globals.registry import builder_for
 from . import shortcuts
 from .context import Context
-from .machine import Instruction, Machine, Stop, decode_text
+from .machine import EndOfPickle, Instruction, Machine, decode_text
 from .persistent import StorageTable
 
 _U8, _I32, _U32, _U64 = (Struct(f"<{code}") for code in "BiIQ")
@@ -106,7 +106,7 @@ def _frame(machine: Machine, at: int) -> int:
 
 @_opcode(b".")
 def _stop(machine: Machine, at: int) -> int:
-    raise Stop
+    raise EndOfPickle
 
 
 @_opcode(b"0")

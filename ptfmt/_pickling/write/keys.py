@@ -13,7 +13,7 @@ from ..._storage.storage import ArrayStore, Storage
 from ..._storage.view import View
 from ..._tensors.dense import Tensor
 
-Form = tuple[Any, ...]
+ArrayForm = tuple[Any, ...]
 """An array's dtype, shape and strides. Arrays of one form at one address are tied."""
 
 
@@ -29,7 +29,7 @@ class StorageKeys:
         self.view_of: dict[int, View] = {}
         self._allow_reserved = allow_reserved
         self._by_identity: dict[Hashable, int] = {}
-        self._by_address: defaultdict[Form, dict[int, int]] = defaultdict(dict)
+        self._by_address: defaultdict[ArrayForm, dict[int, int]] = defaultdict(dict)
         self._classes: dict[int, DType] = {}
         self._owners: list[tuple[Array, int]] | None = []  # whose addresses were not looked up
 
@@ -53,7 +53,9 @@ class StorageKeys:
         self.view_of[identity] = view
         return key
 
-    def key_for_array(self, array: Array, form: Form, view: View, payload: Array | Storage) -> int:
+    def key_for_array(
+        self, array: Array, form: ArrayForm, view: View, payload: Array | Storage
+    ) -> int:
         key = unused = len(self.sizes)
         nbytes = array.nbytes
         if self._owners is not None and array.base is None:
@@ -131,5 +133,5 @@ def _check_is_empty(storage: Storage) -> None:
         )
 
 
-def _form(array: Array) -> Form:
+def _form(array: Array) -> ArrayForm:
     return array.dtype, array.shape, array.strides
