@@ -29,6 +29,8 @@ def option(name: str) -> tuple[str, str]:
     return f"{name}=...", "--" + name.replace("_", "-")
 
 
+FETCH_AGAIN = "fetch or copy it again"
+
 CREATE = "ptfmt.create", "'ptfmt skeleton'"
 FINALIZE = "ptfmt.finalize", "'ptfmt finalize'"
 ASSUME_FILLED = "assume_filled=True", "--assume-filled"

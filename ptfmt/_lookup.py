@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ._checkpoint import Checkpoint, opened_of
@@ -107,6 +107,17 @@ def unpacked(value: Any, checkpoint: Checkpoint) -> Any:
         return value
     with located(file=checkpoint._name):
         return opened_of(checkpoint).reading.read_nested(bytes(data))
+
+
+def tensor_or_part(tensors: Mapping[str, Any], name: str) -> Any:
+    """A tensor, or a part of one under the name that its layout gives it, such as graph.values."""
+    owner, _, label = name.rpartition(".")
+    found = tensors.get(name)
+    if found is None and owner in tensors:
+        found = tensors[owner]._parts().get(label)
+    if found is None:
+        raise RequestError(f"no tensor is named {quote(name)}; {suggestion(name, tensors)}")
+    return found
 
 
 def unknown_name(name: str, known: Iterable[str], checkpoint: Checkpoint) -> RequestError:

@@ -379,6 +379,11 @@ _OWN_FIELDS = frozenset(Opaque.__annotations__)
 CONTAINERS = DICTS | SETS | {list, tuple, Opaque}
 
 
+def fields_of(value: Any) -> Any:
+    """The attributes of an `Opaque`. Any other value has none."""
+    return value._fields() if type(value) is Opaque else {}
+
+
 def unwrapped(value: Any) -> Any:
     """The value that a leaf of a config stands for. Anything else is given back."""
     if type(value) is Opaque:

@@ -24,7 +24,7 @@ from ._storage.storage import Storage
 from ._storage.transfer import read_all
 from ._tensors.base import BaseTensor
 from ._tensors.compaction import Compaction, compact
-from ._text import quote_all
+from ._text import MAX_NAMES, quote_all
 from ._tree.names import name_at_fault, name_tensors
 from ._tree.survey import Survey
 from ._zip.planner import CLOSING, DEFAULT_NAME, Plan, default_name, leading_records
@@ -266,7 +266,7 @@ def _no_limits_to_raise() -> Iterator[None]:
 
 def warn_of_dropped(names: list[str], stacklevel: int) -> None:
     if names:
-        message = f"left out, as they have no plain form: {quote_all(names, 8)}"
+        message = f"left out, as they have no plain form: {quote_all(names, MAX_NAMES)}"
         warnings.warn(message, stacklevel=stacklevel + 1)
 
 

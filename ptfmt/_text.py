@@ -7,6 +7,11 @@ from collections.abc import Callable, Iterable
 from fnmatch import translate
 from functools import lru_cache
 
+MAX_NAMES = 8  # of tensors, in one message
+
+# In a URL. People type a password as it is, with any slashes, spaces and @s in it.
+USER_AND_PASSWORD = r"(?<=://)[^/:?\[]*:(?!:|[0-9]+[/?])(?:(?!://)[^@])*@(?:[^/]*@)?"
+
 _UNITS = ("KiB", "MiB", "GiB", "TiB", "PiB", "EiB")
 _SIZE = r"(\d{1,30})(?:\.(\d{1,9}))? ?(?:([KMGTP])(I?))?B?"
 

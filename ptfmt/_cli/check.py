@@ -14,7 +14,6 @@ import argparse
 import dataclasses
 from itertools import groupby
 
-from .._errors import UnsupportedError
 from .._text import escape
 from .._torch_check import Compatibility, check, release_rules
 from . import options, output
@@ -68,9 +67,7 @@ def _spans(releases: tuple[str, ...]) -> str:
     return ", ".join(spans) or "none"
 
 
+@options.parsed_by
 def _version(text: str) -> str:
-    try:
-        release_rules.checked_release(text)
-    except UnsupportedError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
+    release_rules.checked_release(text)
     return text

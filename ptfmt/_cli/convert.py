@@ -17,7 +17,6 @@ import dataclasses
 
 from .._convert.conversion import convert
 from .._dtypes import DType
-from .._errors import Error
 from .._tensors.rounding import Rounder
 from .._text import format_bytes, quote
 from . import options, output
@@ -94,8 +93,6 @@ def _entry(text: str) -> tuple[str, str]:
     return key, value
 
 
+@options.parsed_by
 def _float_dtype(text: str) -> DType:
-    try:
-        return Rounder(DType(text)).dtype
-    except Error as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
+    return Rounder(DType(text)).dtype

@@ -12,7 +12,6 @@ import re
 from typing import Any
 
 from .._dtypes import DType
-from .._errors import Error
 from .._load import open as open_file
 from .._skeleton.from_npy import fill
 from .._tensors.rounding import flushed_text
@@ -29,7 +28,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("name", metavar="NAME", help="the tensor to fill")
     add("array", metavar="ARRAY.npy", help="its values, as numpy.save writes them")
     add("--at", type=_index, default=..., metavar="INDEX", help="a part, as in :,0:512 or --at=-8:")
-    add("--npy-dtype", type=_dtype, metavar="DTYPE", help="which float8 type the array holds")
+    add(
+        "--npy-dtype",
+        type=options.parsed_by(DType),
+        metavar="DTYPE",
+        help="which float8 type the array holds",
+    )
     add("--round", action="store_true", help="round floats to the tensor's dtype")
     options.add_force_dtype(parser)
     options.add_json(parser)
@@ -58,13 +62,6 @@ def run(args: argparse.Namespace) -> int:
     else:
         output.line(f"wrote to {args.name}; all is filled, so 'ptfmt finalize' can seal it")
     return SUCCESS
-
-
-def _dtype(text: str) -> DType:
-    try:
-        return DType(text)
-    except Error as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _index(text: str) -> tuple[Any, ...]:

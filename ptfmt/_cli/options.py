@@ -5,7 +5,8 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import re
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from .. import _load
 from .._checkpoint import Checkpoint
@@ -14,6 +15,8 @@ from .._formats.reading import Reading
 from .._limits import Limits
 from .._tensors.devices import storage_tag
 from .._text import parse_bytes, quote
+
+_T = TypeVar("_T")
 
 
 def size(text: str) -> int:
@@ -29,11 +32,19 @@ def count(text: str) -> int:
     return int(text)
 
 
-def device(text: str) -> str:
-    try:
-        return storage_tag(text)
-    except Error as error:
-        raise argparse.ArgumentTypeError(error.cause) from None
+def parsed_by(parse: Callable[[str], _T]) -> Callable[[str], _T]:
+    """One of the library's parsers as the type of an argument."""
+
+    def convert(text: str) -> _T:
+        try:
+            return parse(text)
+        except Error as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return convert
+
+
+device = parsed_by(storage_tag)
 
 
 def add_file(parser: argparse.ArgumentParser, name: str = "file", shown: str = "FILE") -> None:

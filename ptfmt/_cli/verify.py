@@ -11,8 +11,7 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
-from .._containers.downloads import FETCH_AGAIN
-from .._errors import CorruptError, Error
+from .._errors import FETCH_AGAIN, CorruptError, Error
 from .._storage.check import FETCH_OR_TRUST
 from .._verify import Report, verify
 from . import options, output

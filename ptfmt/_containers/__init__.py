@@ -1,1 +1,1 @@
-"""Things that hold files: folders, zip and tar archives, and searching them."""
+"""Things that hold files (folders, and zip and tar archives), and the inputs of one call."""

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import re
 
-from .._errors import CorruptError, NotACheckpointError
+from .._errors import FETCH_AGAIN, CorruptError, NotACheckpointError
 from .._io.source import Source
 from .._text import format_bytes
 
-FETCH_AGAIN = "fetch or copy it again"
 _MAX_POINTER_BYTES = 1024
 
 

@@ -6,13 +6,13 @@ import io
 import tarfile
 from collections.abc import Iterator
 
-from .._errors import CorruptError, Error, UnsupportedError
+from .._errors import FETCH_AGAIN, CorruptError, Error, UnsupportedError
 from .._io.folders import stays_inside
 from .._io.source import Source, Window
 from .._limits import Budget, Steps
 from .._text import quote
 from .bundle import Bundle
-from .downloads import FETCH_AGAIN, cut_short
+from .downloads import cut_short
 from .inputs import Inputs
 
 _BLOCK = tarfile.BLOCKSIZE

@@ -23,14 +23,12 @@ from .._tensors.base import BaseTensor
 from .._tensors.dense import Tensor, tensor
 from .._tensors.tensor_like import TENSOR_LIKE, as_tensor, is_numeric_array, is_tensor_like
 from .._tensors.wrapper import WrapperTensor
-from .._text import escape, quote, quote_all, shell_option
+from .._text import MAX_NAMES, escape, quote, quote_all, shell_option
 from .._tree.rebuild import DROP, rebuild, substitute
 from .._tree.state_dicts import with_state_dicts
 from .._tree.survey import Survey
 from .._tree.walk import Names, Path, name_of, place_text, root_path, walk
 from .sources import metadata_of
-
-_MAX_NAMES = 8  # in one sentence
 
 
 class Note(enum.Enum):
@@ -115,13 +113,13 @@ def _sentences(noted: Mapping[Note, Mapping[str, Path]]) -> Iterator[str]:
         elif note is Note.EMBEDDED:
             key = shell_option("--key", next(iter(paths)))
             advice = f"'ptfmt convert' reads the first with {key}"
-            yield f"{note.value}: {quote_all(paths, _MAX_NAMES)}; {advice}"
+            yield f"{note.value}: {quote_all(paths, MAX_NAMES)}; {advice}"
         else:
-            yield f"{note.value}: {quote_all(paths, _MAX_NAMES)}"
+            yield f"{note.value}: {quote_all(paths, MAX_NAMES)}"
 
 
 def _with_places(paths: Sequence[tuple[str, Path]]) -> str:
-    first = paths[:_MAX_NAMES]
+    first = paths[:MAX_NAMES]
     text = ", ".join(f"{quote(name)} was {escape(place_text(path))}" for name, path in first)
     others = len(paths) - len(first)
     return f"{text} and {others:,} more" if others else text

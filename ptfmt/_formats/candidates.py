@@ -22,6 +22,7 @@ from .table import HEAD, Form, format_of_head
 _MAX_TRIAL_BYTES = 16 * MiB  # A larger pickle or archive is offered as a choice, and not unpacked.
 _MAX_EXAMPLES_TRIED = 8
 
+MAX_LISTED = 20_000  # files; a mistyped path may be a whole disk
 EXTENSION = r"\.(pt[h2l]?|bin|ckpt|safetensors|npz|jit|torchscript)"
 INDEX_ENDING = r"index(\.[\w-]{1,32})?\.json"  # with a variant, such as .fp16
 CHECKPOINT_NAME = re.compile(rf"{EXTENSION}(\.(tar|gz|bz2|xz|zip)){{0,2}}$", re.IGNORECASE)

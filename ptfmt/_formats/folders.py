@@ -17,6 +17,7 @@ from .._io.names import is_temporary
 from .._io.partial import SUFFIX
 from .._text import quote, quote_all
 from .candidates import (
+    MAX_LISTED,
     Look,
     example_of,
     is_named_as_checkpoint,
@@ -31,7 +32,6 @@ from .ranks.folder import choices, read_as_ranks
 from .reading import Contents, Reading
 from .table import format_of_bundle
 
-_MAX_NAMES = 20_000  # A mistyped path may be a whole disk.
 _MAX_REMOTE_LOOKS = 256  # Each is a request.
 
 
@@ -117,11 +117,11 @@ def _matching(bundle: Bundle, path: str) -> list[str]:
 
 def _search(bundle: Bundle, reading: Reading) -> list[str]:
     """The candidates, of which there is at least one."""
-    listed = list(islice(_outside_checkpoints(bundle), _MAX_NAMES + 1))
+    listed = list(islice(_outside_checkpoints(bundle), MAX_LISTED + 1))
     names = after_markers(bundle, sorted(listed), reading)
     certain = {name for name in names if is_named_as_checkpoint(name)}
     unknown = [name for name in names if name not in certain]
-    if len(listed) > _MAX_NAMES or (bundle.remote and len(unknown) > _MAX_REMOTE_LOOKS):
+    if len(listed) > MAX_LISTED or (bundle.remote and len(unknown) > _MAX_REMOTE_LOOKS):
         paths = choices(sorted(certain))
         if len(paths) > 1:
             raise _several(bundle, sorted(certain), reading)
@@ -149,7 +149,7 @@ def _search(bundle: Bundle, reading: Reading) -> list[str]:
 
 
 def _no_checkpoint(bundle: Bundle, listed: list[str]) -> NotACheckpointError:
-    names = list(islice(bundle.names(), _MAX_NAMES))  # with those that a search passes over
+    names = list(islice(bundle.names(), MAX_LISTED))  # with those that a search passes over
     for name in names:
         skeleton, is_unfinished, _ = name.partition(SUFFIX + "/")
         if is_unfinished:

@@ -7,8 +7,7 @@ from collections import Counter
 from typing import Any, TypeVar
 
 from .._containers.bundle import Bundle
-from .._containers.downloads import FETCH_AGAIN
-from .._errors import CorruptError
+from .._errors import FETCH_AGAIN, CorruptError
 from .._limits import Budget, Steps
 from .._text import quote
 

@@ -18,7 +18,7 @@ from .._io.source import Source, Window
 from .._limits import KiB
 from .._pickling.globals.known import TENSOR_CLASSES, named_by
 from .._pickling.globals.old_tensors import old_tensor
-from .._pickling.read.persistent import StorageTable, as_tuple
+from .._pickling.read.persistent import StorageTable, as_tuple, key_text
 from .._pickling.read.unpickler import unpickle
 from .._storage.legacy_store import COUNT_BYTES, CountedStore, read_count
 from .._storage.storage import Storage
@@ -130,9 +130,9 @@ class _TarTable(StorageTable):
         number, position = self._count(source)
         for _ in range(number):
             (key, device, kind), position = self._entry(source, position)
-            storage = self.storage(kind, _key(key), device, read_count(source, position))
+            storage = self.storage(kind, key_text(key), device, read_count(source, position))
             self._add(key, storage)
-            self.store.starts[_key(key)] = position + COUNT_BYTES
+            self.store.starts[key_text(key)] = position + COUNT_BYTES
             source.check_range(position + COUNT_BYTES, storage.nbytes)
             position += COUNT_BYTES + storage.nbytes
         views, _ = unpickle(source, self._context, start=position)
@@ -178,18 +178,11 @@ class _TarTable(StorageTable):
         return entry, position
 
     def _add(self, key: Any, value: Any) -> None:
-        if _key(key) in self._objects:
+        if key_text(key) in self._objects:
             raise CorruptError(f"two entries have the key {quote(key)}")
-        self._objects[_key(key)] = value
+        self._objects[key_text(key)] = value
 
     def _find(self, key: Any) -> Any:
-        if _key(key) not in self._objects:
+        if key_text(key) not in self._objects:
             raise CorruptError(f"no storage or tensor has the key {quote(key)}")
-        return self._objects[_key(key)]
-
-
-def _key(key: Any) -> str:
-    """Keys are addresses: integers in the tables, and their digits in the pickle."""
-    if type(key) is not str and (type(key) is not int or key.bit_length() > 64):
-        raise CorruptError(f"{quote(key)} is not the key of a storage or tensor")
-    return str(key)
+        return self._objects[key_text(key)]

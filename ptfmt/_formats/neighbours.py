@@ -15,14 +15,13 @@ from .._containers.bundle import Bundle, is_litter
 from .._errors import CorruptError, Error, NotACheckpointError, UnsupportedError
 from .._text import quote, quote_all, shell_word
 from .._zip.directory import split_zip
-from .candidates import CHECKPOINT_NAME, example_of, is_named_as_state
+from .candidates import CHECKPOINT_NAME, MAX_LISTED, example_of, is_named_as_state
 from .ranks.folder import choices
 from .ranks.names import base_of, folder_of
 from .reading import Reading
 from .shards import MissingShards
 from .table import HEAD, format_of_head
 
-_MAX_NAMES = 20_000
 _MAX_COUNTERS = 4
 _COUNTER = re.compile(r"(?<!\d)\d{1,9}(?!\d)|[a-z]{2}$", re.ASCII)  # `split` counts aa, ab, ac
 _PART_WORD = re.compile(r"[._-]*(split|part|chunk)?[._-]*$", re.IGNORECASE)
@@ -50,7 +49,7 @@ def _files_in(folder: Bundle) -> list[str]:
         names = folder.names()
         if folder.part == "file":
             names = takewhile(lambda name: "/" not in name, names)
-        return sorted(n for n in islice(names, _MAX_NAMES) if not ("/" in n or is_litter(n)))
+        return sorted(n for n in islice(names, MAX_LISTED) if not ("/" in n or is_litter(n)))
     return []
 
 

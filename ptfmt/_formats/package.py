@@ -11,7 +11,7 @@ from .._errors import CorruptError, Error, UnsupportedError
 from .._opaque import Global
 from .._pickling.globals.family import Pending
 from .._pickling.globals.known import named_by
-from .._pickling.read.persistent import StorageTable
+from .._pickling.read.persistent import StorageTable, key_text
 from .._pickling.read.unpickler import unpickle
 from .._storage.storage import Storage
 from .._text import quote
@@ -67,28 +67,22 @@ class _PackageTable(StorageTable):
     def load(self, identity: Any) -> Any:
         match identity:
             case (str("storage"), kind, key, device, count):
-                return self.storage(kind, _key(key), device, count)
+                return self.storage(kind, key_text(key), device, count)
             case (str("reduce_package"), function, args):
                 return self._object(function, args)
             case (str("reduce_package"), key, function, args):
-                if _key(key) not in self._objects:
-                    self._objects[_key(key)] = self._object(function, args)
-                return self._objects[_key(key)]
+                if key_text(key) not in self._objects:
+                    self._objects[key_text(key)] = self._object(function, args)
+                return self._objects[key_text(key)]
         raise CorruptError(f"{quote(identity)} is not the persistent id of a storage or an object")
 
     def _object(self, function: Any, args: Any) -> Any:
         match args:
             case (key,) if named_by(function) == _UNPACK_SCRIPT:
-                folders = Folders(f"{_SCRIPTS}{_key(key)}/", f"{_SCRIPTS}code/", _OWN)
+                folders = Folders(f"{_SCRIPTS}{key_text(key)}/", f"{_SCRIPTS}code/", _OWN)
                 with self._reading.nested():
                     return read_module(self._bundle, self._reading, folders)
         made = self._reading.context.call(function, args)
         if type(made) is Pending:
             raise CorruptError(f"{quote(function)} does not make an object of a package")
         return made
-
-
-def _key(key: Any) -> str:
-    if type(key) is not str and (type(key) is not int or key.bit_length() > 64):
-        raise CorruptError(f"{quote(key)} is not the key of a storage or an object")
-    return str(key)

@@ -7,16 +7,14 @@ whole is refused, since its first save would pass for all of it.
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
 from contextlib import closing, suppress
 
 from .._errors import CorruptError, Error, NotACheckpointError
 from .._io.source import Source, Window
-from .._io.threads import SPAN, ranges
 from .._limits import Steps
 from .._pickling.read.unpickler import unpickle
 from .._text import quote_path
-from .._zip.directory import archive_end
+from .._zip.directory import archive_end, find_signatures
 from .._zip.records import END, END_SIGNATURE
 from . import table
 from .legacy import read_legacy
@@ -100,18 +98,9 @@ def _first_length(source: Source, reading: Reading) -> int:
 
 def _zip_length(source: Source, reading: Reading) -> int:
     """An archive ends at the first end record that fits it. Others may lie in its data."""
-    for at in _end_records(source):
+    for _, at in find_signatures(source, END_SIGNATURE):
         reading.budget.work(Steps.APPENDED_SAVE, "counting the saves")
         with suppress(Error):
             archive = Window(source, 0, min(at + END.size, source.size))
             return min(archive_end(archive), source.size)
     raise CorruptError("the archive has no end")
-
-
-def _end_records(source: Source) -> Iterator[int]:
-    for start, stop in ranges(0, source.size, SPAN):
-        block = source.read(start, min(stop + len(END_SIGNATURE) - 1, source.size) - start)
-        at = block.find(END_SIGNATURE)
-        while at >= 0:
-            yield start + at
-            at = block.find(END_SIGNATURE, at + 1)

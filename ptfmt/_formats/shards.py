@@ -6,8 +6,8 @@ from functools import partial
 from typing import Any
 
 from .._containers.bundle import Bundle
-from .._containers.downloads import FETCH_AGAIN, as_text
-from .._errors import CorruptError, NotACheckpointError
+from .._containers.downloads import as_text
+from .._errors import FETCH_AGAIN, CorruptError, NotACheckpointError
 from .._io.folders import stays_inside
 from .._io.source import Source
 from .._io.threads import run_jobs
@@ -89,7 +89,8 @@ def _parse_index(source: Source, reading: Reading) -> dict[str, Any]:
     files = index["weight_map"]
     if type(files) is not dict or not all(type(file) is str for file in files.values()):
         raise CorruptError("the index's weight_map must give a file name for each tensor")
-    if not files and index.get("metadata") != {"total_size": 0}:  # or so is the model
+    # An empty weight_map is right only for a model of no tensors.
+    if not files and index.get("metadata") != {"total_size": 0}:
         raise CorruptError("this index is empty: its weight_map lists no tensor")
     return index
 

@@ -204,6 +204,7 @@ def _read_ahead(pairs: list[Pair]) -> Generator[Pair, None, None]:
     if not sides:
         yield from pairs
         return
+    # Each step of a plan reads one storage.
     plans = [plan_for(zip(side), max_requests() // len(sides)) for side in sides]
     with ExitStack() as stack:
         for plan in plans:

@@ -15,7 +15,7 @@ from .._dtypes import Array
 from .._errors import Error
 from .._io.threads import Meter, Progress
 from .._lazy.casting import widened
-from .._storage.transfer import Receiver, transfer
+from .._storage.transfer import PieceReceiver, transfer
 from .._tensors.dense import Tensor
 from .._tensors.streaming import chunks, values_of
 from .._tensors.ties import tie_of
@@ -85,17 +85,12 @@ def scan(tensors: Sequence[Tensor], meter: Meter) -> list[Moments]:
     return [moments[tie] for tie in ties]
 
 
-class _Measurer(Receiver):
+class _Measurer(PieceReceiver):
     def __init__(self, tensors: list[Tensor]) -> None:
-        self.storages = [values_of(distinct(tensor)) for tensor in tensors]
+        super().__init__([values_of(distinct(tensor)) for tensor in tensors])
         self.moments = [Moments() for _ in tensors]
         self._tensors = tensors
         self._lock = threading.Lock()
-
-    def take_batch(self, first: int, placed: list[Any]) -> None:
-        for index, (block, start) in enumerate(placed, first):
-            if nbytes := self.storages[index].nbytes:
-                self.take_piece(index, 0, block.data[start : start + nbytes])
 
     def take_piece(self, index: int, start: int, piece: memoryview) -> None:
         tensor = self._tensors[index]

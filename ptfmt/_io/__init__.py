@@ -1,1 +1,1 @@
-"""Bytes in and out. This is the only package that touches the operating system."""
+"""Bytes in and out: all that the library asks of the operating system and the network."""

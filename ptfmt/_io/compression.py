@@ -12,7 +12,7 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
-from .._errors import CorruptError, UnsupportedError
+from .._errors import FETCH_AGAIN, CorruptError, UnsupportedError
 from .._limits import KiB, MiB
 from .crc import fastest_zlib
 from .source import Source
@@ -138,10 +138,8 @@ def _module(name: str) -> Any:
 
 
 def damaged(detail: str) -> CorruptError:
-    return CorruptError(
-        f"the compressed data is damaged: {detail}", advice="fetch or copy it again"
-    )
+    return CorruptError(f"the compressed data is damaged: {detail}", advice=FETCH_AGAIN)
 
 
 def cut_short() -> CorruptError:
-    return CorruptError("the compressed data is cut short", advice="fetch or copy the file again")
+    return CorruptError("the compressed data is cut short", advice=FETCH_AGAIN)

@@ -17,6 +17,7 @@ from .._errors import UnsupportedError
 from .._limits import MiB
 from .locations import IDLE_TIMEOUT, Location, as_os_errors, protocols_of, without_secrets
 from .replies import IncompleteTransfer, Reply, is_strong, reader_of
+from .source import folder_error
 from .threads import PIECE, ranges
 
 # These are synchronous, but keep no position or conversation from one call to the next.
@@ -191,7 +192,7 @@ def _describe(filesystem: Any, path: str, name: str) -> _Description:
     forget(filesystem, path)
     entry = filesystem.info(path)
     if entry["type"] == "directory":
-        raise OSError(errno.EISDIR, os.strerror(errno.EISDIR), name)
+        raise folder_error(name)
     return _Description(entry["size"], version_of(entry), _pins(entry))
 
 

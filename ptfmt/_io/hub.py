@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import os
 import re
 from collections.abc import Mapping
@@ -13,6 +12,7 @@ from urllib.parse import quote, unquote, urlsplit
 
 from .._errors import UnsupportedError
 from .locations import Location
+from .source import folder_error
 
 BUCKETS = "hf://buckets/"  # They have no commits, and are listed by `huggingface_hub`.
 
@@ -26,7 +26,7 @@ _REVISION = re.compile(r"^[^?]*?/(?:resolve|tree)/(?P<revision>[^/?]+)")
 def file_of(location: Location) -> Location:
     kind, repo, revision, path = _parts(location)
     if not path or location.url.endswith("/"):
-        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), location.name)
+        raise folder_error(location.name)
     prefix = "" if kind == "models" else f"{kind}/"
     inside = path if kind == "buckets" else f"{revision}/{path}"
     return _on_the_web(location, f"{prefix}{repo}/resolve/{inside}")

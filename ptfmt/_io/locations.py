@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .._errors import Error
+from .._text import USER_AND_PASSWORD
 
 WEB = ("http", "https")
 S3 = ("s3", "s3a")
@@ -20,7 +21,7 @@ AZURE = ("az", "abfs", "abfss")
 IDLE_TIMEOUT = 120  # seconds of silence; a whole request may take any time
 
 _STORES = {*WEB, *S3, *GOOGLE, *AZURE, "hf", "ftp", "sftp", "ssh"}
-_SECRETS = re.compile(r"(?<=://)[^/\s]*@|[^/\s:'\"]*:[^/\s]*@|\?[^\s\"]+")
+_SECRETS = re.compile(USER_AND_PASSWORD + r"|(?<=://)[^/\s]*@|[^/\s:'\"]*:[^/\s]*@|\?[^\s\"]+")
 _NUMBERS: dict[type, int] = {
     FileNotFoundError: errno.ENOENT,
     FileExistsError: errno.EEXIST,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import io
 import os
 import re
@@ -12,7 +11,7 @@ from contextlib import suppress
 from typing import IO, TYPE_CHECKING, Any, Protocol
 
 from .._errors import NotACheckpointError, UnsupportedError
-from .._text import quote
+from .._text import USER_AND_PASSWORD, quote
 from .sink import AtomicFileSink, Sink, StreamSink, is_replaceable
 from .source import (
     BytesSource,
@@ -20,6 +19,7 @@ from .source import (
     ObjectSource,
     OwningWindow,
     Source,
+    folder_error,
     open_descriptor,
     unwrapped,
 )
@@ -36,8 +36,8 @@ class _Writable(Protocol):
 Input = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes] | io.IOBase
 Output = str | os.PathLike[str] | _Writable
 
-_SECRETS = r"""(?isx)
-    (?<=://) [^/:?\[]* : (?!:|[0-9]+[/?]) (?:(?!://)[^@])* @ (?:[^/]*@)?  # user:password@
+_SECRETS = rf"""(?isx)
+    {USER_AND_PASSWORD}
   | (?:(?<=http://)|(?<=https://)) [^/?]* @  # a token in the user's place
   | \? .*  # a query, which may be signed
 """
@@ -189,7 +189,7 @@ def address_of(url: str, storage_options: dict[str, Any] | None) -> Address:
 
 def _open_path(path: str) -> Source:
     if os.name == "nt" and os.path.isdir(path):  # which would otherwise be "access denied"
-        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
+        raise folder_error(path)
     descriptor = open_descriptor(path, os.O_RDONLY)
     try:
         status = os.fstat(descriptor)
@@ -199,7 +199,7 @@ def _open_path(path: str) -> Source:
             descriptor, owned = -1, descriptor
             return FileSource(owned, path, real_path, status)
         if stat.S_ISDIR(mode):
-            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
+            raise folder_error(path)
         if not stat.S_ISFIFO(mode):
             raise NotACheckpointError("this is a device, not a file or a pipe", file=path)
         return _spooled(io.FileIO(descriptor, closefd=False), path)
@@ -287,7 +287,7 @@ def open_sink(
         if is_url(path):
             return address_of(path, options_of(f, storage_options)).sink()
         if not os.path.basename(path) or os.path.isdir(path):
-            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
+            raise folder_error(path)
         if not is_replaceable(path):
             return StreamSink(io.FileIO(path, "w"), path, own=True)  # never replace a device
         return AtomicFileSink(path, fsync)

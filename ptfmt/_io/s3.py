@@ -26,6 +26,7 @@ from .crc import crc32
 from .http_client import Client
 from .locations import IDLE_TIMEOUT, Location, as_os_errors
 from .replies import EMPTY, IncompleteTransfer, Reply, range_header, reader_of, reply_from
+from .source import folder_error
 from .tasks import check_stopped, woken_by
 from .threads import PIECE
 from .width import BUSY, Gate, max_requests
@@ -52,7 +53,7 @@ class S3Object:
         usual, self._path = resolve(location)
         self._bucket, self._key, self._version = usual.split_path(self._path)
         if not self._key or self._key.endswith("/"):
-            raise OSError(errno.EISDIR, os.strerror(errno.EISDIR), self._name)
+            raise folder_error(self._name)
         # The pool is otherwise of 10. Parts have a CRC, which is much quicker than a signature.
         config = {"max_pool_connections": max_requests(), **usual.config_kwargs}
         config["s3"] = {"payload_signing_enabled": False, **(config.get("s3") or {})}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import errno
 import io
 import itertools
 import os
@@ -545,6 +546,10 @@ def changed_error(name: str | None) -> CorruptError:
         "the old one, as ptfmt.save does",
         file=name,
     )
+
+
+def folder_error(name: str) -> OSError:
+    return IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), name)
 
 
 def closed_error() -> ValueError:

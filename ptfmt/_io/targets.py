@@ -32,7 +32,7 @@ from .names import INDEX, SHARD_NUMBERS, STAGING, temporary_name
 from .opening import absolute, address_of, display_name, is_url, open_sink, open_source, path_of
 from .replacing import remove_file, replace_file
 from .sink import AtomicFileSink, Sink, check_writable, is_replaceable, make_folder_for, sync_folder
-from .source import Source
+from .source import Source, folder_error
 from .threads import SPAN, ranges
 
 _OVERWRITE = "overwrite=True", "--force"
@@ -285,7 +285,7 @@ class _Disk:
 
     def prepare(self, paths: Sequence[str]) -> None:
         for path in filter(os.path.isdir, paths):
-            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
+            raise folder_error(path)
         make_folder_for(paths[0])
 
     def put(self, path: str, data: bytes, like: str | None) -> None:

@@ -20,6 +20,7 @@ from .hub import BUCKETS
 from .locations import AZURE, GOOGLE, S3, WEB, Location, as_os_errors
 from .names import temporary_name
 from .sink import AtomicFileSink, Sink
+from .source import folder_error
 from .tasks import Task, Workers, cancel, run_to_its_end
 from .temporary import naming_the_folder
 from .threads import PIECE, ranges
@@ -245,7 +246,7 @@ class _StagedUpload(AtomicFileSink):
     def _send_as(self, first_name: str) -> None:
         filesystem, scheme = self._filesystem, self._location.scheme
         if filesystem.isdir(self._path):
-            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), self.name)
+            raise folder_error(self.name)
         try:
             # A zonal bucket would otherwise leave the object open for appending.
             closed = {"finalize_on_close": True} if scheme in GOOGLE else {}

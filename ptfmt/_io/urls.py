@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import errno
 import json
-import os
 import re
 import threading
 from collections import deque
@@ -23,7 +22,7 @@ from .locations import GOOGLE, S3, WEB, Location, protocols_of
 from .remote import open_remote, replaced
 from .replies import RequestRange
 from .sink import Sink
-from .source import Source
+from .source import Source, folder_error
 from .uploads import check_replaceable, open_upload
 
 if TYPE_CHECKING:
@@ -68,7 +67,7 @@ class Address(Location):
             return self.cached().open() if self._cache in WHOLE_FILES else open_remote(self)
         except FileNotFoundError:
             if self.uncached().scheme == "hf" and self.uncached().entries():
-                raise OSError(errno.EISDIR, os.strerror(errno.EISDIR), self.name) from None
+                raise folder_error(self.name) from None
             raise
 
     def is_file(self) -> bool:

@@ -20,7 +20,7 @@ _COMPONENTS = {
     "bcomplex32": "bfloat16",
 }
 _LARGEST_E4M3 = 448.0
-_BLOCK = 1 << 18  # elements; the several passes over them stay in the processor's cache
+CHUNK = 1 << 18  # elements: few enough for the cache, and so many that threads seldom meet
 _VECTORIZED = ("float64", "float32", "bfloat16", "complex128", "complex64")
 
 
@@ -102,9 +102,9 @@ def narrowed(values: Array, dtype: DType) -> Array:
 
 def _upper_halves(values: Array) -> Array:
     halves = np.empty(len(values), np.uint16)
-    scratch = np.empty(min(len(values), _BLOCK) + 1, np.uint32)
-    for start in range(0, len(values), _BLOCK):
-        block, out = values[start : start + _BLOCK], halves[start : start + _BLOCK]
+    scratch = np.empty(min(len(values), CHUNK) + 1, np.uint32)
+    for start in range(0, len(values), CHUNK):
+        block, out = values[start : start + CHUNK], halves[start : start + CHUNK]
         bits = block.view(np.uint32)
         rounded = np.right_shift(bits, 16, out=scratch[: len(bits)])
         rounded &= 1  # so that a tie carries only from an odd half

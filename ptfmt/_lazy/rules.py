@@ -20,9 +20,7 @@ from .._storage.storage import Storage
 from .._storage.tiles import copy_into
 from .._storage.view import Shape, View
 from .callbacks import block_dtype, call, function_key
-from .casting import cast, widened
-
-_CAST_BLOCK = 1 << 18  # elements: few enough for the cache, and so many that threads seldom meet
+from .casting import CHUNK, cast, widened
 
 
 class Operand(NamedTuple):
@@ -77,7 +75,7 @@ class Unary(Rule):
 
     def fill(self, bits: Array, out: Array | None, dtype: DType) -> Array:
         out = np.empty(bits.shape, dtype._raw) if out is None else out
-        for index in blocks(bits.shape, _CAST_BLOCK):
+        for index in blocks(bits.shape, CHUNK):
             out[index] = self.convert(bits[index], dtype)
         return out
 

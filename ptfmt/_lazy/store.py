@@ -39,10 +39,10 @@ from .._storage.store import SMALL, DerivedStore, ReadHints
 from .._storage.tiles import is_reordered
 from .._storage.view import Shape, View, c_strides
 from .._trampoline import Recursion, run_recursion
+from .casting import CHUNK
 from .rules import Operand, Request, Rule, Unary, copied
 from .signs import apply_signs
 
-CHUNK = 1 << 18  # elements: a few temporary arrays of this length stay in the processor's cache
 _MAX_HELD = 16 * MiB  # the blocks that one thread has in hand
 _MAX_KEPT = 8 * MiB  # the blocks that one thread keeps because a second rule may want them
 _MIN_BLOCK = 1 << 12  # elements; with fewer, all the time would go to Python

@@ -13,7 +13,7 @@ from .._formats import npy
 from .._formats.reading import Reading
 from .._io.opening import display_name
 from .._io.source import Source
-from .._lookup import unknown_name
+from .._lookup import tensor_or_part
 from .._storage.file_stores import SourceStore
 from .._storage.storage import Storage
 from .._storage.view import c_strides
@@ -78,13 +78,8 @@ def _check_rounding(name: str, values: Tensor, dtype: DType) -> int:
 
 
 def _dense_tensor(skeleton: Checkpoint, name: str) -> Tensor:
-    """A tensor, or a part of one under the name that its layout gives it."""
-    owner, _, label = name.rpartition(".")
-    found = skeleton.get(name)
-    if found is None and owner in skeleton:
-        found = skeleton[owner]._parts().get(label)
-    if found is None:
-        raise unknown_name(name, skeleton, skeleton)
+    with located(file=skeleton._name):
+        found = tensor_or_part(skeleton, name)
     if not isinstance(found, Tensor):
         parts = quote_all(f"{name}.{part}" for part in found._parts())
         cause = f"a {kind_of(found)} tensor is filled part by part: {parts}"

@@ -29,10 +29,11 @@ from .._io.journal_folder import JournalFolder, State, remove_journal
 from .._io.opening import display_name
 from .._io.partial import PartialFolder, link_count
 from .._limits import Limits
+from .._lookup import tensor_or_part
 from .._storage.boxes import blocks
 from .._storage.check import check_whole
 from .._tensors.dense import Tensor, dense_parts
-from .._text import quote, suggestion
+from .._text import quote
 from .._zip.reader import Archive
 from .finalizing import opened_to_change
 from .seals import has_descriptor
@@ -111,13 +112,7 @@ def _parts_named(file: OpenFile, name: str) -> list[tuple[str, Tensor]]:
     """The dense parts of a tensor that have bytes, or one part under the name in its layout."""
     if not isinstance(name, str):
         raise UnsupportedError(f"a tensor's name must be a string, not {quote(name)}")
-    tensors = file.tensors()
-    owner, _, label = name.rpartition(".")
-    found = tensors.get(name)
-    if found is None and owner in tensors:
-        found = tensors[owner]._parts().get(label)
-    if found is None:
-        raise RequestError(f"no tensor is named {quote(name)}; {suggestion(name, tensors)}")
+    found = tensor_or_part(file.tensors(), name)
     parts = [part for part in dense_parts(found) if part.size]
     with located(tensor=name):
         if any(part.storage._is_empty for part in parts) or not dense_parts(found):

@@ -44,7 +44,8 @@ def expecting(storage: Storage, start: int, stop: int) -> AbstractContextManager
         if extents is None:
             return nullcontext()
         return source.expecting(int(extents[0][0]), int(extents[1][0]), gap=GAP)
-    # Parts are followed only once all was fetched for the check, so a slice stays a slice.
+    # A part is read ahead only once the check has fetched all of its storage. So with
+    # `verify=False` a slice fetches only its own bytes.
     position = store.locate(stored) if stored is storage else None
     if position is None or stored._slot not in store.checked:
         return None

@@ -1,7 +1,8 @@
 """Stores, which say where the bytes of storages are.
 
 One store may serve a whole file, which keeps 200,000 storages cheap. A store neither checks nor
-schedules: it gives its checksums to `Check`, and its `hints` to `transfer`. A new one supplies
+schedules: it gives its checksums to `Check`, and its `hints` to `transfer`. Only a compressed
+record is checked by its store, as it is unpacked to a temporary file. A new store supplies
 `read_into`, and `checksum` if it has any.
 """
 

@@ -89,6 +89,18 @@ class Receiver:
         return False
 
 
+class PieceReceiver(Receiver):
+    """Takes a small storage as one piece."""
+
+    def __init__(self, storages: list[Storage]) -> None:
+        self.storages = storages
+
+    def take_batch(self, first: int, placed: list[Any]) -> None:
+        for index, (block, start) in enumerate(placed, first):
+            if nbytes := self.storages[index].nbytes:
+                self.take_piece(index, 0, block.data[start : start + nbytes])
+
+
 def transfer(
     items: Sequence[Storage | None],
     receiver: Receiver,

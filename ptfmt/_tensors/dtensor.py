@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._errors import CorruptError, UnsupportedError
-from .._opaque import Global, Opaque
+from .._opaque import Global, Opaque, fields_of
 from .._storage.view import Shape, as_shape, c_strides
 from .._text import escape, quote
 from .._values import Device, Size
@@ -88,7 +88,7 @@ class DTensor(WrapperTensor):
     @property
     def placements(self) -> tuple[Placement, ...]:
         """One for each dimension of the device mesh."""
-        placements = self._required(_fields(self.attrs.get("_spec")), "placements")
+        placements = self._required(fields_of(self.attrs.get("_spec")), "placements")
         with self._named_in_errors():
             if type(placements) not in (tuple, list) or not {Opaque} >= set(map(type, placements)):
                 raise CorruptError(f"this DTensor has {quote(placements)} as its placements")
@@ -97,7 +97,7 @@ class DTensor(WrapperTensor):
     @property
     def coordinate(self) -> tuple[int, ...] | None:
         """The saving process's place in the device mesh, or None if it was outside it."""
-        place = _fields(_fields(self.attrs.get("_spec")).get("mesh")).get("_coordinate_on_dim")
+        place = fields_of(fields_of(self.attrs.get("_spec")).get("mesh")).get("_coordinate_on_dim")
         return tuple(place) if type(place) in (tuple, list) else None
 
     def _required(self, table: Mapping[str, Any], name: str) -> Any:
@@ -131,10 +131,6 @@ class DTensor(WrapperTensor):
         except CorruptError:
             return ["incomplete"]
         return [f"local {held}", escape(spread)]
-
-
-def _fields(value: Any) -> Any:
-    return value._fields() if type(value) is Opaque else {}
 
 
 def _placement(value: Opaque) -> Placement:

@@ -24,7 +24,7 @@ from .._limits import Limits
 from .._storage.storage import Storage
 from .._storage.transfer import read_all
 from .._storage.view import View
-from .._text import quote, quote_all
+from .._text import MAX_NAMES, quote, quote_all
 from .base import BaseTensor
 from .composite import dtype_of
 from .dense import Tensor
@@ -45,7 +45,6 @@ _LARGEST = {
     "float8_e8m0fnu": 2.0**127,
 }
 _UNSIGNED = "float8_e8m0fnu"  # It holds only powers of two: no sign, and no zero.
-_MAX_NAMES = 8  # in one message
 
 _T = TypeVar("_T", bound=BaseTensor)
 _counting = lock_between_forks()
@@ -217,7 +216,7 @@ def refuse_losses(losses: Mapping[str, Loss], dtype: DType, advice: Advice | str
     if too_large := {name: loss.overflows for name, loss in losses.items() if loss.overflows}:
         faults.append(f"values are beyond the range of {dtype.name}: {_counts_text(too_large)}")
     if erased := [name for name, loss in losses.items() if loss.is_erased]:
-        faults.append(f"{quote_all(erased, _MAX_NAMES)} would be all zeros in {dtype.name}")
+        faults.append(f"{quote_all(erased, MAX_NAMES)} would be all zeros in {dtype.name}")
     if faults:
         raise RequestError(", and ".join(faults), advice=advice)
 
@@ -228,7 +227,7 @@ def refuse_scaled(tensors: Mapping[str, BaseTensor], advice: Advice | str) -> No
     if scaled:
         raise RequestError(
             "float8 and float4 cannot be rounded, as their scales are not known: "
-            + quote_all(scaled, _MAX_NAMES),
+            + quote_all(scaled, MAX_NAMES),
             advice=advice,
         )
 
@@ -239,7 +238,7 @@ def flushed_text(counts: Mapping[str, int]) -> str:
 
 def _counts_text(counts: Mapping[str, int]) -> str:
     """Such as "2 in 'a', 1 in 'b'"."""
-    first = list(counts.items())[:_MAX_NAMES]
+    first = list(counts.items())[:MAX_NAMES]
     text = ", ".join(f"{count:,} in {quote(name)}" for name, count in first)
     others = len(counts) - len(first)
     return f"{text} and more in {others:,} others" if others else text

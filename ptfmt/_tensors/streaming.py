@@ -11,8 +11,8 @@ import numpy as np
 from .._dtypes import Array
 from .._errors import Error
 from .._io.temporary import spool
+from .._lazy.casting import CHUNK
 from .._lazy.derived import copy_of
-from .._lazy.store import CHUNK
 from .._limits import Budget, Limits
 from .._storage.arrays import bytes_of
 from .._storage.boxes import shape_of, sub_boxes

@@ -17,8 +17,7 @@ from .._limits import Limits
 from .._storage.check import sources_of
 from .._storage.joint_check import JointCheck, Share
 from .._storage.storage import Storage
-from .._storage.store import Placed
-from .._storage.transfer import Receiver, transfer
+from .._storage.transfer import PieceReceiver, transfer
 from .._storage.view import View, c_strides
 from .._tensors.dense import Tensor
 from .._tensors.rounding import Rounder, refuse_losses, refuse_scaled
@@ -84,9 +83,8 @@ class Loading:
         doubtful = self._repeats + overlapping
         self._meter.total = sum(fill.values.nbytes for fill in fills + doubtful)
         with self._naming_faults():
-            transfer([fill.values for fill in fills], _Filler(fills, overlapping), self._meter)
-            comparer = _Comparer(doubtful, self._differing)
-            transfer([fill.values for fill in doubtful], comparer, self._meter)
+            for receiver in _Filler(fills, overlapping), _Comparer(doubtful, self._differing):
+                transfer(receiver.storages, receiver, self._meter)
         return self._check.share()
 
     def finish(self, shares: list[Share], rank: int, limits: Limits) -> None:
@@ -147,22 +145,10 @@ def _overlapping(fills: Iterable[_Fill]) -> list[_Fill]:
     return list(found.values())
 
 
-class _PieceReceiver(Receiver):
-    """Takes a small storage as one piece."""
-
-    def __init__(self, fills: list[_Fill]) -> None:
-        self._fills = fills
-
-    def take_batch(self, first: int, placed: list[Placed | None]) -> None:
-        for index, place in enumerate(placed, first):
-            assert place is not None
-            block, start = place
-            self.take_piece(index, 0, block.data[start : start + self._fills[index].values.nbytes])
-
-
-class _Filler(_PieceReceiver):
+class _Filler(PieceReceiver):
     def __init__(self, fills: list[_Fill], overlapping: list[_Fill]) -> None:
-        super().__init__(fills)
+        super().__init__([fill.values for fill in fills])
+        self._fills = fills
         self._shared = {fill.region for fill in overlapping}
 
     def memory_for(self, index: int) -> memoryview | None:
@@ -178,9 +164,10 @@ class _Filler(_PieceReceiver):
             raise error.at(tensor=fill.name) from None
 
 
-class _Comparer(_PieceReceiver):
+class _Comparer(PieceReceiver):
     def __init__(self, fills: list[_Fill], differing: list[_Fill]) -> None:
-        super().__init__(fills)
+        super().__init__([fill.values for fill in fills])
+        self._fills = fills
         self._differing = differing
 
     def take_piece(self, index: int, start: int, piece: memoryview) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 from .._dtypes import DTYPES
 from .._errors import Advice, CorruptError, RequestError
 from .._limits import Budget
-from .._opaque import Opaque
+from .._opaque import Opaque, fields_of
 from .._tensors.base import BaseTensor
 from .._tensors.dense import tensor
 from .._text import quote
@@ -182,7 +182,7 @@ def _apply_hooks(module: Module, path: str, metadata: dict[str, Any]) -> None:
 
 
 def _field(value: Any, name: str) -> Any:
-    return value._fields().get(name) if type(value) is Opaque else None
+    return fields_of(value).get(name)
 
 
 def _hook_name(hook: Any) -> str:

@@ -9,15 +9,16 @@ from __future__ import annotations
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from struct import Struct
 from typing import Any
 
 import numpy as np
 
 from .._dtypes import Array
-from .._errors import CorruptError, NotACheckpointError, UnsupportedError
+from .._errors import FETCH_AGAIN, CorruptError, NotACheckpointError, UnsupportedError
 from .._io.source import Source
+from .._io.threads import SPAN, ranges
 from .._limits import KiB, Limits
 from .._text import quote, shell_word
 from . import records
@@ -29,6 +30,7 @@ _END_SEARCH = 128 * KiB  # more than a zip comment, or than the trailing bytes t
 _FEW = 64  # entries; more are quicker in bulk
 # The signature, flags, method, CRC, two sizes, three lengths, and the offset of the header.
 _CENTRAL = Struct("<4s4xHH4xIIIHHH8xI")
+_SIGNATURE_BYTES = 4
 _DIGITS = "0123456789"
 _BEFORE_DIGITS = _DIGITS + "/\\_"
 _NUMBER_ENDINGS = frozenset(before + digit for before in _BEFORE_DIGITS for digit in _DIGITS)
@@ -278,7 +280,7 @@ def _read_end(source: Source) -> tuple[int, int, int, int]:
         raise MissingDirectory(
             f"this zip archive has no directory at its end, so it was cut short after "
             f"{source.size:,} bytes",
-            advice="fetch or copy it again",
+            advice=FETCH_AGAIN,
         )
     _, disk, first_disk, here, count, size, offset, comment_length = END.unpack_from(tail, at)
     short = (here, count, size, offset)
@@ -346,3 +348,14 @@ def _entry_starts(raw: bytes, count: int) -> Array:
     if len(starts) != count:
         raise CorruptError(f"the zip directory has {len(starts):,} entries, but claims {count:,}")
     return starts
+
+
+def find_signatures(source: Source, *signatures: bytes) -> Iterator[tuple[bytes, int]]:
+    """Each place where one of these lies, for an archive that has no directory to go by."""
+    for start, stop in ranges(0, source.size, SPAN):
+        block = source.read(start, min(stop + _SIGNATURE_BYTES - 1, source.size) - start)
+        for signature in signatures:
+            at = block.find(signature)
+            while at >= 0:
+                yield signature, start + at
+                at = block.find(signature, at + 1)

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import ptfmt
+from ptfmt._io.locations import as_os_errors
 from ptfmt._io.opening import display_name
 from tests.support.saving import saved
 
@@ -141,3 +142,10 @@ def test_the_top_folder(folder):
     ptfmt.save(MODEL, url)
     with fsspec.filesystem("memory").open(url) as file:
         assert {name.partition("/")[0] for name in zipfile.ZipFile(file).namelist()} == {"model"}
+
+
+@pytest.mark.parametrize("password", ["hun/ter2", "hun ter2", "hun@ter2"])
+def test_a_password_as_it_was_typed_is_taken_out_of_a_librarys_message(password):
+    with pytest.raises(OSError, match=r"reach ftp://host/a\.pt") as caught, as_os_errors("a.pt"):
+        raise ConnectionError(f"cannot reach ftp://me:{password}@host/a.pt")
+    assert "hun" not in str(caught.value) and "ter2" not in str(caught.value)

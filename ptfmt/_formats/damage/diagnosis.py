@@ -6,8 +6,8 @@ import re
 import zlib
 from typing import Any
 
-from ..._containers.downloads import FETCH_AGAIN, as_text, not_a_checkpoint, pointer_error
-from ..._errors import NotACheckpointError
+from ..._containers.downloads import as_text, not_a_checkpoint, pointer_error
+from ..._errors import FETCH_AGAIN, NotACheckpointError
 from ..._text import quote
 
 _UNPACK = "unpack it, and open what is inside"

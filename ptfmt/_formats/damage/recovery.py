@@ -17,14 +17,14 @@ from ..._containers.bundle import Bundle
 from ..._dtypes import DType
 from ..._errors import CorruptError
 from ..._io.source import Source, Window
-from ..._io.threads import SPAN, ranges
+from ..._io.threads import SPAN
 from ..._limits import Budget, Limits, Steps
 from ..._pickling.read.persistent import StorageTable
 from ..._storage.file_stores import ExtentStore
 from ..._storage.storage import Storage
 from ..._text import quote
 from ..._zip import records
-from ..._zip.directory import fold, zip64_values
+from ..._zip.directory import find_signatures, fold, zip64_values
 from ..._zip.records import DESCRIPTOR, DESCRIPTOR64, LOCAL, PICKLE, SATURATED
 from .. import safetensors
 from ..byte_order import settle_widths
@@ -139,14 +139,9 @@ def _scan(source: Source, budget: Budget) -> dict[str, _Record]:
 
 
 def _signatures(source: Source, budget: Budget) -> Iterator[tuple[bytes, int]]:
-    for start, stop in ranges(0, source.size, SPAN):
-        block = source.read(start, min(stop + 3, source.size) - start)
-        for signature in (records.LOCAL_SIGNATURE, records.DESCRIPTOR_SIGNATURE):
-            at = block.find(signature)
-            while at >= 0:
-                budget.work(Steps.POSSIBLE_RECORD, "looking for records")
-                yield signature, start + at
-                at = block.find(signature, at + 1)
+    for found in find_signatures(source, records.LOCAL_SIGNATURE, records.DESCRIPTOR_SIGNATURE):
+        budget.work(Steps.POSSIBLE_RECORD, "looking for records")
+        yield found
 
 
 def _entry(

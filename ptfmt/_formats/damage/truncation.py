@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from contextlib import closing
 
-from ..._containers.downloads import FETCH_AGAIN, shortfall
+from ..._containers.downloads import shortfall
 from ..._dtypes import DType
-from ..._errors import Error
+from ..._errors import FETCH_AGAIN, Error
 from ..._io.source import Source
 from ..._limits import KiB
 from ..._pickling.read.persistent import StorageTable

@@ -47,7 +47,7 @@ def read_as_ranks(bundle: Bundle, candidates: list[str], reading: Reading) -> Co
     contents = read(bundle, files, reading)
     if contents is None or len(weights) == len(candidates):
         return contents
-    # One whole file is no better than the rest.
+    # Files named as training state are passed over for a set of ranks, but not for a lone file.
     return contents if contents.format in ("ranks", "deepspeed") else None
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ..._errors import CorruptError, UnsupportedError
 from ..._limits import Budget, Steps
-from ..._opaque import SHARDED_TENSOR, Opaque
+from ..._opaque import SHARDED_TENSOR, Opaque, fields_of
 from ..._storage.view import Shape, checked_counts
 from ..._tensors.base import BaseTensor
 from ..._tensors.dense import Tensor
@@ -89,10 +89,6 @@ def _parts_at(local: Tensor, boxes: Iterable[tuple[Slices, Slices]]) -> list[tup
     return parts
 
 
-def _fields(value: Any) -> Any:
-    return value._fields() if type(value) is Opaque else {}
-
-
 def _dense(value: Any) -> Tensor:
     if type(value) is Tensor:
         return value
@@ -121,9 +117,9 @@ def _state(tensor: WrapperTensor) -> tuple[Any, ...]:
 
 def _shards(tensor: WrapperTensor, budget: Budget) -> list[tuple[Shape, Tensor]]:
     parts = []
-    for shard in map(_fields, _state(tensor)[0]):
+    for shard in map(fields_of, _state(tensor)[0]):
         budget.work(Steps.RANK_PIECE, "assembling the tensors")
-        place = _fields(shard.get("metadata"))
+        place = fields_of(shard.get("metadata"))
         offsets = checked_counts(place.get("shard_offsets"), "list of offsets")
         sizes = checked_counts(place.get("shard_sizes"), "shape")
         local = _dense(shard.get("tensor"))
@@ -134,7 +130,7 @@ def _shards(tensor: WrapperTensor, budget: Budget) -> list[tuple[Shape, Tensor]]
 
 
 def _group_membership(tensor: WrapperTensor) -> Membership:
-    group = _fields(_state(tensor)[2])
+    group = fields_of(_state(tensor)[2])
     counts = [group.get(key) for key in ("global_rank", "local_world_size", "global_world_size")]
     rank, group_size, world_size = checked_counts(counts, "process group")
     return Membership(rank, range(world_size if group_size == world_size else 0), world_size)
@@ -144,25 +140,25 @@ def _group_membership(tensor: WrapperTensor) -> Membership:
 
 
 def _spec(tensor: DTensor) -> Any:
-    return _fields(tensor.attrs.get("_spec"))
+    return fields_of(tensor.attrs.get("_spec"))
 
 
 def _mesh_shape(tensor: DTensor) -> Shape:
     """torch has kept a mesh as a tensor of ranks, as one layout, and as a layout for each axis."""
-    mesh = _fields(_spec(tensor).get("mesh"))
+    mesh = fields_of(_spec(tensor).get("mesh"))
     if type(mesh.get("mesh")) is Tensor:
         return tuple(mesh["mesh"].shape)
-    layout = _fields(mesh.get("_layout"))
+    layout = fields_of(mesh.get("_layout"))
     axes = layout.get("axes", layout.get("shape"))
     if type(axes) is not tuple or len(axes) > 64:
         raise UnsupportedError("its device mesh is of a form that ptfmt does not know")
-    sizes = [_fields(axis).get("shape", axis) for axis in axes]
+    sizes = [fields_of(axis).get("shape", axis) for axis in axes]
     factors = [size if type(size) is tuple else (size,) for size in sizes]
     return tuple(math.prod(checked_counts(each, "mesh's shape")) for each in factors)
 
 
 def _mesh_membership(tensor: DTensor) -> Membership:
-    mesh = _fields(_spec(tensor).get("mesh"))
+    mesh = fields_of(_spec(tensor).get("mesh"))
     ranks = mesh.get("_flatten_rank_map", mesh.get("_flatten_mesh_list"))
     if type(ranks) is not tuple or not {int}.issuperset(map(type, ranks)):
         ranks = ()
@@ -224,7 +220,7 @@ def _cuts(tensor: DTensor) -> list[MeshSplit]:
 
 
 def _split_factor(placement: Any) -> int:
-    fields = _fields(placement)
+    fields = fields_of(placement)
     groups = fields.get("split_factor", fields.get("_split_factor"))
     if type(groups) is not int or not 0 < groups < 1 << 63:
         raise CorruptError(f"its split factor is {quote(groups)}")

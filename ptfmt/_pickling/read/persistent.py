@@ -100,3 +100,10 @@ def element_type(kind: Any) -> DType | None:
     if name not in STORAGE_CLASSES:
         raise UnsupportedError(f"{quote(str(name))} is not a storage class that ptfmt knows")
     return STORAGE_CLASSES[name]
+
+
+def key_text(key: Any) -> str:
+    """Older formats spell one key as an integer in their tables, and as digits in the pickle."""
+    if type(key) is not str and (type(key) is not int or key.bit_length() > 64):
+        raise CorruptError(f"{quote(key)} is not the key of a storage or an object")
+    return str(key)
