@@ -6,6 +6,10 @@ The names in `__all__` are the public interface. Every module but `lazy` is priv
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+# From deep in other imports, numpy's own would take a tenth longer: Python would keep mapping and
+# freeing a block of its stack.
+import numpy as _numpy  # noqa: F401
+
 from ._checkpoint import Checkpoint
 from ._dtypes import DType
 from ._errors import (

@@ -15,7 +15,7 @@ from .source import FileSource, open_descriptor
 from .threads import PIECE, SPAN, ranges
 
 _NO_ALLOCATION = (errno.EINVAL, errno.EOPNOTSUPP, errno.ENOSYS)
-ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ESTALE)
+_ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ESTALE)
 
 
 class SharedFile(FileSource):
@@ -67,13 +67,25 @@ class AbsentIsFine:
     """
 
     def __init__(self, *others: int) -> None:
-        self._numbers = ABSENT + others
+        self._numbers = _ABSENT + others
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
         return isinstance(error, OSError) and error.errno in self._numbers
+
+
+def status_of(path: str) -> os.stat_result | None:
+    """None if there is no such file."""
+    try:
+        return os.stat(path)
+    except ValueError:  # a name with a null
+        return None
+    except OSError as error:
+        if error.errno in (*_ABSENT, errno.EINVAL):  # Windows calls a name with a "*" invalid.
+            return None
+        raise
 
 
 def local_path(f: object) -> str:

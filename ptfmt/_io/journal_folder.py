@@ -21,7 +21,7 @@ from collections.abc import Iterator
 from typing import BinaryIO
 
 from .forks import new_token
-from .in_place import AbsentIsFine, names_in, remove_if_empty, sync_data
+from .in_place import AbsentIsFine, names_in, remove_if_empty, status_of, sync_data
 from .names import is_staging, staging_name
 from .replacing import remove_file, replace_file
 from .sink import sync_folder, write_fully
@@ -136,9 +136,8 @@ class JournalFolder:
 
     def bell_size(self, token: str) -> int | None:
         """None unless the journal is open."""
-        with AbsentIsFine():
-            return os.stat(f"{self.path}{os.sep}{token}.open").st_size
-        return None
+        status = status_of(f"{self.path}{os.sep}{token}.open")
+        return None if status is None else status.st_size
 
     def logs_in_bell(self, token: str, start: int, stop: int) -> list[str]:
         text = self.read(f"{token}.open", stop - start, start) or b""

@@ -53,7 +53,9 @@ def path_of(f: object) -> str | None:
         path = os.fsdecode(f)
     else:
         return None
-    return _path_in(path) if path.startswith("file://") else os.path.expanduser(path)
+    if path.startswith("~"):
+        return os.path.expanduser(path)
+    return _path_in(path) if path.startswith("file://") else path
 
 
 def _path_in(file_url: str) -> str:

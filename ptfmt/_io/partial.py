@@ -3,20 +3,20 @@
 `model.pt.partial/` holds `model.pt`, or shards and `model.pt.index.json`, and the journal. That one
 file or index is its *main* file. It comes last and goes first, so a folder without it is only
 litter, and no step needs undoing after a kill. Whoever moves files in or out holds its `turn`.
+
+Every reader imports this module, so what only writers need is imported late.
 """
 
 from __future__ import annotations
 
 import contextlib
-import errno
 import os
 import re
 import stat
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from .in_place import ABSENT, AbsentIsFine, names_in, remove_if_empty, sync_path
-from .journal_folder import JournalFolder, remove_journal
+from .in_place import AbsentIsFine, names_in, remove_if_empty, status_of, sync_path
 from .names import INDEX, SHARD_NUMBERS, is_staging, is_temporary, staging_name
 from .replacing import remove_file, replace_file
 from .sink import check_writable, sync_folder
@@ -67,11 +67,13 @@ class PartialFolder:
 
     def turn(self) -> contextlib.AbstractContextManager[None]:
         """Wait until no other process is making, sealing or unsealing the checkpoint."""
-        from .locks import exclusive  # Every reader imports this module.
+        from .locks import exclusive
 
         return exclusive(self.file + ".lock")
 
     def has_journal(self) -> bool:
+        from .journal_folder import JournalFolder
+
         return JournalFolder.latest(self.file).number > 0
 
     def old_file(self, name: str) -> str | None:
@@ -111,7 +113,7 @@ class PartialFolder:
 
         Shards are linked, and not moved, so that it can start again if it is killed.
         """
-        from .targets import Destination  # Every reader imports this module, and needs none of it.
+        from .targets import Destination
 
         folder = os.path.dirname(self.name)
         if not shards:
@@ -147,6 +149,8 @@ class PartialFolder:
 
     def clear(self, keep: str = "") -> None:
         """Remove litter, but for the folder `keep`, and then the folder. A skeleton stays whole."""
+        from .journal_folder import remove_journal
+
         if os.path.islink(self.path) or self.main():
             return
         for name in names_in(self.path):
@@ -176,6 +180,8 @@ def is_superseded(path: str) -> bool:
 
 def forget_skeleton(path: str) -> str:
     """Remove an unfinished skeleton of this name, and any journal. Gives the file's real path."""
+    from .journal_folder import remove_journal
+
     PartialFolder.of(path).discard()
     real = os.path.realpath(path)
     remove_journal(real)
@@ -186,25 +192,14 @@ def link_count(path: str) -> int:
     return os.stat(path).st_nlink
 
 
-def _status(path: str) -> os.stat_result | None:
-    try:
-        return os.stat(path)
-    except ValueError:  # a name with a null
-        return None
-    except OSError as error:
-        if error.errno in (*ABSENT, errno.EINVAL):  # Windows calls a name with a "*" invalid.
-            return None
-        raise
-
-
 def _is_file(path: str) -> bool:
-    status = _status(path)
+    status = status_of(path)
     return status is not None and stat.S_ISREG(status.st_mode)
 
 
 def has_content(path: str) -> bool:
     """An empty file, as `mkstemp` leaves, only holds the name."""
-    status = _status(path)
+    status = status_of(path)
     return status is not None and (status.st_size > 0 or not stat.S_ISREG(status.st_mode))
 
 

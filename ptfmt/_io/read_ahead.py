@@ -19,11 +19,9 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from .._limits import KiB
 from .tasks import Task, Workers, cancel
-from .width import REQUEST, max_requests
+from .width import GAP, REQUEST, max_requests
 
-GAP = 256 * KiB  # unwanted bytes that cost less than a second request does
 _STREAK = 3  # reads in a row that show an order. Two may be just a weight and its bias.
 _LEAD = 8  # how many times as far ahead to fetch as a streak has come
 

@@ -14,11 +14,12 @@ import numpy as np
 
 from .._errors import CorruptError
 from .._limits import KiB, MiB
-from .read_ahead import GAP, Follower, Stretch, is_planned, planned_bytes
+from .read_ahead import Follower, Stretch, is_planned, planned_bytes
 from .replies import IncompleteTransfer, Reply, RequestRange
 from .source import Source
 from .temporary import spool
 from .threads import PIECE
+from .width import GAP
 
 _HEAD = 32 * KiB
 _SLACK = 1 * KiB  # after a small read: a zip header is read in parts

@@ -1,4 +1,4 @@
-"""How many requests a server gets at once."""
+"""How long requests are, and how many a server gets at once."""
 
 from __future__ import annotations
 
@@ -10,11 +10,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from .._errors import UnsupportedError
-from .._limits import MiB
+from .._limits import KiB, MiB
 from .._text import quote
 from .tasks import check_stopped
 
 REQUEST = 4 * MiB  # long enough to repay the wait for a reply, and short enough to hold 32
+GAP = 256 * KiB  # unwanted bytes that cost less than a second request does
 BUSY = (429, 503)  # how a server asks for fewer requests
 
 _gates: weakref.WeakValueDictionary[tuple[int, str], Gate] = weakref.WeakValueDictionary()

@@ -154,7 +154,9 @@ class LazyStore(DerivedStore):
         max_box = None
         if self.rule.is_pointwise:
             # Small boxes stay in the cache, but each costs a request, or a read from every tile.
-            best = 4 * CHUNK if reorders or self.hints.remote else CHUNK
+            # A unary rule cuts its box into blocks by itself.
+            is_large = reorders or self.hints.remote or isinstance(self.rule, Unary)
+            best = 4 * CHUNK if is_large else CHUNK
             max_box = max(_MIN_BLOCK, min(best, _MAX_HELD // weight))
         elif not self.operands:
             max_box = _MAX_BOX // self.whole.dtype.itemsize
@@ -258,7 +260,7 @@ class LazyStore(DerivedStore):
         return items
 
 
-@functools.lru_cache(4096)  # A model repeats its shapes, and each object costs the collector.
+@functools.lru_cache(256)  # A model repeats its shapes, and each object costs the collector.
 def in_c_order(dtype: DType, shape: Shape) -> View:
     return View(dtype, shape, c_strides(shape))
 

@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from .._dtypes import Array
-from .._io.read_ahead import GAP, FetchPlan, Stretch
 from .._io.threads import has_job
+from .._io.width import GAP
 from .store import DerivedStore, Store
 
 if TYPE_CHECKING:
+    from .._io.read_ahead import FetchPlan, Stretch
     from .storage import Storage
 
 _PADDING = 64  # the most that aligning puts between two tensors of one storage
@@ -30,7 +31,13 @@ def stored_as(storage: Storage) -> Storage | None:
 
 def plan_for(steps: Iterable[Iterable[Storage | None]], width: int) -> FetchPlan:
     """For whole reads of these, step by step. Those that are assembled are left out."""
-    return FetchPlan(_stretches(steps), width)
+    return _plan(_stretches(steps), width)
+
+
+def _plan(stretches: Iterable[Stretch], width: int) -> FetchPlan:
+    from .._io.read_ahead import FetchPlan  # A local file needs none of it.
+
+    return FetchPlan(stretches, width)
 
 
 def expecting(storage: Storage, start: int, stop: int) -> AbstractContextManager[None] | None:
@@ -61,7 +68,7 @@ def with_header(storage: Storage, stop: int) -> Iterator[None]:
         for start, end in _runs(store, [storage])
         if store.source is not None
     ]
-    with closing(FetchPlan(stretches, 1)) as plan, plan.step():
+    with closing(_plan(stretches, 1)) as plan, plan.step():
         yield
 
 

@@ -24,7 +24,6 @@ import numpy as np
 
 from .._dtypes import Bytes
 from .._errors import Error, LimitError
-from .._io.read_ahead import GAP
 from .._io.source import Maps
 from .._io.tasks import wait_for
 from .._io.threads import (
@@ -38,7 +37,7 @@ from .._io.threads import (
     ranges,
     run_jobs,
 )
-from .._io.width import REQUEST, max_requests
+from .._io.width import GAP, REQUEST, max_requests
 from .._limits import KiB, Limits, MiB
 from .ahead import plan_for, stored_as, with_header
 from .check import Check, PartialCrc, read_checked, sources_of
@@ -50,6 +49,7 @@ from .store import SMALL, DerivedStore, Placed, Store
 _ITEM_BYTES = 128  # the least that an item counts for, so that a batch of empty ones has an end
 _MIN_OVERLAPPED = 8 * KiB  # an average item below this spends all its time in Python
 _MIN_SORTED = 8  # storages; fewer are read as fast in any order
+_STORE = attrgetter("_store")
 
 _Step = tuple[Sequence[Storage | None], list[Job]]  # a large item or a batch, and its jobs
 
@@ -135,7 +135,7 @@ class _Transfer:
 
     def run(self) -> None:
         sizes, receiver = self._sizes, self._receiver
-        stores = {item._store for item in self._items if item is not None}
+        stores = set(map(_STORE, filter(None, self._items)))
         is_parallel, request_bytes = True, 0
         for store in stores:
             is_parallel &= store.hints.parallel
@@ -405,13 +405,15 @@ def _bytes_at(placed: Placed, storage: Storage) -> Bytes:
 
 def _by_store(storages: Iterable[Storage]) -> dict[Store, list[Storage]]:
     groups: dict[Store, list[Storage]] = {}
-    for store, neighbours in groupby(storages, attrgetter("_store")):
+    for store, neighbours in groupby(storages, _STORE):
         groups.setdefault(store, []).extend(neighbours)
     return groups
 
 
-def in_file_order(storages: Iterable[Storage]) -> list[Storage]:
+def in_file_order(storages: Collection[Storage]) -> list[Storage]:
     """The order that reads fastest. Storages that have no bytes anywhere are left out."""
+    if len(storages) < _MIN_SORTED:
+        return [storage for storage in storages if not storage._is_empty]
     ordered: list[Storage] = []
     for store, group in _by_store(storages).items():
         extents = store.extents(group) if len(group) >= _MIN_SORTED else None
@@ -491,7 +493,7 @@ def _map_all(storages: Iterable[Storage]) -> dict[Storage, Placed]:
 def _unchecked(storages: Iterable[Storage]) -> list[Storage]:
     """Those with a checksum, among the storages that these are made of."""
     sources = dict.fromkeys(source for storage in storages for source in sources_of(storage))
-    return in_file_order(source for source in sources if source._checksum is not None)
+    return in_file_order([source for source in sources if source._checksum is not None])
 
 
 def _settle(storages: Iterable[Storage]) -> None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cache, lru_cache, partial
+from functools import cache, partial
 from itertools import compress
 from typing import NamedTuple, TypeVar, cast
 
@@ -114,11 +114,6 @@ class _CastCounter:
         return any(trial.loss([0]))
 
 
-@lru_cache(4096)  # A model repeats its shapes, and each object costs the collector.
-def _retyped(view: View, dtype: DType) -> View:
-    return view._replace(dtype=dtype)
-
-
 class Rounder:
     """Casts float tensors to `dtype`, and tells afterwards what that did to them."""
 
@@ -132,6 +127,7 @@ class Rounder:
         self.tally = Tally()
         self._casts: list[Tensor] = []  # each tensor that was cast
         self._names: list[str] = []
+        self._views: dict[int, tuple[View, View]] = {}  # by id, each old one and its new one
 
     def cast(self, tensor: _T, name: str = "") -> _T:
         """The tensor in the new dtype, or itself if it is not of floats. Nothing is read.
@@ -153,7 +149,7 @@ class Rounder:
     def _cast_dense(self, tensor: Tensor, name: str) -> Tensor:
         """The storage is cast, not the view, so that tensors which shared one still do."""
         old, source = tensor.storage, tensor._dtype
-        twin = tensor._with_view(_retyped(tensor._view, self.dtype))
+        twin = tensor._with_view(self._retyped(tensor._view))
         twin._neg = False
         if old._is_empty:
             nbytes = old.nbytes // source.itemsize * self.dtype.itemsize
@@ -164,6 +160,12 @@ class Rounder:
             self._casts.append(tensor)
             self._names.append(name)
         return twin
+
+    def _retyped(self, view: View) -> View:
+        """A file's tensors of one shape share a view, and so do their casts."""
+        if id(view) not in self._views:
+            self._views[id(view)] = view, view._replace(dtype=self.dtype)
+        return self._views[id(view)][1]
 
     def losses(self, limits: Limits) -> dict[str, Loss]:
         """By name, those of the tensors that lost something. All casts must have been read.
