@@ -25,8 +25,7 @@ from harness import MiB, describe_machine, interleave, print_table
 from zlib_ng import zlib_ng
 
 import ptfmt
-from ptfmt._io.source import FileSource
-from ptfmt._io.threads import SPAN, local_threads, ranges
+from ptfmt._io.threads import PIECE, SPAN, local_threads, ranges
 
 WIDTH = 1024
 
@@ -50,7 +49,7 @@ def floor(model: torch.nn.Module, path: Path, layout: ptfmt.Layout) -> Callable[
     def run() -> None:
         def read(offset: int, memory: memoryview) -> None:
             crc = 0
-            for low, high in ranges(0, len(memory), FileSource.piece):
+            for low, high in ranges(0, len(memory), 2 * PIECE):  # as ptfmt does
                 os.preadv(file.fileno(), [memory[low:high]], offset + low)
                 crc = zlib_ng.crc32(memory[low:high], crc)
 

@@ -257,7 +257,6 @@ class FileSource(Source):
     """
 
     parallel = hasattr(os, "preadv")
-    piece = 2 * PIECE  # After each read and each CRC, threads contend for the interpreter.
     writable = False
     _descriptor: int | None = None
     _map: memoryview | None = None

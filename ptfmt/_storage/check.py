@@ -73,7 +73,8 @@ class Check:
             return
 
         def read_span(low: int, high: int) -> None:
-            for at, end in ranges(low, high, hints.piece):
+            # Nothing but the CRC needs these in the cache, and threads meet at each piece's end.
+            for at, end in ranges(low, high, 2 * hints.piece):
                 self._read_piece(storage, at, out[at - start : end - start])
 
         _in_spans(storage, [(start, start + size)], read_span)
