@@ -1,4 +1,4 @@
-"""Copy-on-write maps that may be larger than memory, and that keep no descriptor open."""
+"""Copy-on-write maps that may be larger than memory and keep no descriptor open; huge pages."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from typing import Any
 _USUAL_PROCESSORS = ("x86_64", "aarch64", "riscv64", "s390x")
 _LINUX_NORESERVE = 0x4000
 _MAP_FIXED = 0x10
+_HUGE_PAGE = 2 << 20
 
 _files_of_maps: weakref.WeakKeyDictionary[Any, os.stat_result] = weakref.WeakKeyDictionary()
 
@@ -46,6 +47,25 @@ def is_mapped(path: str) -> bool:
     except OSError:
         return False
     return any(os.path.samestat(other, status) for other in _files_of_maps.copy().values())
+
+
+def huge_pages(size: int) -> Any:
+    """New memory in whole huge pages, or None if numpy's would do as well.
+
+    numpy's arrays begin anywhere, so each takes 512 faults of small pages at its ends, which is a
+    fifth of the time to load 16 MiB. Linux aligns a map that is made of whole huge pages.
+    """
+    is_wanted = sys.platform == "linux" and os.environ.get("NUMPY_MADVISE_HUGEPAGE") != "0"
+    if not is_wanted or size < 2 * _HUGE_PAGE or size % _HUGE_PAGE:
+        return None
+    try:
+        import mmap
+
+        pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    except (AttributeError, ImportError, OSError, OverflowError):
+        return None
+    return pages
 
 
 def _map_untracked(descriptor: int, size: int, flags: int) -> Any:

@@ -24,6 +24,7 @@ import numpy as np
 
 from .._dtypes import Bytes
 from .._errors import Error, LimitError
+from .._io.maps import huge_pages
 from .._io.source import Maps
 from .._io.tasks import wait_for
 from .._io.threads import (
@@ -444,7 +445,8 @@ class _Loader(Receiver):
 
     def memory_for(self, index: int) -> memoryview:
         storage = self._storages[index]
-        buffer = new_array((storage.nbytes,))
+        pages = huge_pages(storage.nbytes)
+        buffer = np.frombuffer(pages, np.uint8) if pages else new_array((storage.nbytes,))
         self.placed[storage] = buffer, 0
         return buffer.data
 

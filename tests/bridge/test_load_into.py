@@ -2,7 +2,6 @@
 
 import collections
 import io
-import tracemalloc
 
 import numpy as np
 import pytest
@@ -12,6 +11,7 @@ from hypothesis import strategies as st
 import ptfmt
 from ptfmt._io.threads import SPAN
 from ptfmt._storage.store import SMALL
+from tests.support.memory import traced
 from tests.support.saving import saved, torch_saved
 
 from .tensors import dense_dtypes, random_tensor, tied_model
@@ -87,11 +87,9 @@ def test_no_second_copy_is_made(tmp_path):
     ptfmt.save({"w": values}, tmp_path / "a.pt")
     target = {"w": np.zeros_like(values)}
     ptfmt.load_into(target, tmp_path / "a.pt")  # for the imports
-    tracemalloc.start()
-    ptfmt.load_into(target, tmp_path / "a.pt")
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < values.nbytes // 16
+    with traced() as memory:
+        ptfmt.load_into(target, tmp_path / "a.pt")
+    assert memory.peak < values.nbytes // 16
 
 
 def test_choosing_and_renaming():

@@ -7,7 +7,6 @@ import os
 import subprocess
 import sys
 import threading
-import tracemalloc
 import weakref
 from pathlib import Path
 
@@ -19,6 +18,7 @@ from ptfmt._io.threads import SPAN
 from ptfmt._storage.store import SMALL
 from tests.io.test_object_stores import moto, s3  # noqa: F401
 from tests.support.marks import processes, threads
+from tests.support.memory import traced
 from tests.support.processes import forks, in_child, status_of
 from tests.support.saving import saved, torch_saved
 
@@ -102,17 +102,15 @@ def test_the_next_call_waits_and_there_is_one_copy_at_most():
             assert released.wait(60)
 
     array, released = np.ones(4 * SPAN, np.uint8), threading.Event()
-    tracemalloc.start()
-    failed = ptfmt.save_async(array, Full())
-    assert failed.exception().errno == errno.ENOSPC
-    first = ptfmt.save_async(array, Discarding())
-    threading.Timer(0.1, released.set).start()
-    second = ptfmt.save_async(array, Discarding())
-    assert first.done()
-    second.result()
-    held, peak = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
-    assert held < array.nbytes / 4 and array.nbytes < peak < 1.5 * array.nbytes
+    with traced() as memory:
+        failed = ptfmt.save_async(array, Full())
+        assert failed.exception().errno == errno.ENOSPC
+        first = ptfmt.save_async(array, Discarding())
+        threading.Timer(0.1, released.set).start()
+        second = ptfmt.save_async(array, Discarding())
+        assert first.done()
+        second.result()
+    assert memory.held < array.nbytes / 4 and array.nbytes < memory.peak < 1.5 * array.nbytes
 
 
 def test_the_callers_values_are_not_kept():

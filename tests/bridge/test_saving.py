@@ -2,7 +2,6 @@
 
 import io
 import os
-import tracemalloc
 from collections import OrderedDict
 
 import numpy as np
@@ -12,6 +11,7 @@ from hypothesis import strategies as st
 
 import ptfmt
 from ptfmt._bridge import from_torch
+from tests.support.memory import traced
 from tests.support.saving import saved, to_torch, torch_saved
 from tests.support.strategies import FULL_MEMO, structures
 
@@ -163,13 +163,9 @@ def test_no_copy_is_made_and_the_storage_stays_resizable(torch, tmp_path):
     big = torch.ones(2**23)
     ptfmt.save(big[:1].clone(), tmp_path / "a.pt")
     assert from_torch(big).numpy().ctypes.data == big.data_ptr()
-    tracemalloc.start()
-    try:
+    with traced() as memory:
         ptfmt.save({"big": big}, tmp_path / "a.pt")
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-    assert peak < big.nbytes // 4
+    assert memory.peak < big.nbytes // 4
     assert big.untyped_storage().resizable()
 
 

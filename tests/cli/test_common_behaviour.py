@@ -5,7 +5,6 @@ import re
 import shlex
 import subprocess
 import sys
-import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +14,7 @@ import ptfmt
 from ptfmt._cli import COMMANDS
 from tests.support.arrays import arange
 from tests.support.cases import ROOT, VALID_CASES, case
+from tests.support.memory import traced
 from tests.support.saving import saved_at
 
 HOSTILE = "\x1b]0;title\x07\x1b[31m[bold red]x[/]:smile:\n\u202e"
@@ -172,12 +172,9 @@ def test_one_large_strided_tensor_is_streamed(cli, monkeypatch):
         ["show", "m.pt", "w"],
         ["stats", "m.pt"],
     ):
-        tracemalloc.start()
-        try:
+        with traced() as memory:
             cli(*words)
-            assert tracemalloc.get_traced_memory()[1] < values.nbytes / 2, words
-        finally:
-            tracemalloc.stop()
+        assert memory.peak < values.nbytes / 2, words
     assert Path("o.safetensors").read_bytes().endswith(values.T.astype(np.float32).tobytes())
 
 

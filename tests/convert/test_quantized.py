@@ -2,7 +2,6 @@
 
 import json
 import os
-import tracemalloc
 import warnings
 from pathlib import Path
 
@@ -13,6 +12,7 @@ import ptfmt
 from tests.support.arrays import arange, view
 from tests.support.cases import case
 from tests.support.damage import flip
+from tests.support.memory import traced
 from tests.support.saving import saved_at
 
 REPORTED = Path(__file__).with_name("reported")
@@ -91,13 +91,9 @@ def test_ties_are_kept(cli):
 def test_it_streams(cli, dtype):
     integers = np.ones((1 << 12, 1 << 13), np.uint8)
     saved_at("m.pt", {"w": ptfmt.QuantizedTensor(integers, 0.5, 0, dtype=dtype)})
-    tracemalloc.start()
-    try:
+    with traced() as memory:
         ptfmt.convert("m.pt", "o.safetensors", dequantize=True)
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-    assert peak < integers.size * 4 // 2
+    assert memory.peak < integers.size * 4 // 2
     assert (ptfmt.open("o.safetensors")["w"][-1] == 0.5).all()
 
 

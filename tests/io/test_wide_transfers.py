@@ -5,7 +5,6 @@ import multiprocessing
 import signal
 import sys
 import threading
-import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -17,6 +16,7 @@ from ptfmt._cli import main
 from ptfmt._io.tasks import sleep
 from tests.support.arrays import many_tensors, random_array, same_bits
 from tests.support.http_server import Answer, ranged
+from tests.support.memory import traced
 from tests.support.model import sharded
 from tests.support.safetensors_files import as_safetensors
 from tests.support.saving import saved
@@ -183,11 +183,9 @@ def test_reading_ahead_is_bounded(server, model, monkeypatch):
 def test_memory_is_bounded_by_the_width(server, monkeypatch):
     monkeypatch.setenv("PTFMT_REQUESTS", "2")
     url = server.url(data=memoryview(saved({"w": np.zeros(64 * MiB, np.uint8)})))
-    tracemalloc.start()
-    try:
-        assert ptfmt.verify(url).ok and tracemalloc.get_traced_memory()[1] < 24 * MiB
-    finally:
-        tracemalloc.stop()
+    with traced() as memory:
+        assert ptfmt.verify(url).ok
+    assert memory.peak < 24 * MiB
 
 
 def test_threads_that_share_a_file_get_their_own_bytes(server, model):

@@ -2,7 +2,6 @@
 
 import io
 import pickle
-import tracemalloc
 from functools import partial
 
 import numpy as np
@@ -12,18 +11,16 @@ import ptfmt
 from ptfmt import lazy
 from tests.support.arrays import arange, same
 from tests.support.costs import calls_in
+from tests.support.memory import traced
 from tests.support.saving import saved, saved_at
 
 MiB = 1 << 20
 
 
 def peak_of(work):
-    tracemalloc.start()
-    try:
+    with traced() as memory:
         work()
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
+    return memory.peak
 
 
 def test_a_chain_deeper_than_the_stack():

@@ -4,7 +4,6 @@ import io
 import os
 import pickle
 import shutil
-import tracemalloc
 from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,6 +14,7 @@ import ptfmt
 from tests.support.arrays import random_array, same_bits
 from tests.support.cases import VALID_CASES
 from tests.support.marks import memory_maps, threads
+from tests.support.memory import traced
 from tests.support.saving import saved
 
 STATE = {f"w{n}": random_array((n, 3), "float32", n) for n in range(1, 21)}
@@ -78,11 +78,9 @@ def test_a_load_takes_the_data_and_little_more(tmp_path):
     state = [np.ones(size, np.uint8) for size in [20_000_000] + [30_000] * 300]
     ptfmt.save(state, tmp_path / "a.pt", alignment=16384)
     for mmap, allowed in ((False, 29_000_000 + 6_000_000), (True, 6_000_000)):
-        tracemalloc.start()
-        ptfmt.load(tmp_path / "a.pt", mmap=mmap)
-        peak = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-        assert peak < allowed
+        with traced() as memory:
+            ptfmt.load(tmp_path / "a.pt", mmap=mmap)
+        assert memory.peak < allowed
 
 
 @pytest.mark.parametrize("size", [12, 300_000, 20_000_000])

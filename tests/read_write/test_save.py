@@ -5,7 +5,6 @@ import collections
 import hashlib
 import io
 import pathlib
-import tracemalloc
 import zipfile
 import zlib
 
@@ -17,6 +16,7 @@ from hypothesis import strategies as st
 import ptfmt
 from ptfmt._io.crc import join_crcs
 from tests.support.arrays import ml_cases, ml_type, random_array, same_bits
+from tests.support.memory import traced
 from tests.support.saving import saved
 from tests.support.strategies import FULL_MEMO
 
@@ -74,12 +74,10 @@ def test_every_kind_of_output_gets_the_same_bytes(tmp_path):
 
 def test_arrays_are_not_copied_whole(tmp_path):
     big = np.ones((4000, 4000), np.float32)
-    tracemalloc.start()
-    ptfmt.save([big, big.T, big[:, ::2]], tmp_path / "a.pt")
-    ptfmt.save(ptfmt.open(tmp_path / "a.pt").tree, tmp_path / "b.pt")
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < big.nbytes // 8
+    with traced() as memory:
+        ptfmt.save([big, big.T, big[:, ::2]], tmp_path / "a.pt")
+        ptfmt.save(ptfmt.open(tmp_path / "a.pt").tree, tmp_path / "b.pt")
+    assert memory.peak < big.nbytes // 8
 
 
 @pytest.mark.parametrize("start", [[], FULL_MEMO])

@@ -3,13 +3,13 @@
 import io
 import itertools
 import random
-import tracemalloc
 import zipfile
 
 import numpy as np
 import pytest
 
 import ptfmt
+from tests.support.memory import traced
 from tests.support.saving import saved, torch_loaded, torch_saved
 
 pytestmark = [pytest.mark.torch, pytest.mark.filterwarnings("ignore::UserWarning")]
@@ -132,14 +132,10 @@ def test_a_row_and_a_column_cannot_stay_shared(torch, tmp_path):
 
 def test_large_interleaved_views_are_planned_in_little_memory(torch):
     fused = torch.empty(2**12, 2**14, dtype=torch.int8)
-    tracemalloc.start()
-    try:
+    with traced() as memory:
         both = ptfmt.plan([fused[:, ::2], fused[:, 1::2]])
         two = ptfmt.plan([fused[:, ::4], fused[:, 1::4]])
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-    assert peak < 2**22
+    assert memory.peak < 2**22
     assert (both.size // 2**20, two.size // 2**20) == (64, 32)
 
 

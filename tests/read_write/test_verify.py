@@ -3,7 +3,6 @@
 import copyreg
 import gzip
 import io
-import tracemalloc
 import zipfile
 
 import numpy as np
@@ -12,6 +11,7 @@ import pytest
 import ptfmt
 from tests.support.archives import unzipped, zipped
 from tests.support.cases import CASES
+from tests.support.memory import traced
 from tests.support.samples import DISTRIBUTED, MODEL, SAMPLES, STATE, fixture, index_of
 from tests.support.saving import saved
 from tests.support.skeletons import file_of
@@ -146,12 +146,8 @@ def test_memory_does_not_grow_with_a_tensor_and_progress_adds_up(method, tmp_pat
     file = saved({"large": np.zeros(48 << 20, np.uint8), "small": np.ones(3)})
     (tmp_path / "model.pt").write_bytes(file if method is None else zipped(unzipped(file), method))
     reports = []
-    tracemalloc.start()
-    try:
+    with traced() as memory:
         report = ptfmt.verify(tmp_path / "model.pt", progress=lambda *pair: reports.append(pair))
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
     assert report.verified == ["large", "small"]
-    assert peak < 12 << 20
+    assert memory.peak < 12 << 20
     assert reports[-1][0] == reports[-1][1] > 48 << 20

@@ -3,7 +3,6 @@
 import errno
 import io
 import os
-import tracemalloc
 import zipfile
 
 import numpy as np
@@ -16,6 +15,7 @@ from ptfmt._filling import assignment
 from tests.support.arrays import ml_cases, random_array
 from tests.support.cases import VALID_CASES
 from tests.support.marks import sparse_files, symlinks
+from tests.support.memory import traced
 from tests.support.saving import saved, to_torch, torch_saved
 from tests.support.skeletons import (
     BLANK,
@@ -136,12 +136,10 @@ def test_shards_larger_than_one_block(tmp_path, shape, order):
 def test_filling_takes_no_memory_for_the_tensor(tmp_path):
     ptfmt.create({"x": ptfmt.empty((1 << 20, 1 << 10), "float32")}, tmp_path / "model.pt")
     with ptfmt.open(tmp_path / "model.pt", "r+") as ck:
-        tracemalloc.start()
-        ck["x"][:8192] = 1.5  # 32 MiB
-        peak = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
+        with traced() as memory:
+            ck["x"][:8192] = 1.5  # 32 MiB
         assert ck["x"][8191, -1] == 1.5
-    assert peak < 4 << 20
+    assert memory.peak < 4 << 20
 
 
 def dense_parts(holder):

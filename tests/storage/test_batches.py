@@ -100,3 +100,12 @@ def test_rows_of_a_file_that_was_cut_short(tmp_path):
     with pytest.raises(ptfmt.CorruptError, match="ends at byte 905"):
         source.read_rows(0, 100, np.empty((10, 10), np.uint8))
     source.close()
+
+
+@pytest.mark.parametrize("size", [2**21, 2**22 - 1, 2**22, 2**22 + 1, 3 * 2**21])
+def test_arrays_in_and_out_of_huge_pages_are_the_callers_own(tmp_path, size):
+    values = np.random.default_rng(0).integers(256, size=size, dtype=np.uint8)
+    ptfmt.save({"a": values, "b": values[::-1]}, tmp_path / "m.pt")
+    loaded = ptfmt.load(tmp_path / "m.pt")
+    loaded["a"] += 1
+    assert np.array_equal(loaded["a"], values + 1) and np.array_equal(loaded["b"], values[::-1])

@@ -1,5 +1,4 @@
 import sys
-import tracemalloc
 
 import numpy as np
 import pytest
@@ -11,6 +10,7 @@ from ptfmt import SparseTensor
 from tests.support.arrays import ramp, repeated, same_bits
 from tests.support.cases import case
 from tests.support.marks import wide_addresses
+from tests.support.memory import traced
 from tests.support.saving import saved, torch_loaded, torch_saved
 from tests.support.tensors import both_ways, opaque_call
 
@@ -138,12 +138,9 @@ def test_a_changed_part_is_checked_again():
 
 def test_densifying_is_refused_before_it_allocates():
     sparse = ptfmt.load(saved(SparseTensor([[0]], ramp(1), [2**30 + 2**20])))
-    tracemalloc.start()
-    with pytest.raises(ptfmt.LimitError, match="expansion_bytes"):
+    with traced() as memory, pytest.raises(ptfmt.LimitError, match="expansion_bytes"):
         sparse.to_dense()
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < 2**20
+    assert memory.peak < 2**20
 
 
 def test_the_limits_of_the_file_stay_with_the_tensor():

@@ -3,7 +3,6 @@
 import bz2
 import gzip
 import lzma
-import tracemalloc
 import zipfile
 import zlib
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +14,7 @@ import ptfmt
 from tests.support.archives import unzipped, zipped, zipped_by_hand
 from tests.support.arrays import random_array, same_bits
 from tests.support.marks import slow_unless
+from tests.support.memory import traced
 from tests.support.model import ARRAYS, CLEAN, stored_entries
 from tests.support.saving import saved
 from tests.support.streams import CountingFile
@@ -69,14 +69,10 @@ def test_memory_stays_bounded(method):
     clean = saved({"w": np.zeros(40 * MiB, np.uint8)})
     data = gzip.compress(clean, 1) if method == "gzip" else zipped(unzipped(clean), method)
     del clean
-    tracemalloc.start()
-    try:
-        with ptfmt.open(data) as ck:
-            assert ck["w"][-1] == 0
-            ptfmt.save(ck.tree, Drain())
-        assert tracemalloc.get_traced_memory()[1] < 28 * MiB  # lzma's window is 8 of them
-    finally:
-        tracemalloc.stop()
+    with traced() as memory, ptfmt.open(data) as ck:
+        assert ck["w"][-1] == 0
+        ptfmt.save(ck.tree, Drain())
+    assert memory.peak < 28 * MiB  # lzma's window is 8 of them
 
 
 def with_first_storage(payload, method=8, claimed=None):
