@@ -38,6 +38,10 @@ class Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 
+    def handle(self):
+        with contextlib.suppress(ConnectionResetError):  # A client may exit with connections open.
+            super().handle()
+
     def handle_any(self):
         store, url = self.server, urlsplit(self.path)
         if url.path == "/counts":
