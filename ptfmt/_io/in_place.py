@@ -124,7 +124,7 @@ def revalidate(path: str) -> None:
 
 
 def names_in(folder: str) -> list[str]:
-    with AbsentIsFine():
+    with AbsentIsFine(errno.EINVAL):  # as wine says of a file that is no folder
         return os.listdir(folder)
     return []
 

@@ -9,12 +9,13 @@ import sys
 import time
 from collections.abc import Iterator
 
-from .in_place import AbsentIsFine
+from .in_place import AbsentIsFine, remove_if_empty
 from .source import open_descriptor
 
 _NO_LOCKS = (errno.EINVAL, errno.EOPNOTSUPP, errno.ENOSYS, errno.ENOTSUP, errno.ENOLCK)
 _READ_ONLY = (errno.EACCES, errno.EPERM, errno.EROFS)
-_PAUSE = 0.02  # seconds between attempts
+_PAUSE = 0.02  # seconds between attempts at the lock
+_MAX_RETRIES = 100  # at opening its file
 
 
 @contextlib.contextmanager
@@ -36,21 +37,30 @@ def exclusive(path: str) -> Iterator[None]:
 
 def _take(path: str) -> int | None:
     """The descriptor that holds the lock, or None if another has it or is just giving it up."""
-    folder = os.path.dirname(path)
-    with contextlib.suppress(FileExistsError):
-        os.mkdir(folder)
-    try:
-        descriptor = open_descriptor(path, os.O_RDWR | os.O_CREAT)
-    except FileNotFoundError:
-        if os.path.islink(folder) or os.path.islink(path):
-            raise
-        return None
+    descriptor = _open(path)
     with contextlib.ExitStack() as unless_held, AbsentIsFine():
         unless_held.callback(os.close, descriptor)
         if _try_lock(descriptor) and _is_at(descriptor, path):
             unless_held.pop_all()
             return descriptor
     return None
+
+
+def _open(path: str) -> int:
+    """The last holder may be removing the file and its folder, which fails one attempt only.
+
+    The same errors can last, as for a broken link, or on Windows for a file in the folder's place.
+    """
+
+    def attempt() -> int:
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(os.path.dirname(path))
+        return open_descriptor(path, os.O_RDWR | os.O_CREAT)
+
+    for _ in range(_MAX_RETRIES):
+        with contextlib.suppress(FileNotFoundError, PermissionError):
+            return attempt()
+    return attempt()
 
 
 def _is_at(descriptor: int, path: str) -> bool:
@@ -63,14 +73,14 @@ def _release(path: str, descriptor: int) -> None:
     """The file goes while it is still locked. Windows removes only one that nobody has open."""
     try:
         if sys.platform != "win32":
-            with contextlib.suppress(OSError):
+            with AbsentIsFine(*_READ_ONLY):
                 os.unlink(path)
     finally:
         os.close(descriptor)
-    with contextlib.suppress(OSError):
+    with AbsentIsFine(*_READ_ONLY):
         if sys.platform == "win32":
             os.unlink(path)
-        os.rmdir(os.path.dirname(path))
+        remove_if_empty(os.path.dirname(path))
 
 
 def _try_lock(descriptor: int) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import ptfmt
-from tests.support.marks import threads
+from tests.support.marks import symlinks, threads
 
 NAMES = "abcd"
 
@@ -106,3 +106,11 @@ def test_a_download_called_partial_is_left_alone(tmp_path):
     (tmp_path / "m.pt.partial").write_bytes(b"half")
     assert ptfmt.finalize(tmp_path / "m.pt") is False
     assert (tmp_path / "m.pt.partial").read_bytes() == b"half"
+
+
+@symlinks
+def test_a_broken_link_called_partial_is_not_waited_for(tmp_path):
+    ptfmt.save(model(), tmp_path / "m.pt")
+    (tmp_path / "m.pt.partial").symlink_to("gone")
+    assert ptfmt.finalize(tmp_path / "m.pt") is False
+    assert os.readlink(tmp_path / "m.pt.partial") == "gone"
