@@ -162,7 +162,7 @@ def test_long_work_draws_a_bar_on_standard_error(tmp_path):
 @pytest.mark.slow
 def test_one_large_strided_tensor_is_streamed(cli, monkeypatch):
     monkeypatch.setattr("ptfmt._storage.gather._BLOCK", 2**21)
-    values = np.arange(2**23, dtype=np.float64).reshape(2**4, 2**19)
+    values = np.arange(2**24, dtype=np.float64).reshape(2**4, 2**20)
     saved_at("m.pt", {"w": values.T})
     for words in (
         ["convert", "m.pt", "o.safetensors", "--dtype", "float32"],
