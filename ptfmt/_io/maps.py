@@ -12,7 +12,7 @@ from typing import Any
 _USUAL_PROCESSORS = ("x86_64", "aarch64", "riscv64", "s390x")
 _LINUX_NORESERVE = 0x4000
 _MAP_FIXED = 0x10
-_HUGE_PAGE = 2 << 20
+HUGE_PAGE = 2 << 20
 
 _files_of_maps: weakref.WeakKeyDictionary[Any, os.stat_result] = weakref.WeakKeyDictionary()
 
@@ -56,7 +56,7 @@ def huge_pages(size: int) -> Any:
     fifth of the time to load 16 MiB. Linux aligns a map that is made of whole huge pages.
     """
     is_wanted = sys.platform == "linux" and os.environ.get("NUMPY_MADVISE_HUGEPAGE") != "0"
-    if not is_wanted or size < 2 * _HUGE_PAGE or size % _HUGE_PAGE:
+    if not is_wanted or size < 2 * HUGE_PAGE or size % HUGE_PAGE:
         return None
     try:
         import mmap

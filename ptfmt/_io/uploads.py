@@ -18,6 +18,7 @@ from .._limits import GiB, MiB
 from .connections import forget, is_file, resolve
 from .hub import BUCKETS
 from .locations import AZURE, GOOGLE, S3, WEB, Location, as_os_errors
+from .maps import HUGE_PAGE
 from .names import temporary_name
 from .sink import AtomicFileSink, Sink
 from .source import folder_error
@@ -34,7 +35,6 @@ if TYPE_CHECKING:
 _RENAMING = ("ftp", "sftp", "ssh", "memory", "local", *GOOGLE)
 _COMMITTING = (*S3, *AZURE, "hf")  # These show an upload only once it is whole.
 
-_HUGE_PAGE = 2 * MiB
 _MAX_PARTS = 10_000
 _MIN_PART_SIZE = 8 * MiB
 _MAX_PART_SIZE = 5 * GiB
@@ -127,8 +127,8 @@ class _StreamedUpload(Sink):
             self._part = self._collect()
         if len(self._part) != size:
             # Only memory that begins at a huge page is all in huge pages, which are quick to fill.
-            memory = np.empty(size + _HUGE_PAGE, np.uint8)
-            self._part = memory[-memory.ctypes.data % _HUGE_PAGE :][:size].data
+            memory = np.empty(size + HUGE_PAGE, np.uint8)
+            self._part = memory[-memory.ctypes.data % HUGE_PAGE :][:size].data
 
     def _send_part(self) -> None:
         if self._upload is None:
